@@ -1,0 +1,55 @@
+"""Domain generalization for the Hugging Face Trainer."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .callbacks import GradientMaskingCallback, SWACallback, SWADCallback
+    from .config import DGConfig
+    from .data.sampler import DomainGroupedBatchSampler
+    from .data.sources import load_domain_dataset
+    from .data.splits import leave_one_domain_out
+    from .objectives import Objective
+    from .sharpness.measure import measure_sharpness
+    from .steps import StepRule
+    from .trainer import DGTrainer
+
+__version__ = "0.1.0"
+__all__ = [
+    "DGConfig",
+    "DGTrainer",
+    "DomainGroupedBatchSampler",
+    "GradientMaskingCallback",
+    "Objective",
+    "SWACallback",
+    "SWADCallback",
+    "StepRule",
+    "leave_one_domain_out",
+    "load_domain_dataset",
+    "measure_sharpness",
+]
+
+# Imported on first use, so that `hf-dgsam --help` does not wait for torch.
+_HOMES = {
+    "DGConfig": "config",
+    "DGTrainer": "trainer",
+    "DomainGroupedBatchSampler": "data.sampler",
+    "GradientMaskingCallback": "callbacks",
+    "Objective": "objectives",
+    "SWACallback": "callbacks",
+    "SWADCallback": "callbacks",
+    "StepRule": "steps",
+    "leave_one_domain_out": "data.splits",
+    "load_domain_dataset": "data.sources",
+    "measure_sharpness": "sharpness.measure",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,76 @@
+"""The view of one micro-batch that an objective gets."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .models.task import Output, Task
+
+Inputs = Mapping[str, Any]
+
+
+@dataclass
+class Batches:
+    """Every domain's block of rows, and the means to run the model on them."""
+
+    blocks: dict[int, Inputs]
+    domains: list[int]
+    """The domains that train on this update, in its order."""
+    update: int
+    """Counted from 0."""
+    micro_batches: int
+    mean_over_ranks: Callable[[Tensor], Tensor]
+    seed: tuple[int, ...]
+    task: Task
+    model: nn.Module
+    repeated: bool = False
+    """True if these rows have already been through the model. State must not move then."""
+    joined: bool = False
+    losses: dict[int, Tensor] = field(default_factory=dict)
+    _joined_outputs: dict[int, Output] = field(default_factory=dict)
+
+    def forward(self, domain: int, inputs: Inputs | None = None) -> Output:
+        """Run the model on a domain's block, or on `inputs` in its place."""
+        if self.joined and inputs is None:
+            output = self._joined_output(domain)
+        else:
+            output = self.task.forward(self.model, self.blocks[domain] if inputs is None else inputs)
+        self.losses[domain] = output.loss.detach()
+        return output
+
+    def labels(self, domain: int) -> Tensor:
+        return self.blocks[domain][self.task.label_key]
+
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The task's loss for other logits or labels than the model saw."""
+        return self.task.loss_from_logits(logits, labels)
+
+    def random(self, domain: int) -> np.random.Generator:
+        """A generator that starts afresh, and alike, on every pass over this block."""
+        return np.random.default_rng([*self.seed, domain])
+
+    def _joined_output(self, domain: int) -> Output:
+        if not self._joined_outputs:
+            blocks = [self.blocks[each] for each in self.domains]
+            whole = self.task.forward(self.model, join(blocks))
+            parts = len(blocks)
+            features = [None] * parts if whole.features is None else whole.features.chunk(parts)
+            for each, logits, feature in zip(self.domains, whole.logits.chunk(parts), features, strict=True):
+                self._joined_outputs[each] = Output(self.loss(logits, self.labels(each)), logits, feature)
+        return self._joined_outputs[domain]
+
+
+def join(blocks: list[Inputs]) -> Inputs:
+    return {key: torch.cat([block[key] for block in blocks]) for key in blocks[0]}
+
+
+def can_join(blocks: list[Inputs]) -> bool:
+    return all(
+        isinstance(value, Tensor) and value.ndim > 0 and value.shape == blocks[0][key].shape
+        for block in blocks
+        for key, value in block.items()
+    )

@@ -1,0 +1,39 @@
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from transformers import TrainerCallback
+
+from ..batches import Inputs
+from ..errors import UsageError
+from ..gradients import GradientEngine, Passes
+from ..parts import Part
+
+
+@dataclass
+class Run:
+    """What a `DGTrainer` shares with its callbacks while it trains."""
+
+    engine: GradientEngine
+    training_inputs: Callable[[], Iterator[Inputs]]
+    validation: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Scores by domain, from the evaluation that `on_evaluate` announces. Empty if that was not the validation set."""
+
+
+class DGCallback(TrainerCallback, Part):
+    """A callback that sees the run, and whose `state_dict` goes into every checkpoint."""
+
+    run: Run | None = None
+
+    @property
+    def engine(self) -> GradientEngine:
+        if self.run is None:
+            raise UsageError(f"{type(self).__name__} works only with a DGTrainer.")
+        return self.run.engine
+
+    def detach(self) -> None:
+        """Called when training ends, even by an error."""
+        self.run = None
+
+    def before_passes(self, passes: Passes) -> None:
+        """Called for each micro-batch, before the step rule."""

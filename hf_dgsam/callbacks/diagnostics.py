@@ -1,0 +1,29 @@
+from typing import Any
+
+import torch
+
+from ..gradients import Passes
+from ..parts import Plan
+from .base import DGCallback
+
+PREFIX = "head_gradient/"
+
+
+class HeadGradientCallback(DGCallback):
+    """Logs how far the domains agree about the final linear layer (SDT, section 4.3)."""
+
+    def check(self, plan: Plan) -> None:
+        plan.model.require_own_head("log_head_gradients", "turn it off")
+
+    def before_passes(self, passes: Passes) -> None:
+        for domain in (*passes.domains, *passes.other_domains):
+            passes.average(f"{PREFIX}{domain}", passes.head_gradient(domain))
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self.engine.update_skipped:
+            return
+        per_domain = [tensors for key, tensors in self.engine.averages.items() if key.startswith(PREFIX)]
+        gradients = torch.stack([torch.cat([tensor.flatten() for tensor in tensors]) for tensors in per_domain])
+        products = gradients @ gradients.T
+        self.engine.log("head_gradient_variance", gradients.var(dim=0, correction=0).sum())
+        self.engine.log("head_gradient_inner_product", products.sum() - products.trace())

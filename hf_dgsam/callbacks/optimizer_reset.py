@@ -1,0 +1,14 @@
+from typing import Any
+
+from transformers import TrainerCallback
+
+
+class OptimizerResetCallback(TrainerCallback):
+    """Forgets the optimizer's moments just before one update, counted from 0."""
+
+    def __init__(self, update: int) -> None:
+        self.update = update
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
+        if state.global_step == self.update:
+            optimizer.state.clear()

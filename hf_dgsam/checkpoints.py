@@ -1,0 +1,166 @@
+"""What a checkpoint holds beside the stock files, and which checkpoint may be resumed."""
+
+import json
+import logging
+import re
+import shutil
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from .errors import UsageError, first_few, require
+from .models.export import is_peft_model
+from .state_files import load_state, read_outline, save_state
+
+logger = logging.getLogger(__name__)
+
+SHARED_STATE = "dg_state"
+RUN_FILES = (
+    "model*.safetensors",
+    "model.safetensors.index.json",
+    "adapter_model.safetensors",
+    "adapter_config.json",
+    "pytorch_model.bin",
+    "all_results.json",
+    "results.json",
+)
+
+
+def _rank_state(rank: int) -> str:
+    return f"dg_state_rank{rank}"
+
+
+def save_extras(folder: Path, args: Any, shared: dict[str, Any], local: dict[str, Any]) -> None:
+    save_state(folder / _rank_state(args.process_index), local)
+    if args.should_save:
+        save_state(folder / SHARED_STATE, shared)
+
+
+def load_extras(folder: Path, rank: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    return load_state(folder / SHARED_STATE), load_state(folder / _rank_state(rank))
+
+
+def list_checkpoints(output_dir: Path) -> list[Path]:
+    """Newest first."""
+    folders = output_dir.iterdir() if output_dir.is_dir() else []
+    found = [folder for folder in folders if re.fullmatch(r"checkpoint-\d+", folder.name) and folder.is_dir()]
+    return sorted(found, key=lambda folder: -int(folder.name.partition("-")[2]))
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (index := folder / "model.safetensors.index.json").is_file():
+        return [folder / name for name in sorted(set(json.loads(index.read_text())["weight_map"].values()))]
+    adapters = [*folder.glob("adapter_model.safetensors"), *folder.glob("*/adapter_model.safetensors")]
+    return adapters or [folder / "model.safetensors"]
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        if path.suffix == ".json":
+            json.loads(path.read_text(encoding="utf-8"))
+        elif path.suffix == ".safetensors":
+            safe_open(path, "pt")
+        else:
+            return zipfile.is_zipfile(path)  # whose directory is written last
+    except (OSError, ValueError, SafetensorError):
+        return False
+    return True
+
+
+def find_fault(folder: Path) -> str | None:
+    """Why a checkpoint cannot be resumed, or None if it is complete."""
+    for name in ("trainer_state.json", f"{SHARED_STATE}.json"):
+        if not _is_whole(folder / name):
+            return f"{name} is missing or cut short"
+    outline = read_outline(folder / SHARED_STATE)
+    ranks = range(outline["signature"]["world_size"])
+    names = [
+        "optimizer.pt",
+        "scheduler.pt",
+        f"{SHARED_STATE}.safetensors",
+        *(["scaler.pt"] if outline["scaler"] else []),
+    ]
+    names += [f"rng_state_{rank}.pth" for rank in ranks] if len(ranks) > 1 else ["rng_state.pth"]
+    names += [_rank_state(rank) + suffix for rank in ranks for suffix in (".json", ".safetensors")]
+    broken = (path for path in (*(folder / name for name in names), *_weight_files(folder)) if not _is_whole(path))
+    return next((f"{path.name} is missing or cut short" for path in broken), None)
+
+
+def newest_complete(output_dir: Path, *, quiet: bool = False) -> tuple[Path | None, list[Path]]:
+    """The checkpoint to resume, if any, and the newer ones that were skipped."""
+    skipped: list[Path] = []
+    for folder in list_checkpoints(output_dir):
+        if (fault := find_fault(folder)) is None:
+            return folder, skipped
+        if not quiet:
+            logger.warning("Skipping %s: %s.", folder, fault)
+        skipped.append(folder)
+    return None, skipped
+
+
+def set_aside(folders: list[Path]) -> None:
+    """Keep broken checkpoints, but where `save_total_limit` does not count them and no save writes into them."""
+    for folder in folders:
+        target = folder.with_name(f"_incomplete-{folder.name}")
+        while target.exists():
+            target = target.with_name(f"_{target.name}")
+        folder.rename(target)
+
+
+def require_same_run(folder: Path, signature: dict[str, Any], model: Any) -> None:
+    stored, signature = read_outline(folder / SHARED_STATE)["signature"], json.loads(json.dumps(signature))
+    differences = [
+        f"{key} was {was!r} and is now {signature.get(key)!r}"
+        for key, was in stored.items()
+        if was != signature.get(key)
+    ]
+    require(
+        not differences,
+        f"{folder} belongs to another run: {'; '.join(differences)}. Restore those settings, or use a new output_dir.",
+    )
+    _require_every_tensor(folder, model)
+
+
+def _require_every_tensor(folder: Path, model: Any) -> None:
+    """`Trainer` loads non-strictly, and would go on with whatever tensors it missed."""
+    stored = {}
+    for path in _weight_files(folder):
+        with safe_open(path, "pt") as file:
+            stored |= {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+    if is_peft_model(model):
+        from peft import get_peft_model_state_dict
+
+        live = get_peft_model_state_dict(model, adapter_name=model.active_adapters[0], save_embedding_layers=False)
+    else:
+        live = model.state_dict()
+    # A tied tensor is stored under only one of its names.
+    loaded = {tensor.data_ptr() for name, tensor in live.items() if stored.get(name) == list(tensor.shape)}
+    ignored = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    missed = [name for name, tensor in live.items() if tensor.data_ptr() not in loaded and name not in ignored]
+    require(
+        not missed,
+        f"{folder} is of another model: it has no matching {first_few(missed, 5)}. Use the model it was trained with.",
+    )
+
+
+def earlier_run(output_dir: Path) -> list[Path]:
+    return [*list_checkpoints(output_dir), *(path for pattern in RUN_FILES for path in output_dir.glob(pattern))]
+
+
+def require_no_earlier_run(output_dir: Path) -> None:
+    require(not output_dir.is_file(), f"output_dir {output_dir} is a file. Give a folder.")
+    if found := earlier_run(output_dir):
+        raise UsageError(
+            f"{output_dir} holds an earlier run ({first_few([path.name for path in found], 3)}). Choose another "
+            "output_dir, continue with resume_from_checkpoint, or replace it with overwrite_output_dir."
+        )
+
+
+def remove_earlier_run(output_dir: Path) -> None:
+    for path in earlier_run(output_dir):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()

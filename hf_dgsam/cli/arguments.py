@@ -1,0 +1,148 @@
+import argparse
+import textwrap
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from .. import __version__
+from ..errors import UsageError
+from ..options import DataOptions, MethodOptions, RunOptions
+
+# These take any recipe field as a flag, and the fields' types are known only once Transformers is imported.
+TAKE_FIELDS = ("train", "sweep")
+
+
+def _describe(*kinds: type) -> str:
+    lines = []
+    for each in (each for kind in kinds for each in fields(kind)):
+        default = "" if each.default is None else f" Default: {str(each.default).lower()}."
+        text = textwrap.fill(each.metadata["help"] + default, 100, initial_indent=" " * 26, subsequent_indent=" " * 26)
+        lines.append(f"  --{each.name:<22}{text.lstrip()}")
+    return "\n".join(lines)
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError("give true or false")
+    return text.lower() == "true"
+
+
+def _add_data_flags(parser: argparse.ArgumentParser, *, positional: bool = False) -> None:
+    group = parser.add_argument_group("data")
+    for each in fields(DataOptions):
+        options: dict[str, Any] = {"default": each.default, "help": each.metadata["help"]}
+        if each.name == "dataset_name" and positional:
+            group.add_argument(each.name, metavar="SOURCE", help=options["help"])
+        elif isinstance(each.default, bool):
+            group.add_argument(f"--{each.name}", type=_boolean, nargs="?", const=True, metavar="BOOL", **options)
+        else:
+            group.add_argument(f"--{each.name}", required=each.name == "dataset_name", metavar="TEXT", **options)
+    group.add_argument("--domain_column", default="domain", metavar="TEXT", help="The column that holds the domain.")
+
+
+def _add_model_flags(parser: argparse.ArgumentParser, *, several: bool = False) -> None:
+    help_text = "Saved models or Hub ids, each as PATH or NAME=PATH." if several else "A saved model or a Hub id."
+    parser.add_argument(
+        "--model_name_or_path", required=True, nargs="+" if several else None, metavar="MODEL", help=help_text
+    )
+    parser.add_argument("--domains", nargs="+", metavar="NAME", help="Use only these domains.")
+    parser.add_argument("--batch_size", type=int, default=32, help="Rows per forward pass.")
+    _add_data_flags(parser)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="hf-dgsam", description="Train models for domains that they never saw.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str, **options: Any) -> argparse.ArgumentParser:
+        style = argparse.RawDescriptionHelpFormatter
+        return commands.add_parser(
+            name, help=text, description=text, formatter_class=style, allow_abbrev=False, **options
+        )
+
+    demo = command("demo", "Train ERM and DGSAM on rotated digits, with no download.")
+    demo.add_argument("--output_dir", type=Path, help="Default: runs/demo, or runs/demo-2 if that exists, and so on.")
+    demo.add_argument("--max_steps", type=int, default=500, help="Updates for each method.")
+
+    command(
+        "train",
+        "Train one model from a recipe, from flags, or from both. Flags win.",
+        usage="hf-dgsam train [RECIPE.yaml] [--field value ...]",
+        epilog=f"fields:\n{_describe(RunOptions, MethodOptions)}\n\nEvery field of transformers.TrainingArguments works "
+        "too: --output_dir, --max_steps, --learning_rate, --bf16, --push_to_hub, ...\n"
+        "--resume_from_checkpoint true continues a run, or starts it if there is nothing to resume.",
+    )
+
+    evaluate = command("evaluate", "Score a model on each domain, matching labels by name.")
+    _add_model_flags(evaluate)
+    evaluate.add_argument("--output", type=Path, help="Also write the metrics to this JSON file.")
+
+    predict = command("predict", "Write a prediction for each row. The data needs no labels or domains.")
+    _add_model_flags(predict)
+    predict.add_argument("--output", type=Path, default=Path("predictions.csv"), help="A new .csv or .jsonl file.")
+
+    inspect = command("inspect", "Show what is in a data set, and what is wrong with it.")
+    _add_data_flags(inspect, positional=True)
+    inspect.add_argument(
+        "--contact_sheet", type=Path, default=Path("contact_sheet.png"), help="Where to draw the samples."
+    )
+    inspect.add_argument("--image_size", type=int, default=224, help="Side of the images that the model would see.")
+
+    sweep = command(
+        "sweep",
+        "Run methods x held-out domains x seeds x trials. Run it again to continue.",
+        usage="hf-dgsam sweep SWEEP.yaml [options] [--field value ...]",
+        epilog="Any other --field of `train` applies to every job. --output_dir moves the sweep.",
+    )
+    sweep.add_argument("--dry_run", "--dry-run", action="store_true", help="List the jobs, and run none.")
+    sweep.add_argument("--launcher", choices=["local", "slurm", "submitit-local"], default="local")
+    sweep.add_argument("--workers", type=int, help="Jobs at a time on this machine. Default: one per GPU.")
+
+    report = command("report", "Make a table from the results of runs or sweeps.")
+    report.add_argument("results", type=Path, nargs="+", help="Folders to search for results.json.")
+    report.add_argument("--selection", choices=["validation", "leave_one_out", "oracle"], default="validation")
+    report.add_argument("--metric", help="Default: accuracy, or pearson for regression.")
+    report.add_argument("--baseline", default="erm", help="The row that the others are paired with.")
+    report.add_argument("--format", choices=["terminal", "markdown", "latex", "csv"], default="terminal")
+    report.add_argument("--output", type=Path, help="Write the table to this file.")
+    report.add_argument("--plot", type=Path, help="Also draw it to this image file.")
+
+    sharpness = command("sharpness", "Measure how sharp one or more models' minima are in each domain.")
+    _add_model_flags(sharpness, several=True)
+    sharpness.add_argument("--rho", type=float, default=0.05, help="Radius for zeroth-order sharpness.")
+    sharpness.add_argument("--max_rows", type=int, default=512, help="Rows sampled from each domain.")
+    sharpness.add_argument("--probes", type=int, default=32, help="Random vectors for the trace.")
+    sharpness.add_argument("--lanczos_steps", type=int, default=30, help="Iterations for the spectrum.")
+    sharpness.add_argument("--ascent_steps", type=int, default=10, help="Iterations for zeroth-order sharpness.")
+    sharpness.add_argument("--seed", type=int, default=0)
+    sharpness.add_argument("--output_dir", type=Path, help="Write sharpness.json, and the plots, here.")
+    sharpness.add_argument("--plots", nargs="*", choices=["density", "surface", "perturbation"], help="No names: all.")
+    sharpness.add_argument("--surface_points", type=int, default=11, help="Grid points along each direction.")
+    sharpness.add_argument("--surface_radius", type=float, default=0.1, help="In units of each filter's own norm.")
+    return parser
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    parser = build_parser()
+    arguments, rest = parser.parse_known_args(argv)
+    if arguments.command not in TAKE_FIELDS:
+        return parser.parse_args(argv)
+    arguments.file = Path(rest.pop(0)) if rest and not rest[0].startswith("--") else None
+    arguments.fields = _parse_fields(rest)
+    return arguments
+
+
+def _parse_fields(words: list[str]) -> dict[str, Any]:
+    """`--name value`, `--name=value`, `--name` for true, and `--name a b` for a list."""
+    values: dict[str, list[str]] = {}
+    current: list[str] | None = None
+    for word in words:
+        if word.startswith("--"):
+            name, has_value, value = word[2:].partition("=")
+            current = values[name.replace("-", "_")] = [value] if has_value else []
+        elif current is None:
+            raise UsageError(f"Unexpected argument {word!r}. Give one YAML file first, then --field value pairs.")
+        else:
+            current.append(word)
+    return {name: True if not given else given[0] if len(given) == 1 else given for name, given in values.items()}

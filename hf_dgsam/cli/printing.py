@@ -1,0 +1,45 @@
+"""Tables for the terminal. Names are printed as they are, never as markup."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ..formatting import number, percent
+
+PERCENTAGES = ("accuracy", "balanced_accuracy", "macro_f1")
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], title: str = "", text_columns: int = 1) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+    for place, name in enumerate(header):
+        table.add_column(Text(name), justify="left" if place < text_columns else "right", no_wrap=True)
+    for row in rows:
+        table.add_row(*map(Text, row))
+    print(f"\n{title}" if title else "")
+    Console(width=100_000).print(table)  # wide, so that no figure is ever cut short
+
+
+def print_scores(by_split: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> None:
+    from ..metrics import summarize
+
+    metrics = list(next(iter(next(iter(by_split.values())).values())))
+
+    def cells(values: Mapping[str, Any]) -> list[str]:
+        return [(percent if metric in PERCENTAGES else number)(values.get(metric)) for metric in metrics]
+
+    rows = []
+    for split, scores in by_split.items():
+        rows += [[split, domain, *cells(values)] for domain, values in scores.items()]
+        if len(scores) > 1:
+            rows.append([split, "(mean)", *cells(summarize(dict(scores)))])  # type: ignore[arg-type]
+    print_table(["split", "domain", *(f"{m} %" if m in PERCENTAGES else m for m in metrics)], rows, text_columns=2)
+
+
+def quiet_libraries() -> None:
+    import transformers
+
+    transformers.logging.disable_progress_bar()

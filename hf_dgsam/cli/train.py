@@ -1,0 +1,51 @@
+from argparse import Namespace
+
+from ..errors import first_few
+from ..experiments.recipe import build_recipe
+from ..experiments.run import Experiment
+from ..recipe_files import read_recipe
+from ..record import how_chosen
+from .printing import print_scores, quiet_libraries
+from .progress import shorten_progress
+
+SPLIT_NAMES = {"live_eval": "validation, last live weights", "eval": "validation", "test": "held out"}
+
+
+def run(arguments: Namespace) -> None:
+    quiet_libraries()
+    recipe = build_recipe((read_recipe(arguments.file) if arguments.file else {}) | arguments.fields)
+    experiment = Experiment(recipe)
+    trainer = experiment.trainer
+    shorten_progress(trainer)
+    if trainer.is_world_process_zero():
+        _print_plan(experiment)
+    experiment.run()
+    if trainer.is_world_process_zero():
+        if trainer.scores:
+            print_scores({SPLIT_NAMES[prefix]: scores for prefix, scores in trainer.scores.items()})
+        print(f"\n{how_chosen(trainer)}\nSaved in {experiment.output_dir}.")
+        if trainer.args.push_to_hub:
+            print(f"Pushed to {trainer.hub_model_id}.")
+
+
+def _print_plan(experiment: Experiment) -> None:
+    trainer, rows = experiment.trainer, experiment.rows()
+    args, plan, sampler = trainer.args, trainer.setup.plan, trainer.setup.sampler
+    parts = [part for part in trainer.method.parts if part.name]
+    trained = 1 if trainer.method.rule.one_domain_at_a_time else plan.domains_per_step
+
+    def counted(split: str) -> str:
+        listed = first_few([f"{name} {count}" for name, count in rows[split].items()])
+        return f"{sum(rows[split].values())} rows ({listed})" if listed else "none"
+
+    lines = {
+        "Model": f"{experiment.options.model_name_or_path} on {args.device}, mixed precision: {args.mixed_precision}",
+        "Method": " + ".join(f"{p.title}({', '.join(f'{k}={v}' for k, v in p.settings().items())})" for p in parts),
+        "Source domains": counted("train"),
+        "Validation": counted("validation"),
+        "Held out": counted("test"),
+        "Batch": f"{trainer.get_total_train_batch_size(args)} rows = {plan.per_domain_batch_size} x {trained} domains "
+        f"x {args.gradient_accumulation_steps} micro-batches x {args.world_size} devices",
+        "Updates": f"{plan.updates} ({plan.updates / sampler.updates_per_epoch:.1f} epochs)",
+    }
+    print("\n".join(f"{name:<16}{text}" for name, text in lines.items()), flush=True)

@@ -1,0 +1,155 @@
+import copy
+import json
+import logging
+import math
+import os
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any
+
+import torch
+from transformers import TrainingArguments
+
+from .errors import UsageError, require, unknown
+from .method import build_method
+from .options import MethodOptions
+
+logger = logging.getLogger(__name__)
+
+SHARDED = "shards the weights and gradients, so norms and perturbations would cover only a part. Use DDP, with LoRA or activation_checkpointing to save memory"
+UNSUPPORTED = {
+    "fsdp": f"FSDP {SHARDED}",
+    "deepspeed": f"DeepSpeed {SHARDED}",
+    "parallelism_config": f"Model parallelism {SHARDED}",
+    "auto_find_batch_size": "The batch size is part of the method. Set per_domain_batch_size and gradient_accumulation_steps",
+    "ddp_static_graph": "Step rules run several different passes per update. Turn it off",
+    "fp16_full_eval": "It stores the weights in half precision. Use fp16, which also applies to evaluation",
+    "bf16_full_eval": "It stores the weights in half precision. Use bf16, which also applies to evaluation",
+    "ignore_data_skip": "Skipping data on resume costs nothing here, and is needed for an exact resume. Turn it off",
+}
+LAUNCHER_SWITCHES = {"ACCELERATE_USE_FSDP": "fsdp", "ACCELERATE_USE_DEEPSPEED": "deepspeed"}
+NOT_IN_RECIPES = {"hub_token", "resume_from_checkpoint", "overwrite_output_dir", "local_rank"}
+
+
+class StockDefault(int):
+    """Marks a value that the user did not set."""
+
+
+@dataclass(repr=False)
+class DGConfig(MethodOptions, TrainingArguments):
+    """`TrainingArguments`, plus the method and the handling of domains. See docs/configuration.md."""
+
+    per_device_train_batch_size: int = field(
+        default=StockDefault(8), metadata={"help": "Split over the domains, unless per_domain_batch_size is set."}
+    )
+    hub_strategy: str = field(default="end", metadata={"help": "Only the finished model is pushed."})
+
+    def __post_init__(self) -> None:
+        self._given = {name for name, default in _defaults(self).items() if _differs(getattr(self, name), default)}
+        self._parse_mappings()
+        self._check_ranges()
+        self._refuse_unsupported()
+        build_method(self)  # so that a misspelt option fails before any data is loaded
+        self._correct_stock_defaults()
+        super().__post_init__()
+        require(
+            not (self.accelerator_config.split_batches or self.accelerator_config.dispatch_batches),
+            "split_batches and dispatch_batches would cut through the domains' blocks. Turn them off: "
+            "per_domain_batch_size is already per device.",
+        )
+        self._initial = copy.deepcopy(self.to_dict())
+
+    __repr__ = TrainingArguments.__str__  # which hides the token
+
+    @property
+    def n_gpu(self) -> int:
+        """Never above 1: `DataParallel` would split each domain's block over replicas."""
+        return min(super().n_gpu, 1)
+
+    def changed_fields(self) -> dict[str, Any]:
+        """The fields that the user set, then or later, as plain values. Never the token."""
+        return {
+            name: value
+            for name, value in self.to_dict().items()
+            if name not in NOT_IN_RECIPES and (name in self._given or value != self._initial[name])
+        }
+
+    def rows_per_domain(self, domains_per_step: int) -> int:
+        if self.per_domain_batch_size is not None:
+            return self.per_domain_batch_size
+        total = self.per_device_train_batch_size
+        if isinstance(total, StockDefault):
+            return 16
+        rows = max(1, total // domains_per_step)
+        if rows * domains_per_step != total:
+            logger.warning(
+                "per_device_train_batch_size=%d does not split evenly, so each domain gets %d rows.", total, rows
+            )
+        return rows
+
+    def _parse_mappings(self) -> None:
+        for name in ("method_kwargs", "objective_kwargs", "averaging_kwargs"):
+            if isinstance(text := getattr(self, name), str):
+                try:
+                    setattr(self, name, json.loads(text))
+                except ValueError:
+                    raise UsageError(f'{name} must be JSON such as {{"key": 1}}, not {text!r}.') from None
+
+    def _check_ranges(self) -> None:
+        lowest = dict.fromkeys(("rho", "warm_start_steps", "seed", "data_seed", "learning_rate", "weight_decay"), 0)
+        lowest |= dict.fromkeys(("per_domain_batch_size", "domains_per_step", "image_size", "max_length"), 1)
+        lowest |= dict.fromkeys(
+            ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"), 1
+        )
+        for name, low in lowest.items():
+            value = getattr(self, name)
+            require(value is None or low <= value < math.inf, f"{name} must be {low} or more, not {value}.")
+        require(0 <= self.head_dropout < 1, f"head_dropout must be at least 0 and below 1, not {self.head_dropout}.")
+        require(
+            self.max_steps > 0 or (self.max_steps < 0 and self.num_train_epochs > 0),
+            "The run would make no update. Set max_steps or num_train_epochs above 0.",
+        )
+        require(
+            not (self.metric_for_best_model or "").startswith("test_"),
+            "metric_for_best_model must not be a held-out score. Use a validation metric, such as eval_accuracy.",
+        )
+
+    def _refuse_unsupported(self) -> None:
+        launched = [name for key, name in LAUNCHER_SWITCHES.items() if os.environ.get(key, "").lower() in ("1", "true")]
+        for name, reason in UNSUPPORTED.items():
+            require(not getattr(self, name, None) and name not in launched, f"{name} is not supported. {reason}.")
+        optimizer = str(getattr(self.optim, "value", self.optim))
+        require(
+            "lomo" not in optimizer and "layerwise" not in optimizer,
+            f"optim={optimizer} steps during the backward pass, before a step rule has finished. Choose another.",
+        )
+        if self.coupled_weight_decay and optimizer not in (allowed := ["adamw_torch", "adamw_torch_fused", "sgd"]):
+            raise unknown("optim for coupled_weight_decay:", optimizer, allowed)
+
+    def _correct_stock_defaults(self) -> None:
+        # Without this, bf16 is refused on a CPU, and CPU ranks train as unrelated runs.
+        if not torch.accelerator.is_available() and "PJRT_DEVICE" not in os.environ:
+            self.use_cpu = True
+        if self.use_cpu and self.fp16:
+            logger.warning("fp16 has no effect on a CPU, so this run is in float32. bf16 works on CPUs.")
+        self.max_grad_norm: float = self.max_grad_norm or 0.0
+        # Each block's loss is its own mean, whatever the number of ranks.
+        self.average_tokens_across_devices = False
+        if self.greater_is_better is None and (self.metric_for_best_model or "").endswith(("mse", "_std")):  # type: ignore[has-type]
+            self.greater_is_better = False
+        if self.hub_strategy != "end":
+            logger.warning(
+                "hub_strategy is set to 'end': a push during training would upload the token and live weights."
+            )
+            self.hub_strategy = "end"
+
+
+def _defaults(config: DGConfig) -> dict[str, Any]:
+    return {
+        each.name: each.default if each.default_factory is MISSING else each.default_factory()
+        for each in fields(config)
+        if each.init
+    }
+
+
+def _differs(value: Any, default: Any) -> bool:
+    return not isinstance(value, StockDefault) if isinstance(default, StockDefault) else value != default

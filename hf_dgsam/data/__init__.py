@@ -1,0 +1,1 @@
+"""Loading, splitting, sampling and preparing data that has a domain column."""

@@ -1,0 +1,147 @@
+"""Reading whole columns quickly, without decoding an image or running a transform."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+from ..errors import UsageError, require
+from ..randomness import forked_random
+from .notes import read_notes
+from .sampler import group_rows
+
+FINGERPRINT_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Domains:
+    """The domains that have rows, in order, and each row's place in that list."""
+
+    names: list[str]
+    ids: np.ndarray
+
+    def rows(self) -> dict[str, np.ndarray]:
+        return dict(zip(self.names, group_rows(self.ids, len(self.names)), strict=True))
+
+    def counts(self) -> dict[str, int]:
+        return dict(zip(self.names, np.bincount(self.ids, minlength=len(self.names)).tolist(), strict=True))
+
+
+def require_indexable(dataset: Any) -> None:
+    if isinstance(dataset, Mapping):
+        raise UsageError(f"Expected one data set, but got several ({', '.join(map(str, dataset))}). Pick one.")
+    streaming = isinstance(dataset, datasets.IterableDataset | torch.utils.data.IterableDataset)
+    require(
+        not streaming and hasattr(dataset, "__len__"),
+        "A streaming data set cannot be sampled by domain, which needs access by row. Load it without streaming=True.",
+    )
+
+
+def arrow_column(dataset: datasets.Dataset, name: str, field: str | None = None) -> pa.Array:
+    column = dataset.data.column(name)
+    column = (column if field is None else pc.struct_field(column, field)).combine_chunks()
+    # `data` ignores `select`, and the public way round that takes seconds on a large data set.
+    return column if dataset._indices is None else column.take(dataset._indices.column(0).combine_chunks())
+
+
+def domain_column_of(dataset: datasets.Dataset, column: str) -> str:
+    """`load_domain_dataset` renames the user's column to `domain`; both names then work."""
+    if column not in dataset.column_names and read_notes(dataset).get("domain_column") == column:
+        column = "domain"
+    if column not in dataset.column_names:
+        raise _no_domain_column(column, dataset.column_names)
+    return column
+
+
+def _no_domain_column(column: str, present: list[str]) -> UsageError:
+    return UsageError(
+        f"The data has no column {column!r}, only {present}. Set domain_column to the one that holds the domain."
+    )
+
+
+def read_domains(dataset: Any, column: str) -> Domains:
+    """Names are in a `ClassLabel`'s order, and otherwise sorted."""
+    require_indexable(dataset)
+    if len(dataset) == 0:
+        return Domains([], np.zeros(0, dtype=int))
+    class_names = None
+    if isinstance(dataset, datasets.Dataset):
+        column = domain_column_of(dataset, column)
+        values = arrow_column(dataset, column)
+        class_names = getattr(dataset.features[column], "names", None)
+    else:
+        with forked_random():
+            values = pa.array([_domain_of_row(dataset[index], column) for index in range(len(dataset))])
+    encoded = values if pa.types.is_dictionary(values.type) else values.dictionary_encode()
+    distinct = encoded.dictionary.to_pylist()
+    ids = encoded.indices.fill_null(len(distinct)).to_numpy()
+    blank = [
+        i
+        for i, value in enumerate(distinct)
+        if str(value).strip() == "" or value != value or (class_names and value < 0)
+    ]
+    if len(rows := np.flatnonzero(np.isin(ids, [*blank, len(distinct)]))):
+        raise UsageError(f"Row {rows[0]} has no {column!r} ({len(rows)} rows in all). Fill it in, or remove the row.")
+    order = sorted(np.flatnonzero(np.bincount(ids)), key=lambda index: distinct[index])
+    places = np.zeros(len(distinct), dtype=np.int32)
+    places[order] = np.arange(len(order))
+    return Domains([class_names[distinct[i]] if class_names else str(distinct[i]) for i in order], places[ids])
+
+
+def _domain_of_row(row: Any, column: str) -> Any:
+    require(
+        isinstance(row, Mapping), f"Each row must be a dictionary with a {column!r} entry, not a {type(row).__name__}."
+    )
+    if column not in row:
+        raise _no_domain_column(column, list(row))
+    return row[column].item() if hasattr(row[column], "item") else row[column]
+
+
+def label_column_of(dataset: Any) -> str | None:
+    return next((name for name in ("label", "labels") if name in getattr(dataset, "column_names", ())), None)
+
+
+def read_labels(dataset: Any) -> np.ndarray | None:
+    """Each row's label, if that is a single number."""
+    if (column := label_column_of(dataset)) is None:
+        return None
+    kind = dataset.data.schema.field(column).type
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        return arrow_column(dataset, column).to_numpy(zero_copy_only=False)
+    return None
+
+
+def class_names(dataset: Any) -> list[str] | None:
+    column = label_column_of(dataset)
+    return getattr(dataset.features[column], "names", None) if column else None
+
+
+def undecoded(dataset: datasets.Dataset) -> datasets.Dataset:
+    """A view whose rows are plain values, with each image as its bytes or its path."""
+    dataset = dataset.with_format(None)
+    for name, feature in dataset.features.items():
+        if isinstance(feature, datasets.Image):
+            dataset = dataset.cast_column(name, datasets.Image(decode=False))
+    return dataset
+
+
+def fingerprint(dataset: Any, domains: Domains) -> str:
+    """Changes with any row's domain or label, or with a sample of the inputs; but not when the files move."""
+    digest = hashlib.sha256(repr((domains.names, class_names(dataset))).encode() + domains.ids.astype("<i4").tobytes())
+    if (labels := read_labels(dataset)) is not None:
+        digest.update(labels.astype("<f8").tobytes())
+    if isinstance(dataset, datasets.Dataset) and len(dataset):
+        sample = np.linspace(0, len(dataset) - 1, FINGERPRINT_ROWS, dtype=int).tolist()
+        columns = undecoded(dataset)[sample]
+        for name in sorted(set(columns) - {"path"}):
+            is_image = isinstance(dataset.features[name], datasets.Image)
+            for cell in columns[name]:
+                digest.update((cell["bytes"] or Path(cell["path"]).read_bytes()) if is_image else repr(cell).encode())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,78 @@
+"""Data sets for `DataLoader` that read a whole batch in one go."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+from torch.utils.data import DataLoader, Dataset
+
+from ..randomness import forked_random
+from .reader import RowReader
+from .sampler import GroupedBatch
+
+AUGMENTATION = 4
+
+
+class PlainRows(Dataset[Any]):
+    """Rows as they are evaluated."""
+
+    def __init__(self, reader: RowReader) -> None:
+        self.reader = reader
+
+    def __len__(self) -> int:
+        return len(self.reader.dataset)
+
+    def __getitems__(self, indices: Sequence[int]) -> Any:
+        return self.reader.read_finished(indices)
+
+
+class TrainingRows(PlainRows):
+    """One micro-batch, as separately collated blocks. Domains travel beside the inputs, never inside them."""
+
+    def __init__(self, reader: RowReader, seed: int) -> None:
+        super().__init__(reader)
+        self.seed = seed
+
+    def __getitems__(self, batch: GroupedBatch) -> dict[str, Any]:  # type: ignore[override]
+        size = len(batch) // len(batch.blocks)
+        blocks = {}
+        for number, block in enumerate(batch.blocks):
+            seeds = [
+                [self.seed, AUGMENTATION, block.domain, block.trains, block.position + step] for step in range(size)
+            ]
+            # The user's transform and collator draw from the global generators.
+            with forked_random(seed=int(np.random.SeedSequence(seeds[0]).generate_state(1)[0])):
+                blocks[block.domain] = dict(self.reader.read(batch[number * size : (number + 1) * size], seeds))
+        return {
+            "blocks": blocks,
+            "domains": [block.domain for block in batch.blocks if block.trains],
+            "update": batch.update,
+        }
+
+
+def _already_collated(batch: Any) -> Any:
+    return batch
+
+
+def _start_worker(_: int) -> None:
+    cv2.setNumThreads(0)  # the workers already fill the cores
+
+
+def make_loader(rows: PlainRows, batch_sampler: Any, args: Any, *, persistent: bool = False) -> DataLoader[Any]:
+    workers = args.dataloader_num_workers
+    return DataLoader(
+        rows,
+        batch_sampler=batch_sampler,
+        collate_fn=_already_collated,
+        num_workers=workers,
+        worker_init_fn=_start_worker,
+        pin_memory=args.dataloader_pin_memory,
+        persistent_workers=persistent and workers > 0,
+        prefetch_factor=args.dataloader_prefetch_factor,
+        multiprocessing_context=getattr(args, "dataloader_multiprocessing_context", None) if workers else None,
+    )
+
+
+def chunks(rows: Sequence[int] | np.ndarray, size: int) -> list[list[int]]:
+    return [np.asarray(rows[start : start + size]).tolist() for start in range(0, len(rows), size)]

@@ -1,0 +1,167 @@
+"""Giving any source the same shape: `image` or `text`, `label`, `domain`, and whatever else it had."""
+
+import logging
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..errors import UsageError, first_few, require
+from ..names import find_name
+from .columns import arrow_column
+from .encoding import encode_labels, encode_names, read_values
+from .images import EXTENSIONS
+from .notes import with_notes
+from .raw import ColumnNames, RawData, new_fingerprint
+from .verify import verify_images
+
+logger = logging.getLogger(__name__)
+
+SAMPLE_ROWS = 200
+
+
+@dataclass(frozen=True)
+class Rules:
+    task: str | None = None
+    merge_names: bool = True
+    check_images: bool = True
+    skip_unreadable: bool = False
+
+
+def standardize(raw: RawData, names: ColumnNames, rules: Rules) -> datasets.Dataset:
+    require(len(raw.dataset), f"{raw.origin} has no rows.")
+    raw.dataset = raw.dataset.with_format(None)
+    found = _find_columns(raw, names)
+    encoded: dict[str, tuple[pa.Array, Any]] = {}
+    if "domain" in found:
+        encoded["domain"] = encode_names(read_values(raw, found["domain"]), "domain", rules.merge_names, str)
+    if "label" in found and not pa.types.is_nested(raw.dataset.data.schema.field(found["label"]).type):
+        encoded["label"] = encode_labels(raw, found["label"], rules.task, rules.merge_names)
+    if "text" in found and "image" not in found:
+        read_values(raw, found["text"])  # refuses blank text
+    readable = None
+    if "image" in found and (paths := _image_paths(raw, found["image"])) is not None:
+        if "label" in encoded:
+            _require_one_label_per_image(raw, paths, encoded["label"][0])
+        cells, readable = _checked_images(raw, paths, rules)
+        encoded["image"] = (cells, datasets.Image(mode="RGB"))
+        encoded["path"] = (pa.array(paths), datasets.Value("string"))
+
+    dataset = _assemble(raw.dataset, found, encoded)
+    if readable is not None and not readable.all():
+        dataset = dataset.select(np.flatnonzero(readable), keep_in_memory=True)
+    if raw.excluded:
+        examples = first_few([f"{entry['path']} ({entry['reason']})" for entry in raw.excluded], 5)
+        logger.warning("Skipped %d files in %s: %s.", len(raw.excluded), raw.origin, examples)
+    return with_notes(dataset, domain_column=names.domain, excluded=raw.excluded, is_held_out=False)
+
+
+def _find_columns(raw: RawData, names: ColumnNames) -> dict[str, str]:
+    present = raw.dataset.column_names
+    found = {}
+    for role in ("domain", "label", "text", "image"):
+        if (given := getattr(names, role)) is None:
+            continue
+        if (column := find_name(given, present)) is not None:
+            found[role] = column
+        elif not (names.optional and role in ("domain", "label")):
+            raise UsageError(
+                f"{raw.origin} has no column {given!r}, only {present}. Set {role}_column to the right one."
+            )
+    require(len(set(found.values())) == len(found), f"One column cannot play two roles: {found}. Name another.")
+
+    rest = [column for column in present if column not in found.values()]
+    if "image" not in found and "text" not in found:
+        images = [column for column in rest if _holds_images(raw.dataset, column)]
+        named = find_name("image", images)
+        require(named or len(images) <= 1, f"{raw.origin} has several image columns, {images}. Set image_column.")
+        if images:
+            found["image"] = named or images[0]
+        elif text := find_name("text", rest):
+            found["text"] = text
+    return found
+
+
+def _holds_images(dataset: datasets.Dataset, column: str) -> bool:
+    if isinstance(dataset.features[column], datasets.Image):
+        return True
+    if getattr(dataset.features[column], "dtype", None) not in ("string", "large_string"):
+        return False
+    sample = [value for value in dataset.data.column(column)[:SAMPLE_ROWS].to_pylist() if value]
+    return 2 * sum(os.path.splitext(value.strip())[1].lower() in EXTENSIONS for value in sample) > len(sample)
+
+
+def _image_paths(raw: RawData, column: str) -> list[str] | None:
+    """None if the images are stored inside the data set."""
+    if isinstance(raw.dataset.features[column], datasets.Image):
+        stored = raw.dataset.data.column(column)
+        if pc.struct_field(stored, "bytes").null_count < len(stored):
+            return None
+        written = arrow_column(raw.dataset, column, "path").to_pylist()
+    else:
+        written = arrow_column(raw.dataset, column).to_pylist()
+    for row, path in enumerate(written):
+        if not isinstance(path, str) or not path.strip():
+            raise UsageError(f"{raw.where(row)}: {column!r} holds no image path. Fill it in, or remove the row.")
+    return [path if "\\" not in path and path == path.strip() else _as_meant(raw, path) for path in written]
+
+
+def _as_meant(raw: RawData, path: str) -> str:
+    return path if os.path.exists(os.path.join(raw.folder or "", path)) else path.strip().replace("\\", "/")
+
+
+def _require_one_label_per_image(raw: RawData, paths: list[str], labels: pa.Array) -> None:
+    first: dict[str, int] = {}
+    values = labels.to_pylist()
+    for row, path in enumerate(paths):
+        earlier = first.setdefault(os.path.normpath(path), row)
+        if values[earlier] != values[row]:
+            raise UsageError(
+                f"{raw.where(row)}: {path} has another label in {raw.locate(earlier)}. Keep the right row only."
+            )
+
+
+def _checked_images(raw: RawData, paths: list[str], rules: Rules) -> tuple[pa.Array, np.ndarray]:
+    folder = os.path.abspath(raw.folder or ".")
+    files = [os.path.join(folder, path) for path in paths]
+    readable = np.ones(len(files), dtype=bool)
+    if rules.check_images:
+        verdicts = verify_images(files, raw.origin)
+        bad = [row for row, verdict in enumerate(verdicts) if verdict.problem]
+        if bad and (not rules.skip_unreadable or len(bad) == len(files)):
+            places = {row: "" if raw.locate(row) == paths[row] else f"{raw.locate(row)}: " for row in bad}
+            listed = first_few([f"{places[row]}{paths[row]} ({verdicts[row].problem})" for row in bad])
+            raise UsageError(
+                f"{len(bad)} of the images in {raw.origin} cannot be read: {listed}. "
+                "Repair them, or set skip_unreadable to leave them out."
+            )
+        raw.excluded += [{"path": paths[row], "reason": f"unreadable: {verdicts[row].problem}"} for row in bad]
+        readable[bad] = False
+        files = [verdict.converted or file for file, verdict in zip(files, verdicts, strict=True)]
+    return pa.StructArray.from_arrays([pa.nulls(len(files), pa.binary()), pa.array(files)], ["bytes", "path"]), readable
+
+
+def _assemble(
+    dataset: datasets.Dataset, found: dict[str, str], encoded: dict[str, tuple[pa.Array, Any]]
+) -> datasets.Dataset:
+    """Put each column under its standard name. Another column of that name gets the suffix `_original`."""
+    replaced = [found[role] for role in encoded if role in found]
+    renames = {column: role for role, column in found.items() if role not in encoded and column != role}
+    for column in dataset.column_names:
+        if column in (*found, *encoded) and column not in found.values():
+            renames[column] = f"{column}_original"
+    added = datasets.Dataset(
+        pa.table({role: array for role, (array, _) in encoded.items()}),
+        info=datasets.DatasetInfo(
+            features=datasets.Features({role: feature for role, (_, feature) in encoded.items()})
+        ),
+        fingerprint=new_fingerprint(),
+    )
+    if len(replaced) == dataset.num_columns:
+        return added
+    kept = dataset.remove_columns(replaced).rename_columns(renames)
+    return datasets.concatenate_datasets([kept, added], axis=1) if encoded else kept

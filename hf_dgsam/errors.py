@@ -1,0 +1,34 @@
+"""Errors that a user can act on. The command line prints them without a traceback."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class UsageError(ValueError):
+    """A mistake in the settings or the data. The message names the cause and the fix."""
+
+
+class NonFiniteError(FloatingPointError):
+    """A loss or a gradient was NaN or infinite."""
+
+
+class PushError(OSError):
+    """The Hub refused a request, or could not be reached."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
+
+
+def unknown(kind: str, given: object, valid: Iterable[str]) -> UsageError:
+    """The error for a name that is not among the valid ones."""
+    names = list(valid)
+    closest = difflib.get_close_matches(str(given), names, n=1)
+    hint = f" Did you mean {closest[0]!r}?" if closest else ""
+    return UsageError(f"Unknown {kind} {given!r}.{hint} Valid: {', '.join(names) or '(there are none)'}.")
+
+
+def first_few(items: Sequence[object], limit: int = 10) -> str:
+    more = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(map(str, items[:limit])) + more

@@ -1,0 +1,1 @@
+"""Whole experiments: one run, sweeps, selection and reports."""

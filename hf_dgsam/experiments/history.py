@@ -1,0 +1,58 @@
+"""Recording, during a run, what a report needs in order to choose a checkpoint afterwards."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ..callbacks.base import DGCallback
+from ..metrics import summarize
+from .results import selection_score
+
+
+class HistoryCallback(DGCallback):
+    """It only writes held-out scores down. Neither the trainer nor any other callback sees them."""
+
+    name = "history"
+
+    def __init__(self, score_held_out: Callable[[], dict[str, Any]], when: str, has_validation: bool) -> None:
+        self._score_held_out, self._when, self._has_validation = score_held_out, when, has_validation
+        self.entries: list[dict[str, Any]] = []
+        self._seconds: list[float] = []
+        self._last_step_end: float | None = None
+
+    @property
+    def seconds_per_update(self) -> float | None:
+        """The median, which leaves out the updates that an evaluation or a save delayed."""
+        return statistics.median(self._seconds) if self._seconds else None
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._last_step_end = self._last_step_end or time.perf_counter()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        now = time.perf_counter()
+        self._seconds.append(round(now - (self._last_step_end or now), 5))
+        self._last_step_end = now
+        if self._when != "none" and state.global_step >= state.max_steps and args.eval_strategy == "no":
+            control.should_evaluate = self._has_validation
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self.run is None or not self.run.validation:
+            return
+        validation = summarize(self.run.validation)
+        entry = {
+            "step": state.global_step,
+            "validation": {key: validation[key] for key in next(iter(self.run.validation.values()))},
+        }
+        best = max((selection_score(each["validation"]) for each in self.entries), default=-math.inf)
+        wanted = selection_score(validation) > best or control.should_training_stop
+        if self._when == "all" or (self._when == "improved" and wanted):
+            entry |= self._score_held_out()
+        self.entries.append(entry)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"entries": self.entries, "seconds": self._seconds}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.entries, self._seconds = state["entries"], state["seconds"]

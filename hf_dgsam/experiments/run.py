@@ -1,0 +1,132 @@
+"""One run from a recipe: load, split, train, score, save."""
+
+from pathlib import Path
+from typing import Any
+
+from .. import __version__, checkpoints
+from ..data.columns import fingerprint, read_domains
+from ..data.notes import read_notes
+from ..data.splits import leave_one_domain_out
+from ..errors import require
+from ..evaluation import score_domains
+from ..files import without_local_paths, write_json, write_text
+from ..metrics import summarize
+from ..recipe_files import dump_yaml
+from ..record import flat_results, how_chosen, resolved_recipe
+from ..trainer import DGTrainer
+from . import results
+from .history import HistoryCallback
+from .recipe import Recipe, load_data, lora_config
+
+
+class Experiment:
+    """Constructing one loads and checks everything, and changes nothing on disk but to create `output_dir`."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.options, config = recipe.options, recipe.config
+        self.output_dir = Path(config.output_dir)
+        self.resume = _resume_point(config)
+        if not self.resume and not config.overwrite_output_dir:
+            checkpoints.require_no_earlier_run(self.output_dir)
+
+        with config.main_process_first(desc="loading data"):
+            self.dataset = load_data(self.options, config.domain_column)
+        self.splits = self._split(config.seed, self.options.held_out_rows)
+        scores_in_split = self.options.held_out_rows == "in" and self.options.score_checkpoints != "none"
+        self._oracle_rows = self._split(config.seed, "out")["test"] if scores_in_split else []
+        validation = self.splits["validation"] if len(self.splits["validation"]) else None
+        require(
+            validation is not None or config.eval_strategy == "no",
+            "There are no validation rows to evaluate. Raise validation_fraction, or set eval_strategy to no.",
+        )
+
+        self.history = HistoryCallback(self._score_held_out, self.options.score_checkpoints, validation is not None)
+        self.trainer = DGTrainer(
+            model=self.options.model_name_or_path,
+            args=config,
+            train_dataset=self.splits["train"],
+            eval_dataset=validation,
+            callbacks=[self.history],
+            peft_config=lora_config(self.options),
+        )
+        self.trainer.run_fields = recipe.run_fields | {"test_domain": read_notes(self.splits["test"])["held_out"]}
+        self.trainer.pushes_after_training = False  # the card waits for the held-out scores
+
+    def _split(self, seed: int, held_out_rows: str) -> Any:
+        options = self.options
+        return leave_one_domain_out(
+            self.dataset,
+            options.test_domain,
+            seed=seed,
+            validation_fraction=options.validation_fraction,
+            group_column=options.group_column,
+            held_out_rows=held_out_rows,
+        )
+
+    def rows(self) -> dict[str, dict[str, int]]:
+        return {name: read_domains(split, "domain").counts() for name, split in self.splits.items()}
+
+    def _score_held_out(self) -> dict[str, Any]:
+        parts = {"test": self.splits["test"], "oracle": self._oracle_rows}
+        return {name: score_domains(self.trainer, rows)[0] for name, rows in parts.items() if len(rows)}
+
+    def run(self) -> None:
+        trainer = self.trainer
+        if self.resume is True and checkpoints.newest_complete(self.output_dir, quiet=True)[0] is None:
+            self._start_afresh()
+        training = trainer.train(resume_from_checkpoint=self.resume)
+        trainer.save_model(_internal_call=True)
+        if trainer.eval_dataset is not None:
+            trainer.evaluate()
+        if len(self.splits["test"]):
+            trainer.evaluate(self.splits["test"], metric_key_prefix="test")
+        oracle = {"oracle": score_domains(trainer, self._oracle_rows)[0]} if len(self._oracle_rows) else {}
+        if trainer.is_world_process_zero():
+            self._write_files(training.metrics, oracle)
+        if trainer.args.push_to_hub:
+            trainer.push_to_hub()
+
+    def _start_afresh(self) -> None:
+        """There is nothing to resume. Only checkpoints that were cut short may be moved out of the way."""
+        self.resume = False
+        self.trainer.accelerator.wait_for_everyone()
+        if self.trainer.is_world_process_zero() and not self.trainer.args.save_only_model:
+            checkpoints.set_aside(checkpoints.newest_complete(self.output_dir)[1])
+
+    def _write_files(self, training: dict[str, Any], oracle: dict[str, Any]) -> None:
+        trainer, averaging = self.trainer, self.trainer.method.averaging
+        recipe, excluded, rows = resolved_recipe(trainer), read_notes(self.dataset)["excluded"], self.rows()
+        write_text(self.output_dir / "recipe.yaml", dump_yaml(recipe))
+        summary = {
+            "seconds_per_update": self.history.seconds_per_update,
+            "updates": trainer.state.global_step,
+            "weights": how_chosen(trainer),
+            "rows": rows,
+            "excluded": excluded,
+        }
+        write_json(self.output_dir / "all_results.json", {**flat_results(trainer.scores), **training, **summary})
+        trainer.create_model_card()
+
+        validation = trainer.scores.get("eval")
+        final = {
+            "validation": summarize(validation) if validation else None,
+            "test": trainer.scores.get("test"),
+            **oracle,
+        }
+        result = {
+            "format_version": results.FORMAT_VERSION,
+            "package_version": __version__,
+            "recipe": without_local_paths(recipe),
+            "data": fingerprint(self.dataset, read_domains(self.dataset, "domain")),
+            "world_size": trainer.args.world_size,
+            "averaging": averaging.outcome if averaging else None,
+            **summary,
+            "history": self.history.entries,
+            "final": final,
+        }
+        write_json(self.output_dir / results.FILE_NAME, result)  # last, because it marks the run as finished
+
+
+def _resume_point(config: Any) -> bool | str:
+    value = config.resume_from_checkpoint
+    return {"true": True, "false": False, "none": False}.get(str(value).lower(), value)

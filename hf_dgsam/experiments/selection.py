@@ -1,0 +1,1 @@
+SELECTION_RULES = ("validation", "leave_one_out", "oracle")

@@ -1,0 +1,70 @@
+"""Reading and writing small files so that a kill never leaves half of one."""
+
+import json
+import math
+import os
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from .errors import UsageError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path, which takes the place of `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        yield temporary
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    """Write strict JSON: a number that is not finite becomes null."""
+    write_text(path, json.dumps(_finite(value), indent=1, ensure_ascii=False) + "\n")
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def check_format(record: dict[str, Any], newest: int, path: Path) -> None:
+    version = record.get("format_version")
+    if not isinstance(version, int) or not 1 <= version <= newest:
+        raise UsageError(
+            f"{path} has format version {version}, but this release reads up to {newest}. Upgrade hf-dgsam."
+        )
+
+
+def without_local_paths(value: Any) -> Any:
+    """Cut every path that would show the layout of this machine down to its last part."""
+    if isinstance(value, dict):
+        return {key: without_local_paths(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [without_local_paths(item) for item in value]
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, str) and re.match(r"[/\\]|~[/\\]|\.\.[/\\]|[A-Za-z]:[/\\]", value):
+        return PureWindowsPath(value).name or value
+    return value
+
+
+def cache_folder() -> Path:
+    """Where file checks, converted images and unpacked archives are kept."""
+    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hf_dgsam"
+    return Path(os.environ.get("HF_DGSAM_CACHE") or base)

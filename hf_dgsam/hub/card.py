@@ -1,0 +1,181 @@
+"""The model card."""
+
+import shlex
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import EvalResult, ModelCard, ModelCardData
+
+from .. import __version__
+from ..formatting import markdown_table, markdown_text, number
+from ..metrics import summarize
+
+TEMPLATE = Path(__file__).with_name("card_template.md")
+SPLITS = {"eval": "validation", "test": "held out"}
+USER_FIELDS = {"language": "language", "license": "license", "finetuned_from": "base_model", "dataset_tags": "datasets"}
+
+
+@dataclass
+class PublicRun:
+    """What may be told about a run: no token, no local path and, on request, no name of a domain or data set."""
+
+    repo_id: str
+    recipe: dict[str, Any]
+    scores: dict[str, Any]
+    source_rows: dict[str, int]
+    held_out: list[str]
+    updates: int
+    devices: int
+    weights: str
+    citations: list[str]
+    labels: list[str] | None
+    pipeline_tag: str | None
+    regression: bool
+    base_model: str | None
+    license: str | None
+    dataset_id: str | None
+    is_adapter: bool
+    made_by_recipe: bool
+
+
+def build_card(run: PublicRun, **user: Any) -> ModelCard:
+    """`user` takes the arguments of `Trainer.create_model_card`."""
+    recipe = run.recipe
+    parts = [recipe[key] for key in ("method", "objective", "averaging") if recipe.get(key) not in (None, "none")]
+    extra_tags = [user["tags"]] if isinstance(user.get("tags"), str) else user.get("tags") or []
+    title = user.get("model_name") or run.repo_id.rpartition("/")[2]
+    metadata = {"base_model": run.base_model, "license": run.license, "datasets": run.dataset_id and [run.dataset_id]}
+    metadata |= {key: user[name] for name, key in USER_FIELDS.items() if user.get(name)}
+    data = ModelCardData(
+        **metadata,
+        library_name="peft" if run.is_adapter else "transformers" if run.pipeline_tag else None,
+        pipeline_tag=run.pipeline_tag,
+        tags=list(dict.fromkeys(["domain-generalization", "hf_dgsam", *parts, *extra_tags])),
+        model_name=title,
+        eval_results=_eval_results(run) or None,
+    )
+    base = markdown_text(recipe.get("model_name_or_path", "A model"))
+    dataset = markdown_text(recipe.get("dataset_name", "a data set that is not named here"))
+    held_out = f", with {', '.join(map(markdown_text, run.held_out))} held out" if run.held_out else ""
+    return ModelCard.from_template(
+        data,
+        template_path=str(TEMPLATE),
+        title=markdown_text(title),
+        summary=f"{base}, trained with {' + '.join(markdown_text(part.upper()) for part in parts)} on {dataset}{held_out}.",
+        results=_results_table(run),
+        usage=_usage(run),
+        training=_training_table(run),
+        weights=markdown_text(run.weights),
+        reproduce=_reproduce(run),
+        limits=_limits(run),
+        citations=map(markdown_text, run.citations),
+        versions=f"hf_dgsam {__version__}, Transformers {version('transformers')} and PyTorch {version('torch')}",
+    )
+
+
+def _eval_results(run: PublicRun) -> list[EvalResult]:
+    dataset = run.recipe.get("dataset_name", "private")
+    return [
+        EvalResult(
+            task_type=run.pipeline_tag or "other",
+            dataset_type=run.dataset_id or dataset,
+            dataset_name=f"{dataset}: {domain} ({SPLITS[prefix]})",
+            dataset_config=domain,
+            dataset_split="validation" if prefix == "eval" else "test",
+            metric_type=metric,
+            metric_value=round(value, 6),
+        )
+        for prefix in SPLITS
+        for domain, values in run.scores.get(prefix, {}).items()
+        for metric, value in values.items()
+        if isinstance(value, float) and value - value == 0
+    ]
+
+
+def _results_table(run: PublicRun) -> str:
+    shown = {prefix: run.scores[prefix] for prefix in SPLITS if prefix in run.scores}
+    if not shown:
+        return ""
+    first = next(iter(next(iter(shown.values())).values()))
+    metrics = [metric for metric, value in first.items() if isinstance(value, int | float)]
+    rows = []
+    for prefix, scores in shown.items():
+        lines = [*scores.items(), *([("(mean)", summarize(scores))] if len(scores) > 1 else [])]
+        rows += [[SPLITS[prefix], domain, *(number(values.get(m)) for m in metrics)] for domain, values in lines]
+    if "live_eval" in run.scores:
+        live = summarize(run.scores["live_eval"])
+        rows.append(["validation, before averaging", "(mean)", *(number(live.get(metric)) for metric in metrics)])
+    return markdown_table(["Split", "Domain", *metrics], rows, text_columns=2)
+
+
+def _training_table(run: PublicRun) -> str:
+    rows = [["Source domains (rows)", ", ".join(f"{name} ({count})" for name, count in run.source_rows.items())]]
+    rows += [
+        ["Held-out domains", ", ".join(run.held_out) or "none"],
+        ["Updates", str(run.updates)],
+        ["Devices", str(run.devices)],
+    ]
+    if run.labels:
+        rows.append(["Labels", ", ".join(run.labels)])
+    for key, value in run.recipe.items():
+        if key not in ("test_domain", "dataset_name", "model_name_or_path"):
+            rows.append(
+                [key, ", ".join(f"{k}={v}" for k, v in value.items()) if isinstance(value, dict) else str(value)]
+            )
+    return markdown_table(["Setting", "Value"], rows, text_columns=2)
+
+
+def _usage(run: PublicRun) -> str:
+    if run.pipeline_tag is None:
+        return "Build the model's class as it was built for training, and load the weights from `model.safetensors`."
+    is_image = run.pipeline_tag == "image-classification"
+    lines = [
+        "from transformers import pipeline",
+        "",
+        f"classifier = pipeline({run.pipeline_tag!r}, model={run.repo_id!r})",
+    ]
+    if run.is_adapter:
+        auto = "AutoModelForImageClassification" if is_image else "AutoModelForSequenceClassification"
+        lines = [
+            "from peft import PeftModel",
+            f"from transformers import AutoConfig, {auto}, pipeline",
+            "",
+            f"repo = {run.repo_id!r}",
+            f"base = {auto}.from_pretrained(",
+            f"    {run.recipe.get('model_name_or_path')!r}, config=AutoConfig.from_pretrained(repo), ignore_mismatched_sizes=True",
+            ")",
+            "model = PeftModel.from_pretrained(base, repo).merge_and_unload()",
+            f"classifier = pipeline({run.pipeline_tag!r}, model=model, {'image_processor' if is_image else 'tokenizer'}=repo)",
+        ]
+    arguments = ["'image.jpg'"] if is_image else ["'Your text.'", "truncation=True"]
+    arguments += [f"max_length={run.recipe['max_length']}"] if "max_length" in run.recipe and not is_image else []
+    arguments += ["function_to_apply='none'"] if run.regression else []
+    return "\n".join(["```python", *lines, f"print(classifier({', '.join(arguments)}))", "```"])
+
+
+def _reproduce(run: PublicRun) -> str:
+    launcher = "hf-dgsam" if run.devices == 1 else f"accelerate launch --num_processes {run.devices} -m hf_dgsam"
+    words = ["train", "recipe.yaml", "--output_dir", "reproduction"]
+    if run.recipe.get("dataset_name") not in (run.dataset_id, *_BENCHMARK_NAMES) or "dataset_name" not in run.recipe:
+        words += ["--dataset_name", "PATH_TO_THE_DATA"]
+    if run.held_out and "test_domain" not in run.recipe:
+        words += ["--test_domain", "HELD_OUT_DOMAIN"]
+    command = f"With `recipe.yaml` from this repository:\n\n```bash\n{launcher} {shlex.join(words)}\n```"
+    caveat = "\n\nThe model was trained from Python. The recipe does not hold that script's own objects or its split."
+    return command + ("" if run.made_by_recipe else caveat)
+
+
+_BENCHMARK_NAMES = ("pacs", "office_home", "domain_net")
+
+
+def _limits(run: PublicRun) -> list[str]:
+    limits = (
+        [] if "test" in run.scores else ["It was scored on no held-out domain, so its generalization is unmeasured."]
+    )
+    if size := run.recipe.get("image_size"):
+        limits.append(f"It sees each image as 8-bit RGB, resized to {size} × {size} pixels without a crop.")
+    if run.recipe.get("bf16") or run.recipe.get("fp16"):
+        limits.append("It was scored in mixed precision. In float32, predictions that are near a tie can differ.")
+    return limits

@@ -1,0 +1,1 @@
+"""Loading, inspecting, running and exporting models."""

@@ -1,0 +1,112 @@
+"""A model together with its loss: the one place where training runs a forward pass."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.modeling_outputs import SequenceClassifierOutput
+
+from .batchnorm import batchnorm_layers, evaluation_mode
+
+
+@dataclass
+class Output:
+    loss: Tensor
+    logits: Any
+    features: Any = None
+    """The input of the final linear layer, if the objective says that it needs features."""
+
+
+def find_logits(outputs: Any, loss: Tensor | None = None) -> Tensor | None:
+    if isinstance(outputs, Tensor):
+        return outputs
+    if isinstance(outputs, Mapping):
+        outputs = [outputs["logits"]] if "logits" in outputs else [v for k, v in outputs.items() if k != "loss"]
+    if not isinstance(outputs, list | tuple):
+        return None
+    return next((item for item in outputs if isinstance(item, Tensor) and item.ndim and item is not loss), None)
+
+
+@dataclass
+class Task:
+    model: nn.Module
+    compute_loss: Callable[[nn.Module, dict[str, Any]], tuple[Tensor, Any]]
+    label_key: str = "labels"
+    loss_func: Callable[..., Tensor] | None = None
+    label_smoothing: float = 0.0
+    freeze_batchnorm: bool = True
+    joins_domains: bool = False
+    head: Any = None
+    _features: Tensor | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        layers = batchnorm_layers(self.model)
+        self.frozen_batchnorm, self.live_batchnorm = (layers, []) if self.freeze_batchnorm else ([], layers)
+
+    @property
+    def head_parameters(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.head.parameters() if parameter.requires_grad]
+
+    def train(self) -> None:
+        self.model.train()
+        for layer in self.frozen_batchnorm:
+            layer.training = False  # not eval(): timm's BatchNorm layers hold dropout
+
+    def forward(self, model: nn.Module, inputs: Mapping[str, Any]) -> Output:
+        """`model` is the task's model, possibly inside DDP or `torch.compile`."""
+        loss, outputs = self.compute_loss(model, dict(inputs))  # a copy, because Trainer pops the labels
+        features, self._features = self._features, None
+        if features is not None:
+            features = features.to(torch.promote_types(features.dtype, torch.float32))
+        return Output(loss.mean(), find_logits(outputs, loss), features)
+
+    def loss_from_logits(self, logits: Tensor, labels: Tensor) -> Tensor:
+        if self.loss_func is not None:
+            outputs = SequenceClassifierOutput(logits=logits)
+            return self.loss_func(outputs, labels, num_items_in_batch=len(labels))
+        if labels.is_floating_point():
+            return functional.mse_loss(logits.reshape(labels.shape), labels)
+        return functional.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
+
+    def hook_head(self, stack: ExitStack, dropout: float, keep_features: bool) -> None:
+        """A hook and not a wrapper, so that the saved model keeps its tensor names."""
+
+        def before_head(head: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            features = functional.dropout(inputs[0], dropout, head.training) if dropout else inputs[0]
+            if keep_features and head.training:
+                self._features = features
+            return (features, *inputs[1:])
+
+        if dropout or keep_features:
+            stack.enter_context(self.head.register_forward_pre_hook(before_head))
+
+    @contextmanager
+    def statistics_paused(self, paused: bool) -> Iterator[None]:
+        """Live BatchNorm goes on normalising with the batch, but remembers nothing of it."""
+        layers = self.live_batchnorm if paused else []
+        for layer in layers:
+            layer.track_running_stats = False
+        try:
+            yield
+        finally:
+            for layer in layers:
+                layer.track_running_stats = True
+
+    @contextmanager
+    def head_only(self) -> Iterator[list[nn.Parameter]]:
+        """Evaluation mode, with a graph through the head alone."""
+        head = self.head_parameters
+        in_head = {id(parameter) for parameter in head}
+        backbone = [
+            p.requires_grad_(False) for p in self.model.parameters() if p.requires_grad and id(p) not in in_head
+        ]
+        try:
+            with evaluation_mode(self.model):
+                yield head
+        finally:
+            for parameter in backbone:
+                parameter.requires_grad_(True)

@@ -1,0 +1,115 @@
+"""Faster convolutions while training: channels-last activations, and frozen BatchNorm folded into the weights.
+
+Only `forward` methods are replaced, and only for the run. Parameters keep their values and their layout.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ..randomness import forked_random
+from .task import Task
+
+logger = logging.getLogger(__name__)
+
+# Folding trades work on the activations for work on the weights, so it pays only where the former are larger.
+MIN_ACTIVATIONS_PER_WEIGHT = 1.0
+
+
+def tune(task: Task, inputs: Mapping[str, Any], batch_multiple: float, stack: ExitStack) -> None:
+    """Tune the model until `stack` closes. A training batch is `batch_multiple` times as large as `inputs`."""
+    convolutions = [module for module in task.model.modules() if _is_plain(module, nn.Conv2d)]
+    if len(convolutions) < 2:
+        return
+    device = convolutions[0].weight.device
+    task.train()
+    with task.statistics_paused(True), ExitStack() as patches:
+        with forked_random(device):
+            expected, folds = _find_folds(task, inputs, convolutions, batch_multiple)
+        for convolution in convolutions:
+            norm = folds.get(convolution)
+            _replace_forward(patches, convolution, partial(_convolve, convolution, norm))
+            if norm is not None:
+                _replace_forward(patches, norm, partial(_normalize_unless_folded, norm))
+        if _still_gives(expected, task, inputs, device):
+            stack.enter_context(patches.pop_all())
+        else:
+            logger.info("This model depends on its memory layout, so it runs untuned.")
+
+
+def _still_gives(expected: Tensor, task: Task, inputs: Mapping[str, Any], device: torch.device) -> bool:
+    try:
+        with forked_random(device):
+            loss = task.forward(task.model, inputs).loss
+    except RuntimeError:
+        return False  # such as `.view` on a channels-last tensor
+    return torch.allclose(loss.detach(), expected, rtol=0.05, atol=0.01)  # loose enough for half precision
+
+
+def _is_plain(module: Any, kind: type) -> bool:
+    """Subclasses and hooks may do anything, so they are left alone."""
+    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return type(module) is kind and not hooked and getattr(module, "padding_mode", "zeros") == "zeros"
+
+
+def _find_folds(
+    task: Task, inputs: Mapping[str, Any], convolutions: list[Any], batch_multiple: float
+) -> tuple[Tensor, dict[nn.Module, nn.Module]]:
+    """The loss, and the convolutions whose output goes into one frozen BatchNorm and nowhere else."""
+    norms = [norm for norm in task.frozen_batchnorm if _is_plain(norm, nn.BatchNorm2d) and norm.affine]
+    calls: Counter[nn.Module] = Counter()
+    made_by: dict[Any, nn.Module] = {}
+    candidates: list[tuple[Any, nn.Module]] = []
+
+    def record(module: Any, arguments: tuple[Tensor, ...], output: Tensor) -> None:
+        calls[module] += 1
+        if isinstance(module, nn.BatchNorm2d):
+            candidates.append((arguments[0].grad_fn, module))
+        elif output.grad_fn and output.numel() * batch_multiple >= MIN_ACTIVATIONS_PER_WEIGHT * module.weight.numel():
+            made_by[output.grad_fn] = module
+
+    with ExitStack() as hooks:
+        for module in convolutions + norms:
+            hooks.enter_context(module.register_forward_hook(record))
+        loss = task.forward(task.model, inputs).loss
+    consumers = _count_consumers(loss)
+    pairs = [(made_by[node], norm) for node, norm in candidates if node in made_by and consumers[node] == 1]
+    return loss.detach(), {conv: norm for conv, norm in pairs if calls[conv] == calls[norm] == 1}
+
+
+def _count_consumers(loss: Tensor) -> Counter[Any]:
+    consumers: Counter[Any] = Counter()
+    waiting = [loss.grad_fn] if loss.grad_fn else []
+    while waiting:
+        for node, _ in waiting.pop().next_functions:
+            consumers[node] += 1
+            if node is not None and consumers[node] == 1:
+                waiting.append(node)
+    return consumers
+
+
+def _replace_forward(stack: ExitStack, module: Any, forward: Any) -> None:
+    module.forward = forward
+    stack.callback(delattr, module, "forward")
+
+
+def _convolve(conv: Any, norm: Any, inputs: Tensor) -> Tensor:
+    weight, bias = conv.weight, conv.bias
+    if norm is not None and not norm.training:
+        scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
+        weight = weight * scale[:, None, None, None]
+        bias = norm.bias + scale * (-norm.running_mean if bias is None else bias - norm.running_mean)
+    if inputs.ndim == 4:
+        inputs = inputs.contiguous(memory_format=torch.channels_last)
+    return functional.conv2d(inputs, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+
+
+def _normalize_unless_folded(norm: Any, inputs: Tensor) -> Tensor:
+    return nn.BatchNorm2d.forward(norm, inputs) if norm.training else inputs

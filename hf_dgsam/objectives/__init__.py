@@ -1,0 +1,14 @@
+"""Objectives: how batches become a loss."""
+
+from .base import Objective
+from .coral import CORAL
+from .groupdro import GroupDRO
+from .mixup import Mixup
+from .penalties import IRM, VREx
+from .rsc import RSC
+
+OBJECTIVES: dict[str, type[Objective]] = {
+    objective.name: objective for objective in (CORAL, Mixup, VREx, GroupDRO, IRM, RSC)
+}
+
+__all__ = ["OBJECTIVES", "Objective"]

@@ -1,0 +1,39 @@
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..batches import Batches
+from .base import Objective
+
+
+@dataclass
+class GroupDRO(Objective):
+    """Shifts weight toward the domains whose loss stays high."""
+
+    name = "groupdro"
+    citation = "Sagawa et al. Distributionally Robust Neural Networks for Group Shifts. 2020."
+    compares_domains = True
+
+    eta: float = 0.01
+
+    def __post_init__(self) -> None:
+        self.require_range("eta")
+        self._log_weights: dict[int, Tensor] = {}
+
+    def joint_loss(self, batches: Batches) -> Tensor:
+        losses = torch.stack([batches.forward(domain).loss for domain in batches.domains])
+        log_weights = torch.stack([self._log_weights.get(d, losses.new_zeros(())).to(losses) for d in batches.domains])
+        if not batches.repeated:
+            growth = batches.mean_over_ranks(losses) * (self.eta / batches.micro_batches)
+            # Centred, so that a domain gains nothing on the others just by being drawn.
+            log_weights = log_weights + (growth - growth.mean()).nan_to_num(0.0, 0.0, 0.0)
+            self._log_weights.update(zip(batches.domains, log_weights, strict=True))
+        return (log_weights.softmax(dim=0) * losses).sum()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {str(domain): weight for domain, weight in self._log_weights.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._log_weights = {int(domain): weight for domain, weight in state.items()}

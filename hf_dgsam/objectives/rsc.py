@@ -1,0 +1,47 @@
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from ..batches import Batches
+from ..errors import require
+from ..parts import Plan
+from .base import Objective
+
+
+@dataclass
+class RSC(Objective):
+    """Hides the most telling features of the rows that lean on them most."""
+
+    name = "rsc"
+    citation = "Huang et al. Self-Challenging Improves Cross-Domain Generalization. 2020."
+    needs_features = True
+    needs_classes = True
+    recomputes_loss = True
+
+    feature_fraction: float = 1 / 3
+    row_fraction: float = 1 / 3
+
+    def __post_init__(self) -> None:
+        self.require_range("feature_fraction", 0, 1)
+        self.require_range("row_fraction", 0, 1)
+
+    def check(self, plan: Plan) -> None:
+        super().check(plan)
+        require(plan.model.head_gives_logits, "rsc needs a model whose logits are its final nn.Linear's own output.")
+
+    def joint_loss(self, batches: Batches) -> Tensor:
+        features = torch.cat([batches.forward(domain).features for domain in batches.domains])
+        labels = torch.cat([batches.labels(domain) for domain in batches.domains])
+        weight, bias = batches.task.head.weight, batches.task.head.bias
+
+        def confidence(inputs: Tensor) -> Tensor:
+            return linear(inputs, weight, bias).softmax(dim=1).gather(1, labels[:, None])
+
+        with torch.no_grad():
+            influence = weight[labels]
+            kept = influence < influence.quantile(1 - self.feature_fraction, dim=1, keepdim=True)
+            fall = confidence(features) - confidence(features * kept)
+            kept |= fall < fall.quantile(1 - self.row_fraction)
+        return batches.loss(linear(features * kept, weight, bias), labels)

@@ -1,0 +1,87 @@
+"""What step rules, objectives and averaging have in common."""
+
+import inspect
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+from .errors import UsageError, require, unknown
+from .models.probe import ModelFacts
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is known about a run before its first update."""
+
+    domains: list[str]
+    domains_per_step: int
+    per_domain_batch_size: int
+    updates: int
+    model: ModelFacts
+    evaluates: bool
+
+
+class Part:
+    """One of the choices that make up a method. Its constructor's arguments are its settings."""
+
+    name: ClassVar[str] = ""
+    citation: ClassVar[str] = ""
+
+    @property
+    def title(self) -> str:
+        """The registered name. A subclass that sets none goes by its class name, not by its parent's."""
+        return vars(type(self)).get("name") or type(self).__name__
+
+    def settings(self) -> dict[str, Any]:
+        """Shown on the model card, and compared on resume."""
+        values = {key: getattr(self, key) for key in _arguments(type(self)) if hasattr(self, key)}
+        return {
+            key: value for key, value in values.items() if isinstance(value, int | float | str | list | tuple | None)
+        }
+
+    def check(self, plan: Plan) -> None:
+        """Raise a ValueError with the reason if this part cannot serve the run."""
+
+    def callbacks(self) -> list[Any]:
+        """Trainer callbacks that belong to this part."""
+        return []
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and JSON values, in lists and dictionaries, that a checkpoint must hold."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` gave. Tensors arrive on the CPU."""
+
+    def require_range(self, key: str, low: float = 0, high: float = math.inf) -> None:
+        value = getattr(self, key)
+        bounds = f"{low} or more" if high == math.inf else f"between {low} and {high}"
+        require(low <= value <= high and math.isfinite(value), f"{self.title}: {key} must be {bounds}, not {value}.")
+
+
+PartT = TypeVar("PartT", bound=Part)
+
+
+def _arguments(part: type) -> dict[str, inspect.Parameter]:
+    parameters = inspect.signature(part).parameters.items()
+    return {key: value for key, value in parameters if value.kind not in (value.VAR_KEYWORD, value.VAR_POSITIONAL)}
+
+
+def build_part(kind: str, registry: Mapping[str, type[PartT]], name: str, options: Mapping[str, Any] | None) -> PartT:
+    """Construct a registered part, refusing unknown names, unknown keys and values of the wrong type."""
+    if name not in registry:
+        raise unknown(kind, name, registry)
+    options = {} if options is None else options
+    require(isinstance(options, Mapping), f'{kind}_kwargs must be a mapping like {{"key": 1}}, not {options!r}.')
+    arguments = _arguments(registry[name])
+    for key, value in options.items():
+        if key not in arguments:
+            raise unknown(f"option of {kind} {name!r}:", key, arguments)
+        expected = arguments[key].annotation
+        allowed = (int, float) if expected is float else expected
+        if expected in (bool, int, float, str) and (
+            not isinstance(value, allowed) or (isinstance(value, bool) and expected is not bool)
+        ):
+            raise UsageError(f"{name}: {key} must be of type {expected.__name__}, not {value!r}.")
+    return registry[name](**options)

@@ -1,0 +1,128 @@
+"""Recipes as YAML: reading them safely, and checking their values against the fields' types."""
+
+import enum
+import re
+import types
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from .errors import UsageError, require, unknown
+
+TRUE, FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML without its surprises: `3e-5` is a number, while `no`, `01` and `2024-01-01` are text."""
+
+    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key.value, str) and key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is set twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+for _tag, _pattern in {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9]*)",
+    "float": r"[-+]?([0-9]*\.[0-9]+|[0-9]+\.)([eE][-+]?[0-9]+)?|[-+]?[0-9]+[eE][-+]?[0-9]+",
+    "merge": r"<<",
+}.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), None)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes whatever text either YAML or `_Loader` would read as something else."""
+
+
+_Dumper.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?[0-9.]+[eE][-+]?[0-9]+$"), list("-+0123456789.")
+)
+
+
+def dump_yaml(value: Any) -> str:
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def parse_yaml(text: str, origin: object) -> Any:
+    try:
+        return yaml.load(text, Loader=_Loader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{origin}, line {mark.line + 1}" if mark else origin
+        raise UsageError(f"{where}: {getattr(error, 'problem', None) or error}. Correct the YAML.") from None
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    from .data.delimited import decode
+
+    require(path.is_file(), f"There is no file {path}.")
+    content = parse_yaml(decode(path), path)
+    require(isinstance(content, dict), f"{path} must hold `field: value` lines.")
+    return {str(key): value for key, value in content.items()}
+
+
+def read_recipe(path: Path, _including: tuple[Path, ...] = ()) -> dict[str, Any]:
+    require(path.resolve() not in _including, f"{path} extends itself. Remove one `extends`.")
+    return with_parents(read_mapping(path), path, _including)
+
+
+def with_parents(fields: dict[str, Any], path: Path, including: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """`extends` names recipes, relative to this one, whose fields it starts from. Later ones win."""
+    parents = fields.get("extends") or []
+    merged: dict[str, Any] = {}
+    for parent in parents if isinstance(parents, list) else [parents]:
+        merged |= read_recipe(path.parent / str(parent), (*including, path.resolve()))
+    return merged | {key: value for key, value in fields.items() if key != "extends"}
+
+
+def convert_fields(values: Mapping[str, Any], annotations: Mapping[str, Any]) -> dict[str, Any]:
+    """Bring values from YAML, or text from the command line, to their fields' types."""
+    for name in values:
+        if name not in annotations:
+            raise unknown("field", name, sorted(annotations))
+    return {name: _convert(name, value, annotations[name]) for name, value in values.items()}
+
+
+def _convert(name: str, value: Any, annotation: Any) -> Any:
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    kinds = [typing.get_origin(kind) or kind for kind in (typing.get_args(annotation) if is_union else [annotation])]
+    takes_text = any(isinstance(kind, type) and issubclass(kind, str | enum.Enum) for kind in kinds)
+    if value is None or (value == "null" and types.NoneType in kinds):
+        require(
+            types.NoneType in kinds or name == "max_grad_norm",
+            f"{name} needs a value. Give one, or leave the field out.",
+        )
+        return None
+    if isinstance(value, str) and dict in kinds and value.lstrip().startswith("{"):
+        value = parse_yaml(value, name)
+    if isinstance(value, dict | list):
+        require(type(value) in kinds, f"{name} cannot take {value!r}. Give {_expected(kinds)}.")
+        return [str(item) for item in value] if isinstance(value, list) else value
+    text = str(value).strip().lower()
+    if bool in kinds and text in (*TRUE, *FALSE):
+        return text in TRUE
+    if (int in kinds or float in kinds) and not isinstance(value, bool):
+        number = parse_yaml(text, name) if re.fullmatch(r"[-+.\de_]+", text) else None
+        number = parse_yaml(number.replace("_", ""), name) if isinstance(number, str) else number
+        if isinstance(number, int) or (isinstance(number, float) and float in kinds):
+            return number
+        if isinstance(number, float) and number.is_integer():
+            return int(number)
+    if list in kinds and not takes_text:
+        return [str(value)]
+    require(takes_text, f"{name} cannot take {value!r}. Give {_expected(kinds)}.")
+    return text if isinstance(value, bool) else str(value)
+
+
+def _expected(kinds: list[Any]) -> str:
+    words = {bool: "true or false", int: "a whole number", float: "a number", dict: "a mapping", list: "a list"}
+    return " or ".join(dict.fromkeys(words.get(kind, "text") for kind in kinds if kind is not types.NoneType))

@@ -1,0 +1,30 @@
+from dataclasses import dataclass
+
+import torch
+
+from ..gradients import Passes
+from ..vectors import Vector
+from .base import StepRule
+
+
+@dataclass
+class ANDMask(StepRule):
+    """Steps only in the components on whose sign the domains agree."""
+
+    name = "andmask"
+    citation = "Parascandolo et al. Learning Explanations That Are Hard to Vary. 2021."
+    asks_for = "separate"
+
+    tau: float = 1.0
+
+    def __post_init__(self) -> None:
+        self.require_range("tau", 0, 1)
+
+    def step(self, passes: Passes) -> None:
+        total = votes = passes.weights * 0.0
+        for domain in passes.domains:
+            gradient = passes.gradient(domain)
+            total, votes = total + gradient, votes + Vector(torch._foreach_sign(gradient.tensors))
+        count = len(passes.domains)
+        masks = [(vote.abs() / count >= self.tau).to(vote.dtype) for vote in votes.tensors]
+        passes.add(total * Vector(mask / (mask.mean() + 1e-10) for mask in masks), 1 / count)

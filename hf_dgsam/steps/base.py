@@ -1,0 +1,30 @@
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from ..gradients import Passes
+from ..parts import Part, Plan
+
+
+class StepRule(Part):
+    """Decides at which weights gradients are taken, and how they combine. Subclasses write `step`."""
+
+    asks_for: ClassVar[Literal["joint", "separate", "sequential"]] = "joint"
+    """What it needs of an objective: its whole loss; independent losses per domain; or one domain after another."""
+    one_domain_at_a_time: ClassVar[bool] = False
+    default_averaging: ClassVar[str] = "none"
+
+    def step(self, passes: Passes) -> None:
+        """Hand in one micro-batch's direction, through `passes.add` or `passes.finish`."""
+        raise NotImplementedError(f"{type(self).__name__} must define step(self, passes).")
+
+    def sampler_options(self, plan: Plan) -> dict[str, Any]:
+        """Extra arguments for `DomainGroupedBatchSampler`."""
+        return {}
+
+
+@dataclass
+class SharpnessAwareRule(StepRule):
+    rho: float = 0.05
+
+    def __post_init__(self) -> None:
+        self.require_range("rho")

@@ -1,0 +1,47 @@
+from dataclasses import dataclass
+
+from ..errors import unknown
+from ..gradients import Passes
+from .base import SharpnessAwareRule
+
+
+@dataclass
+class DGSAM(SharpnessAwareRule):
+    """One ascent per domain, each from where the last ended, reusing the ascents' gradients for the step."""
+
+    name = "dgsam"
+    citation = (
+        "Anonymous. Aggregated Sharpness-Aware Minimization Is Suboptimal in Domain Generalization: "
+        "Towards Per-Domain Sharpness-Aware Minimization. Under review."
+    )
+    asks_for = "sequential"
+
+    scale: str = "paper"
+    shuffle: bool = True
+    reuse_gradients: bool = True
+    sync_perturbation: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.scale not in ("paper", "mean"):
+            raise unknown("scale", self.scale, ["paper", "mean"])
+
+    def step(self, passes: Passes) -> None:
+        if not self.shuffle:
+            passes.domains.sort()
+        count = len(passes.domains)
+        total_weight = count if self.scale == "paper" else 1
+
+        for domain in passes.domains:
+            gradient = passes.gradient(domain, synchronize=self.sync_perturbation)
+            passes.ascend(gradient, self.rho)
+            if self.reuse_gradients:
+                passes.add(gradient, total_weight / (count + 1))
+            del gradient  # or it would be held through the next pass
+
+        if self.reuse_gradients:
+            passes.finish(passes.domains[0], total_weight / (count + 1))
+        else:
+            for domain in passes.domains[:-1]:
+                passes.add(passes.gradient(domain), total_weight / count)
+            passes.finish(passes.domains[-1], total_weight / count)

@@ -1,0 +1,24 @@
+from dataclasses import dataclass
+
+from ..gradients import Passes
+from .base import SharpnessAwareRule
+
+
+@dataclass
+class DISAM(SharpnessAwareRule):
+    """SAM whose ascent avoids directions that spread the domains' losses apart."""
+
+    name = "disam"
+    citation = "Zhang et al. Domain-Inspired Sharpness-Aware Minimization Under Domain Shifts. 2024."
+    asks_for = "separate"
+
+    variance_weight: float = 0.1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_range("variance_weight")
+
+    def step(self, passes: Passes) -> None:
+        ascent = passes.gradient(combine=lambda losses: losses.mean() - self.variance_weight * losses.var(correction=0))
+        passes.ascend(ascent, self.rho)
+        passes.finish()

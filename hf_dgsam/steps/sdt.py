@@ -1,0 +1,50 @@
+from dataclasses import dataclass
+from typing import Any
+
+from ..callbacks.masking import OTHER_DOMAINS_GRADIENT, GradientMaskingCallback
+from ..errors import require
+from ..gradients import Passes
+from ..parts import Plan
+from .base import StepRule
+
+PAPER_UPDATES = 8000
+PAPER_INTERVALS = ((0, 100), (1000, 200), (4000, 400))
+
+
+@dataclass
+class SDT(StepRule):
+    """Trains one domain at a time, and shrinks the head's weights on which the other domains disagree."""
+
+    name = "sdt"
+    citation = "Anonymous. SDT: Specific Domain Training in Domain Generalization. Under review."
+    asks_for = "separate"
+    one_domain_at_a_time = True
+    default_averaging = "swa"
+
+    intervals: int | list[list[int]] | None = None
+    masking: bool = True
+
+    def check(self, plan: Plan) -> None:
+        require(
+            not self.masking or plan.domains_per_step > 1 or len(plan.domains) == 1,
+            "SDT's masking compares the active domain with others, so domains_per_step must be 2 or more.",
+        )
+
+    def sampler_options(self, plan: Plan) -> dict[str, Any]:
+        intervals: Any = self.intervals
+        if intervals is None:
+            shrink = min(1.0, plan.updates / PAPER_UPDATES)
+            lengths = {round(start * shrink): max(1, round(length * shrink)) for start, length in PAPER_INTERVALS}
+            intervals = list(lengths.items())
+        return {"intervals": intervals, "load_other_domains": self.masking}
+
+    def callbacks(self) -> list[Any]:
+        return [GradientMaskingCallback()] if self.masking else []
+
+    def step(self, passes: Passes) -> None:
+        (active,) = passes.domains
+        passes.log("active_domain", active, latest=True)
+        if self.masking and passes.other_domains:
+            first, *rest = (passes.head_gradient(domain) for domain in passes.other_domains)
+            passes.average(OTHER_DOMAINS_GRADIENT, sum(rest, first) * (1 / len(passes.other_domains)))
+        passes.finish(active)
