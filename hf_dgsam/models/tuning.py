@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 # Folding trades work on the activations for work on the weights, so it pays only where the former are larger.
 MIN_ACTIVATIONS_PER_WEIGHT = 1.0
+# Likewise on a CPU, where channels-last costs a transposition of the weight and of its gradient.
+MIN_INPUTS_PER_WEIGHT = 0.2
 
 
 def tune(task: Task, inputs: Mapping[str, Any], batch_multiple: float, stack: ExitStack) -> None:
@@ -107,7 +109,8 @@ def _convolve(conv: Any, norm: Any, inputs: Tensor) -> Tensor:
         weight = weight * scale[:, None, None, None]
         bias = norm.bias + scale * (-norm.running_mean if bias is None else bias - norm.running_mean)
     if inputs.ndim == 4:
-        inputs = inputs.contiguous(memory_format=torch.channels_last)
+        small = inputs.device.type == "cpu" and inputs.numel() < MIN_INPUTS_PER_WEIGHT * weight.numel()
+        inputs = inputs.contiguous(memory_format=torch.contiguous_format if small else torch.channels_last)
     return functional.conv2d(inputs, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
 
 

@@ -1,0 +1,21 @@
+# DomainBed's published protocol. The other recipes extend it.
+model_name_or_path: timm/resnet50.tv_in1k
+per_domain_batch_size: 32
+per_device_eval_batch_size: 128
+freeze_batchnorm: true
+coupled_weight_decay: true
+learning_rate: 5e-5
+lr_scheduler_type: constant
+max_grad_norm: 0
+max_steps: 5001
+seed: 0
+held_out_rows: in
+eval_strategy: steps
+eval_steps: 100
+save_steps: 100
+logging_steps: 100
+save_total_limit: 1
+load_best_model_at_end: true
+metric_for_best_model: eval_accuracy
+dataloader_num_workers: 4
+dataloader_persistent_workers: true
