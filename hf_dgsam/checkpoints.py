@@ -125,7 +125,7 @@ def require_same_run(folder: Path, signature: dict[str, Any], model: Any) -> Non
 
 def _require_every_tensor(folder: Path, model: Any) -> None:
     """`Trainer` loads non-strictly, and would go on with whatever tensors it missed."""
-    stored = {}
+    stored: dict[str, list[int]] = {}
     for path in _weight_files(folder):
         with safe_open(path, "pt") as file:
             stored |= {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118

@@ -15,12 +15,17 @@ from .options import MethodOptions
 
 logger = logging.getLogger(__name__)
 
-SHARDED = "shards the weights and gradients, so norms and perturbations would cover only a part. Use DDP, with LoRA or activation_checkpointing to save memory"
+SHARDED = (
+    "shards the weights and gradients, so norms and perturbations would cover only a part. Use DDP, with LoRA or "
+    "activation_checkpointing to save memory"
+)
 UNSUPPORTED = {
     "fsdp": f"FSDP {SHARDED}",
     "deepspeed": f"DeepSpeed {SHARDED}",
     "parallelism_config": f"Model parallelism {SHARDED}",
-    "auto_find_batch_size": "The batch size is part of the method. Set per_domain_batch_size and gradient_accumulation_steps",
+    "auto_find_batch_size": (
+        "The batch size is part of the method. Set per_domain_batch_size and gradient_accumulation_steps"
+    ),
     "ddp_static_graph": "Step rules run several different passes per update. Turn it off",
     "fp16_full_eval": "It stores the weights in half precision. Use fp16, which also applies to evaluation",
     "bf16_full_eval": "It stores the weights in half precision. Use bf16, which also applies to evaluation",

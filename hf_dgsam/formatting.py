@@ -3,6 +3,8 @@
 import math
 import re
 
+PERCENTAGES = ("accuracy", "balanced_accuracy", "macro_f1")
+
 
 def number(value: float | None) -> str:
     return "n/a" if value is None or math.isnan(value) else f"{value:.4g}"

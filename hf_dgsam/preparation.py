@@ -17,7 +17,7 @@ from .errors import UsageError, first_few, require
 from .models import loading
 from .models.batchnorm import batchnorm_layers, has_pretrained_statistics
 from .models.export import is_peft_model
-from .models.vision import fit_to_image_size, image_format, matching_processor
+from .models.vision import ImageFormat, fit_to_image_size, image_format, matching_processor
 
 logger = logging.getLogger(__name__)
 
@@ -38,23 +38,25 @@ def prepare(model: Any, dataset: Any, args: DGConfig, processor: Any, collator: 
         model, new_modules = _load(os.fspath(model), dataset)
     elif classes := class_names(dataset):
         loading.name_outputs(model, classes)
-    base_model = getattr(getattr(model, "config", None), "name_or_path", None) or None
+    base_model = _base_model(model)
 
     raw = None if dataset is None else raw_modality(dataset, collator)
     images, resized = None, False
     if raw == "image":
         images = ImagePipeline(
-            image_format(model, processor or _own_processor(base_model), args.image_size),
+            _image_format(model, processor, args.image_size),
             args.random_crop,
             args.random_flip,
             args.random_color,
         )
         resized = fit_to_image_size(model, images.format.size)
         processor = matching_processor(model, images.format)
+        model.dg_processor = processor  # the base model's own no longer suits this object
     elif args.image_size is not None:
         resized = fit_to_image_size(model, args.image_size)
     if raw == "text":
         processor = _tokenizer(model, processor, base_model)
+        processor.model_max_length = args.max_length or _longest_input(model, processor) or processor.model_max_length
 
     if peft_config is not None:
         require(not is_peft_model(model), "The model already has an adapter. Leave out peft_config.")
@@ -63,7 +65,8 @@ def prepare(model: Any, dataset: Any, args: DGConfig, processor: Any, collator: 
     if is_peft_model(model):
         require(
             freeze or not batchnorm_layers(model),
-            "An adapter's checkpoints hold no BatchNorm statistics, so they must not move. Set freeze_batchnorm to true.",
+            "An adapter's checkpoints hold no BatchNorm statistics, so they must not move. Set "
+            "freeze_batchnorm to true.",
         )
         require(
             args.merge_adapter or not resized,
@@ -97,6 +100,31 @@ def _load(name: str, dataset: Any) -> tuple[Any, list[str]]:
         classes is None or len(classes) > 1, f"The data has only the class {classes}. A classifier needs two or more."
     )
     return loading.load_for_training(name, modality, classes)
+
+
+def preparation_for_measuring(
+    model: Any, dataset: Any, domain_column: str, processor: Any, collator: Any
+) -> Preparation:
+    """Like `prepare`, for a model that must stay as it is."""
+    raw = raw_modality(dataset, collator)
+    images = ImagePipeline(_image_format(model, processor, None)) if raw == "image" else None
+    if raw == "text" and processor is None:
+        require(_base_model(model), "The data holds raw text. Pass the model's tokenizer as processing_class.")
+        processor = loading.load_processor(str(_base_model(model)), "text")
+    tokenizer = processor if isinstance(processor, PreTrainedTokenizerBase) else None
+    return Preparation(
+        forward_arguments(model), domain_column, collator, True, images, tokenizer, _longest_input(model, tokenizer)
+    )
+
+
+def _base_model(model: Any) -> str | None:
+    return getattr(getattr(model, "config", None), "name_or_path", None) or None
+
+
+def _image_format(model: Any, processor: Any, size: int | None) -> ImageFormat:
+    return image_format(
+        model, processor or getattr(model, "dg_processor", None) or _own_processor(_base_model(model)), size
+    )
 
 
 def _own_processor(base_model: str | None) -> Any:

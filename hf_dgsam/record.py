@@ -43,7 +43,10 @@ def how_chosen(trainer: "DGTrainer") -> str:
     if averaging and averaging.outcome.get("applied"):
         note = f"; {averaging.outcome['note']}" if averaging.outcome["note"] else ""
         unit = "segments" if averaging.name == "swad" else "updates"
-        return f"The {averaging.title.upper()} average of {averaging.outcome['count']} {unit}, in a run of {state.global_step} updates{note}."
+        return (
+            f"The {averaging.title.upper()} average of {averaging.outcome['count']} {unit}, in a run of "
+            f"{state.global_step} updates{note}."
+        )
     if averaging and averaging.outcome:
         return f"{last}. Nothing was averaged: {averaging.outcome['note']}."
     if trainer.args.load_best_model_at_end and state.best_model_checkpoint:

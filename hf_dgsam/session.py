@@ -58,7 +58,10 @@ class Session(TrainerCallback):
         decision: list[Any] = [None]
         if self.trainer.is_world_process_zero():
             try:
-                decision[0] = self._find_checkpoint(resume) if resume else self._claim_output_dir()
+                if resume:
+                    decision[0] = self._find_checkpoint(resume)
+                else:
+                    self._claim_output_dir()
             except UsageError as error:
                 decision[0] = error
         (result,) = broadcast_object_list(decision)

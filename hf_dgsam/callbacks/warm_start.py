@@ -1,6 +1,6 @@
 from typing import Any
 
-from torch import nn
+from torch import Tensor
 
 from ..errors import require
 from ..parts import Plan
@@ -16,7 +16,7 @@ class WarmStartCallback(DGCallback):
 
     def __init__(self, updates: int) -> None:
         self.updates = updates
-        self._held: list[nn.Parameter] = []
+        self._held: list[Tensor] = []
 
     def check(self, plan: Plan) -> None:
         plan.model.require_own_head("warm_start_steps", "set it to 0")

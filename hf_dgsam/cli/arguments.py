@@ -69,7 +69,8 @@ def build_parser() -> argparse.ArgumentParser:
         "train",
         "Train one model from a recipe, from flags, or from both. Flags win.",
         usage="hf-dgsam train [RECIPE.yaml] [--field value ...]",
-        epilog=f"fields:\n{_describe(RunOptions, MethodOptions)}\n\nEvery field of transformers.TrainingArguments works "
+        epilog=(f"fields:\n{_describe(RunOptions, MethodOptions)}\n\nEvery field of transformers.TrainingArguments "
+        "works ")
         "too: --output_dir, --max_steps, --learning_rate, --bf16, --push_to_hub, ...\n"
         "--resume_from_checkpoint true continues a run, or starts it if there is nothing to resume.",
     )
@@ -114,7 +115,8 @@ def build_parser() -> argparse.ArgumentParser:
     sharpness.add_argument("--max_rows", type=int, default=512, help="Rows sampled from each domain.")
     sharpness.add_argument("--probes", type=int, default=32, help="Random vectors for the trace.")
     sharpness.add_argument("--lanczos_steps", type=int, default=30, help="Iterations for the spectrum.")
-    sharpness.add_argument("--ascent_steps", type=int, default=10, help="Iterations for zeroth-order sharpness.")
+    sharpness.add_argument("--ascent_steps", type=int, default=20, help="Iterations for zeroth-order sharpness.")
+    sharpness.add_argument("--spectrum_probes", type=int, default=1, help="Random starts for the spectrum.")
     sharpness.add_argument("--seed", type=int, default=0)
     sharpness.add_argument("--output_dir", type=Path, help="Write sharpness.json, and the plots, here.")
     sharpness.add_argument("--plots", nargs="*", choices=["density", "surface", "perturbation"], help="No names: all.")

@@ -8,9 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..formatting import number, percent
-
-PERCENTAGES = ("accuracy", "balanced_accuracy", "macro_f1")
+from ..formatting import PERCENTAGES, number, percent
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], title: str = "", text_columns: int = 1) -> None:

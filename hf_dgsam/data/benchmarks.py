@@ -38,7 +38,8 @@ class Benchmark:
 
     def how_to_get_it(self) -> str:
         return (
-            "Fetch it with domainbed/scripts/download.py from github.com/facebookresearch/DomainBed, so that the images "
+            "Fetch it with domainbed/scripts/download.py from github.com/facebookresearch/DomainBed, so that "
+            "the images "
             f"lie in DIR/{self.folders[0]}/{self.domains[0]}/<class>/ and so on, and set data_dir to DIR."
         )
 

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from ..errors import UsageError, require
 
@@ -52,10 +53,10 @@ def _is_mostly_single_byte(content: bytes) -> bool:
     return len(text) - len(text.encode("ascii", errors="ignore")) - broken < broken
 
 
-def _rows(text: str, delimiter: str, quoting: int, strict: bool) -> Iterator[Row]:
+def _rows(text: str, delimiter: str, quoting: Any, strict: bool) -> Iterator[Row]:
     reader = csv.reader(
         io.StringIO(text, newline=""), delimiter=delimiter, quoting=quoting, strict=strict, skipinitialspace=True
-    )  # type: ignore[arg-type]
+    )
     start = 1
     try:
         for cells in reader:

@@ -76,7 +76,8 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
         self.domains_per_step = len(names) if domains_per_step is None else domains_per_step
         require(
             1 <= self.domains_per_step <= len(names),
-            f"domains_per_step={domains_per_step}, but there are {len(names)} source domains. Choose 1 to {len(names)}.",
+            f"domains_per_step={domains_per_step}, but there are {len(names)} source domains. Choose 1 to "
+            f"{len(names)}.",
         )
         self.per_domain_batch_size, self.seed, self.rank, self.world_size = (
             per_domain_batch_size,

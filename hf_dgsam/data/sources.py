@@ -5,7 +5,7 @@ import os
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import datasets
 
@@ -22,7 +22,7 @@ from .standardize import Rules, standardize
 
 logger = logging.getLogger(__name__)
 
-Source = str | os.PathLike[str] | datasets.Dataset | datasets.DatasetDict
+Source: TypeAlias = str | os.PathLike[str] | datasets.Dataset | datasets.DatasetDict
 
 
 def load_domain_dataset(

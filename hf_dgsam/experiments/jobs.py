@@ -15,6 +15,7 @@ from ..data.columns import read_domains
 from ..errors import require, unknown
 from ..names import match_name
 from ..recipe_files import read_mapping, with_parents
+from ..steps import STEP_RULES
 from .recipe import build_recipe, check_fields, load_data
 from .results import FILE_NAME
 from .selection import SELECTION_RULES
@@ -122,20 +123,18 @@ def _common_fields(spec: dict[str, Any], path: Path) -> dict[str, Any]:
 
 
 def _methods(spec: dict[str, Any], path: Path) -> dict[str, dict[str, Any]]:
-    methods = spec.get("methods")
+    methods: Any = spec.get("methods")
     if isinstance(methods, list | str):
         methods = {str(name): {"method": name} for name in _as_list(methods)}
     require(
         methods and isinstance(methods, dict) and all(isinstance(own, dict | None) for own in methods.values()),
         f"{path} needs `methods`: a list of step rules, or a mapping from a name to recipe fields.",
     )
-    from ..steps import STEP_RULES
-
     # A row called `erm` must not quietly train the default method.
     return {
         str(name): ({"method": name} if name in STEP_RULES or not own else {}) | (own or {})
         for name, own in methods.items()
-    }  # type: ignore[union-attr]
+    }
 
 
 def _domains(fields: dict[str, Any], known: dict[str, list[str]]) -> list[str]:

@@ -46,7 +46,11 @@ def build_card(run: PublicRun, **user: Any) -> ModelCard:
     parts = [recipe[key] for key in ("method", "objective", "averaging") if recipe.get(key) not in (None, "none")]
     extra_tags = [user["tags"]] if isinstance(user.get("tags"), str) else user.get("tags") or []
     title = user.get("model_name") or run.repo_id.rpartition("/")[2]
-    metadata = {"base_model": run.base_model, "license": run.license, "datasets": run.dataset_id and [run.dataset_id]}
+    metadata: dict[str, Any] = {
+        "base_model": run.base_model,
+        "license": run.license,
+        "datasets": run.dataset_id and [run.dataset_id],
+    }
     metadata |= {key: user[name] for name, key in USER_FIELDS.items() if user.get(name)}
     data = ModelCardData(
         **metadata,
@@ -63,7 +67,9 @@ def build_card(run: PublicRun, **user: Any) -> ModelCard:
         data,
         template_path=str(TEMPLATE),
         title=markdown_text(title),
-        summary=f"{base}, trained with {' + '.join(markdown_text(part.upper()) for part in parts)} on {dataset}{held_out}.",
+        summary=(
+            f"{base}, trained with {' + '.join(markdown_text(part.upper()) for part in parts)} on {dataset}{held_out}."
+        ),
         results=_results_table(run),
         usage=_usage(run),
         training=_training_table(run),
@@ -144,10 +150,12 @@ def _usage(run: PublicRun) -> str:
             "",
             f"repo = {run.repo_id!r}",
             f"base = {auto}.from_pretrained(",
-            f"    {run.recipe.get('model_name_or_path')!r}, config=AutoConfig.from_pretrained(repo), ignore_mismatched_sizes=True",
+            f"    {run.recipe.get('model_name_or_path')!r}, config=AutoConfig.from_pretrained(repo), "
+            "ignore_mismatched_sizes=True",
             ")",
             "model = PeftModel.from_pretrained(base, repo).merge_and_unload()",
-            f"classifier = pipeline({run.pipeline_tag!r}, model=model, {'image_processor' if is_image else 'tokenizer'}=repo)",
+            f"classifier = pipeline({run.pipeline_tag!r}, model=model, "
+            f"{'image_processor' if is_image else 'tokenizer'}=repo)",
         ]
     arguments = ["'image.jpg'"] if is_image else ["'Your text.'", "truncation=True"]
     arguments += [f"max_length={run.recipe['max_length']}"] if "max_length" in run.recipe and not is_image else []

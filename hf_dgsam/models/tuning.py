@@ -27,7 +27,7 @@ MIN_INPUTS_PER_WEIGHT = 0.2
 
 def tune(task: Task, inputs: Mapping[str, Any], batch_multiple: float, stack: ExitStack) -> None:
     """Tune the model until `stack` closes. A training batch is `batch_multiple` times as large as `inputs`."""
-    convolutions = [module for module in task.model.modules() if _is_plain(module, nn.Conv2d)]
+    convolutions: list[Any] = [module for module in task.model.modules() if _is_plain(module, nn.Conv2d)]
     if len(convolutions) < 2:
         return
     device = convolutions[0].weight.device

@@ -1,0 +1,15 @@
+from argparse import Namespace
+from dataclasses import fields
+from typing import Any
+
+from ..experiments.recipe import load_data
+from ..experiments.scoring import only_domains
+from ..options import DataOptions
+from .printing import quiet_libraries
+
+
+def load_from_flags(arguments: Namespace, *, optional_columns: bool = False) -> Any:
+    quiet_libraries()
+    options = DataOptions(**{each.name: getattr(arguments, each.name) for each in fields(DataOptions)})
+    dataset = load_data(options, arguments.domain_column, optional_columns=optional_columns)
+    return only_domains(dataset, getattr(arguments, "domains", None))

@@ -1,0 +1,14 @@
+from argparse import Namespace
+
+from ..experiments.scoring import evaluate_model
+from ..files import write_json
+from ..metrics import flatten
+from .data_flags import load_from_flags
+from .printing import print_scores
+
+
+def run(arguments: Namespace) -> None:
+    scores = evaluate_model(arguments.model_name_or_path, load_from_flags(arguments), arguments.batch_size)
+    print_scores({"test": scores})
+    if arguments.output:
+        write_json(arguments.output, flatten(scores, "test"))

@@ -1,0 +1,43 @@
+from argparse import Namespace
+
+from ..data.audit import SHORTCUT_THRESHOLD, audit, describe_rows, draw_contact_sheet
+from ..errors import require
+from ..formatting import number
+from .data_flags import load_from_flags
+from .printing import print_table
+
+
+def run(arguments: Namespace) -> None:
+    require(arguments.image_size > 0, "image_size must be 1 or more.")
+    arguments.skip_unreadable = True  # they are to be listed, not refused
+    dataset = load_from_flags(arguments)
+    found = audit(dataset)
+    print(f"{len(dataset)} rows in {len(found.rows)} domains. Columns: {', '.join(dataset.column_names)}.")
+    if found.counts:
+        rows = [[name, *map(str, counts.values())] for name, counts in (*found.counts.items(), ("(all)", found.rows))]
+        print_table(["class", *found.rows], rows)
+    else:
+        rows = [
+            [name, str(count), *map(number, found.targets.get(name, (None, None)))]
+            for name, count in found.rows.items()
+        ]
+        print_table(["domain", "rows", "mean target", "SD"], rows)
+
+    _section("Skipped files", [f"{entry['path']}: {entry['reason']}" for entry in found.excluded])
+    _section("Duplicates", [" = ".join(group) for group in describe_rows(dataset, found.duplicates)])
+    _section(
+        "Classes missing from a domain", [f"{d}: {', '.join(names)}" for d, names in found.missing_classes.items()]
+    )
+    if found.domain_explains >= SHORTCUT_THRESHOLD:
+        print(
+            f"\nWarning: the domain alone predicts the label. Knowing it removes {found.domain_explains:.0%} of the "
+            f"{'errors of a blind guess' if found.counts else 'variance'}, so a model can score well by "
+            "recognising the domain."
+        )
+    if "image" in dataset.column_names:
+        draw_contact_sheet(dataset, arguments.image_size, arguments.contact_sheet)
+        print(f"\nWhat the model will see: {arguments.contact_sheet}")
+
+
+def _section(title: str, lines: list[str]) -> None:
+    print(f"\n{title}: {len(lines) or 'none'}", *(f"  {line}" for line in lines), sep="\n")

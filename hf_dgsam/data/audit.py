@@ -1,0 +1,101 @@
+"""What is in a data set, and what could make a result on it misleading."""
+
+import hashlib
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+
+from ..models.vision import ImageFormat
+from ..plotting import new_figure, plain, save_figure
+from .columns import arrow_column, class_names, read_domains, read_labels, undecoded
+from .images import read_image
+from .notes import read_notes
+from .transforms import ImagePipeline
+
+SHORTCUT_THRESHOLD = 0.25
+SHEET_DOMAINS, SHEET_SAMPLES = 12, 4
+
+
+@dataclass
+class Audit:
+    rows: dict[str, int]
+    counts: dict[str, dict[str, int]]
+    """Rows by class and domain. Empty for regression."""
+    targets: dict[str, tuple[float, float]]
+    """Mean and SD by domain, for regression."""
+    excluded: list[dict[str, str]]
+    duplicates: list[list[int]]
+    missing_classes: dict[str, list[str]]
+    domain_explains: float
+    """The share of the errors (or of the variance) that knowing only the domain removes."""
+
+
+def audit(dataset: datasets.Dataset) -> Audit:
+    domains, labels, classes = read_domains(dataset, "domain"), read_labels(dataset), class_names(dataset)
+    counts, targets, missing, explained = {}, {}, {}, 0.0
+    if labels is not None and classes:
+        table = np.stack([np.bincount(labels[rows], minlength=len(classes)) for rows in domains.rows().values()])
+        counts = {
+            name: dict(zip(domains.names, column.tolist(), strict=True))
+            for name, column in zip(classes, table.T, strict=True)
+        }
+        missing = {d: absent for d in domains.names if (absent := [name for name in classes if not counts[name][d]])}
+        blind, informed = len(labels) - table.sum(axis=0).max(), len(labels) - table.max(axis=1).sum()
+        explained = 1 - informed / blind if blind else 0.0
+    elif labels is not None:
+        targets = {
+            name: (float(labels[rows].mean()), float(labels[rows].std())) for name, rows in domains.rows().items()
+        }
+        within = sum(labels[rows].var() * len(rows) for rows in domains.rows().values()) / len(labels)
+        explained = 1 - within / labels.var() if labels.var() else 0.0
+    excluded = read_notes(dataset).get("excluded", [])
+    return Audit(domains.counts(), counts, targets, excluded, _duplicates(dataset), missing, float(explained))
+
+
+def _duplicates(dataset: datasets.Dataset) -> list[list[int]]:
+    """Groups of rows whose image files, or texts, are identical."""
+    column = next((name for name in ("image", "text") if name in dataset.column_names), None)
+    if column is None:
+        return []
+    rows_of: dict[bytes, list[int]] = defaultdict(list)
+    cells = (cell for batch in undecoded(dataset.select_columns([column])).iter(256) for cell in batch[column])
+    for row, cell in enumerate(cells):
+        content = (cell["bytes"] or Path(cell["path"]).read_bytes()) if isinstance(cell, dict) else repr(cell).encode()
+        rows_of[hashlib.sha256(content).digest()].append(row)
+    return [rows for rows in rows_of.values() if len(rows) > 1]
+
+
+def describe_rows(dataset: datasets.Dataset, groups: list[list[int]]) -> list[list[str]]:
+    """Each row by its path where it has one, with its domain and label."""
+    paths = arrow_column(dataset, "path") if "path" in dataset.column_names else None
+    domains, labels, classes = read_domains(dataset, "domain"), read_labels(dataset), class_names(dataset)
+
+    def describe(row: int) -> str:
+        label: Any = "" if labels is None else classes[labels[row]] if classes else labels[row]
+        return f"{f'row {row}' if paths is None else paths[row]} ({domains.names[domains.ids[row]]}, {label})"
+
+    return [[describe(row) for row in rows] for rows in groups]
+
+
+def draw_contact_sheet(dataset: datasets.Dataset, size: int, path: Path) -> None:
+    """A few images of each domain, each as it is evaluated and as it may be augmented."""
+    pipeline, rng = ImagePipeline(ImageFormat(size, (), ())), np.random.default_rng(0)
+    shown = list(read_domains(dataset, "domain").rows().items())[:SHEET_DOMAINS]
+    stored, classes = undecoded(dataset), class_names(dataset)
+    figure = new_figure(1.5 * 2 * SHEET_SAMPLES, 1.8 * len(shown))
+    for (domain, rows), axes in zip(shown, figure.subplots(len(shown), 2 * SHEET_SAMPLES, squeeze=False), strict=True):
+        for axis in axes:
+            axis.set(xticks=[], yticks=[], frame_on=False)
+        axes[0].set_ylabel(plain(domain))
+        for place, index in enumerate(rng.permutation(rows)[:SHEET_SAMPLES]):
+            row = stored[int(index)]
+            image, label = read_image(row["image"]), classes[row["label"]] if classes else str(row.get("label", ""))
+            views = ((label, pipeline.resize(image)), ("augmented", pipeline.augment(image, rng)))
+            for axis, (caption, pixels) in zip(axes[2 * place :], views, strict=False):
+                axis.imshow(pixels)
+                axis.set_title(plain(caption)[:24], fontsize=9)
+    save_figure(figure, path)

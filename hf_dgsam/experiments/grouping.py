@@ -1,0 +1,131 @@
+"""Deciding which results may share a table, and which a row. Unlike runs are never averaged."""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import require
+from .selection import Candidate
+
+PROTOCOL_FIELDS = (
+    "model_name_or_path",
+    "image_size",
+    "max_length",
+    "held_out_rows",
+    "validation_fraction",
+    "group_column",
+)
+DEFAULTS = {"held_out_rows": "all", "validation_fraction": 0.2}
+# Fields, or their beginnings, that say where or how fast a run went but not what it computed.
+BOOKKEEPING = (
+    *("seed", "data_seed", "test_domain", "output_dir", "sweep_job", "score_checkpoints", "dataset_", "data_dir"),
+    *("dataloader_", "logging_", "log_", "save_", "hub_", "push_to_hub", "hide_domain_names", "report_to", "run_name"),
+    *("disable_tqdm", "per_device_eval_batch_size", "use_cpu", "tune_model", "check_images", "project", "trackio_"),
+)
+
+
+@dataclass
+class Row:
+    name: str
+    settings: dict[str, Any]
+    runs: list[Candidate] = field(default_factory=list)
+    trials: int = 1
+    unaveraged: int = 0
+
+
+@dataclass
+class Group:
+    protocol: dict[str, Any]
+    rows: list[Row]
+    seeds: list[int]
+    held_out: list[tuple[str, ...]]
+
+
+def group_results(results: list[dict[str, Any]]) -> list[Group]:
+    by_protocol: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    for result in results:
+        if result["final"]["test"]:
+            settings = _fixed_settings(result)
+            protocol = {"dataset": result["recipe"].get("dataset_name"), "data": result["data"]}
+            protocol |= {
+                key: value for key in PROTOCOL_FIELDS if (value := settings.get(key, DEFAULTS.get(key))) is not None
+            }
+            by_protocol[json.dumps(protocol)].append(result)
+    require(
+        by_protocol, "None of these runs held a domain out, so there is nothing to report. Train with --test_domain."
+    )
+    return [_group(json.loads(protocol), members) for protocol, members in sorted(by_protocol.items())]
+
+
+def _fixed_settings(result: dict[str, Any]) -> dict[str, Any]:
+    flat = {"world_size": result["world_size"]}
+    for key, value in result["recipe"].items():
+        if not key.startswith(BOOKKEEPING):
+            flat |= (
+                {f"{key}.{inner}": item for inner, item in value.items()} if isinstance(value, dict) else {key: value}
+            )
+    searched = {key.replace("method_kwargs.rho", "rho") for key in _place(result).get("searched", {})}
+    # What a searched field decides is searched with it.
+    searched |= {f"{key}_kwargs" for key in searched} | (
+        {"per_domain_batch_size"} if "per_device_train_batch_size" in searched else set()
+    )
+    return {key: value for key, value in flat.items() if not {key, key.partition(".")[0]} & searched}
+
+
+def _place(result: dict[str, Any]) -> dict[str, Any]:
+    return result["recipe"].get("sweep_job") or {}
+
+
+def _views(result: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
+    """A run with averaging gives two rows, if the held-out scores of its live weights were recorded."""
+    recipe, history = result["recipe"], result["history"]
+    name = _place(result).get("name") or " + ".join(filter(None, (recipe["method"], recipe.get("objective"))))
+    live = {name: history} if any("test" in entry for entry in history) else {}
+    if result["averaging"]:
+        return live | {f"{name} + {result['averaging']['kind']}": [result["final"]]}
+    return live or {name: [result["final"]]}
+
+
+def _group(protocol: dict[str, Any], results: list[dict[str, Any]]) -> Group:
+    rows: dict[tuple[str, str], Row] = {}
+    seeds: set[int] = set()
+    columns: set[tuple[str, ...]] = set()
+    for result in results:
+        place, seed, held_out = _place(result), result["recipe"]["seed"], tuple(result["recipe"]["test_domain"])
+        seeds |= {seed, *place.get("seeds", [])}
+        columns |= {(domain,) for domain in place["test_domains"]} if place else {held_out}
+        settings = {key: value for key, value in _fixed_settings(result).items() if key not in PROTOCOL_FIELDS}
+        trial = json.dumps(place.get("searched", {}), sort_keys=True)
+        for name, checkpoints in _views(result).items():
+            row = rows.setdefault((name, json.dumps(settings, sort_keys=True)), Row(name, settings))
+            run = Candidate(
+                trial, seed, held_out, tuple(result["rows"]["train"]), checkpoints, result["seconds_per_update"]
+            )
+            twins = [
+                other for other in row.runs if (other.trial, other.seed, other.held_out) == (trial, seed, held_out)
+            ]
+            require(
+                all(twin.checkpoints == checkpoints for twin in twins),
+                f"There are two different results for {name}, seed {seed}, with {'+'.join(held_out)} held "
+                "out. Report only one.",
+            )
+            row.runs += [] if twins else [run]
+            row.trials = max(row.trials, place.get("trials", 1))
+            row.unaveraged += (
+                checkpoints == [result["final"]] and not (result["averaging"] or {"applied": True})["applied"]
+            )
+    ordered = [rows[key] for key in sorted(rows, key=lambda key: (key[0].partition(" ")[0] != "erm", key))]
+    _tell_apart(ordered)
+    return Group(protocol, ordered, sorted(seeds), sorted(columns))
+
+
+def _tell_apart(rows: list[Row]) -> None:
+    namesakes: dict[str, list[Row]] = defaultdict(list)
+    for row in rows:
+        namesakes[row.name].append(row)
+    for same in namesakes.values():
+        keys = sorted({key for row in same for key in row.settings})
+        differing = [key for key in keys if any(row.settings.get(key) != same[0].settings.get(key) for row in same)]
+        for row in same if differing else []:
+            row.name += f" ({', '.join(f'{key}={row.settings.get(key)}' for key in differing)})"

@@ -1,0 +1,124 @@
+"""A report as text, CSV or a plot."""
+
+import csv
+import io
+from pathlib import Path
+
+from ..formatting import PERCENTAGES, csv_cell, latex_text, markdown_table, markdown_text
+from ..plotting import new_figure, plain, save_figure
+from .report import Estimate, Table
+from .selection import SELECTION_RULES
+
+
+def _scale(table: Table) -> int:
+    return 100 if table.metric in PERCENTAGES else 1
+
+
+def title(table: Table) -> str:
+    protocol = ", ".join(f"{key}={value}" for key, value in table.protocol.items())
+    unit = " (%)" if _scale(table) == 100 else ""
+    return f"Held-out {table.metric}{unit}, {SELECTION_RULES[table.selection]}. {protocol}."
+
+
+def cells(table: Table) -> tuple[list[str], list[list[str]]]:
+    def figure(value: float | None, sign: str = "") -> str:
+        return "missing" if value is None else f"{value * _scale(table):{sign}.{1 if _scale(table) == 100 else 3}f}"
+
+    def estimate(value: Estimate | None, expected: int, sign: str = "") -> str:
+        if value is None:
+            return "missing"
+        error = "" if value.error is None else f" ± {figure(value.error)}"
+        return figure(value.mean, sign) + error + ("" if value.count == expected else f" [{value.count}/{expected}]")
+
+    seeds = len(table.seeds)
+    header = [
+        "method",
+        *table.domains,
+        "average",
+        "worst",
+        "SD",
+        "s/update",
+        *([f"vs {table.baseline}"] if table.baseline else []),
+    ]
+    rows = []
+    for line in table.lines:
+        row = [line.name, *(estimate(each, seeds) for each in (*line.cells.values(), line.average))]
+        row += [
+            figure(line.worst),
+            figure(line.spread),
+            f"{line.seconds_per_update:.3f}" if line.seconds_per_update else "n/a",
+        ]
+        if table.baseline:
+            row.append(
+                "" if line.name == table.baseline else estimate(line.difference, seeds * len(table.domains), "+")
+            )
+        rows.append(row)
+    return header, rows
+
+
+def notes(table: Table) -> list[str]:
+    lines = [
+        f"Mean ± standard error over {len(table.seeds)} seed(s), as in DomainBed (population SD). SD is across domains."
+    ]
+    if table.baseline:
+        lines.append("The last column is the mean difference over pairs of domain and seed, ± its 95% interval.")
+    if any(len(line.values) < len(table.domains) * len(table.seeds) for line in table.lines):
+        lines.append("'missing' and [k/n] mark runs that are missing, among them any that the selection rule needs.")
+    return lines + table.warnings
+
+
+def to_markdown(tables: list[Table]) -> str:
+    parts = [
+        f"{markdown_text(title(t))}\n\n{markdown_table(*cells(t))}\n\n{markdown_text(' '.join(notes(t)))}\n"
+        for t in tables
+    ]
+    return "\n".join(parts)
+
+
+def to_latex(tables: list[Table]) -> str:
+    lines = []
+    for table in tables:
+        header, rows = cells(table)
+        first, *rest = (" & ".join(map(latex_text, row)) + r" \\" for row in (header, *rows))
+        lines += [r"\begin{table}", rf"\caption{{{latex_text(' '.join([title(table), *notes(table)]))}}}"]
+        lines += [rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}", r"\hline", first, r"\hline", *rest, r"\hline"]
+        lines += [r"\end{tabular}", r"\end{table}", ""]
+    return "\n".join(lines)
+
+
+def to_csv(tables: list[Table]) -> str:
+    """One figure per row, unrounded and as a fraction. A missing one has an empty value."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(["protocol", "selection", "metric", "method", "statistic", "domain", "value", "error", "count"])
+    for table in tables:
+        protocol = "; ".join(f"{key}={value}" for key, value in table.protocol.items())
+        for line in table.lines:
+            figures: list[tuple[str, str, Estimate | float | None]] = [("mean", *cell) for cell in line.cells.items()]
+            figures += [("average", "", line.average), ("worst", "", line.worst), ("sd", "", line.spread)]
+            figures += [("seconds_per_update", "", line.seconds_per_update), ("difference", "", line.difference)]
+            for statistic, domain, value in figures:
+                numbers = (value.mean, value.error, value.count) if isinstance(value, Estimate) else (value, None, None)
+                writer.writerow(
+                    map(csv_cell, (protocol, table.selection, table.metric, line.name, statistic, domain, *numbers))
+                )
+    return text.getvalue()
+
+
+def plot(tables: list[Table], path: Path) -> None:
+    columns = max(len(table.domains) for table in tables) + 1
+    height = sum(1.6 + 0.3 * len(table.lines) for table in tables)
+    figure = new_figure(2 + 2.2 * columns, height)
+    for table, panel in zip(tables, figure.subfigures(len(tables), 1, squeeze=False)[:, 0], strict=True):
+        panel.suptitle(plain(f"{title(table)} Bars: standard error."), fontsize=9, wrap=True)
+        axes = panel.subplots(1, len(table.domains) + 1, sharey=True)
+        for place, (name, axis) in enumerate(zip([*table.domains, "average"], axes, strict=True)):
+            for height, line in enumerate(table.lines):
+                if value := [*line.cells.values(), line.average][place]:
+                    axis.errorbar(
+                        value.mean * _scale(table), -height, xerr=(value.error or 0) * _scale(table), fmt="o", capsize=3
+                    )
+            axis.set(title=plain(name), xlabel=table.metric)
+            axis.grid(alpha=0.3)
+        axes[0].set_yticks([-height for height in range(len(table.lines))], [plain(line.name) for line in table.lines])
+    save_figure(figure, path)

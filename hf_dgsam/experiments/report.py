@@ -1,0 +1,113 @@
+"""The figures of a report: means over seeds, and paired differences."""
+
+import math
+from dataclasses import dataclass
+from statistics import fmean, median, pstdev, stdev
+from typing import Any
+
+from scipy import stats
+
+from ..errors import unknown
+from ..metrics import WORST
+from .grouping import Group, Row, group_results
+from .selection import SELECTION_RULES, select
+
+
+@dataclass(frozen=True)
+class Estimate:
+    mean: float
+    error: float | None
+    count: int
+
+
+@dataclass
+class Line:
+    name: str
+    values: dict[tuple[str, int], float]
+    """By held-out domain and seed."""
+    cells: dict[str, Estimate | None]
+    average: Estimate | None
+    worst: float | None
+    spread: float | None
+    seconds_per_update: float | None
+    difference: Estimate | None = None
+
+
+@dataclass
+class Table:
+    protocol: dict[str, Any]
+    metric: str
+    selection: str
+    domains: list[str]
+    seeds: list[int]
+    baseline: str | None
+    lines: list[Line]
+    warnings: list[str]
+
+
+def build_report(
+    results: list[dict[str, Any]], selection: str = "validation", metric: str | None = None, baseline: str = "erm"
+) -> list[Table]:
+    """One table for each protocol among the results."""
+    if selection not in SELECTION_RULES:
+        raise unknown("selection", selection, SELECTION_RULES)
+    tables = [_table(group, selection, metric, baseline) for group in group_results(results)]
+    if baseline != "erm" and not any(table.baseline for table in tables):
+        raise unknown("baseline", baseline, [line.name for table in tables for line in table.lines])
+    return tables
+
+
+def _table(group: Group, selection: str, metric: str | None, baseline: str) -> Table:
+    scored = next(each["test"] for each in group.rows[0].runs[0].checkpoints if each.get("test"))
+    available = list(next(iter(scored.values())))
+    metric = metric or next(name for name in ("accuracy", "pearson", "loss") if name in available)
+    if metric not in available:
+        raise unknown("metric", metric, available)
+    lines = [_line(row, group, selection, metric) for row in group.rows]
+    reference = next((line for line in lines if line.name == baseline), None)
+    for line in lines:
+        if reference is not None and line is not reference:
+            line.difference = _paired(line.values, reference.values)
+    warnings = [
+        f"{row.name}: {row.unaveraged} runs averaged nothing, and count with their live weights."
+        for row in group.rows
+        if row.unaveraged
+    ]
+    domains = ["+".join(names) for names in group.held_out]
+    return Table(group.protocol, metric, selection, domains, group.seeds, reference and reference.name, lines, warnings)  # type: ignore[arg-type]
+
+
+def _line(row: Row, group: Group, selection: str, metric: str) -> Line:
+    values, seconds = {}, []
+    for held_out in group.held_out:
+        for seed in group.seeds:
+            choice = select(selection, [run for run in row.runs if run.seed == seed], held_out, row.trials)
+            scores: list[Any] = [each[metric] for each in choice[1]["test"].values()] if choice else [None]
+            if choice and None not in scores:
+                values["+".join(held_out), seed] = fmean(scores)
+                seconds += [choice[0].seconds_per_update] if choice[0].seconds_per_update else []
+
+    domains = ["+".join(names) for names in group.held_out]
+    cells = {d: _over_seeds([values[d, seed] for seed in group.seeds if (d, seed) in values]) for d in domains}
+    whole_seeds = [seed for seed in group.seeds if all((domain, seed) in values for domain in domains)]
+    average = _over_seeds([fmean(values[domain, seed] for domain in domains) for seed in whole_seeds])
+    means = [cell.mean for cell in cells.values() if cell]
+    complete = len(means) == len(domains)
+    worst, spread = (WORST.get(metric, min)(means), pstdev(means)) if complete else (None, None)
+    return Line(row.name, values, cells, average, worst, spread, median(seconds) if seconds else None)
+
+
+def _over_seeds(values: list[float]) -> Estimate | None:
+    """With DomainBed's standard error, from the population SD, so that it can stand beside published ones."""
+    if not values:
+        return None
+    return Estimate(fmean(values), pstdev(values) / math.sqrt(len(values)) if len(values) > 1 else None, len(values))
+
+
+def _paired(values: dict[Any, float], reference: dict[Any, float]) -> Estimate | None:
+    """The error is the half-width of Student's 95% interval."""
+    differences = [value - reference[key] for key, value in values.items() if key in reference]
+    if not (count := len(differences)):
+        return None
+    error = stats.t.ppf(0.975, count - 1) * stdev(differences) / math.sqrt(count) if count > 1 else None
+    return Estimate(fmean(differences), error, count)

@@ -1,0 +1,145 @@
+"""Using a saved model on any data, through the model's own processor, as `pipeline` would."""
+
+import csv
+import json
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import torch
+from accelerate.utils import send_to_device
+from tqdm.auto import tqdm
+
+from ..config import DGConfig
+from ..data.columns import arrow_column, class_names, read_domains, read_labels
+from ..data.images import to_rgb
+from ..data.loaders import chunks
+from ..data.raw import new_fingerprint
+from ..data.reader import modality_of
+from ..errors import first_few, require
+from ..evaluation import score_domains
+from ..files import replacing
+from ..formatting import csv_cell
+from ..metrics import Scores
+from ..models.loading import label_names, load_processor, load_trained
+from ..names import find_name, match_name
+from ..trainer import DGTrainer
+
+
+@dataclass
+class SavedModel:
+    model: Any
+    processor: Any
+    modality: str
+
+    @classmethod
+    def load(cls, name: str, dataset: datasets.Dataset) -> "SavedModel":
+        modality = modality_of(dataset)
+        require(
+            modality in dataset.column_names, "The data has no image or text column. Set image_column or text_column."
+        )
+        model = load_trained(name, str(modality)).to(
+            torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        )
+        return cls(model, load_processor(name, str(modality)), str(modality))
+
+    @property
+    def outputs(self) -> list[str]:
+        return label_names(self.model) or [str(index) for index in range(self.model.config.num_labels)]
+
+    def collate(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
+        if self.modality == "image":
+            inputs = self.processor([to_rgb(row["image"]) for row in rows], return_tensors="pt")
+        else:
+            longest = min(self.processor.model_max_length, getattr(self.model.config, "max_position_embeddings", 512))
+            texts = [row["text"] for row in rows]
+            inputs = self.processor(texts, truncation=True, max_length=longest, padding=True, return_tensors="pt")
+        return {**inputs, **({"labels": torch.tensor([row["label"] for row in rows])} if "label" in rows[0] else {})}
+
+    def with_own_labels(self, dataset: datasets.Dataset) -> datasets.Dataset:
+        """The data with each class numbered as the model numbers the class of that name."""
+        classes, labels, outputs = class_names(dataset), read_labels(dataset), self.outputs
+        require(labels is not None, "The data has no single label per row. Set label_column.")
+        require(
+            (classes is None) == (len(outputs) == 1),
+            f"The model has {len(outputs)} output(s), but the labels were read as "
+            f"{'classes' if classes else 'real numbers'}. "
+            "Set task, or give another model.",
+        )
+        if classes is None:
+            return dataset
+        matches = {int(number): find_name(classes[number], outputs) for number in np.unique(np.asarray(labels))}
+        strangers = [classes[number] for number, match in matches.items() if match is None]
+        require(
+            not strangers,
+            f"The model has no class named {first_few(strangers)}. It knows {first_few(outputs, 20)}. Rename "
+            "or remove those classes.",
+        )
+        numbering = np.array([outputs.index(str(matches[n])) if n in matches else -1 for n in range(len(classes))])
+        return dataset.remove_columns("label").add_column("label", numbering[labels], new_fingerprint=new_fingerprint())
+
+
+def only_domains(dataset: datasets.Dataset, names: Sequence[str] | None) -> datasets.Dataset:
+    if not names:
+        return dataset
+    rows = read_domains(dataset, "domain").rows()
+    wanted = {match_name(name, list(rows), "domain") for name in names}
+    return dataset.select(np.sort(np.concatenate([rows[name] for name in wanted])), keep_in_memory=True)
+
+
+def evaluate_model(name: str, dataset: datasets.Dataset, batch_size: int) -> Scores:
+    saved = SavedModel.load(name, dataset)
+    with tempfile.TemporaryDirectory() as scratch:
+        args = DGConfig(scratch, per_device_eval_batch_size=batch_size)
+        trainer = DGTrainer(saved.model, args, data_collator=saved.collate)
+        return score_domains(trainer, saved.with_own_labels(dataset))[0]
+
+
+def predict_rows(name: str, dataset: datasets.Dataset, batch_size: int) -> Iterator[dict[str, Any]]:
+    require(batch_size > 0, f"batch_size must be 1 or more, not {batch_size}.")
+    saved = SavedModel.load(name, dataset)
+    outputs, known = saved.outputs, _known_columns(dataset)
+    inputs = dataset.select_columns([saved.modality])
+    for rows in tqdm(chunks(range(len(dataset)), batch_size), "Predicting", leave=False, delay=1):
+        with torch.inference_mode():
+            logits = saved.model(
+                **send_to_device(saved.collate([inputs[row] for row in rows]), saved.model.device)
+            ).logits
+        for row, values in zip(rows, logits, strict=True):
+            record = {"row": row, **{column: entries[row] for column, entries in known.items()}}
+            if len(outputs) == 1:
+                yield record | {"prediction": values.item()}
+                continue
+            scores = values.softmax(dim=0).tolist()
+            best = int(values.argmax())
+            per_class = {f"score_{label}": score for label, score in zip(outputs, scores, strict=True)}
+            yield record | {"prediction": outputs[best], "score": scores[best], **per_class}
+
+
+def _known_columns(dataset: datasets.Dataset) -> dict[str, list[Any]]:
+    known = {}
+    for column in ("path", "image_path", "text", "domain", "label"):
+        if column in dataset.column_names:
+            values, names = arrow_column(dataset, column).to_pylist(), getattr(dataset.features[column], "names", None)
+            known[column] = [names[value] for value in values] if names else values
+    return known
+
+
+def write_predictions(records: Iterator[dict[str, Any]], path: Path) -> int:
+    require(path.suffix in (".csv", ".jsonl"), f"Cannot write {path}. Give a name that ends in .csv or .jsonl.")
+    require(not path.exists(), f"{path} exists. Delete it, or give another --output.")
+    count = 0
+    with replacing(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        for count, record in enumerate(records, start=1):
+            if path.suffix == ".jsonl":
+                file.write(json.dumps(record, ensure_ascii=False) + "\n")
+                continue
+            if count == 1:
+                writer.writerow(map(csv_cell, record))
+            writer.writerow(map(csv_cell, record.values()))
+    return count

@@ -1,0 +1,171 @@
+"""A model's loss in each domain, as a function of an offset from its weights. The model is never written to."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import send_to_device
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ..data.columns import read_domains
+from ..data.loaders import chunks
+from ..data.reader import RowReader
+from ..errors import NonFiniteError, UsageError, require
+from ..models.batchnorm import evaluation_mode
+from ..preparation import preparation_for_measuring
+from ..randomness import forked_random
+
+
+class Landscape:
+    """Methods take the domains to average over. Vectors are flat, over all trainable parameters."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        dataset: Any,
+        *,
+        domain_column: str = "domain",
+        max_rows: int = 512,
+        batch_size: int = 32,
+        seed: int = 0,
+        processing_class: Any = None,
+        data_collator: Any = None,
+        compute_loss_func: Callable[..., Tensor] | None = None,
+    ) -> None:
+        require(
+            max_rows > 0 and batch_size > 0 and seed >= 0,
+            "max_rows and batch_size must be above 0, and seed 0 or more.",
+        )
+        self.model, self.seed, self._loss_func = model, seed, compute_loss_func
+        self.parameters = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
+        require(
+            self.parameters, "No parameter requires a gradient, so there is no direction to measure. Unfreeze some."
+        )
+        require(
+            all(p.dtype in (torch.float32, torch.float64) for p in self.parameters.values()),
+            "Half-precision weights round a perturbation away. Call model.float() first.",
+        )
+        self.weights = torch.cat([parameter.flatten() for parameter in self.parameters.values()])
+
+        self._batches: dict[str, tuple[RowReader, list[list[int]]]] = {}
+        for name, part in dataset.items() if isinstance(dataset, Mapping) else [(None, dataset)]:
+            require(
+                len(part),
+                f"{'The data set' if name is None else f'The domain {name!r}'} has no rows to measure on. "
+                "Leave it out.",
+            )
+            reader = RowReader(
+                part, preparation_for_measuring(model, part, domain_column, processing_class, data_collator)
+            )
+            for domain, rows in (
+                read_domains(part, domain_column).rows() if name is None else {name: np.arange(len(part))}
+            ).items():
+                sample = np.sort(np.random.default_rng(seed).permutation(rows)[:max_rows])
+                self._batches[str(domain)] = (reader, chunks(sample, batch_size))
+        require(self._batches, "There is no domain to measure.")
+        self.domains = list(self._batches)
+
+    def rows(self, domain: str) -> int:
+        return sum(map(len, self._batches[domain][1]))
+
+    def random(self, *stream: int) -> Tensor:
+        """A standard normal vector that depends only on the seed and `stream`."""
+        state = np.random.SeedSequence([self.seed, len(stream), *stream]).generate_state(1)
+        return torch.randn(len(self.weights), generator=torch.Generator().manual_seed(int(state[0]))).to(self.weights)
+
+    def split(self, vector: Tensor) -> dict[str, Tensor]:
+        pieces = vector.split([parameter.numel() for parameter in self.parameters.values()])
+        return {name: piece.view(p.shape) for (name, p), piece in zip(self.parameters.items(), pieces, strict=True)}
+
+    def loss(self, domains: Sequence[str], offset: Tensor | float = 0.0) -> float:
+        with self._measuring(gradients=False):
+            return sum(loss.item() * share for loss, share in self._losses(domains, self.weights + offset))
+
+    def loss_and_gradient(self, domains: Sequence[str], offset: Tensor | float = 0.0) -> tuple[float, Tensor]:
+        total = 0.0
+        with self._measuring(gradients=True):
+            point = (self.weights + offset).requires_grad_()
+            for loss, share in self._losses(domains, point):
+                (loss * share).backward()
+                total += loss.item() * share
+        return total, _finite_gradient(point, domains)
+
+    def hessian_times(self, domains: Sequence[str], vector: Tensor) -> Tensor:
+        with self._measuring(gradients=True):
+            point = self.weights.detach().requires_grad_()
+            for loss, share in self._losses(domains, point):
+                try:
+                    (gradient,) = torch.autograd.grad(loss * share, point, create_graph=True)
+                    if gradient.requires_grad:
+                        # Not autograd.grad, which would silently skip an operation that has no second derivative.
+                        gradient.backward(vector)
+                except (NotImplementedError, RuntimeError) as error:
+                    if not any(word in str(error) for word in ("derivative", "differentiat", "double backward")):
+                        raise
+                    raise UsageError(
+                        f"This model has no second derivative ({error}). Measure it without torch.compile, fused "
+                        'kernels or custom autograd functions; for Transformers, attn_implementation="eager".'
+                    ) from error
+        return _finite_gradient(point, domains)
+
+    def _losses(self, domains: Sequence[str], point: Tensor) -> Iterator[tuple[Tensor, float]]:
+        """Each batch's loss, and its share in the mean over `domains`."""
+        for domain in domains:
+            reader, batches = self._batches[domain]
+            for rows in batches:
+                with forked_random(seed=self.seed + rows[0]):  # a random transform must give one fixed sample
+                    inputs = send_to_device(dict(reader.read_finished(rows)), point.device)
+                labels = inputs.pop("labels", None) if self._loss_func else None
+                outputs = torch.func.functional_call(self.model, self.split(point), kwargs=inputs)
+                loss = (
+                    self._loss_func(outputs, labels, num_items_in_batch=len(rows))
+                    if self._loss_func
+                    else _own_loss(outputs)
+                )
+                if not loss.isfinite():
+                    raise NonFiniteError(
+                        f"The loss is not finite in domain {domain!r}. Look for NaN in its rows and in the "
+                        "weights, or lower rho."
+                    )
+                yield loss, len(rows) / self.rows(domain) / len(domains)
+
+    @contextmanager
+    def _measuring(self, gradients: bool) -> Iterator[None]:
+        # After mixed-precision training, Accelerate's autocast is still wrapped round `forward`.
+        attributes = vars(self.model)
+        wrapped = attributes.get("forward") if "_original_forward" in attributes else None
+        if wrapped:
+            attributes["forward"] = attributes["_original_forward"]
+        try:
+            # Fused attention kernels have no second derivative.
+            with evaluation_mode(self.model), sdpa_kernel(SDPBackend.MATH), torch.set_grad_enabled(gradients):
+                yield
+        finally:
+            if wrapped:
+                attributes["forward"] = wrapped
+
+
+def _own_loss(outputs: Any) -> Tensor:
+    loss = (
+        outputs.get("loss")
+        if isinstance(outputs, Mapping)
+        else outputs[0]
+        if isinstance(outputs, tuple | list)
+        else outputs
+    )
+    if not isinstance(loss, Tensor) or loss.ndim:
+        raise UsageError("The model returned no loss. Give the data its labels, or pass compute_loss_func.")
+    return loss
+
+
+def _finite_gradient(point: Tensor, domains: Sequence[str]) -> Tensor:
+    if point.grad is None:
+        return torch.zeros_like(point, requires_grad=False)
+    if not point.grad.isfinite().all():
+        raise NonFiniteError(
+            f"A derivative of the loss is not finite in {list(domains)}. Look for a kink or an overflow in the model."
+        )
+    return point.grad

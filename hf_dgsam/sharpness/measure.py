@@ -1,0 +1,150 @@
+"""`measure_sharpness`, and its report."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from ..errors import require
+from .estimators import dot, lanczos, worst_offset
+from .landscape import Landscape
+
+FORMAT_VERSION = 1
+MEASURES = ("zeroth_order", "hessian_trace", "top_eigenvalue")
+ASCENT, TRACE, SPECTRUM = 1, 2, 3
+
+
+@dataclass
+class Sharpness:
+    loss: float
+    zeroth_order: float
+    hessian_trace: float
+    hessian_trace_error: float
+    top_eigenvalue: float
+    eigenvalues: list[float] = field(repr=False)
+    """With `weights`, the spectral density as point masses that sum to 1."""
+    weights: list[float] = field(repr=False)
+
+
+@dataclass
+class SharpnessReport:
+    domains: dict[str, Sharpness]
+    aggregated: Sharpness
+    settings: dict[str, Any]
+
+    @property
+    def mean(self) -> dict[str, float]:
+        return self._across_domains(np.mean)
+
+    @property
+    def std(self) -> dict[str, float]:
+        """The population SD across domains."""
+        return self._across_domains(np.std)
+
+    def _across_domains(self, statistic: Callable[[list[float]], Any]) -> dict[str, float]:
+        return {name: float(statistic([getattr(each, name) for each in self.domains.values()])) for name in MEASURES}
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**asdict(self), "mean": self.mean, "std": self.std}
+
+
+def measure_sharpness(
+    model: nn.Module,
+    dataset: Any,
+    *,
+    rho: float = 0.05,
+    domain_column: str = "domain",
+    max_rows: int = 512,
+    batch_size: int = 32,
+    probes: int = 32,
+    lanczos_steps: int = 30,
+    spectrum_probes: int = 1,
+    ascent_steps: int = 20,
+    seed: int = 0,
+    processing_class: Any = None,
+    data_collator: Any = None,
+    compute_loss_func: Callable[..., Tensor] | None = None,
+    progress: bool = True,
+) -> SharpnessReport:
+    """The sharpness of the loss in each domain, and of its unweighted mean over them. The model is not changed.
+
+    Args:
+        dataset: A data set with a domain column, or a dictionary of data sets by domain.
+        rho: The radius for zeroth-order sharpness, which `ascent_steps` of projected ascent estimate.
+        max_rows: Rows sampled, once, from each domain.
+        probes: Random vectors for the Hessian's trace.
+        lanczos_steps: Iterations for the top eigenvalue and the density, from each of `spectrum_probes` starts.
+        processing_class, data_collator, compute_loss_func: As for `DGTrainer`.
+    """
+    landscape = Landscape(
+        model,
+        dataset,
+        domain_column=domain_column,
+        max_rows=max_rows,
+        batch_size=batch_size,
+        seed=seed,
+        processing_class=processing_class,
+        data_collator=data_collator,
+        compute_loss_func=compute_loss_func,
+    )
+    return measure_landscape(landscape, rho, probes, lanczos_steps, spectrum_probes, ascent_steps, progress)
+
+
+def measure_landscape(
+    landscape: Landscape,
+    rho: float,
+    probes: int,
+    lanczos_steps: int,
+    spectrum_probes: int,
+    ascent_steps: int,
+    progress: bool,
+) -> SharpnessReport:
+    require(0 <= rho < math.inf, f"rho must be 0 or more, not {rho}.")
+    require(
+        min(probes, lanczos_steps, spectrum_probes, ascent_steps) >= 1,
+        "The numbers of probes and steps must be 1 or more.",
+    )
+    domains = landscape.domains
+    passes = len(domains) * (probes + 2 * (lanczos_steps * spectrum_probes + ascent_steps + 2))
+    with tqdm(total=passes, desc="Measuring sharpness", unit="pass", disable=not progress, leave=False) as bar:
+
+        def counted(method: Callable[..., Any], names: list[str], vector: Tensor) -> Any:
+            result = method(names, vector)
+            bar.update(len(names))
+            return result
+
+        def measure(names: list[str], traces: np.ndarray) -> tuple[Sharpness, Tensor]:
+            times = partial(counted, landscape.hessian_times, names)
+            runs = [lanczos(times, landscape.random(SPECTRUM, run), lanczos_steps) for run in range(spectrum_probes)]
+            values, weights = (np.concatenate(part) for part in zip(*runs, strict=True))
+            rise, offset = worst_offset(
+                partial(counted, landscape.loss_and_gradient, names), landscape.random(ASCENT), rho, ascent_steps
+            )
+            error = float(traces.std(ddof=1)) / math.sqrt(probes) if probes > 1 else math.nan
+            shares = (weights / spectrum_probes).tolist()
+            return Sharpness(
+                landscape.loss(names), rise, float(traces.mean()), error, float(values.max()), values.tolist(), shares
+            ), offset
+
+        # Every domain gets the same probes, so their mean is the estimate for the aggregated loss.
+        traces = np.zeros((len(domains), probes))
+        for probe in range(probes):
+            signs = landscape.random(TRACE, probe).sign_()
+            traces[:, probe] = [dot(signs, counted(landscape.hessian_times, [domain], signs)) for domain in domains]
+        aggregated, pooled_offset = measure(domains, traces.mean(axis=0))
+        by_domain = {}
+        for domain, own_traces in zip(domains, traces, strict=True):
+            by_domain[domain] = own = measure([domain], own_traces)[0]
+            # The pooled loss's worst point is a candidate for each domain too.
+            own.zeroth_order = max(own.zeroth_order, landscape.loss([domain], pooled_offset) - own.loss)
+
+    settings = {"rho": rho, "probes": probes, "lanczos_steps": lanczos_steps, "spectrum_probes": spectrum_probes}
+    settings |= {"ascent_steps": ascent_steps, "seed": landscape.seed}
+    return SharpnessReport(
+        by_domain, aggregated, {**settings, "rows": {domain: landscape.rows(domain) for domain in domains}}
+    )

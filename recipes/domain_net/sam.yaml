@@ -1,0 +1,3 @@
+extends: erm.yaml
+method: sam
+output_dir: runs/domain_net-sam

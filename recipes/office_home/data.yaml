@@ -1,0 +1,2 @@
+dataset_name: office_home
+test_domain: Clipart

@@ -1,0 +1,2 @@
+dataset_name: pacs
+test_domain: sketch

@@ -1,0 +1,3 @@
+extends: [../protocol.yaml, data.yaml]
+method: erm
+output_dir: runs/pacs-erm

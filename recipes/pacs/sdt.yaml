@@ -1,0 +1,3 @@
+extends: [../protocol.yaml, data.yaml, ../sdt.yaml]
+max_steps: 8000
+output_dir: runs/pacs-sdt

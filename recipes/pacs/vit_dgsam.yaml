@@ -1,0 +1,3 @@
+# Our own settings, not the paper's.
+extends: [../vit.yaml, data.yaml]
+output_dir: runs/pacs-vit-dgsam
