@@ -58,7 +58,7 @@ class Method:
         masks = any(isinstance(callback, GradientMaskingCallback) for callback in own)
         require(
             masks or not any(isinstance(callback, GradientMaskingCallback) for callback in user_callbacks),
-            'GradientMaskingCallback needs the other domains\' gradient, which only method="sdt" with masking supplies.',
+            'GradientMaskingCallback needs a gradient that only method="sdt" with masking supplies.',
         )
         for part in (rule, objective, *own, *user_callbacks):
             if isinstance(part, Part):

@@ -12,7 +12,15 @@ import yaml
 
 from .errors import UsageError, require, unknown
 
+NAME_FIELDS = ("test_domain", "test_domains", "domain_column", "label_column", "group_column", "run_name")
 TRUE, FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+
+
+def _keep_as_text(node: Any) -> None:
+    """A domain called 1.10 is not the number 1.1."""
+    for item in node.value if isinstance(node, yaml.SequenceNode) else [node]:
+        if item.tag.endswith((":float", ":int", ":bool")):
+            item.tag = "tag:yaml.org,2002:str"
 
 
 class _Loader(yaml.SafeLoader):
@@ -22,7 +30,9 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
+            if key.value in NAME_FIELDS:
+                _keep_as_text(value)
             if isinstance(key.value, str) and key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value!r} is set twice", problem_mark=key.start_mark)
             seen.add(str(key.value))

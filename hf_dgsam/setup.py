@@ -81,6 +81,7 @@ class Setup:
 def set_up(trainer: "DGTrainer", freeze_batchnorm: bool, user_callbacks: list[Any]) -> Setup:
     args, dataset, method = trainer.args, trainer.train_dataset, trainer.method
     require_trainable(trainer.model)
+    _check_checkpointing(trainer)
     domains, labels = read_domains(dataset, args.domain_column), read_labels(dataset)
     reader = RowReader(dataset, trainer.preparation)
     label_key = trainer.label_names[0] if trainer.label_names else "labels"
@@ -144,6 +145,15 @@ def set_up(trainer: "DGTrainer", freeze_batchnorm: bool, user_callbacks: list[An
             "Training on one of %d GPUs. Start with `accelerate launch` to use all.", torch.cuda.device_count()
         )
     return Setup(plan, domains, sampler, reader, task, inputs, len(rows))
+
+
+def _check_checkpointing(trainer: "DGTrainer") -> None:
+    options = trainer.args.gradient_checkpointing and trainer.args.gradient_checkpointing_kwargs
+    require(
+        not (options and options.get("use_reentrant")) or next(trainer.model.parameters()).requires_grad,
+        "Reentrant checkpointing gives no gradient to the layers behind a frozen one, such as LoRA's. "
+        "Set use_reentrant to false.",
+    )
 
 
 def _varied_rows(rows: int, labels: np.ndarray | None) -> list[int]:

@@ -17,7 +17,7 @@ from transformers.trainer_utils import speed_metrics
 
 from .callbacks import AveragingCallback
 from .config import DGConfig
-from .data.columns import require_indexable
+from .data.columns import UsageError, require_indexable
 from .data.loaders import PlainRows, TrainingRows, make_loader
 from .data.reader import RowReader
 from .errors import require
@@ -28,6 +28,7 @@ from .metrics import Scores, flatten
 from .models.batchnorm import synchronize_statistics
 from .models.export import export_model
 from .objectives import Objective
+from .parts import Part
 from .preparation import prepare
 from .session import Session
 from .setup import Setup, require_not_held_out, set_up
@@ -79,6 +80,9 @@ class DGTrainer(Trainer):
         self.pushes_after_training = args.push_to_hub
         self._session: Session | None = None
         self._setup: Setup | None = None
+        self._given_parts = (method, objective, averaging)
+        self._method_callbacks: list[Any] = []
+        self._basis: Any = None
         super().__init__(
             model,
             args,
@@ -95,38 +99,51 @@ class DGTrainer(Trainer):
         if not self.label_names:  # type: ignore[has-type]
             self.label_names = ["labels"] if self.compute_loss_func else []
             self.can_return_loss = True
-        self._adopt_prepared()
+        self._stock_collator = self.data_collator
         self._choose_optimizer()
-        averagers = [each for each in self.callback_handler.callbacks if isinstance(each, AveragingCallback)]
-        require(
-            len(averagers) + ((averaging or args.averaging) is not None) <= 1,
-            "Averaging is set twice. Give it in one place: as `averaging`, or as a callback.",
-        )
-        self.method = build_method(args, method, objective, averagers[0] if averagers else averaging)
-        present = {type(callback) for callback in self.callback_handler.callbacks}
-        self._user_callbacks = list(self.callback_handler.callbacks)
-        self.callback_handler.callbacks[1:1] = [each for each in self.method.callbacks() if type(each) not in present]
-        if train_dataset is not None:
-            self._set_up()
+        self._refresh()
 
     @property
     def setup(self) -> Setup:
-        return self._setup or self._set_up()
-
-    def _set_up(self) -> Setup:
-        require(self.train_dataset is not None, "Training needs a train_dataset.")
-        self._setup = set_up(self, self.prepared.freeze_batchnorm, self._user_callbacks)
+        if self._setup is None:
+            raise UsageError("Training needs a train_dataset.")
         return self._setup
 
-    def _adopt_prepared(self) -> None:
-        self.preparation = self.prepared.preparation
-        if self.preparation.collator is None and hasattr(self.data_collator, "tokenizer"):
-            self.preparation = replace(self.preparation, collator=self.data_collator)
+    def _refresh(self) -> None:
+        """Build the method and check the run, again if a script or a search has changed what they rest on."""
+        callbacks = [each for each in self.callback_handler.callbacks if isinstance(each, Part)]
+        callbacks = [each for each in callbacks if each not in self._method_callbacks]
+        objects = (self.model, self.train_dataset, self.eval_dataset, self.data_collator, *callbacks)
+        basis = (list(map(id, objects)), repr(self.args.to_dict()), [p.requires_grad for p in self.model.parameters()])
+        if basis == self._basis:
+            return
         self.processing_class = self.callback_handler.processing_class = self.prepared.processor
+        self.preparation = self.prepared.preparation
+        if self.data_collator is not self._stock_collator or hasattr(self.data_collator, "tokenizer"):
+            self.preparation = replace(self.preparation, collator=self.data_collator)
+        self._choose_method(callbacks)
+        if self.train_dataset is not None:
+            self._setup = set_up(self, self.prepared.freeze_batchnorm, callbacks)
+        self._basis = basis
+
+    def _choose_method(self, user_callbacks: list[Any]) -> None:
+        method, objective, averaging = self._given_parts
+        averagers = [each for each in user_callbacks if isinstance(each, AveragingCallback)]
+        require(
+            len(averagers) + ((averaging or self.args.averaging) is not None) <= 1,
+            "Averaging is set twice. Give it in one place: as `averaging`, or as a callback.",
+        )
+        self.method = build_method(self.args, method, objective, averagers[0] if averagers else averaging)
+        others = [each for each in self.callback_handler.callbacks if each not in self._method_callbacks]
+        present = {type(each) for each in user_callbacks}
+        self._method_callbacks = [each for each in self.method.callbacks() if type(each) not in present]
+        # Ahead of the user's, so that those see the masked gradient and, at the end, the averaged model.
+        first = 1 if self._session is None else 2
+        self.callback_handler.callbacks = [*others[:first], *self._method_callbacks, *others[first:]]
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
         self.prepared = self._prepare(super().call_model_init(trial))
-        self._setup = None
+        self._basis = None
         return self.prepared.model
 
     def _choose_optimizer(self) -> None:
@@ -149,6 +166,7 @@ class DGTrainer(Trainer):
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         """Not passed through Accelerate, which would deal different domains to different ranks."""
+        self._refresh()
         rows = TrainingRows(self.setup.reader, self.setup.sampler.seed)
         loader = make_loader(rows, self.setup.sampler, self.args, persistent=self.args.dataloader_persistent_workers)
         loader.generator = torch.Generator()  # or each epoch would draw from the stream that dropout uses
@@ -173,7 +191,7 @@ class DGTrainer(Trainer):
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, **kwargs: Any) -> Any:
         """As in `Trainer`. `resume_from_checkpoint=True` takes the newest complete checkpoint."""
         self.scores = {}
-        self._set_up()
+        self._refresh()
         with ExitStack() as stack:
             self._session = session = Session(self, resume_from_checkpoint, stack, check_output_dir=trial is None)
             stack.callback(setattr, self, "_session", None)

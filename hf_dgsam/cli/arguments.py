@@ -69,9 +69,9 @@ def build_parser() -> argparse.ArgumentParser:
         "train",
         "Train one model from a recipe, from flags, or from both. Flags win.",
         usage="hf-dgsam train [RECIPE.yaml] [--field value ...]",
-        epilog=(f"fields:\n{_describe(RunOptions, MethodOptions)}\n\nEvery field of transformers.TrainingArguments "
-        "works ")
-        "too: --output_dir, --max_steps, --learning_rate, --bf16, --push_to_hub, ...\n"
+        epilog=f"fields:\n{_describe(RunOptions, MethodOptions)}\n\n"
+        "Every field of transformers.TrainingArguments works too:\n"
+        "--output_dir, --max_steps, --learning_rate, --bf16, --push_to_hub, ...\n"
         "--resume_from_checkpoint true continues a run, or starts it if there is nothing to resume.",
     )
 

@@ -86,6 +86,10 @@ def read_sweep(path: Path, overrides: dict[str, Any]) -> Sweep:
     for name, own in _methods(spec, path).items():
         search = {key: own.pop(key, spec.get(key)) for key in SEARCH_KEYS}
         fields = _common_fields(spec, path) | with_parents(own, path) | overrides
+        require(
+            "method" in fields or "method" in (search["grid"] or {}),
+            f"{path}: {name} is no step rule, so it needs a `method` field that says which to use.",
+        )
         fields = check_fields({key: value for key, value in fields.items() if key not in SET_PER_JOB})
         fields["score_checkpoints"] = (
             "all" if selection == "leave_one_out" else fields.get("score_checkpoints", "improved")

@@ -140,7 +140,7 @@ def _usage(run: PublicRun) -> str:
     lines = [
         "from transformers import pipeline",
         "",
-        f"classifier = pipeline({run.pipeline_tag!r}, model={run.repo_id!r})",
+        f"classifier = pipeline({run.pipeline_tag!r}, model={run.repo_id!r}{'' if is_image else ', truncation=True'})",
     ]
     if run.is_adapter:
         auto = "AutoModelForImageClassification" if is_image else "AutoModelForSequenceClassification"
@@ -155,10 +155,9 @@ def _usage(run: PublicRun) -> str:
             ")",
             "model = PeftModel.from_pretrained(base, repo).merge_and_unload()",
             f"classifier = pipeline({run.pipeline_tag!r}, model=model, "
-            f"{'image_processor' if is_image else 'tokenizer'}=repo)",
+            f"{'image_processor' if is_image else 'truncation=True, tokenizer'}=repo)",
         ]
-    arguments = ["'image.jpg'"] if is_image else ["'Your text.'", "truncation=True"]
-    arguments += [f"max_length={run.recipe['max_length']}"] if "max_length" in run.recipe and not is_image else []
+    arguments = ["'image.jpg'"] if is_image else ["'Your text.'"]
     arguments += ["function_to_apply='none'"] if run.regression else []
     return "\n".join(["```python", *lines, f"print(classifier({', '.join(arguments)}))", "```"])
 
@@ -168,6 +167,8 @@ def _reproduce(run: PublicRun) -> str:
     words = ["train", "recipe.yaml", "--output_dir", "reproduction"]
     if run.recipe.get("dataset_name") not in (run.dataset_id, *_BENCHMARK_NAMES) or "dataset_name" not in run.recipe:
         words += ["--dataset_name", "PATH_TO_THE_DATA"]
+    if run.base_model is None:
+        words += ["--model_name_or_path", "PATH_TO_THE_BASE_MODEL"]
     if run.held_out and "test_domain" not in run.recipe:
         words += ["--test_domain", "HELD_OUT_DOMAIN"]
     command = f"With `recipe.yaml` from this repository:\n\n```bash\n{launcher} {shlex.join(words)}\n```"

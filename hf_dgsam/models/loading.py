@@ -51,6 +51,8 @@ def label_names(model: Any) -> list[str] | None:
 def set_label_names(config: Any, names: list[str]) -> None:
     config.id2label = dict(enumerate(names))
     config.label2id = {name: index for index, name in enumerate(names)}
+    if hasattr(config, "label_names"):  # timm's copy, which is the one that gets saved
+        config.label_names = list(names)
 
 
 def load_for_training(name: str, modality: str, classes: list[str] | None) -> tuple[nn.Module, list[str]]:

@@ -1,0 +1,1 @@
+"""Speed and memory, measured against the code that people would otherwise use. Run `python -m benchmarks`."""

@@ -1,0 +1,128 @@
+"""The data path: augmentation, very large data sets, and loading a folder again."""
+
+import io
+import os
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable
+from pathlib import Path
+
+import cv2
+import datasets
+import numpy as np
+import pyarrow as pa
+import torch
+from PIL import Image
+from sklearn.datasets import load_sample_image
+from torchvision import transforms
+
+from hf_dgsam import DGConfig, DGTrainer, leave_one_domain_out, load_domain_dataset
+from hf_dgsam.data.images import read_image
+from hf_dgsam.data.transforms import ImagePipeline
+from hf_dgsam.models.vision import ImageFormat
+
+from .contenders import FrozenStatistics
+from .timing import interleave, report
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def _photo(side: int) -> bytes:
+    Image.fromarray(load_sample_image("china.jpg")).resize((side, side)).save(content := io.BytesIO(), format="JPEG")
+    return content.getvalue()
+
+
+def augmentation(rounds: int) -> None:
+    """From a JPEG of PACS's size to normalised batches of 32, on one core."""
+    content, rng = _photo(227), np.random.default_rng(0)
+    ours = ImagePipeline(ImageFormat(224, MEAN, STD))
+    theirs = transforms.Compose(
+        [
+            transforms.RandomResizedCrop(224, scale=(0.7, 1.0)),
+            transforms.RandomHorizontalFlip(),
+            transforms.ColorJitter(0.3, 0.3, 0.3, 0.3),
+            transforms.RandomGrayscale(),
+            transforms.ToTensor(),
+            transforms.Normalize(MEAN, STD),
+        ]
+    )
+
+    def our_batch() -> None:
+        ours.normalize(
+            torch.from_numpy(np.stack([ours.augment(read_image({"bytes": content}), rng) for _ in range(32)]))
+        )
+
+    def their_batch() -> None:
+        torch.stack([theirs(Image.open(io.BytesIO(content)).convert("RGB")) for _ in range(32)])
+
+    def endlessly(batch: Callable[[], None]) -> Callable[[Callable[[], None]], None]:
+        def run(pause: Callable[[], None]) -> None:
+            torch.set_num_threads(1)
+            while True:
+                batch()
+                pause()
+
+        return run
+
+    threads = torch.get_num_threads()
+    cv2.setNumThreads(0)
+    seconds = interleave({"DomainBed's": endlessly(their_batch), "ours": endlessly(our_batch)}, 5 * rounds)
+    torch.set_num_threads(threads)
+    report("Augmenting 32 images on one core", seconds, [("DomainBed's", "ours")])
+
+
+def _first_batch(dataset: datasets.Dataset, model: torch.nn.Module, folder: str) -> float:
+    started = time.perf_counter()
+    splits = leave_one_domain_out(dataset, "domain_0")
+    args = DGConfig(folder, image_size=32, freeze_batchnorm=True)
+    next(
+        iter(
+            DGTrainer(
+                model, args, train_dataset=splits["train"], eval_dataset=splits["validation"]
+            ).get_train_dataloader()
+        )
+    )
+    return time.perf_counter() - started
+
+
+def scale() -> None:
+    print("\nFrom a loaded data set, through the split and DGTrainer, to the first batch")
+    model = FrozenStatistics("resnet18")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "image.jpg").write_bytes(_photo(32))
+        for rows in (586_575, 5_865_750):
+            paths = pa.repeat(str(Path(folder, "image.jpg")), rows)
+            images = pa.StructArray.from_arrays([pa.nulls(rows, pa.binary()), paths], ["bytes", "path"])
+            rng = np.random.default_rng(0)
+            table = pa.table(
+                {"image": images, "label": rng.integers(7, size=rows), "domain": rng.integers(6, size=rows)}
+            )
+            features = {"image": datasets.Image(), "label": datasets.ClassLabel(num_classes=7)}
+            features["domain"] = datasets.ClassLabel(names=[f"domain_{number}" for number in range(6)])
+            dataset = datasets.Dataset(
+                table, datasets.DatasetInfo(features=datasets.Features(features)), fingerprint="0"
+            )
+            seconds = _first_batch(dataset, model, folder)
+            tracemalloc.start()
+            _first_batch(dataset, model, folder)
+            peak = tracemalloc.get_traced_memory()[1] / 2**20
+            tracemalloc.stop()
+            print(
+                f"  {rows:>9,} rows: {seconds:.2f} s, {peak:.0f} MiB of Python and NumPy memory at the peak", flush=True
+            )
+
+
+def folder_reload() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["HF_DGSAM_CACHE"] = str(Path(folder, "cache"))
+        content = _photo(227)
+        for number in range(9991):
+            path = Path(folder, "data", f"domain_{number % 4}", f"class_{number % 7}", f"{number}.jpg")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+        print("\nLoading a folder of 9,991 images")
+        for attempt in ("first", "second"):
+            started = time.perf_counter()
+            load_domain_dataset(Path(folder, "data"))
+            print(f"  {attempt} time: {time.perf_counter() - started:.2f} s", flush=True)

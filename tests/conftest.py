@@ -1,0 +1,94 @@
+import gc
+import os
+
+# Before torch loads: test workers and their subprocesses share the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["HF_DATASETS_DISABLE_PROGRESS_BARS"] = "1"
+
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests import stand_ins
+
+settings.register_profile("seeded", derandomize=True, max_examples=30, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_caches(tmp_path_factory):
+    import datasets
+
+    import hf_dgsam.trainer  # noqa: F401
+
+    gc.freeze()  # each `train` collects garbage, which takes a second with all these modules in view
+    os.environ["HF_DGSAM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    datasets.config.HF_DATASETS_CACHE = tmp_path_factory.mktemp("datasets")
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """Folders of tiny saved models, by kind."""
+    return stand_ins.save_models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def image_folder(tmp_path_factory):
+    return stand_ins.write_images(tmp_path_factory.mktemp("data") / "pictures")
+
+
+@pytest.fixture(scope="session")
+def text_table(tmp_path_factory):
+    return stand_ins.write_texts(tmp_path_factory.mktemp("data") / "reviews.csv")
+
+
+@pytest.fixture(scope="session")
+def image_splits(image_folder):
+    from hf_dgsam import leave_one_domain_out, load_domain_dataset
+
+    return leave_one_domain_out(load_domain_dataset(image_folder), "sketch")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = os.environ.get("HF_DGSAM_TEST_DATA")
+    if not folder:
+        pytest.skip("set HF_DGSAM_TEST_DATA to a folder with pacs-mini/ and reviews-mini.csv")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def downloaded():
+    from huggingface_hub import snapshot_download
+
+    def fetch(name):
+        try:
+            snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        except Exception as error:
+            if os.environ.get("HF_DGSAM_TEST_DATA"):
+                raise
+            pytest.skip(f"{name} cannot be downloaded: {type(error).__name__}")
+        return name
+
+    return fetch
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process, and gives its status, output and errors."""
+    from hf_dgsam.cli.main import main
+
+    def run(*words, status=0):
+        capsys.readouterr()
+        result = main([str(word) for word in words])
+        captured = capsys.readouterr()
+        assert result == status, captured.err
+        return captured
+
+    return run

@@ -1,0 +1,84 @@
+import hashlib
+
+import datasets
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hf_dgsam import leave_one_domain_out, load_domain_dataset
+
+
+def table(sizes, names=None, **columns):
+    domains = np.repeat(names or [f"d{number}" for number in range(len(sizes))], sizes)
+    return datasets.Dataset.from_dict({"row": range(len(domains)), "domain": domains, **columns})
+
+
+def domainbed_split(rows, trial, domain):
+    keys = list(range(rows))
+    np.random.RandomState(int(hashlib.md5(str((trial, domain)).encode()).hexdigest(), 16) % 2**31).shuffle(keys)
+    return sorted(keys[: int(rows * 0.2)]), sorted(keys[int(rows * 0.2) :])
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_rows_equal_domainbeds(seed):
+    # DomainBed sorts names as text, so location_100 is its domain 0, whatever a ClassLabel says.
+    names = ["location_38", "location_100", "location_43"]
+    data = table([53, 41, 29], names).cast_column("domain", datasets.ClassLabel(names=names))
+    splits = leave_one_domain_out(data, "location_38", seed=seed, held_out_rows="in")
+    first, last = domainbed_split(41, seed, 0)[0], domainbed_split(29, seed, 2)[0]
+    assert splits["validation"]["row"][:] == [53 + row for row in first] + [94 + row for row in last]
+    out, in_ = domainbed_split(53, seed, 1)
+    assert splits["test"]["row"][:] == in_
+    assert leave_one_domain_out(data, "location_38", seed=seed, held_out_rows="out")["test"]["row"][:] == out
+
+
+@given(st.lists(st.integers(1, 25), min_size=2, max_size=5), st.integers(0, 99), st.floats(0, 0.9), st.data())
+def test_every_row_lands_in_one_split(sizes, seed, fraction, draw):
+    held_out = [f"d{n}" for n in draw.draw(st.sets(st.integers(0, len(sizes) - 1), max_size=len(sizes) - 1))]
+    splits = leave_one_domain_out(table(sizes).shuffle(seed), held_out, seed=seed, validation_fraction=fraction)
+    assert sorted(row for split in splits.values() for row in split["row"][:]) == list(range(sum(sizes)))
+    assert set(splits["test"]["domain"][:]) == set(held_out)
+    assert not {*splits["train"]["domain"][:], *splits["validation"]["domain"][:]} & set(held_out)
+    assert len(splits["validation"]) == sum(
+        int(size * fraction) for n, size in enumerate(sizes) if f"d{n}" not in held_out
+    )
+
+
+@given(st.integers(0, 99))
+def test_a_patient_never_straddles_training_and_validation(seed):
+    patients = np.random.default_rng(seed).integers(60, size=200)  # many are seen at two sites
+    splits = leave_one_domain_out(table([80, 80, 40], patient=patients), "d2", seed=seed, group_column="patient")
+    assert not set(splits["train"]["patient"][:]) & set(splits["validation"]["patient"][:])
+    assert 20 <= len(splits["validation"]) <= 55
+
+
+def test_a_class_label_domain_of_a_selection_is_held_out():
+    data = table([6, 6, 6]).class_encode_column("domain").select(range(17, 3, -1))
+    splits = leave_one_domain_out(data, "d1")
+    assert sorted(splits["test"]["row"][:]) == list(range(6, 12)) and 1 not in splits["train"]["domain"][:]
+
+
+def test_names_are_matched_loosely_or_listed():
+    data = table([5, 5], ["Art", "Real World"])
+    assert set(leave_one_domain_out(data, "real_world")["test"]["domain"][:]) == {"Real World"}
+    with pytest.raises(ValueError, match="Valid: Art, Real World"):
+        leave_one_domain_out(data, "realwrld")
+    with pytest.raises(ValueError, match="No domain is left"):
+        leave_one_domain_out(data, ["art", "Real World"])
+
+
+def test_reaching_the_first_batch_decodes_only_its_images(image_folder, monkeypatch):
+    from PIL import Image
+
+    from tests import stand_ins
+    from tests.helpers import make_trainer
+
+    data, opened, real = load_domain_dataset(image_folder), [], Image.open
+    monkeypatch.setattr(Image, "open", lambda *args, **kwargs: (opened.append(1), real(*args, **kwargs))[1])
+    splits = leave_one_domain_out(data, "photo")
+    assert not opened
+    trainer = make_trainer(stand_ins.vit(num_labels=3), splits["train"], {"eval_dataset": splits["validation"]})
+    assert len(opened) == 3  # one row of each class, to check the model
+    next(iter(trainer.get_train_dataloader()))
+    assert len(opened) == 3 + 12

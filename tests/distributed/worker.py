@@ -1,0 +1,140 @@
+"""Run by each of two CPU ranks. Start-up is slow, so one launch makes all the checks."""
+
+import gc
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from accelerate.utils import gather_object
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.testing import assert_close
+from transformers import TrainerCallback
+
+from hf_dgsam.objectives import OBJECTIVES
+from hf_dgsam.steps import STEP_RULES
+from tests import reference
+from tests.helpers import Net, Trajectory, flat, make_trainer, trained, use_scaler, vector_data
+
+DATA = vector_data([40, 40, 40])
+
+
+def assert_ranks_agree(model):
+    first, second = gather_object([model.state_dict()])
+    assert_close(first, second, rtol=0, atol=0)
+
+
+def equals_one_process():
+    for method in [name for name in STEP_RULES if name != "sdt"]:
+        trainer = trained(data=DATA, method=method, gradient_accumulation_steps=2)
+        assert trainer.args.world_size == dist.get_world_size() == 2
+        expected = reference.descend(getattr(reference, method), DATA, accumulation=2, ranks=2)
+        assert_close(flat(trainer.model), expected, rtol=0, atol=1e-11)
+        assert_ranks_agree(trainer.model)
+
+    # These two must equal one process that sees the global batch.
+    sdt = trained(
+        data=DATA, method="sdt", method_kwargs={"intervals": 1}, averaging="none", gradient_accumulation_steps=2
+    )
+    expected = reference.descend(reference.sdt, DATA, size=16, intervals=1, load_other_domains=True)
+    assert_close(flat(sdt.model), expected, rtol=0, atol=1e-11)
+    synced = trained(data=DATA, method_kwargs={"sync_perturbation": True}, gradient_accumulation_steps=2)
+    assert_close(
+        flat(synced.model), reference.descend(reference.dgsam, DATA, accumulation=2, size=8), rtol=0, atol=1e-11
+    )
+
+    coral = trained(data=DATA, method="erm", objective="coral")
+    assert_close(
+        flat(coral.model),
+        reference.descend(partial(reference.grad, reference.coral), DATA, ranks=2),
+        rtol=0,
+        atol=1e-11,
+    )
+    first, second = gather_object([next(iter(coral.setup.sampler))])
+    assert not set(first) & set(second)
+
+
+def resumes_exactly():
+    cases = [{"method": name} for name in ("dgsam", "sam", "erm", "sdt", "gam")] + [{"warm_start_steps": 3}]
+    cases += [{"method": "sam", "objective": name} for name in OBJECTIVES] + [{"objective": "coral"}]
+    for number, case in enumerate(cases):
+        settings = case | {"output_dir": f"resume-{number}", "save_strategy": "steps", "save_steps": 2, "max_steps": 5}
+        settings |= {"gradient_accumulation_steps": 2, "optim": "adamw_torch", "averaging": "swa"}
+        unbroken = trained(Net(0.2, batchnorm=True), DATA, **settings).model
+        dist.barrier()
+        resumed = make_trainer(Net(0.2, batchnorm=True), DATA, **settings)
+        resumed.train(f"resume-{number}/checkpoint-2")
+        assert_close(resumed.model.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
+        assert_ranks_agree(resumed.model)
+
+
+def reduces_once_per_update():
+    class Counter(TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):
+            trainer.model_wrapped.register_comm_hook(
+                None, lambda _, b: (overlapped.append(1), allreduce_hook(None, b))[1]
+            )
+
+    real, sizes = dist.all_reduce, []
+    dist.all_reduce = lambda tensor, *args, **kwargs: (sizes.append(tensor.numel()), real(tensor, *args, **kwargs))[1]
+    synced = {"method_kwargs": {"sync_perturbation": True}}
+    cases = [({"method": name}, 1, 1) for name in ("dgsam", "sam", "erm", "sdt")] + [
+        ({"method": "gam"}, 1, 0),
+        (synced, 7, 1),
+    ]
+    for settings, reductions, of_them_overlapped in cases:
+        overlapped = []
+        trainer = make_trainer(data=DATA, trainer={"callbacks": [Counter()]}, gradient_accumulation_steps=2, **settings)
+        sizes.clear()
+        trainer.train()
+        whole = [size for size in sizes if size >= len(flat(trainer.model))]
+        assert (len(whole), len(overlapped)) == (3 * reductions, 3 * of_them_overlapped), (settings, sizes)
+    dist.all_reduce = real
+
+
+def an_overflow_on_one_rank_skips_on_both():
+    for method in ("dgsam", "gam"):
+        path, calls = Trajectory(), []
+        trainer = use_scaler(
+            make_trainer(Net(dtype=torch.float32), DATA, {"callbacks": [path]}, method=method, fp16=True)
+        )
+
+        def overflow_once(module, inputs, output, calls=calls):
+            calls.append(1)
+            return output * torch.inf if len(calls) == 1 and dist.get_rank() == 1 else None
+
+        trainer.model.head.register_forward_hook(overflow_once)
+        trainer.train()
+        assert torch.equal(path.weights[1], path.weights[0]) and not torch.equal(path.weights[2], path.weights[1])
+        assert_ranks_agree(trainer.model)
+
+
+def evaluates_uneven_domains():
+    extra = {"compute_metrics": lambda prediction: {"rows": len(prediction.label_ids)}}
+    metrics = make_trainer(trainer=extra, per_device_eval_batch_size=4).evaluate(vector_data([7, 11, 1]))
+    torch.save(metrics, f"metrics-{dist.get_rank()}.pt")
+
+
+def refuses_on_every_rank():
+    with pytest.raises(ValueError, match="earlier run"):
+        trained(output_dir="resume-0")
+
+
+def fails_on_one_rank():
+    trainer = make_trainer()
+    trainer.model.head.register_forward_hook(lambda *_: 1 / 0 if dist.get_rank() == 1 else None)
+    trainer.train()
+
+
+if __name__ == "__main__":
+    gc.freeze()
+    equals_one_process()
+    resumes_exactly()
+    reduces_once_per_update()
+    an_overflow_on_one_rank_skips_on_both()
+    evaluates_uneven_domains()
+    refuses_on_every_rank()
+    Path(f"passed-{dist.get_rank()}").touch()
+    dist.barrier()
+    fails_on_one_rank()

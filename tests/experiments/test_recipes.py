@@ -1,0 +1,105 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from hf_dgsam.data.benchmarks import BENCHMARKS
+from hf_dgsam.experiments.jobs import read_sweep
+from hf_dgsam.experiments.recipe import build_recipe, check_fields
+from hf_dgsam.recipe_files import dump_yaml, parse_yaml, read_mapping, read_recipe
+from tests.helpers import REPOSITORY
+from tests.stand_ins import write_images
+
+FOLDER = REPOSITORY / "recipes"
+FILES = [path for path in sorted(FOLDER.rglob("*.yaml")) if path.parent.name not in ("sweeps", "accelerate_configs")]
+RUNNABLE = [path for path in FILES if "output_dir" in read_mapping(path)]
+
+
+@pytest.fixture(scope="module")
+def data_dir(tmp_path_factory):
+    root = tmp_path_factory.mktemp("benchmarks")
+    for benchmark in BENCHMARKS.values():
+        write_images(root / benchmark.folders[0], benchmark.domains, count=2)
+    return root
+
+
+@pytest.mark.parametrize("path", RUNNABLE, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_every_recipe_trains_on_a_stand_in(path, models, data_dir, cli):
+    recipe = read_recipe(path)
+    build_recipe(recipe)
+    sdt = recipe["method"] == "sdt"
+    small = [
+        "--max_steps",
+        5 if sdt else 2,
+        "--per_domain_batch_size",
+        2,
+        "--dataloader_num_workers",
+        0,
+        "--data_dir",
+        data_dir,
+    ]
+    small += ["--method_kwargs", "{intervals: 1}"] * sdt + ["--warm_start_steps", 1] * ("warm_start_steps" in recipe)
+    cli("train", path, "--model_name_or_path", models["vit" if "vit" in path.stem else "timm"], *small)
+    result = json.loads(Path(recipe["output_dir"], "results.json").read_text())
+    assert result["recipe"]["method"] in path.stem and list(result["final"]["test"]) == [recipe["test_domain"]]
+
+
+def test_every_other_file_is_extended_by_a_recipe():
+    text = "".join(path.read_text() for path in RUNNABLE)
+    assert len(RUNNABLE) == 26 and all(
+        check_fields(read_recipe(path)) and path.name in text + "protocol.yaml" for path in set(FILES) - set(RUNNABLE)
+    )
+
+
+@pytest.mark.parametrize(("name", "methods"), [("pacs_cpu", 4), ("pacs_papers", 4)])
+def test_the_shipped_sweeps_parse(name, methods, data_dir):
+    jobs = read_sweep(FOLDER / "sweeps" / f"{name}.yaml", {"data_dir": str(data_dir)}).jobs
+    assert len({(job.fields["method"], *job.fields["test_domain"]) for job in jobs}) == 4 * methods
+
+
+def test_the_papers_settings():
+    config = build_recipe(read_recipe(FOLDER / "terra_incognita" / "dgsam.yaml")).config
+    assert (config.learning_rate, config.head_dropout, config.weight_decay, config.rho) == (1e-5, 0.2, 1e-6, 0.05)
+    assert (config.coupled_weight_decay, config.max_grad_norm, config.lr_scheduler_type) == (True, 0, "constant")
+    config = build_recipe(read_recipe(FOLDER / "domain_net" / "sdt.yaml")).config
+    assert (config.max_steps, config.averaging_kwargs, config.learning_rate) == (25000, {"start": 10000}, 5e-5)
+
+
+def test_yaml_has_no_surprises():
+    text = (
+        "learning_rate: 3e-5\neval_strategy: no\nbf16: yes\ntest_domain: [01, NO, 2024-01-01, 1.10]\nmax_steps: "
+        "1_000\nrun_name: 1.10"
+    )
+    fields = check_fields(parse_yaml(text, "recipe"))
+    domains = ["01", "NO", "2024-01-01", "1.10"]
+    assert fields == {
+        "learning_rate": 3e-5,
+        "eval_strategy": "no",
+        "bf16": True,
+        "test_domain": domains,
+        "max_steps": 1000,
+        "run_name": "1.10",
+    }
+    names = {"test_domain": ["1e3", "true", "01", "a: b"], "rho": 1e-5}
+    assert parse_yaml(dump_yaml(names), "recipe") == names
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("metod: erm", "Did you mean 'method'"),
+        ("rho: 0.1\nrho: 0.2", "line 2: 'rho' is set twice"),
+        ("max_steps: many", "a whole number"),
+        ("max_steps: 2.5", "a whole number"),
+        ("bf16: maybe", "true or false"),
+        ("rho: [0.1, 0.2]", "a number"),
+        ("learning_rate:", "needs a value"),
+        ("- a list", "field: value"),
+        ("extends: recipe.yaml", "extends itself"),
+        ("rho: !!python/object/apply:os.mkdir [executed]", "could not determine a constructor"),
+    ],
+)
+def test_a_bad_recipe(text, message, cli):
+    Path("recipe.yaml").write_text(text)
+    assert message in cli("train", "recipe.yaml", status=2).err
+    assert not Path("executed").exists()

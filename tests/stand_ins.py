@@ -1,0 +1,104 @@
+"""Tiny models and data with the shape of real ones."""
+
+import csv
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+
+DOMAINS = ("art_painting", "cartoon", "photo", "sketch")
+CLASSES = ("dog", "horse", "house")
+WORDS = ["good", "great", "fine", "bad", "poor", "awful", "this", "is", "a", "book", "film", "toy", "lamp"]
+SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+
+
+def write_images(root, domains=DOMAINS, classes=CLASSES, count=5):
+    """Not square, so that a crop would show. The class sets the brightest channel."""
+    rng = np.random.default_rng(0)
+    for domain in domains:
+        for number, name in enumerate(classes):
+            (root / domain / name).mkdir(parents=True)
+            for index in range(count):
+                pixels = rng.integers(0, 140, (5, 8, 3))
+                pixels[..., number % 3] += 100
+                Image.fromarray(pixels.astype(np.uint8)).resize((56, 40)).save(root / domain / name / f"{index}.png")
+    return root
+
+
+def write_texts(path):
+    rng = np.random.default_rng(0)
+    with open(path, "w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["text", "label", "domain"])
+        for index in range(80):
+            thing, positive = WORDS[9 + index % 4], index // 4 % 2
+            words = rng.choice(WORDS[:3] if positive else WORDS[3:6], rng.integers(1, 5))
+            writer.writerow([f"this is a {' '.join(words)} {thing}", "positive" if positive else "negative", thing])
+    return path
+
+
+def vit(**overrides):
+    config = transformers.ViTConfig(image_size=32, patch_size=8, initializer_range=0.2, **SMALL, **overrides)
+    return transformers.ViTForImageClassification(config)
+
+
+def with_pretrained_statistics(model):
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.running_mean.normal_(0, 0.1)
+            module.running_var.uniform_(0.5, 1.5)
+            module.weight.data.uniform_(0.5, 1.5)
+            module.bias.data.normal_(0, 0.1)
+    return model
+
+
+def resnet(**overrides):
+    config = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic", **overrides
+    )
+    return with_pretrained_statistics(transformers.ResNetForImageClassification(config))
+
+
+def timm_model(architecture, size, **model_args):
+    pretrained = {"input_size": [3, size, size], "mean": [0.4, 0.5, 0.6], "std": [0.2, 0.3, 0.25], "crop_pct": 0.8}
+    config = transformers.TimmWrapperConfig(
+        architecture=architecture, num_labels=5, model_args=model_args, pretrained_cfg=pretrained
+    )
+    return with_pretrained_statistics(transformers.TimmWrapperForImageClassification(config))
+
+
+def save_models(root):
+    torch.manual_seed(0)
+    vocabulary = {word: number for number, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS])}
+    tokenizer = transformers.BertTokenizer(vocab=vocabulary)
+    bert = transformers.DistilBertConfig(
+        vocab_size=len(vocabulary), dim=16, n_layers=1, n_heads=2, hidden_dim=32, initializer_range=0.2
+    )
+    gpt = transformers.GPT2Config(
+        vocab_size=len(vocabulary), n_embd=16, n_layer=1, n_head=2, bos_token_id=2, eos_token_id=3
+    )
+    dino = transformers.Dinov2Config(
+        image_size=56, patch_size=8, hidden_size=16, num_hidden_layers=1, num_attention_heads=2
+    )
+    cropping = transformers.BitImageProcessor(size={"shortest_edge": 40}, crop_size={"height": 32, "width": 32})
+    kinds = {
+        "vit": (
+            vit(num_labels=5, hidden_dropout_prob=0.1),
+            transformers.ViTImageProcessor(size={"height": 32, "width": 32}),
+        ),
+        "resnet": (
+            resnet(num_labels=5),
+            transformers.ConvNextImageProcessor(size={"shortest_edge": 32}, crop_pct=0.875),
+        ),
+        "dinov2": (transformers.Dinov2Model(dino), cropping),
+        "timm": (timm_model("resnet10t", 32, channels=[8, 8, 16, 16], stem_width=8), None),
+        "timm_vit": (timm_model("vit_tiny_patch16_224", 32, img_size=32, embed_dim=24, depth=1), None),
+        "text": (transformers.DistilBertModel(bert), tokenizer),
+        "gpt": (transformers.GPT2LMHeadModel(gpt), tokenizer),
+    }
+    for kind, parts in kinds.items():
+        for part in filter(None, parts):
+            part.save_pretrained(root / kind)
+    (root / "vit" / "README.md").write_text("---\nlicense: apache-2.0\n---\n")
+    return {kind: str(root / kind) for kind in kinds}

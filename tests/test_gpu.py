@@ -1,0 +1,54 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from hf_dgsam.steps import STEP_RULES
+from tests import reference
+from tests.helpers import Net, flat, logged, make_trainer, same_state, trained, vector_data
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
+ON_GPU = {"use_cpu": False}
+
+
+@pytest.mark.parametrize("method", [name for name in STEP_RULES if name != "sdt"])
+def test_updates_equal_the_formulas(method):
+    model = trained(method=method, **ON_GPU).model
+    assert model.head.weight.is_cuda
+    assert_close(flat(model), reference.descend(getattr(reference, method), vector_data()), rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("settings", [{"method": "dgsam"}, {"method": "sdt"}, {"objective": "coral"}], ids=str)
+def test_mixed_precision_follows_float32(precision, settings):
+    common = {"max_grad_norm": 0.3, "logging_steps": 1, **settings, **ON_GPU}
+    full = flat(trained(Net(dtype=torch.float32), **common).model)
+    trainer = make_trainer(Net(dtype=torch.float32), **common, **{precision: True})
+    if precision == "fp16":
+        trainer.accelerator.scaler = torch.amp.GradScaler("cuda", init_scale=256.0)
+    trainer.train()
+    assert 0 < (flat(trainer.model) - full).norm() < 0.25 * (full - flat(Net(dtype=torch.float32))).norm()
+
+
+def test_a_scale_that_overflows_backs_off():
+    trainer = make_trainer(Net(dtype=torch.float32), fp16=True, max_steps=20, logging_steps=1, **ON_GPU)
+    trainer.accelerator.scaler = torch.amp.GradScaler("cuda", init_scale=2.0**24)
+    trainer.train()
+    skipped = logged(trainer, "skipped_fraction")
+    assert skipped[0] == 1 and 0 in skipped and flat(trainer.model).isfinite().all()
+
+
+def test_swad_resumes_with_its_queue_on_the_cpu():
+    settings = {"averaging": "swad", "eval_strategy": "steps", "eval_steps": 1, "max_steps": 8, "output_dir": "run"}
+    settings |= {"save_strategy": "steps", "save_steps": 4, "trainer": {"eval_dataset": vector_data()}, **ON_GPU}
+    first = trained(Net(0.2), **settings)
+    assert not any(t.is_cuda for segment in first.method.averaging.state_dict()["queue"] for t in segment.tensors)
+    (resumed := make_trainer(Net(0.2), **settings)).train("run/checkpoint-4")
+    assert same_state(resumed.model, first.model)
+
+
+def test_tuning_changes_no_update(models, image_splits):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        tuned, plain = (
+            trained(models["resnet"], image_splits["train"], tune_model=on, **ON_GPU) for on in (True, False)
+        )
+    assert_close(flat(tuned.model), flat(plain.model), rtol=0, atol=1e-3)

@@ -1,0 +1,42 @@
+"""Real pretrained models on real data. These skip where either is missing."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+
+from hf_dgsam import DGConfig, DGTrainer, leave_one_domain_out, load_domain_dataset, measure_sharpness
+
+
+def test_resnet_18_learns_pacs(real_data, downloaded, cli):
+    flags = ["--model_name_or_path", downloaded("timm/resnet18.a1_in1k"), "--dataset_name", real_data / "pacs-mini"]
+    flags += ["--test_domain", "photo", "--image_size", 96, "--per_domain_batch_size", 8, "--max_steps", 100]
+    cli("train", *flags, "--method", "dgsam", "--learning_rate", 3e-4, "--output_dir", "run", "--save_strategy", "no")
+    assert json.loads(Path("run/all_results.json").read_text())["test_accuracy"] >= 0.55
+
+
+def test_vit_b_16_trains_and_can_be_measured(real_data, downloaded):
+    splits = leave_one_domain_out(load_domain_dataset(real_data / "pacs-mini"), test_domain="sketch", seed=0)
+    small = {"max_steps": 2, "per_domain_batch_size": 1, "image_size": 48, "save_strategy": "no"}
+    args = DGConfig(output_dir="vit-pacs", method="dgsam", rho=0.05, averaging="swa", bf16=True, **small)
+    trainer = DGTrainer(model=downloaded("google/vit-base-patch16-224"), args=args, train_dataset=splits["train"])
+    assert trainer.train().metrics["averaging_applied"]
+    sample = splits["test"].select(range(0, 210, 30))
+    assert 0.5 < trainer.evaluate(sample, metric_key_prefix="test")["test_sketch_loss"] < 4
+    assert trainer.preparation.images.format.mean == (0.5, 0.5, 0.5)
+
+    assert trainer.model.config._attn_implementation == "sdpa"
+    trainer.model.vit.requires_grad_(False)
+    next(module for name, module in trainer.model.named_modules() if name.endswith("q_proj")).requires_grad_(True)
+    report = measure_sharpness(trainer.model, sample, max_rows=1, probes=1, lanczos_steps=2, ascent_steps=1)
+    assert report.aggregated.zeroth_order > 0 and math.isfinite(report.aggregated.top_eigenvalue)
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "frozen"), [("microsoft/resnet-50", 224, True), ("facebook/dinov2-small", 224, False)]
+)
+def test_other_families_load_with_their_own_settings(name, size, frozen, real_data, downloaded):
+    trainer = DGTrainer(downloaded(name), DGConfig("run"), train_dataset=load_domain_dataset(real_data / "pacs-mini"))
+    assert (trainer.preparation.images.format.size, trainer.setup.task.freeze_batchnorm) == (size, frozen)
+    assert trainer.setup.task.head.out_features == 7 and trainer.model.config.id2label[0] == "dog"
