@@ -73,7 +73,7 @@ def reduces_once_per_update():
     class Counter(TrainerCallback):
         def on_train_begin(self, *args, **kwargs):
             trainer.model_wrapped.register_comm_hook(
-                None, lambda _, b: (overlapped.append(1), allreduce_hook(None, b))[1]
+                None, lambda _, bucket: (overlapped.append(1), allreduce_hook(None, bucket))[1]
             )
 
     real, sizes = dist.all_reduce, []

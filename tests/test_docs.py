@@ -1,0 +1,78 @@
+"""Runs the manual's Python on stand-ins, and checks its commands, links and tables against the code."""
+
+import re
+import shlex
+import shutil
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+import hf_dgsam
+from hf_dgsam.cli.arguments import parse
+from hf_dgsam.experiments.jobs import read_sweep
+from hf_dgsam.experiments.recipe import check_fields
+from hf_dgsam.options import MethodOptions, RunOptions
+from tests.helpers import REPOSITORY
+
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md")), REPOSITORY / "model_cards/README.md"]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_python_snippets_run(page, models, image_folder, text_table, monkeypatch):
+    shutil.copytree(image_folder, "pacs")
+    Path("reviews.csv").write_text(text_table.read_text().replace(",toy\n", ",apparel\n"))
+    files = sorted(Path("pacs").rglob("*.png"))
+    sites = ["Leeds", "York", "Bath", "Hull"]
+    rows = [f"{path},{path.parent.name},{sites[number // 15]},{number // 3}" for number, path in enumerate(files)]
+    Path("scans.csv").write_text("\n".join(["file,diagnosis,hospital,patient", *rows]))
+    pushed = []
+    monkeypatch.setattr(hf_dgsam.DGTrainer, "push_to_hub", lambda trainer: pushed.append(trainer))
+    stand_ins = {
+        "google/vit-base-patch16-224": models["vit"],
+        "timm/resnet18.a1_in1k": models["timm"],
+        "distilbert/distilbert-base-uncased": models["text"],
+        "max_steps=200": "max_steps=2",
+        "rho=0.05, max_rows=128": "rho=0.05, max_rows=2, probes=2, lanczos_steps=2, ascent_steps=1",
+    }
+    namespace = {"__name__": __name__}
+    for code in blocks(page, "python"):
+        for real, stand_in in stand_ins.items():
+            code = code.replace(real, stand_in)
+        exec(code, namespace)
+    assert "splits" in namespace or namespace["trainer"].state.global_step > 0
+    assert bool(pushed) == (page.name == "README.md")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_parse_and_links_lead_somewhere(page):
+    for line in "".join(blocks(page, "bash")).replace("\\\n", "").splitlines():
+        if command := re.search(r"(?:^hf-dgsam|-m hf_dgsam) (.*)", line):
+            arguments = parse(shlex.split(command[1], comments=True))
+            check_fields(getattr(arguments, "fields", {}))
+        for path in re.findall(r"(?:recipes|examples)/\S+", line):
+            assert (REPOSITORY / path).exists(), path
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
+        assert (page.parent / target).exists(), target
+
+
+def test_the_sample_sweep_lists_its_jobs(image_folder, models):
+    shutil.copytree(image_folder, "my_images")
+    Path("my_sweep.yaml").write_text(blocks(REPOSITORY / "docs/sweeps.md", "yaml")[0])
+    assert len(read_sweep(Path("my_sweep.yaml"), {}).jobs) == (1 + 3 + 2) * 4 * 4 * 3
+
+
+def test_every_field_is_documented():
+    text = (REPOSITORY / "docs/configuration.md").read_text(encoding="utf-8")
+    for each in (*fields(MethodOptions), *fields(RunOptions)):
+        assert f"| `{each.name}` |" in text and each.metadata["help"] in text, each.name
+
+
+def test_the_published_table_follows_from_the_committed_results(cli):
+    """These files are also the stored format 1, which every later release must read."""
+    table = cli("report", REPOSITORY / "results/pacs_cpu", "--format", "markdown").out.split("\n\n")[1]
+    assert "missing" not in table and table in (REPOSITORY / "docs/results.md").read_text(encoding="utf-8")
