@@ -42,6 +42,10 @@ def load_extras(folder: Path, rank: int) -> tuple[dict[str, Any], dict[str, Any]
     return load_state(folder / SHARED_STATE), load_state(folder / _rank_state(rank))
 
 
+def step_of(folder: Path) -> int:
+    return read_outline(folder / SHARED_STATE)["step"]
+
+
 def list_checkpoints(output_dir: Path) -> list[Path]:
     """Newest first."""
     folders = output_dir.iterdir() if output_dir.is_dir() else []
@@ -67,6 +71,10 @@ def _is_whole(path: Path) -> bool:
     except (OSError, ValueError, SafetensorError):
         return False
     return True
+
+
+def was_saved_to_the_end(folder: Path) -> bool:
+    return _is_whole(folder / "trainer_state.json")  # Trainer writes it last
 
 
 def find_fault(folder: Path) -> str | None:

@@ -17,10 +17,10 @@ from transformers.trainer_utils import denumpify_detensorize
 
 from .data.columns import class_names, read_domains
 from .data.loaders import PlainRows, chunks, make_loader
-from .data.reader import RowReader
 from .errors import require
 from .metrics import PerDomainMetric, Scores
 from .models.batchnorm import evaluation_mode
+from .models.loading import label_names, require_same_numbering
 from .models.probe import guess_task
 from .models.task import find_logits
 from .randomness import forked_random
@@ -48,7 +48,7 @@ def score_domains(trainer: "DGTrainer", dataset: Any, ignore_keys: list[str] | N
     with forked_random(trainer.args.device, seed=trainer.args.seed), evaluation_mode(trainer.model):
         for name, part in parts:
             require(len(part), "The data set to evaluate has no rows.")
-            _require_same_classes(trainer.train_dataset, part)
+            require_same_numbering(class_names(trainer.train_dataset) or label_names(trainer.model), class_names(part))
             rows = (
                 read_domains(part, trainer.args.domain_column).rows() if name is None else {str(name): range(len(part))}
             )
@@ -65,15 +65,6 @@ def score_domains(trainer: "DGTrainer", dataset: Any, ignore_keys: list[str] | N
     return scores, sum(result.rows for result in results)
 
 
-def _require_same_classes(train_dataset: Any, dataset: Any) -> None:
-    trained, given = class_names(train_dataset), class_names(dataset)
-    require(
-        not trained or not given or trained[: len(given)] == given,
-        f"This data set numbers its classes as {given}, but the training set as {trained}. "
-        "Renumber it with Dataset.align_labels_with_mapping, or use `hf-dgsam evaluate`, which matches by name.",
-    )
-
-
 def _run_batches(
     trainer: "DGTrainer", dataset: Any, rows: Mapping[str, Any], ignore_keys: list[str] | None
 ) -> Iterator[BatchResult]:
@@ -84,7 +75,7 @@ def _run_batches(
         for chunk in chunks(indices, args.per_device_eval_batch_size)
     ]
     numbers = range(args.process_index, len(batches), args.world_size)
-    loader = make_loader(PlainRows(RowReader(dataset, trainer.preparation)), [batches[n][1] for n in numbers], args)
+    loader = make_loader(PlainRows(trainer.reader_for(dataset)), [batches[n][1] for n in numbers], args)
     hidden = args.disable_tqdm or not trainer.is_world_process_zero()
     for number, inputs in zip(numbers, tqdm(loader, "Evaluating", leave=False, disable=hidden, delay=1), strict=True):
         with trainer.accelerator.autocast():

@@ -21,6 +21,16 @@ from .models.vision import ImageFormat, fit_to_image_size, image_format, matchin
 
 logger = logging.getLogger(__name__)
 
+PREPARED_FIELDS = (
+    "image_size",
+    "random_crop",
+    "random_flip",
+    "random_color",
+    "max_length",
+    "freeze_batchnorm",
+    "domain_column",
+)
+
 
 @dataclass
 class Prepared:
@@ -29,14 +39,26 @@ class Prepared:
     preparation: Preparation
     freeze_batchnorm: bool
     base_model: str | None
+    base_weights: str | None
+    """A digest, if the model was loaded by name."""
+    settings: dict[str, Any]
+    """The fields of `args` that went into all this."""
 
 
-def prepare(model: Any, dataset: Any, args: DGConfig, processor: Any, collator: Any, peft_config: Any) -> Prepared:
+def prepare(
+    model: Any, dataset: Any, args: DGConfig, processor: Any, collator: Any, peft_config: Any, *, trains: bool
+) -> Prepared:
     """`dataset` is any split, or None. `model` is an object, a Hub id or a folder."""
     new_modules: list[str] = []
+    base_weights = None
+    require(
+        not hasattr(model, "_orig_mod"),
+        "A compiled model cannot be saved or probed. Pass it uncompiled, with torch_compile=True.",
+    )
     if isinstance(model, str | os.PathLike):
-        model, new_modules = _load(os.fspath(model), dataset)
-    elif classes := class_names(dataset):
+        model, new_modules = _load(os.fspath(model), dataset, trains)
+        base_weights = loading.weights_digest(model, new_modules)
+    elif trains and (classes := class_names(dataset)):
         loading.name_outputs(model, classes)
     base_model = _base_model(model)
 
@@ -65,8 +87,7 @@ def prepare(model: Any, dataset: Any, args: DGConfig, processor: Any, collator: 
     if is_peft_model(model):
         require(
             freeze or not batchnorm_layers(model),
-            "An adapter's checkpoints hold no BatchNorm statistics, so they must not move. Set "
-            "freeze_batchnorm to true.",
+            "An adapter's checkpoints hold no BatchNorm statistics. Set freeze_batchnorm to true.",
         )
         require(
             args.merge_adapter or not resized,
@@ -79,17 +100,29 @@ def prepare(model: Any, dataset: Any, args: DGConfig, processor: Any, collator: 
     preparation = Preparation(
         arguments, args.domain_column, collator, args.remove_unused_columns, images, tokenizer, max_length
     )
-    return Prepared(model, processor, preparation, freeze, base_model)
+    return Prepared(
+        model,
+        processor,
+        preparation,
+        freeze,
+        base_model,
+        base_weights,
+        {name: getattr(args, name) for name in PREPARED_FIELDS},
+    )
 
 
-def _load(name: str, dataset: Any) -> tuple[Any, list[str]]:
-    require(dataset is not None, "A model given by name gets its head from the data, so give a train_dataset.")
+def _load(name: str, dataset: Any, trains: bool) -> tuple[Any, list[str]]:
+    require(
+        dataset is not None, "Which model to load by name depends on the data. Give a train_dataset or eval_dataset."
+    )
     modality = modality_of(dataset)
     if modality is None:
         raise UsageError(
             "The data has no `image` or `text` column. Name it with image_column or text_column when loading, "
             "or pass your own model object and collator."
         )
+    if not trains:
+        return loading.load_trained(name, modality), []
     classes, labels = class_names(dataset), read_labels(dataset)
     if classes is None:
         if labels is None:

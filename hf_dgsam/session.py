@@ -72,6 +72,12 @@ class Session(TrainerCallback):
     def _claim_output_dir(self) -> None:
         output_dir = Path(self.trainer.args.output_dir)
         if self.trainer.args.overwrite_output_dir:
+            base = Path(self.trainer.prepared.base_model or "no base model").resolve()
+            doomed = [path.resolve() for path in checkpoints.earlier_run(output_dir)]
+            require(
+                not any(base == path or (base == path.parent and path.suffix != ".json") for path in doomed),
+                f"overwrite_output_dir would delete {base}, the model that this run starts from. Use a new output_dir.",
+            )
             checkpoints.remove_earlier_run(output_dir)
         checkpoints.require_no_earlier_run(output_dir)
 
@@ -91,6 +97,11 @@ class Session(TrainerCallback):
             if folder.resolve().parent != output_dir.resolve():
                 self._claim_output_dir()
         checkpoints.require_same_run(folder, self.signature, self.trainer.model)
+        step, updates = checkpoints.step_of(folder), self.trainer.setup.plan.updates
+        require(
+            step <= updates,
+            f"{folder} is at update {step}, beyond this run's {updates}. Raise max_steps, or use a new output_dir.",
+        )
         checkpoints.set_aside(skipped)
         logger.info("Resuming from %s.", folder)
         return folder

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 PROBE_ROWS = 4
+ADAPTER_SETTINGS = ("r", "lora_alpha", "lora_dropout", "use_rslora")
 # Changing one of these in mid-run would give a model that neither the old nor the new settings describe.
 FIXED_FOR_A_RUN = (
     *("seed", "data_seed", "world_size", "gradient_accumulation_steps", "class_balanced", "head_dropout"),
@@ -58,10 +59,14 @@ class Setup:
         """What a checkpoint must share with this run to be resumed."""
         args, averaging = trainer.args, trainer.method.averaging
         images, validation = trainer.preparation.images, trainer.eval_dataset
+        adapter = getattr(trainer.model, "active_peft_config", None)
         by_domain = validation is not None and not isinstance(validation, Mapping)
         return {
             **trainer.method.describe(),
             **{name: getattr(args, name) for name in FIXED_FOR_A_RUN},
+            "lr_scheduler_kwargs": args.lr_scheduler_kwargs or None,
+            "base model's weights": trainer.prepared.base_weights,
+            "adapter": {key: getattr(adapter, key) for key in ADAPTER_SETTINGS if hasattr(adapter, key)},
             "optim": args.optim.value.removesuffix("_fused"),
             "source domains": self.domains.counts(),
             "training data": fingerprint(trainer.train_dataset, self.domains),
@@ -172,6 +177,15 @@ def require_not_held_out(dataset: Any) -> None:
     )
 
 
+def require_unseen(dataset: Any, source_domains: list[str]) -> None:
+    notes = read_notes(dataset)
+    seen = [name for name in notes["held_out"] if name in source_domains] if notes.get("is_held_out") else []
+    require(
+        not seen,
+        f"This is the held-out split, but {seen} is in train_dataset. Train on splits['train'] of the same split.",
+    )
+
+
 def _check_validation(trainer: "DGTrainer", plan: Plan) -> None:
     dataset, args = trainer.eval_dataset, trainer.args
     if dataset is None:
@@ -181,6 +195,8 @@ def _check_validation(trainer: "DGTrainer", plan: Plan) -> None:
         names = [str(name) for name in dataset]
     else:
         names = read_domains(dataset, args.domain_column).names
+        leaked = [name for name in read_notes(trainer.train_dataset).get("held_out", []) if name in names]
+        require(not leaked, f"eval_dataset has rows of the held-out {leaked}. Validate on splits['validation'].")
         if unseen := [name for name in names if name not in plan.domains]:
             logger.warning("eval_dataset holds %s, which do not train. Scores on them are not held-out scores.", unseen)
     require(

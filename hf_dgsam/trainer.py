@@ -29,9 +29,9 @@ from .models.batchnorm import synchronize_statistics
 from .models.export import export_model
 from .objectives import Objective
 from .parts import Part
-from .preparation import prepare
+from .preparation import preparation_for_measuring, prepare
 from .session import Session
-from .setup import Setup, require_not_held_out, set_up
+from .setup import Setup, require_not_held_out, require_unseen, set_up
 from .steps import StepRule
 
 
@@ -68,7 +68,10 @@ class DGTrainer(Trainer):
         require(train_dataset is None or len(train_dataset), "train_dataset has no rows.")
 
         example = given[0] if given else None
-        self._prepare = lambda model: prepare(model, example, args, processing_class, data_collator, peft_config)
+        self._has_example = example is not None
+        self._prepare = lambda model: prepare(
+            model, example, args, processing_class, data_collator, peft_config, trains=train_dataset is not None
+        )
         if model is not None:
             set_seed(args.seed)  # a new head is drawn before Trainer would seed
             self.prepared = self._prepare(model)
@@ -100,11 +103,18 @@ class DGTrainer(Trainer):
             self.label_names = ["labels"] if self.compute_loss_func else []
             self.can_return_loss = True
         self._stock_collator = self.data_collator
-        self._choose_optimizer()
-        self._refresh()
+        self._own_optimizer = self.optimizer is not None or self.optimizer_cls_and_kwargs is not None  # type: ignore[has-type]
+        try:
+            self._refresh()
+        except AttributeError:
+            # A subclass's `compute_loss` may use attributes that its constructor has yet to set. `train` checks again.
+            if type(self) is DGTrainer:
+                raise
 
     @property
     def setup(self) -> Setup:
+        if self._setup is None:
+            self._refresh()
         if self._setup is None:
             raise UsageError("Training needs a train_dataset.")
         return self._setup
@@ -117,6 +127,11 @@ class DGTrainer(Trainer):
         basis = (list(map(id, objects)), repr(self.args.to_dict()), [p.requires_grad for p in self.model.parameters()])
         if basis == self._basis:
             return
+        for name, value in self.prepared.settings.items():
+            require(
+                getattr(self.args, name) == value, f"{name} cannot change once the trainer is built. Build a new one."
+            )
+        self._choose_optimizer()
         self.processing_class = self.callback_handler.processing_class = self.prepared.processor
         self.preparation = self.prepared.preparation
         if self.data_collator is not self._stock_collator or hasattr(self.data_collator, "tokenizer"):
@@ -151,7 +166,7 @@ class DGTrainer(Trainer):
         if not args.coupled_weight_decay or args.optim == "sgd":
             return
         require(
-            self.optimizer is None and self.optimizer_cls_and_kwargs is None,  # type: ignore[has-type]
+            not self._own_optimizer,
             "coupled_weight_decay chooses the optimizer, but you gave your own. Drop one of the two.",
         )
         options = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
@@ -163,6 +178,12 @@ class DGTrainer(Trainer):
         return super().get_decay_parameter_names(model)
 
     # Data
+
+    def reader_for(self, dataset: Any) -> RowReader:
+        if self._has_example:
+            return RowReader(dataset, self.preparation)
+        given = (self.args.domain_column, self.processing_class, self.preparation.collator)
+        return RowReader(dataset, preparation_for_measuring(self.model, dataset, *given))
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         """Not passed through Accelerate, which would deal different domains to different ranks."""
@@ -177,7 +198,7 @@ class DGTrainer(Trainer):
         return self.get_test_dataloader(self.eval_dataset if dataset is None else dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> DataLoader[Any]:
-        rows = PlainRows(RowReader(test_dataset, self.preparation))
+        rows = PlainRows(self.reader_for(test_dataset))
         batches = BatchSampler(SequentialSampler(rows), self.args.per_device_eval_batch_size, drop_last=False)
         return self.accelerator.prepare(make_loader(rows, batches, self.args))
 
@@ -202,7 +223,10 @@ class DGTrainer(Trainer):
             output.metrics.update(flatten(self.scores["live_eval"], "live_eval"))
         if self.method.averaging:
             output.metrics["averaging_applied"] = self.method.averaging.outcome["applied"]
+        if session.finished:
+            del output.metrics["train_loss"]  # no update was made, so it would read 0
         if self.pushes_after_training and trial is None:
+            self._validate_for_card()
             self.push_to_hub()
         return output
 
@@ -232,6 +256,13 @@ class DGTrainer(Trainer):
                 callback.before_passes(passes)
             self.method.rule.step(passes)
         return passes.reported_loss()
+
+    def compute_loss(
+        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, *args: Any, **kwargs: Any
+    ) -> Any:
+        result = super().compute_loss(model, inputs, return_outputs, *args, **kwargs)
+        # `prediction_step` would take bare logits for a tuple, and drop their first row as the loss.
+        return (result[0], {"logits": result[1]}) if return_outputs and isinstance(result[1], Tensor) else result
 
     def loss_and_outputs(self, model: nn.Module, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
         """One block's mean loss. A user's `compute_loss_func` is told the number of labels in that block."""
@@ -266,6 +297,8 @@ class DGTrainer(Trainer):
         )
         if metric_key_prefix.startswith("eval"):
             require_not_held_out(dataset)
+        elif self._setup is not None:
+            require_unseen(dataset, self._setup.plan.domains)
         started = time.time()
         if self._session is not None:
             synchronize_statistics(self.setup.task.live_batchnorm)
@@ -317,6 +350,10 @@ class DGTrainer(Trainer):
         if self.is_world_process_zero():
             publish.write_card(self, Path(self.args.output_dir), **card_fields)
 
+    def _validate_for_card(self) -> None:
+        if "eval" not in self.scores and self.eval_dataset is not None and len(self.eval_dataset):
+            self.evaluate()
+
     def push_to_hub(
         self,
         commit_message: str | None = "End of training",
@@ -328,8 +365,8 @@ class DGTrainer(Trainer):
     ) -> Any:
         """Upload the model, its processor, recipe, results and card. It always blocks, so that a failure shows."""
         self.save_model(_internal_call=True)
-        if "eval" not in self.scores and self.eval_dataset is not None and len(self.eval_dataset):
-            self.evaluate()
+        if self.args.world_size == 1:  # scripts often push from the first rank alone, which would then wait forever
+            self._validate_for_card()
         if not self.is_world_process_zero():
             return None
         self.callback_handler.on_push_begin(self.args, self.state, self.control)

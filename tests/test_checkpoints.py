@@ -12,6 +12,7 @@ from peft import LoraConfig
 from safetensors.torch import load_file
 from transformers import EarlyStoppingCallback
 
+from tests import stand_ins
 from tests.helpers import REPOSITORY, Net, count_calls, flat, make_trainer, same_state, trained, vector_data
 
 SAVING = {
@@ -107,8 +108,8 @@ def test_a_moved_run_keeps_its_best_checkpoint_and_its_patience():
     (first := build("run")).train()
     assert (first.state.best_global_step, first.state.global_step) == (2, 8)
     Path("run").rename("moved")
+    shutil.rmtree("moved/checkpoint-8")
     for _ in range(2):  # the second time, the run has already stopped
-        shutil.rmtree("moved/checkpoint-8") if _ == 0 else None
         (resumed := build("moved")).train(True)
         assert resumed.state.global_step == 8 and same_state(resumed.model, first.model)
 
@@ -165,3 +166,15 @@ def test_format_1_of_the_extra_state():
     Path("run/checkpoint-6/dg_state.json").write_text(json.dumps(record | {"format_version": 99}))
     with pytest.raises(ValueError, match="Upgrade"):
         make_trainer(**SAVING, objective="coral").train(True)
+
+
+def test_another_base_model_or_a_shorter_run_is_refused(image_splits):
+    for seed in (0, 1):
+        torch.manual_seed(seed)
+        stand_ins.vit().save_pretrained(f"base-{seed}")
+    settings = SAVING | {"averaging": "none", "max_steps": 2}
+    trained("base-0", image_splits["train"], **settings)
+    with pytest.raises(ValueError, match="base model's weights was"):
+        make_trainer("base-1", image_splits["train"], **settings).train(True)
+    with pytest.raises(ValueError, match="beyond this run's 1"):
+        make_trainer("base-0", image_splits["train"], **settings | {"max_steps": 1}).train(True)

@@ -266,3 +266,62 @@ def test_bad_input_is_refused_at_construction(arguments, message):
 def test_stock_arguments_are_refused():
     with pytest.raises(ValueError, match="DGConfig"):
         DGTrainer(Net(), TrainingArguments("out"))
+
+
+def test_a_domain_that_trained_is_not_scored_as_held_out():
+    data = vector_data()
+    splits = leave_one_domain_out(data, "d2")
+    with pytest.raises(ValueError, match="is in train_dataset"):
+        make_trainer(data=data).evaluate(splits["test"], metric_key_prefix="test")
+    with pytest.raises(ValueError, match="rows of the held-out"):
+        make_trainer(data=splits["train"], trainer={"eval_dataset": data})
+
+
+def test_a_subclass_may_set_attributes_after_construction():
+    class Scaled(DGTrainer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.factor = 2
+
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            outputs = model(**inputs)
+            return (self.factor * outputs["loss"], outputs) if return_outputs else self.factor * outputs["loss"]
+
+    trainer = Scaled(Net(), config(learning_rate=0.05), train_dataset=vector_data())
+    trainer.train()
+    assert_close(flat(trainer.model), reference.descend(reference.dgsam, vector_data()))
+
+
+def test_a_model_that_returns_bare_logits():
+    class Bare(Net):
+        def forward(self, x):
+            return super().forward(x)["logits"]
+
+    extra = {"compute_loss_func": lambda logits, labels, **_: torch.nn.functional.cross_entropy(logits, labels)}
+    bare, usual = (each.evaluate(vector_data()) for each in (trained(Bare(), trainer=extra), trained()))
+    assert (bare["eval_accuracy"], bare["eval_loss"]) == (usual["eval_accuracy"], usual["eval_loss"])
+
+
+def test_a_later_change_of_settings_is_followed_or_refused():
+    settings = {"optim": "adamw_torch", "coupled_weight_decay": True}
+    trainer = make_trainer(**settings)
+    trainer.args.learning_rate = 0.01
+    trainer.train()
+    assert torch.equal(flat(trainer.model), flat(trained(learning_rate=0.01, **settings).model))
+    trainer.args.random_flip = False
+    with pytest.raises(ValueError, match="random_flip cannot change"):
+        trainer.train()
+
+
+def test_scoring_a_saved_model_keeps_its_head(models, image_splits):
+    trainer = trained(models["vit"], image_splits["train"])
+    trainer.save_model("saved")
+    validation, expected = image_splits["validation"], trainer.evaluate(image_splits["validation"])["eval_loss"]
+    assert DGTrainer("saved", config(), eval_dataset=validation).evaluate()["eval_loss"] == expected
+    assert DGTrainer(trainer.model, config()).evaluate(validation)["eval_loss"] == expected
+    no_dogs = load_domain_dataset(stand_ins.write_images(Path("site"), classes=["horse", "house"], count=1))
+    for model in ("saved", trainer.model):
+        with pytest.raises(ValueError, match="another order"):
+            DGTrainer(model, config(), eval_dataset=no_dogs).evaluate()
+    with pytest.raises(ValueError, match="would delete"):
+        trained("saved", image_splits["train"], output_dir="saved", overwrite_output_dir=True)

@@ -16,6 +16,12 @@ def run(arguments: Namespace) -> None:
     recipe = build_recipe((read_recipe(arguments.file) if arguments.file else {}) | arguments.fields)
     experiment = Experiment(recipe)
     trainer = experiment.trainer
+    if (stored := experiment.finished_before()) is not None:
+        if trainer.is_world_process_zero():
+            if stored["final"]["test"]:
+                print_scores({SPLIT_NAMES["test"]: stored["final"]["test"]})
+            print(f"\nThis run has already finished. {stored['weights']}\nSaved in {experiment.output_dir}.")
+        return
     shorten_progress(trainer)
     if trainer.is_world_process_zero():
         _print_plan(experiment)

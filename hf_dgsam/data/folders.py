@@ -97,21 +97,29 @@ def list_folder(root: Path) -> Listing:
             by_domain[parts[wrappers]].append(parts)
     placed = sum(map(len, by_domain.values()))
     require(2 * placed >= len(images), f"Most images in {root} are not two folders deep. {LAYOUT}")
-    if set(by_domain) <= SPLIT_FOLDERS and all(len(p) > wrappers + 3 for group in by_domain.values() for p in group):
+    if all(name.lower() in SPLIT_FOLDERS for name in by_domain) and _mostly_deeper(images, wrappers + 1):
         raise UsageError(
             f"{root} holds splits ({', '.join(by_domain)}) where domains belong. Give one of those folders."
         )
 
-    extra_level = all(_has_extra_level(group, wrappers + 1) for group in by_domain.values())
+    level = wrappers + 1
+    everywhere = all(_has_extra_level(group, level) for group in by_domain.values())
     for domain, group in by_domain.items():
-        # Split folders are a level by themselves; one folder called `images` only if every domain has such a level.
-        skip = extra_level or (
-            {parts[wrappers + 1] for parts in group} != {"images"} and _has_splits(group, wrappers + 1)
-        )
-        if skip:
-            group = sorted(_without_copies(listing, group, wrappers + 1), key=lambda parts: parts[wrappers + 2])
-        listing.entries += [Entry(domain, parts[wrappers + 1 + skip], "/".join(parts)) for parts in group]
+        # One folder called `images` or `train` may be a class, unless every domain has such a level.
+        extra = everywhere or (_has_extra_level(group, level) and len({parts[level] for parts in group}) > 1)
+        if extra:
+            for parts in group:
+                if len(parts) == level + 2:
+                    listing.exclude("/".join(parts), "not inside a class folder")
+            placed_well = [parts for parts in group if len(parts) > level + 2]
+            group = sorted(_without_copies(listing, placed_well, level), key=lambda parts: parts[level + 1])
+        listing.entries += [Entry(domain, parts[level + extra], "/".join(parts)) for parts in group]
     return listing
+
+
+def _mostly_deeper(images: list[Parts], class_level: int) -> bool:
+    """Whether most images lie in a subfolder of what would be their class. A few strays must not decide a layout."""
+    return 2 * sum(len(parts) > class_level + 2 for parts in images) > len(images)
 
 
 def _count_wrappers(images: list[Parts]) -> int:
@@ -119,22 +127,16 @@ def _count_wrappers(images: list[Parts]) -> int:
     depth = 0
     while True:
         inside = [parts for parts in images if len(parts) > depth + 1]
-        deep = sum(len(parts) > depth + 3 for parts in inside)
-        if len({parts[depth] for parts in inside}) != 1 or 2 * deep <= len(inside):
+        if len({parts[depth] for parts in inside}) != 1 or not _mostly_deeper(inside, depth + 1):
             return depth
-        if _has_extra_level(inside, depth + 1) and all(len(parts) == depth + 4 for parts in inside):
+        if _has_extra_level(inside, depth + 1) and not _mostly_deeper(inside, depth + 2):
             return depth
         depth += 1
 
 
-def _has_splits(group: list[Parts], level: int) -> bool:
-    folders = {parts[level].lower() for parts in group}
-    return len(folders) > 1 and folders <= SPLIT_FOLDERS and all(len(parts) > level + 2 for parts in group)
-
-
 def _has_extra_level(group: list[Parts], level: int) -> bool:
-    folders = {parts[level].lower() for parts in group}
-    return (folders == {"images"} or folders <= SPLIT_FOLDERS) and all(len(parts) > level + 2 for parts in group)
+    folders = {parts[level].lower() for parts in group if len(parts) > level + 1}
+    return (folders == {"images"} or folders <= SPLIT_FOLDERS) and _mostly_deeper(group, level)
 
 
 def _without_copies(listing: Listing, group: list[Parts], level: int) -> Iterator[Parts]:

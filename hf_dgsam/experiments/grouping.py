@@ -32,6 +32,7 @@ class Row:
     runs: list[Candidate] = field(default_factory=list)
     trials: int = 1
     unaveraged: int = 0
+    serves_oracle: bool = True
 
 
 @dataclass
@@ -48,6 +49,8 @@ def group_results(results: list[dict[str, Any]]) -> list[Group]:
         if result["final"]["test"]:
             settings = _fixed_settings(result)
             protocol = {"dataset": result["recipe"].get("dataset_name"), "data": result["data"]}
+            if "base_weights" in result and "model_name_or_path" in settings:
+                protocol["base_weights"] = result["base_weights"]
             protocol |= {
                 key: value for key in PROTOCOL_FIELDS if (value := settings.get(key, DEFAULTS.get(key))) is not None
             }
@@ -77,6 +80,10 @@ def _place(result: dict[str, Any]) -> dict[str, Any]:
     return result["recipe"].get("sweep_job") or {}
 
 
+def _kept_best(result: dict[str, Any]) -> bool:
+    return bool(result["recipe"].get("load_best_model_at_end"))
+
+
 def _views(result: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
     """A run with averaging gives two rows, if the held-out scores of its live weights were recorded."""
     recipe, history = result["recipe"], result["history"]
@@ -98,7 +105,13 @@ def _group(protocol: dict[str, Any], results: list[dict[str, Any]]) -> Group:
         settings = {key: value for key, value in _fixed_settings(result).items() if key not in PROTOCOL_FIELDS}
         trial = json.dumps(place.get("searched", {}), sort_keys=True)
         for name, checkpoints in _views(result).items():
-            row = rows.setdefault((name, json.dumps(settings, sort_keys=True)), Row(name, settings))
+            own = settings | {
+                "checkpoint": "best" if checkpoints is result["history"] or _kept_best(result) else "last"
+            }
+            row = rows.setdefault((name, json.dumps(own, sort_keys=True)), Row(name, own))
+            stored_choice = _kept_best(result) and checkpoints == [result["final"]]
+            lacks_other_rows = result["recipe"].get("held_out_rows") == "in" and "oracle" not in checkpoints[-1]
+            row.serves_oracle &= not (stored_choice or lacks_other_rows)
             run = Candidate(
                 trial, seed, held_out, tuple(result["rows"]["train"]), checkpoints, result["seconds_per_update"]
             )

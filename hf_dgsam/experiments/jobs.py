@@ -87,7 +87,7 @@ def read_sweep(path: Path, overrides: dict[str, Any]) -> Sweep:
         search = {key: own.pop(key, spec.get(key)) for key in SEARCH_KEYS}
         fields = _common_fields(spec, path) | with_parents(own, path) | overrides
         require(
-            "method" in fields or "method" in (search["grid"] or {}),
+            "method" in fields,
             f"{path}: {name} is no step rule, so it needs a `method` field that says which to use.",
         )
         fields = check_fields({key: value for key, value in fields.items() if key not in SET_PER_JOB})
@@ -163,6 +163,10 @@ def _trials(search: dict[str, Any], seed: int, name: str) -> Iterator[dict[str, 
     )
     require(
         not {*grid, *space} & set(SET_PER_JOB), f"{name}: use seeds and test_domains instead of searching over them."
+    )
+    require(
+        not {*grid, *space} & {"method", "objective", "averaging"},
+        f"{name}: a method, objective or averaging is a row of the table, not a setting. List each under `methods`.",
     )
     seen = []
     for values, draw in product(product(*grid.values()), range(count if space else 1)):

@@ -7,7 +7,7 @@ from typing import Any
 
 from scipy import stats
 
-from ..errors import unknown
+from ..errors import require, unknown
 from ..metrics import WORST
 from .grouping import Group, Row, group_results
 from .selection import SELECTION_RULES, select
@@ -78,6 +78,11 @@ def _table(group: Group, selection: str, metric: str | None, baseline: str) -> T
 
 
 def _line(row: Row, group: Group, selection: str, metric: str) -> Line:
+    require(
+        selection != "oracle" or row.serves_oracle,
+        f"The runs of {row.name} did not record what the oracle rule needs. Train with score_checkpoints, as "
+        "sweeps do.",
+    )
     values, seconds = {}, []
     for held_out in group.held_out:
         for seed in group.seeds:

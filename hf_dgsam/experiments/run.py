@@ -18,6 +18,9 @@ from . import results
 from .history import HistoryCallback
 from .recipe import Recipe, load_data, lora_config
 
+SIGNATURE = "Trained with hf_dgsam"
+"""Stands in the recipe and the card that a run writes."""
+
 
 class Experiment:
     """Constructing one loads and checks everything, and changes nothing on disk but to create `output_dir`."""
@@ -28,6 +31,7 @@ class Experiment:
         self.resume = _resume_point(config)
         if not self.resume and not config.overwrite_output_dir:
             checkpoints.require_no_earlier_run(self.output_dir)
+        _require_no_files_of_the_users(self.output_dir)
 
         with config.main_process_first(desc="loading data"):
             self.dataset = load_data(self.options, config.domain_column)
@@ -86,17 +90,44 @@ class Experiment:
         if trainer.args.push_to_hub:
             trainer.push_to_hub()
 
+    def finished_before(self) -> dict[str, Any] | None:
+        """The stored result, if this very run is asked to resume and has nothing left to do."""
+        path = self.output_dir / results.FILE_NAME
+        if self.resume is not True or self.trainer.args.push_to_hub or not path.is_file():
+            return None
+        stored, now = results.read_result(path), self._identity()
+        for record in (stored, now):
+            record["recipe"] = {key: value for key, value in record["recipe"].items() if key != "output_dir"}
+        return stored if all(stored.get(key) == value for key, value in now.items()) else None
+
+    def _identity(self) -> dict[str, Any]:
+        prepared = self.trainer.prepared
+        return {
+            "recipe": without_local_paths(resolved_recipe(self.trainer)),
+            "data": fingerprint(self.dataset, read_domains(self.dataset, "domain")),
+            "world_size": self.trainer.args.world_size,
+            # A folder's name does not say which model it holds.
+            **({"base_weights": prepared.base_weights} if Path(str(prepared.base_model)).is_dir() else {}),
+        }
+
     def _start_afresh(self) -> None:
-        """There is nothing to resume. Only checkpoints that were cut short may be moved out of the way."""
+        """There is nothing to resume. Only checkpoints whose saving was cut short may be moved out of the way."""
         self.resume = False
+        folders = checkpoints.list_checkpoints(self.output_dir)
+        for folder in folders:
+            require(
+                not checkpoints.was_saved_to_the_end(folder),
+                f"Cannot resume from {folder}: {checkpoints.find_fault(folder)}. Resuming needs save_only_model off, "
+                "and one output_dir that all hosts share. To start again, move that folder away.",
+            )
         self.trainer.accelerator.wait_for_everyone()
-        if self.trainer.is_world_process_zero() and not self.trainer.args.save_only_model:
+        if self.trainer.is_world_process_zero():
             checkpoints.set_aside(checkpoints.newest_complete(self.output_dir)[1])
 
     def _write_files(self, training: dict[str, Any], oracle: dict[str, Any]) -> None:
         trainer, averaging = self.trainer, self.trainer.method.averaging
         recipe, excluded, rows = resolved_recipe(trainer), read_notes(self.dataset)["excluded"], self.rows()
-        write_text(self.output_dir / "recipe.yaml", dump_yaml(recipe))
+        write_text(self.output_dir / "recipe.yaml", f"# {SIGNATURE} {__version__}.\n{dump_yaml(recipe)}")
         summary = {
             "seconds_per_update": self.history.seconds_per_update,
             "updates": trainer.state.global_step,
@@ -116,15 +147,21 @@ class Experiment:
         result = {
             "format_version": results.FORMAT_VERSION,
             "package_version": __version__,
-            "recipe": without_local_paths(recipe),
-            "data": fingerprint(self.dataset, read_domains(self.dataset, "domain")),
-            "world_size": trainer.args.world_size,
+            **self._identity(),
             "averaging": averaging.outcome if averaging else None,
             **summary,
             "history": self.history.entries,
             "final": final,
         }
         write_json(self.output_dir / results.FILE_NAME, result)  # last, because it marks the run as finished
+
+
+def _require_no_files_of_the_users(output_dir: Path) -> None:
+    for path in (output_dir / "README.md", output_dir / "recipe.yaml"):
+        require(
+            not path.is_file() or SIGNATURE.encode() in path.read_bytes(),
+            f"The run would overwrite your {path}. Choose another output_dir, or rename that file.",
+        )
 
 
 def _resume_point(config: Any) -> bool | str:

@@ -36,7 +36,7 @@ Choice = tuple[Candidate, Checkpoint]
 def select(rule: str, runs: list[Candidate], held_out: tuple[str, ...], trials: int) -> Choice | None:
     """The choice among one seed's runs, or None while a run that it depends on is missing."""
     own = sorted((run for run in runs if run.held_out == held_out), key=lambda run: run.trial)
-    if len(own) < trials:
+    if len(own) < max(trials, len({run.trial for run in runs})):
         return None
     if rule == "oracle":
         finals = [(run, run.checkpoints[-1]) for run in own]

@@ -81,13 +81,19 @@ def build_card(run: PublicRun, **user: Any) -> ModelCard:
     )
 
 
+def _split_name(run: PublicRun, prefix: str, domain: str) -> str:
+    """A test score is a held-out score only if its domain did not train."""
+    seen = any(name in run.source_rows for name in ([domain] if domain in run.scores[prefix] else run.scores[prefix]))
+    return "test, not held out" if prefix == "test" and seen else SPLITS[prefix]
+
+
 def _eval_results(run: PublicRun) -> list[EvalResult]:
     dataset = run.recipe.get("dataset_name", "private")
     return [
         EvalResult(
             task_type=run.pipeline_tag or "other",
             dataset_type=run.dataset_id or dataset,
-            dataset_name=f"{dataset}: {domain} ({SPLITS[prefix]})",
+            dataset_name=f"{dataset}: {domain} ({_split_name(run, prefix, domain)})",
             dataset_config=domain,
             dataset_split="validation" if prefix == "eval" else "test",
             metric_type=metric,
@@ -109,7 +115,10 @@ def _results_table(run: PublicRun) -> str:
     rows = []
     for prefix, scores in shown.items():
         lines = [*scores.items(), *([("(mean)", summarize(scores))] if len(scores) > 1 else [])]
-        rows += [[SPLITS[prefix], domain, *(number(values.get(m)) for m in metrics)] for domain, values in lines]
+        rows += [
+            [_split_name(run, prefix, domain), domain, *(number(values.get(m)) for m in metrics)]
+            for domain, values in lines
+        ]
     if "live_eval" in run.scores:
         live = summarize(run.scores["live_eval"])
         rows.append(["validation, before averaging", "(mean)", *(number(live.get(metric)) for metric in metrics)])
@@ -181,7 +190,9 @@ _BENCHMARK_NAMES = ("pacs", "office_home", "domain_net")
 
 def _limits(run: PublicRun) -> list[str]:
     limits = (
-        [] if "test" in run.scores else ["It was scored on no held-out domain, so its generalization is unmeasured."]
+        []
+        if set(run.scores.get("test", {})) - set(run.source_rows)
+        else ["It was scored on no held-out domain, so its generalization is unmeasured."]
     )
     if size := run.recipe.get("image_size"):
         limits.append(f"It sees each image as 8-bit RGB, resized to {size} × {size} pixels without a crop.")

@@ -1,6 +1,7 @@
 """Uploading a run. Files are written afresh into a staging folder, so nothing else in `output_dir` can leave."""
 
 import json
+import re
 import shlex
 import shutil
 from collections.abc import Iterator
@@ -8,7 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from huggingface_hub import CommitOperationAdd, HfApi, get_token
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub.errors import HfHubHTTPError
 
 from ..errors import PushError
 from ..files import without_local_paths, write_json, write_text
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from ..trainer import DGTrainer
 
 STAGING = "_upload"
+WEIGHT_FILE = re.compile(r"adapter_config\.json|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 PATH_KEYS = ("_name_or_path", "name_or_path", "base_model_name_or_path")
 
 
@@ -83,6 +86,17 @@ def stage(trainer: "DGTrainer", card_fields: dict[str, Any]) -> Path:
     return folder
 
 
+def _stale_weights(api: HfApi, repo_id: str, revision: str | None, new: set[str]) -> list[CommitOperationDelete]:
+    """Weights from an earlier push that `from_pretrained` could load in place of the new ones."""
+    try:
+        present = api.list_repo_files(repo_id, revision=revision)
+    except HfHubHTTPError as error:
+        if error.response.status_code != 404:
+            raise
+        present = []
+    return [CommitOperationDelete(name) for name in present if name not in new and WEIGHT_FILE.fullmatch(name)]
+
+
 def push(
     trainer: "DGTrainer",
     message: str | None,
@@ -104,6 +118,9 @@ def push(
             api.create_branch(repo_id, branch=revision, exist_ok=True)
         files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
         additions = [CommitOperationAdd(path.relative_to(folder).as_posix(), path) for path in files]
-        commit = api.create_commit(repo_id, additions, commit_message=message or "End of training", revision=revision)
+        stale = _stale_weights(api, repo_id, revision, {each.path_in_repo for each in additions})
+        commit = api.create_commit(
+            repo_id, [*additions, *stale], commit_message=message or "End of training", revision=revision
+        )
     shutil.rmtree(folder)
     return commit

@@ -1,6 +1,7 @@
 """Models by id, folder or object, with the right head and label names."""
 
 import copy
+import hashlib
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -123,17 +124,35 @@ def name_outputs(model: Any, classes: list[str]) -> None:
         config.num_labels >= len(classes),
         f"The model has {config.num_labels} outputs for {len(classes)} classes. {fix}",
     )
-    stored = [spelling_key(name) for name in label_names(model) or []]
-    wanted = [spelling_key(name) for name in classes]
-    if config.num_labels > len(classes):
-        logger.warning("The model has %d outputs for %d classes. %s", config.num_labels, len(classes), fix)
-    elif stored != wanted:
-        require(
-            sorted(stored) != sorted(wanted), f"The model numbers the classes in another order than the data. {fix}"
-        )
-        numbers_only = wanted == [str(index) for index in range(len(wanted))]
+    stored = label_names(model) or []
+    if config.num_labels == len(classes) and set(map(spelling_key, stored)) != set(map(spelling_key, classes)):
+        numbers_only = classes == [str(index) for index in range(len(classes))]
         if not (stored and numbers_only):
             set_label_names(config, classes)
+    if config.num_labels > len(classes):
+        logger.warning("The model has %d outputs for %d classes. %s", config.num_labels, len(classes), fix)
+    if set(map(spelling_key, classes)) <= set(map(spelling_key, stored)):
+        require_same_numbering(stored, classes)
+
+
+def require_same_numbering(outputs: list[str] | None, classes: list[str] | None) -> None:
+    """Refuse data whose label numbers mean other classes than a model's outputs. Unrelated names prove nothing."""
+    known, given = ([spelling_key(name) for name in names or []] for names in (outputs, classes))
+    require(
+        known[: len(given)] == given or not set(known) & set(given),
+        f"The model numbers its classes ({first_few(outputs or [])}) in another order than the data "
+        f"({first_few(classes or [])}). Renumber the data with Dataset.align_labels_with_mapping, or use the "
+        "command line, which matches them by name.",
+    )
+
+
+def weights_digest(model: nn.Module, new_modules: list[str]) -> str:
+    """Tells pretrained models of one architecture apart, wherever their files lie, from a sample of each tensor."""
+    digest = hashlib.sha256()
+    for name, parameter in model.named_parameters():
+        if name.rpartition(".")[0] not in new_modules:
+            digest.update(parameter.detach().flatten()[:: max(1, parameter.numel() // 64)].cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]
 
 
 def _base(model: Any) -> Any:

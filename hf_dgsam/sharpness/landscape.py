@@ -10,11 +10,12 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..data.columns import read_domains
+from ..data.columns import class_names, read_domains
 from ..data.loaders import chunks
 from ..data.reader import RowReader
 from ..errors import NonFiniteError, UsageError, require
 from ..models.batchnorm import evaluation_mode
+from ..models.loading import label_names, require_same_numbering
 from ..preparation import preparation_for_measuring
 from ..randomness import forked_random
 
@@ -57,6 +58,7 @@ class Landscape:
                 f"{'The data set' if name is None else f'The domain {name!r}'} has no rows to measure on. "
                 "Leave it out.",
             )
+            require_same_numbering(label_names(model), class_names(part))
             reader = RowReader(
                 part, preparation_for_measuring(model, part, domain_column, processing_class, data_collator)
             )

@@ -85,7 +85,9 @@ def test_resume_starts_continues_and_never_overwrites(train):
     train(*flags)
     weights = Path("run/model.safetensors").read_bytes()
     assert "holds an earlier run" in train(status=2).err
+    assert "already finished" in train(*flags).out
     Path("run/checkpoint-3/trainer_state.json").unlink()
+    Path("run/results.json").unlink()
     assert "Resuming from run/checkpoint-2" in train(*flags).err
     assert Path("run/model.safetensors").read_bytes() == weights
     assert len(results()["rows"]["train"]) == 4 and not results()["rows"]["validation"]
@@ -215,3 +217,17 @@ def test_demo_reports_what_it_measured(cli):
     stored = [results(f"runs/demo/{method}")["test_accuracy"] for method in ("erm", "dgsam")]
     assert row.split()[-2:] == [f"{100 * accuracy:.1f}" for accuracy in stored]
     assert Path("runs/demo/dgsam/model.safetensors").is_file()
+
+
+@pytest.mark.parametrize("name", ["README.md", "recipe.yaml"])
+def test_the_users_own_files_are_not_overwritten(name, train):
+    Path("run").mkdir()
+    Path("run", name).write_text("mine")
+    assert f"would overwrite your run/{name}" in train("--overwrite_output_dir", status=2).err
+    assert Path("run", name).read_text() == "mine"
+
+
+def test_checkpoints_that_cannot_resume_are_not_set_aside(train):
+    train("--save_only_model", "--max_steps", 2)
+    assert "save_only_model" in train("--resume_from_checkpoint", "true", status=2).err
+    assert Path("run/checkpoint-2").is_dir()

@@ -138,7 +138,7 @@ def test_split_folders_count_each_image_once():
     [
         (["cat/1.jpg", "dog/1.jpg"], "not two folders deep"),
         (["a/notes.md"], "holds no images"),
-        ([f"{s}/{p}" for s in ("train", "test") for p in CLEAN], "holds splits"),
+        ([f"{s}/{p}" for s in ("Train", "test") for p in CLEAN], "holds splits"),
     ],
 )
 def test_other_layouts_are_refused(paths, message):
@@ -186,3 +186,11 @@ def test_only_changed_files_are_checked_again_and_none_is_modified(monkeypatch):
 def test_a_source_that_does_not_exist(name):
     with pytest.raises(ValueError, match="There is no file or folder"):
         load_domain_dataset(name)
+
+
+def test_a_stray_image_does_not_decide_the_layout():
+    source = make(
+        [*(path.replace("/", f"/{split}/", 1) for split in ("Train", "test") for path in CLEAN), "a/Train/preview.jpg"]
+    )
+    assert rows(source) == sorted(CLEAN_ROWS * 2)
+    assert [entry["path"] for entry in read_notes(load_domain_dataset(source))["excluded"]] == ["a/Train/preview.jpg"]

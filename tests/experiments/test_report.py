@@ -136,3 +136,13 @@ def test_a_newer_or_broken_file_is_refused(cli):
     assert "Upgrade" in cli("report", folder, status=2).err
     Path("results/0/results.json").write_text("{")
     assert "Cannot read" in cli("report", folder, status=2).err
+
+
+def test_last_and_best_checkpoints_and_other_base_weights_are_kept_apart():
+    (last,) = simple("erm", [0.5], seed=1)
+    (table,) = build_report([*simple("erm", [0.9]), last | {"history": []}])
+    assert [line.name for line in table.lines] == ["erm (checkpoint=best)", "erm (checkpoint=last)"]
+    local = [simple("erm", [0.5], seed, model_name_or_path="final")[0] | {"base_weights": str(seed)} for seed in (0, 1)]
+    assert len(build_report(local)) == 2
+    with pytest.raises(ValueError, match="oracle rule needs"):
+        build_report([simple("erm", [0.5], load_best_model_at_end=True)[0] | {"history": []}], "oracle")

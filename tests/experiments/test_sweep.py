@@ -140,6 +140,7 @@ def test_each_gpu_gets_a_worker(monkeypatch):
         ({"methods": {"mine": {"rho": 0.1}}}, "mine"),
         ({"grid": {"rho": [0.1, -1]}}, "rho must be 0 or more"),
         ({"grid": {"lr": [0.1]}}, "Unknown field 'lr'"),
+        ({"grid": {"method": ["erm", "sam"]}}, "under `methods`"),
         ({"test_domains": ["fotos"]}, "Unknown domain"),
         ({"random": {"rho": {"normal": [0, 1]}}, "trials": 2}, "log_uniform"),
     ],

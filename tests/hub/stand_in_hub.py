@@ -1,4 +1,4 @@
-"""The four routes of the Hub that a push needs, on loopback."""
+"""The routes of the Hub that a push needs, on loopback."""
 
 import base64
 import json
@@ -28,7 +28,10 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def do_GET(self):
-        self.answer(404, {"error": "not found"})
+        if "/tree/" in self.path and self.server.files:
+            self.answer(200, [{"type": "file", "path": path, "size": 0, "oid": "0"} for path in self.server.files])
+        else:
+            self.answer(404, {"error": "not found"})
 
     def do_HEAD(self):
         self.send_error(404)
@@ -54,6 +57,9 @@ class Handler(BaseHTTPRequestHandler):
         elif "/commit/" in self.path:
             entries = [entry["value"] for entry in map(json.loads, body.splitlines()) if entry["key"] == "file"]
             hub.files |= {entry["path"]: base64.b64decode(entry["content"]) for entry in entries}
+            for entry in map(json.loads, body.splitlines()):
+                if entry["key"] == "deletedFile":
+                    del hub.files[entry["value"]["path"]]
             hub.commits += 1
             self.answer(200, {"commitUrl": f"{hub.url}/someone/model/commit/{'0' * 40}", "commitOid": "0" * 40})
         else:

@@ -223,3 +223,14 @@ def test_stock_pipeline_gives_the_trainers_predictions(hub, models, image_folder
         served = torch.tensor([[scores[name] for name in names] for scores in outputs])
         assert (served - probabilities).abs().max() < 2e-3, folder
         assert torch.equal(served.argmax(1), probabilities.argmax(1)), folder
+
+
+def test_a_later_push_removes_an_adapter_that_would_be_loaded_instead(hub, models, image_splits):
+    hub.files = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"", "LICENSE": b"mine"}
+    trainer = trained(models["vit"], image_splits["train"], **PUSH)
+    assert "LICENSE" in hub.files and not [name for name in hub.files if "adapter" in name]
+
+    trainer.evaluate(image_splits["validation"], metric_key_prefix="test")
+    trainer.push_to_hub()
+    card = hub.files["README.md"].decode()
+    assert "| test, not held out | photo |" in card and "| held out |" not in card and "unmeasured" in card
