@@ -9,7 +9,7 @@ import torch
 from . import data
 from .contenders import DEVICE, Workload
 from .memory import peak_mebibytes
-from .timing import interleave, keep_freed_memory, report
+from .timing import interleave, report
 
 ROWS = 32 if DEVICE == "cuda" else 8
 
@@ -68,10 +68,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Run on an otherwise idle machine.")
     parser.add_argument("--only", nargs="+", choices=list(BENCHMARKS), default=list(BENCHMARKS))
     parser.add_argument("--rounds", type=int, default=5, help="Timed turns of each contender, after one to warm up.")
-    parser.add_argument("--default_allocator", action="store_true", help="Let freed memory go back to the system.")
     arguments = parser.parse_args()
-    if not arguments.default_allocator:
-        keep_freed_memory()
     device = torch.cuda.get_device_name() if DEVICE == "cuda" else f"{os.cpu_count()} {platform.machine()} cores"
     print(f"{device}, torch {torch.__version__}, {torch.get_num_threads()} threads")
     for name in arguments.only:

@@ -1,7 +1,5 @@
 """Interleaved timing: contenders take turns, so that a drift of the machine hits them all alike."""
 
-import ctypes
-import platform
 import statistics
 import threading
 import time
@@ -56,14 +54,6 @@ class _Turns:
         self._stopping = True
         self._go.release()
         self._thread.join()
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks, as a GPU's allocator does. Page faults would otherwise punish large batches."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for setting, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
-            ctypes.CDLL(None).mallopt(setting, value)
 
 
 def interleave(contenders: dict[str, Contender], rounds: int, warm_up: int = 1) -> dict[str, list[float]]:
