@@ -1,6 +1,7 @@
 """CSV, TSV, Excel, JSON Lines and Parquet tables. Names stay text: `NA` is a domain, and `01` is not `1`."""
 
 import json
+import logging
 import re
 import zipfile
 from pathlib import Path
@@ -15,6 +16,8 @@ from .archives import require_sane_size
 from .delimited import HEADER_SEARCH_ROWS, Row, decode, read_delimited
 from .numbers import ambiguity_message, ambiguous_number, parse_number
 from .raw import ColumnNames, RawData, dataset_from
+
+logger = logging.getLogger(__name__)
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".xlsx", ".xlsm", ".jsonl", ".ndjson", ".json", ".parquet")
 MISSING_NUMBER = {"", "na", "n/a", "nan", "null", "none", "#n/a"}
@@ -75,6 +78,14 @@ def _from_rows(path: Path, header: list[str], rows: list[Row], names: ColumnName
     arrays = {}
     for name, values in columns.items():
         arrays[name] = pa.array(values, pa.string()) if name in as_text else _typed(values)
+        if name not in as_text and pa.types.is_string(arrays[name].type) and (row := _odd_one_out(values)) is not None:
+            logger.warning(
+                "%s, row %d: %r is not a number, so the column %r is read as text.",
+                path,
+                numbers[row],
+                values[row],
+                name,
+            )
         if pa.types.is_floating(arrays[name].type) and (row := ambiguous_number(values, decimal_comma)) is not None:
             raise UsageError(f"{path}, row {numbers[row]}, column {name!r}: {ambiguity_message(values[row])}")
     dataset = dataset_from(pa.table(arrays))
@@ -83,6 +94,13 @@ def _from_rows(path: Path, header: list[str], rows: list[Row], names: ColumnName
 
 def _text_columns(present: list[str], names: ColumnNames) -> set[str | None]:
     return {find_name(name, present) for name in (names.domain, names.label, names.text or "text", names.image) if name}
+
+
+def _odd_one_out(values: list[str]) -> int | None:
+    """The first word in a column that mostly holds numbers."""
+    given = [row for row, value in enumerate(values) if value.strip().lower() not in MISSING_NUMBER]
+    words = [row for row in given if parse_number(values[row]) is None]
+    return words[0] if 0 < 2 * len(words) < len(given) else None
 
 
 def _typed(values: list[str]) -> pa.Array:

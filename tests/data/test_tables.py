@@ -115,6 +115,8 @@ def test_columns_can_be_named_and_none_is_lost():
     [
         (["0,5", "2"], None, [0.5, 2.0]),
         (["1,250", "2"], None, [1.25, 2.0]),
+        (["1,250.50", "2,000,000"], None, [1250.5, 2e6]),
+        (["1.250,50", "1\u00a0300,75"], None, [1250.5, 1300.75]),
         (["10", "2"], None, ["10", "2"]),
         (["1.0", "1"], None, ["1", "1"]),
         (["01", "1"], None, ["01", "1"]),
@@ -139,6 +141,7 @@ def test_fractional_targets_mean_regression(labels, task, result):
         ("a,x,d\ntext,label,domain\n", "row 3: the header appears again"),
         ("a,0.5,d\nb,0.7,d\nc,n/a,d\n", "row 4: the target 'n/a'"),
         ('a,"1,250",d\nb,0.5,d\n', "row 2: '1,250' may have"),
+        ('a,1.250,d\nb,"0,5",d\n', r"row 2: '1\.250' may have"),
         ("", "no rows"),
     ],
 )
@@ -150,6 +153,11 @@ def test_a_doubtful_row_is_named(body, message):
 def test_a_missing_column_lists_the_others():
     with pytest.raises(ValueError, match=r"no column 'domain', only \['text', 'label', 'site'\]\. Set domain_column"):
         load("text;label;site\na;x;d\n")
+
+
+def test_a_word_among_numbers_is_pointed_out(caplog):
+    assert load("x,label,domain\n1,a,d\n#DIV/0!,a,d\n3,a,d\n")["x"][:] == ["1", "#DIV/0!", "3"]
+    assert "row 3: '#DIV/0!' is not a number" in caplog.text
 
 
 def test_bare_quotation_marks_in_a_tsv():
