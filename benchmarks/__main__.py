@@ -9,6 +9,7 @@ import torch
 from . import data
 from .contenders import DEVICE, Workload
 from .memory import peak_mebibytes
+from .profile import arithmetic
 from .timing import interleave, report
 
 ROWS = 32 if DEVICE == "cuda" else 8
@@ -56,6 +57,7 @@ BENCHMARKS = {
     "resnet50": partial(update_times, "resnet50"),
     "vit": partial(update_times, "vit"),
     "small_images": small_images,
+    "profile": arithmetic,
     "memory": memory,
     "many_domains": many_domains,
     "augmentation": data.augmentation,

@@ -66,6 +66,12 @@ class DGConfig(MethodOptions, TrainingArguments):
     __repr__ = TrainingArguments.__str__  # which hides the token
 
     @property
+    def device(self) -> torch.device:
+        """Some releases give CPU ranks the device `cpu:0`, onto which `torch.load` cannot restore a checkpoint."""
+        device = super().device
+        return torch.device("cpu") if device.type == "cpu" else device
+
+    @property
     def n_gpu(self) -> int:
         """Never above 1: `DataParallel` would split each domain's block over replicas."""
         return min(super().n_gpu, 1)

@@ -20,7 +20,7 @@ def test_sdts_table_1():
 def test_the_toy_loss_has_a_fake_flat_minimum():
     toy = example("fake_flat_minimum")
     true, fake = (centre + torch.tensor([0, 0.1]) for centre in toy["MINIMA"].values())
-    assert toy["loss"](true, 0) == pytest.approx(toy["loss"](fake, 0), abs=1e-6)
+    assert toy["loss"](true, 0).item() == pytest.approx(toy["loss"](fake, 0).item(), abs=1e-6)
     assert toy["loss"](fake, 1) > toy["loss"](true, 1) + 0.25
     assert toy["main"]("figure.png", 2, 1)["SGD"] == {"truly flat": 1, "fake flat": 1}
 

@@ -168,7 +168,7 @@ def test_text_regression_over_dozens_of_domains(cli, models):
         "--domain_column",
         "shop",
     ]
-    settings = ["--domains_per_step", 5, "--per_domain_batch_size", 3, "--max_steps", 30, "--learning_rate", 0.01]
+    settings = ["--domains_per_step", 5, "--per_domain_batch_size", 3, "--max_steps", 90, "--learning_rate", 0.005]
     assert (
         "regression"
         in cli(
