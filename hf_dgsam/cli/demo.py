@@ -39,5 +39,5 @@ def run(arguments: Namespace) -> None:
         for domain in scores[METHODS[0]][prefix]
     ]
     print_table(["split", "domain", *(method.upper() for method in METHODS)], rows, "Accuracy (%)", text_columns=2)
-    print(f"\nThis is one seed and {len(splits['test'])} held-out rows, so a gap of a few points is noise.")
+    print(f"\nThis is one seed and {len(splits['test'])} held-out rows, which is too little to rank the methods.")
     print(f"The models are saved in {output_dir}.")
