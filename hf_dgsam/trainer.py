@@ -23,15 +23,15 @@ from .data.reader import RowReader
 from .errors import require
 from .evaluation import score_domains
 from .hub import publish
+from .lifecycle import Lifecycle
 from .method import build_method
 from .metrics import Scores, flatten
 from .models.batchnorm import synchronize_statistics
 from .models.export import export_model
 from .objectives import Objective
 from .parts import Part
+from .planning import Setup, require_not_held_out, require_unseen, set_up
 from .preparation import preparation_for_measuring, prepare
-from .session import Session
-from .setup import Setup, require_not_held_out, require_unseen, set_up
 from .steps import StepRule
 
 
@@ -81,7 +81,7 @@ class DGTrainer(Trainer):
         self.run_fields: dict[str, Any] = {}
         """Recipe fields that are not in `args`, for the resolved recipe and the model card."""
         self.pushes_after_training = args.push_to_hub
-        self._session: Session | None = None
+        self._lifecycle: Lifecycle | None = None
         self._setup: Setup | None = None
         self._given_parts = (method, objective, averaging)
         self._method_callbacks: list[Any] = []
@@ -153,7 +153,7 @@ class DGTrainer(Trainer):
         present = {type(each) for each in user_callbacks}
         self._method_callbacks = [each for each in self.method.callbacks() if type(each) not in present]
         # Ahead of the user's, so that those see the masked gradient and, at the end, the averaged model.
-        first = 1 if self._session is None else 2
+        first = 1 if self._lifecycle is None else 2
         self.callback_handler.callbacks = [*others[:first], *self._method_callbacks, *others[first:]]
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
@@ -214,16 +214,16 @@ class DGTrainer(Trainer):
         self.scores = {}
         self._refresh()
         with ExitStack() as stack:
-            self._session = session = Session(self, resume_from_checkpoint, stack, check_output_dir=trial is None)
-            stack.callback(setattr, self, "_session", None)
-            self.callback_handler.callbacks.insert(1, session)
-            stack.callback(self.remove_callback, session)
-            output = super().train(session.checkpoint and str(session.checkpoint), trial, **kwargs)
+            self._lifecycle = lifecycle = Lifecycle(self, resume_from_checkpoint, stack, check_output_dir=trial is None)
+            stack.callback(setattr, self, "_lifecycle", None)
+            self.callback_handler.callbacks.insert(1, lifecycle)
+            stack.callback(self.remove_callback, lifecycle)
+            output = super().train(lifecycle.checkpoint and str(lifecycle.checkpoint), trial, **kwargs)
         if "live_eval" in self.scores:
             output.metrics.update(flatten(self.scores["live_eval"], "live_eval"))
         if self.method.averaging:
             output.metrics["averaging_applied"] = self.method.averaging.outcome["applied"]
-        if session.finished:
+        if lifecycle.finished:
             del output.metrics["train_loss"]  # no update was made, so it would read 0
         if self.pushes_after_training and trial is None:
             self._validate_for_card()
@@ -233,10 +233,10 @@ class DGTrainer(Trainer):
     def set_initial_training_values(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         epochs, *rest = super().set_initial_training_values(*args, **kwargs)
         # Trainer would make one more update after the checkpoint of a finished run.
-        return (0 if self._session and self._session.finished else epochs, *rest)
+        return (0 if self._lifecycle and self._lifecycle.finished else epochs, *rest)
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
-        if self._session is None:
+        if self._lifecycle is None:
             raise RuntimeError("training_step runs only inside train().")
         self.setup.task.train()
         if callable(getattr(self.optimizer, "train", None)):
@@ -244,7 +244,7 @@ class DGTrainer(Trainer):
         on_device = send_to_device(inputs["blocks"], self.args.device, non_blocking=self.args.dataloader_pin_memory)
         group = self.optimizer.param_groups[0]
         peak = float(group.get("initial_lr", self.args.learning_rate))
-        with self._session.run.engine.micro_batch(
+        with self._lifecycle.run.engine.micro_batch(
             model,
             {domain: self.preparation.finish(block) for domain, block in on_device.items()},
             list(inputs["domains"]),
@@ -252,7 +252,7 @@ class DGTrainer(Trainer):
             micro_batches=self.current_gradient_accumulation_steps,
             learning_rate_fraction=float(group["lr"]) / peak if peak else 1.0,
         ) as passes:
-            for callback in self._session.callbacks:
+            for callback in self._lifecycle.callbacks:
                 callback.before_passes(passes)
             self.method.rule.step(passes)
         return passes.reported_loss()
@@ -279,8 +279,8 @@ class DGTrainer(Trainer):
             super()._track_num_input_tokens(inputs["blocks"][domain])
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if self._session is not None and "loss" in logs:
-            logs = logs | self._session.run.engine.take_logs()
+        if self._lifecycle is not None and "loss" in logs:
+            logs = logs | self._lifecycle.run.engine.take_logs()
         super().log(logs, *args, **kwargs)
 
     # Evaluation
@@ -300,16 +300,16 @@ class DGTrainer(Trainer):
         elif self._setup is not None:
             require_unseen(dataset, self._setup.plan.domains)
         started = time.time()
-        if self._session is not None:
+        if self._lifecycle is not None:
             synchronize_statistics(self.setup.task.live_batchnorm)
         if callable(getattr(self.optimizer, "eval", None)):
             self.optimizer.eval()
         scores, rows = score_domains(self, dataset, ignore_keys)
-        if self._session is None:
+        if self._lifecycle is None:
             self.scores[metric_key_prefix] = scores
         else:
             validates = dataset is self.eval_dataset and metric_key_prefix == "eval"
-            self._session.run.validation = scores if validates else {}
+            self._lifecycle.run.validation = scores if validates else {}
 
         metrics = flatten(scores, metric_key_prefix)
         steps = math.ceil(rows / (self.args.per_device_eval_batch_size * self.args.world_size))
@@ -327,17 +327,17 @@ class DGTrainer(Trainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the model and its processor. The arguments are not pickled, since they may hold a token."""
         folder = Path(output_dir or self.args.output_dir)
-        session = self._session if _internal_call and folder.name.startswith("checkpoint-") else None
+        lifecycle = self._lifecycle if _internal_call and folder.name.startswith("checkpoint-") else None
         if self.args.should_save:
             export_model(
                 self.model,
                 self.processor_to_save,
                 folder,
-                checkpoint=session is not None,
+                checkpoint=lifecycle is not None,
                 merge_adapter=self.args.merge_adapter,
             )
-        if session is not None and not self.args.save_only_model:
-            session.save(folder)
+        if lifecycle is not None and not self.args.save_only_model:
+            lifecycle.save(folder)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save")
 

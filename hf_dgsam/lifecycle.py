@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-class Session(TrainerCallback):
+class Lifecycle(TrainerCallback):
     """Runs before every other callback but the stock flow control."""
 
     run: Run
