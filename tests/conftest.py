@@ -5,6 +5,7 @@ import os
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["HF_DATASETS_DISABLE_PROGRESS_BARS"] = "1"
 
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -92,3 +93,20 @@ def cli(capsys):
         return captured
 
     return run
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Spares each job the start of an interpreter."""
+    from hf_dgsam.cli.main import main
+
+    real = subprocess.run
+
+    def run(command, **options):
+        return (
+            subprocess.CompletedProcess(command, main(command[3:]))
+            if "hf_dgsam" in command
+            else real(command, **options)
+        )
+
+    monkeypatch.setattr(subprocess, "run", run)

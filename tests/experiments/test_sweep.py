@@ -34,23 +34,6 @@ def write_sweep(models, image_folder):
     return write
 
 
-@pytest.fixture
-def in_process(monkeypatch):
-    """Spares each job the start of an interpreter."""
-    from hf_dgsam.cli.main import main
-
-    real = subprocess.run
-
-    def run(command, **options):
-        return (
-            subprocess.CompletedProcess(command, main(command[3:]))
-            if "hf_dgsam" in command
-            else real(command, **options)
-        )
-
-    monkeypatch.setattr(subprocess, "run", run)
-
-
 def figures(folder, selection="validation"):
     (table,) = build_report(read_results([Path(folder)]), selection, metric="loss")
     return {line.name: line.values for line in table.lines}
