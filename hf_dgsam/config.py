@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
+from .common.options import MethodOptions
 from .errors import UsageError, require, unknown
 from .method import build_method
-from .options import MethodOptions
 
 logger = logging.getLogger(__name__)
 

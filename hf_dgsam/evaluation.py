@@ -15,6 +15,7 @@ from transformers import EvalPrediction
 from transformers.trainer_pt_utils import EvalLoopContainer
 from transformers.trainer_utils import denumpify_detensorize
 
+from .common.randomness import forked_random
 from .data.columns import class_names, read_domains
 from .data.loaders import PlainRows, chunks, make_loader
 from .errors import require
@@ -23,7 +24,6 @@ from .models.batchnorm import evaluation_mode
 from .models.loading import label_names, require_same_numbering
 from .models.probe import guess_task
 from .models.task import find_logits
-from .randomness import forked_random
 
 if TYPE_CHECKING:
     from .trainer import DGTrainer

@@ -8,9 +8,9 @@ from typing import Any
 from .callbacks import AVERAGING, AveragingCallback, GradientMaskingCallback
 from .callbacks.diagnostics import HeadGradientCallback
 from .callbacks.warm_start import WarmStartCallback
+from .common.options import MethodOptions
 from .errors import require, unknown
 from .objectives import OBJECTIVES, Objective
-from .options import MethodOptions
 from .parts import Part, Plan, build_part
 from .steps import STEP_RULES, StepRule
 

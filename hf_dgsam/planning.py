@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from accelerate.utils import send_to_device
 
+from .common.randomness import forked_random
 from .data.columns import Domains, fingerprint, read_domains, read_labels
 from .data.notes import read_notes
 from .data.reader import RowReader
@@ -20,7 +21,6 @@ from .models.probe import probe
 from .models.task import Task
 from .parts import Plan
 from .preparation import require_trainable
-from .randomness import forked_random
 
 if TYPE_CHECKING:
     from .trainer import DGTrainer

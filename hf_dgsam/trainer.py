@@ -17,10 +17,10 @@ from transformers.trainer_utils import speed_metrics
 
 from .callbacks import AveragingCallback
 from .config import DGConfig
-from .data.columns import UsageError, require_indexable
+from .data.columns import require_indexable
 from .data.loaders import PlainRows, TrainingRows, make_loader
 from .data.reader import RowReader
-from .errors import require
+from .errors import UsageError, require
 from .evaluation import score_domains
 from .hub import publish
 from .lifecycle import Lifecycle

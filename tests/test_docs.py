@@ -10,9 +10,9 @@ import pytest
 
 import hf_dgsam
 from hf_dgsam.cli.arguments import parse
+from hf_dgsam.common.options import MethodOptions, RunOptions
 from hf_dgsam.experiments.jobs import read_sweep
 from hf_dgsam.experiments.recipe import check_fields
-from hf_dgsam.options import MethodOptions, RunOptions
 from tests.helpers import REPOSITORY
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md")), REPOSITORY / "model_cards/README.md"]

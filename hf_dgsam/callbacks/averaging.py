@@ -11,10 +11,10 @@ import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
+from ..common.state_files import load_state, save_state
 from ..errors import require
 from ..models.batchnorm import batchnorm_layers, reestimate_statistics
 from ..parts import Plan
-from ..state_files import load_state, save_state
 from ..vectors import total_norm
 from .base import DGCallback
 

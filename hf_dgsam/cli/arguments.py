@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from .. import __version__
+from ..common.options import DataOptions, MethodOptions, RunOptions
 from ..errors import UsageError
-from ..options import DataOptions, MethodOptions, RunOptions
 
 # These take any recipe field as a flag, and the fields' types are known only once Transformers is imported.
 TAKE_FIELDS = ("train", "sweep")

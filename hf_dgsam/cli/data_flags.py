@@ -2,9 +2,9 @@ from argparse import Namespace
 from dataclasses import fields
 from typing import Any
 
+from ..common.options import DataOptions
 from ..experiments.recipe import load_data
 from ..experiments.scoring import only_domains
-from ..options import DataOptions
 from .printing import quiet_libraries
 
 

@@ -2,9 +2,9 @@ from argparse import Namespace
 from itertools import count
 from pathlib import Path
 
+from ..common.files import write_json
+from ..common.formatting import percent
 from ..experiments.demo import HELD_OUT, demo_trainer, rotated_digits
-from ..files import write_json
-from ..formatting import percent
 from ..record import flat_results
 from .printing import print_table, quiet_libraries
 from .progress import shorten_progress

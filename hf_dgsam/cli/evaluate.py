@@ -1,7 +1,7 @@
 from argparse import Namespace
 
+from ..common.files import write_json
 from ..experiments.scoring import evaluate_model
-from ..files import write_json
 from ..metrics import flatten
 from .data_flags import load_from_flags
 from .printing import print_scores

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..formatting import PERCENTAGES, number, percent
+from ..common.formatting import PERCENTAGES, number, percent
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], title: str = "", text_columns: int = 1) -> None:

@@ -1,10 +1,10 @@
 from argparse import Namespace
 
+from ..common.files import write_text
 from ..errors import require
 from ..experiments import render
 from ..experiments.report import build_report
 from ..experiments.results import read_results
-from ..files import write_text
 from .printing import print_table
 
 WRITERS = {"markdown": render.to_markdown, "latex": render.to_latex, "csv": render.to_csv}

@@ -2,10 +2,10 @@ import os
 from argparse import Namespace
 from typing import Any
 
+from ..common.files import write_json
+from ..common.formatting import number
 from ..errors import require
 from ..experiments.scoring import SavedModel
-from ..files import write_json
-from ..formatting import number
 from ..sharpness.landscape import Landscape
 from ..sharpness.measure import FORMAT_VERSION, MEASURES, measure_landscape
 from ..sharpness.plots import PLOTS

@@ -1,9 +1,9 @@
 from argparse import Namespace
 
+from ..common.recipe_files import read_recipe
 from ..errors import first_few
 from ..experiments.recipe import build_recipe
 from ..experiments.run import Experiment
-from ..recipe_files import read_recipe
 from ..record import how_chosen
 from .printing import print_scores, quiet_libraries
 from .progress import shorten_progress

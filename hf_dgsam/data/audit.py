@@ -9,8 +9,8 @@ from typing import Any
 import datasets
 import numpy as np
 
+from ..common.plotting import new_figure, plain, save_figure
 from ..models.vision import ImageFormat
-from ..plotting import new_figure, plain, save_figure
 from .columns import arrow_column, class_names, read_domains, read_labels, undecoded
 from .images import read_image
 from .notes import read_notes

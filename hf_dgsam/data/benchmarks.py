@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..common.names import loose_key
 from ..errors import UsageError, require
-from ..names import loose_key
 from .columns import arrow_column
 from .delimited import decode
 from .encoding import read_values

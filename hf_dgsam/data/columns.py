@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
+from ..common.randomness import forked_random
 from ..errors import UsageError, require
-from ..randomness import forked_random
 from .notes import read_notes
 from .sampler import group_rows
 

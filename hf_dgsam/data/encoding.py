@@ -11,8 +11,8 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
+from ..common.names import natural_key, spelling_key, tidy
 from ..errors import UsageError
-from ..names import natural_key, spelling_key, tidy
 from .columns import arrow_column
 from .numbers import ambiguity_message, ambiguous_number, parse_number
 from .raw import RawData

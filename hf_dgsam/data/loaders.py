@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
-from ..randomness import forked_random
+from ..common.randomness import forked_random
 from .reader import RowReader
 from .sampler import GroupedBatch
 

@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 from transformers import DataCollatorWithPadding, default_data_collator
 
+from ..common.randomness import forked_random
 from ..errors import UsageError
-from ..randomness import forked_random
 from .columns import undecoded
 from .images import read_image
 from .transforms import ImagePipeline

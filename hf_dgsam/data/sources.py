@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 import datasets
 
+from ..common.names import loose_key
 from ..errors import UsageError, require, unknown
-from ..names import loose_key
 from . import tables
 from .archives import unpack
 from .benchmarks import BENCHMARKS, Benchmark, harmonize, in_folder_order, read_benchmark_folder

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import datasets
 import numpy as np
 
+from ..common.names import match_name
 from ..errors import UsageError, first_few, require, unknown
-from ..names import match_name
 from .columns import arrow_column, read_domains
 from .notes import with_notes
 

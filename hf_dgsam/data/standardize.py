@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..common.names import find_name
 from ..errors import UsageError, first_few, require
-from ..names import find_name
 from .columns import arrow_column
 from .encoding import encode_labels, encode_names, read_values
 from .images import EXTENSIONS

@@ -10,8 +10,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ..common.names import find_name, loose_key, tidy
 from ..errors import UsageError, require
-from ..names import find_name, loose_key, tidy
 from .archives import require_sane_size
 from .delimited import HEADER_SEARCH_ROWS, Row, decode, read_delimited
 from .numbers import ambiguity_message, ambiguous_number, parse_number

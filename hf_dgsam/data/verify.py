@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tqdm.auto import tqdm
 
-from ..files import cache_folder, replacing, write_text
+from ..common.files import cache_folder, replacing, write_text
 from .images import open_image, stock_decoding_is_right, to_rgb
 
 logger = logging.getLogger(__name__)

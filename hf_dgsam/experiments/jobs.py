@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from ..common.names import match_name
+from ..common.recipe_files import read_mapping, with_parents
 from ..data.columns import read_domains
 from ..errors import require, unknown
-from ..names import match_name
-from ..recipe_files import read_mapping, with_parents
 from ..steps import STEP_RULES
 from .recipe import build_recipe, check_fields, load_data
 from .results import FILE_NAME

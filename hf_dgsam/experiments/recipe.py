@@ -6,13 +6,13 @@ from typing import Any
 
 import datasets
 
+from ..common.options import DataOptions, RunOptions
+from ..common.recipe_files import convert_fields
 from ..config import DGConfig
 from ..data.raw import ColumnNames
 from ..data.sources import load_source
 from ..data.standardize import Rules
 from ..errors import UsageError, require, unknown
-from ..options import DataOptions, RunOptions
-from ..recipe_files import convert_fields
 
 
 @dataclass

@@ -4,8 +4,8 @@ import csv
 import io
 from pathlib import Path
 
-from ..formatting import PERCENTAGES, csv_cell, latex_text, markdown_table, markdown_text
-from ..plotting import new_figure, plain, save_figure
+from ..common.formatting import PERCENTAGES, csv_cell, latex_text, markdown_table, markdown_text
+from ..common.plotting import new_figure, plain, save_figure
 from .report import Estimate, Table
 from .selection import SELECTION_RULES
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from ..common.files import check_format
 from ..errors import UsageError, require
-from ..files import check_format
 
 FORMAT_VERSION = 1
 FILE_NAME = "results.json"

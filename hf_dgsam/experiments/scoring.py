@@ -14,6 +14,9 @@ import torch
 from accelerate.utils import send_to_device
 from tqdm.auto import tqdm
 
+from ..common.files import replacing
+from ..common.formatting import csv_cell
+from ..common.names import find_name, match_name
 from ..config import DGConfig
 from ..data.columns import arrow_column, class_names, read_domains, read_labels
 from ..data.images import to_rgb
@@ -22,11 +25,8 @@ from ..data.raw import new_fingerprint
 from ..data.reader import modality_of
 from ..errors import first_few, require
 from ..evaluation import score_domains
-from ..files import replacing
-from ..formatting import csv_cell
 from ..metrics import Scores
 from ..models.loading import label_names, load_processor, load_trained
-from ..names import find_name, match_name
 from ..trainer import DGTrainer
 
 

@@ -14,9 +14,9 @@ from pathlib import Path
 import torch
 
 from .. import checkpoints
+from ..common.files import write_text
+from ..common.recipe_files import dump_yaml
 from ..errors import UsageError, require
-from ..files import write_text
-from ..recipe_files import dump_yaml
 from .jobs import Job, Sweep
 from .results import FILE_NAME
 

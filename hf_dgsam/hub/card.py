@@ -9,7 +9,7 @@ from typing import Any
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
 from .. import __version__
-from ..formatting import markdown_table, markdown_text, number
+from ..common.formatting import markdown_table, markdown_text, number
 from ..metrics import summarize
 
 TEMPLATE = Path(__file__).with_name("card_template.md")

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError
 
+from ..common.files import without_local_paths, write_json, write_text
+from ..common.recipe_files import dump_yaml
 from ..errors import PushError
-from ..files import without_local_paths, write_json, write_text
 from ..models.export import export_model
-from ..recipe_files import dump_yaml
 from ..record import flat_results
 from .card import PublicRun, build_card
 from .public import public_run

@@ -12,8 +12,8 @@ import torch
 import transformers
 from torch import nn
 
+from ..common.names import spelling_key
 from ..errors import UsageError, first_few, require
-from ..names import spelling_key
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..randomness import forked_random
+from ..common.randomness import forked_random
 from .task import Task
 
 logger = logging.getLogger(__name__)

@@ -10,6 +10,7 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ..common.randomness import forked_random
 from ..data.columns import class_names, read_domains
 from ..data.loaders import chunks
 from ..data.reader import RowReader
@@ -17,7 +18,6 @@ from ..errors import NonFiniteError, UsageError, require
 from ..models.batchnorm import evaluation_mode
 from ..models.loading import label_names, require_same_numbering
 from ..preparation import preparation_for_measuring
-from ..randomness import forked_random
 
 
 class Landscape:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
-from ..plotting import new_figure, plain, save_figure
+from ..common.plotting import new_figure, plain, save_figure
 
 Records = dict[str, dict[str, Any]]
 KERNEL_WIDTH = 0.01

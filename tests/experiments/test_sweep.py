@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from hf_dgsam.common.recipe_files import dump_yaml
 from hf_dgsam.experiments import sweep as running
 from hf_dgsam.experiments.jobs import read_sweep
 from hf_dgsam.experiments.report import build_report
 from hf_dgsam.experiments.results import read_results
-from hf_dgsam.recipe_files import dump_yaml
 
 
 @pytest.fixture

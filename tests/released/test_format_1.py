@@ -8,7 +8,7 @@ import pytest
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from hf_dgsam.options import MethodOptions, RunOptions
+from hf_dgsam.common.options import MethodOptions, RunOptions
 from hf_dgsam.sharpness.plots import PLOTS
 from tests.helpers import count_calls, flat
 from tests.released.cases import CHECKPOINTS, SHARPNESS_COMMAND, checkpoint_trainer, describe_interface

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from transformers import ViTImageProcessor
 
 from hf_dgsam.cli.main import main
-from hf_dgsam.options import MethodOptions, RunOptions
+from hf_dgsam.common.options import MethodOptions, RunOptions
 from tests import stand_ins
 from tests.helpers import flat
 from tests.released.cases import CHECKPOINTS, SHARPNESS_COMMAND, checkpoint_trainer, describe_interface

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from .errors import UsageError
+from ..errors import UsageError
 
 
 @contextmanager

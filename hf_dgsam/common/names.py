@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from .errors import UsageError, unknown
+from ..errors import UsageError, unknown
 
 
 def tidy(name: str) -> str:

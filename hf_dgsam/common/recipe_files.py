@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from .errors import UsageError, require, unknown
+from ..errors import UsageError, require, unknown
 
 NAME_FIELDS = ("test_domain", "test_domains", "domain_column", "label_column", "group_column", "run_name")
 TRUE, FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
@@ -72,7 +72,7 @@ def parse_yaml(text: str, origin: object) -> Any:
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
-    from .data.delimited import decode
+    from ..data.delimited import decode
 
     require(path.is_file(), f"There is no file {path}.")
     content = parse_yaml(decode(path), path)

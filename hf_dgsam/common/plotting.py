@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from .errors import require
+from ..errors import require
 
 
 def new_figure(width: float, height: float) -> Figure:
