@@ -12,7 +12,7 @@ from accelerate.utils import send_to_device
 
 from .common.randomness import forked_random
 from .data.columns import Domains, fingerprint, read_domains, read_labels
-from .data.notes import read_notes
+from .data.provenance import read_notes
 from .data.reader import RowReader
 from .data.sampler import DomainGroupedBatchSampler, epoch_length
 from .errors import UsageError, require, unknown

@@ -3,7 +3,7 @@
 import json
 from typing import TYPE_CHECKING, Any
 
-from .data.notes import read_notes
+from .data.provenance import read_notes
 from .metrics import flatten
 
 if TYPE_CHECKING:

@@ -72,7 +72,7 @@ def parse_yaml(text: str, origin: object) -> Any:
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
-    from ..data.delimited import decode
+    from ..data.readers.delimited import decode
 
     require(path.is_file(), f"There is no file {path}.")
     content = parse_yaml(decode(path), path)

@@ -13,7 +13,7 @@ from ..common.plotting import new_figure, plain, save_figure
 from ..models.vision import ImageFormat
 from .columns import arrow_column, class_names, read_domains, read_labels, undecoded
 from .images import read_image
-from .notes import read_notes
+from .provenance import read_notes
 from .transforms import ImagePipeline
 
 SHORTCUT_THRESHOLD = 0.25

@@ -14,7 +14,7 @@ import torch
 
 from ..common.randomness import forked_random
 from ..errors import UsageError, require
-from .notes import read_notes
+from .provenance import read_notes
 from .sampler import group_rows
 
 FINGERPRINT_ROWS = 64

@@ -11,13 +11,13 @@ import datasets
 
 from ..common.names import loose_key
 from ..errors import UsageError, require, unknown
-from . import tables
-from .archives import unpack
-from .benchmarks import BENCHMARKS, Benchmark, harmonize, in_folder_order, read_benchmark_folder
 from .columns import require_indexable
-from .folders import is_clutter, list_folder, list_images
-from .notes import with_notes
+from .provenance import with_notes
 from .raw import ColumnNames, RawData
+from .readers import tables
+from .readers.archives import unpack
+from .readers.benchmarks import BENCHMARKS, Benchmark, harmonize, in_folder_order, read_benchmark_folder
+from .readers.folders import is_clutter, list_folder, list_images
 from .standardize import Rules, standardize
 
 logger = logging.getLogger(__name__)

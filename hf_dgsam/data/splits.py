@@ -10,7 +10,7 @@ import numpy as np
 from ..common.names import match_name
 from ..errors import UsageError, first_few, require, unknown
 from .columns import arrow_column, read_domains
-from .notes import with_notes
+from .provenance import with_notes
 
 logger = logging.getLogger(__name__)
 

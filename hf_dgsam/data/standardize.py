@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 
 from ..common.names import find_name
 from ..errors import UsageError, first_few, require
+from .categories import encode_labels, encode_names, read_values
 from .columns import arrow_column
-from .encoding import encode_labels, encode_names, read_values
 from .images import EXTENSIONS
-from .notes import with_notes
+from .provenance import with_notes
 from .raw import ColumnNames, RawData, new_fingerprint
 from .verify import verify_images
 

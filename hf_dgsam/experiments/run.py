@@ -7,7 +7,7 @@ from .. import __version__, checkpoints
 from ..common.files import without_local_paths, write_json, write_text
 from ..common.recipe_files import dump_yaml
 from ..data.columns import fingerprint, read_domains
-from ..data.notes import read_notes
+from ..data.provenance import read_notes
 from ..data.splits import leave_one_domain_out
 from ..errors import require
 from ..evaluation import score_domains

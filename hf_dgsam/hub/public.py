@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from huggingface_hub import ModelCard
 
 from ..common.files import without_local_paths
-from ..data.notes import read_notes
+from ..data.provenance import read_notes
 from ..models.export import is_peft_model
 from ..models.loading import label_names
 from ..record import how_chosen, resolved_recipe

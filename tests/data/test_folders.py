@@ -10,7 +10,7 @@ from PIL import Image
 
 from hf_dgsam import load_domain_dataset
 from hf_dgsam.data import verify
-from hf_dgsam.data.notes import read_notes
+from hf_dgsam.data.provenance import read_notes
 
 CLEAN = ["a/cat/1.jpg", "a/dog/1.jpg", "b/cat/1.jpg", "b/dog/1.jpg"]
 CLEAN_ROWS = [("a", "cat"), ("a", "dog"), ("b", "cat"), ("b", "dog")]

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from hf_dgsam.common.recipe_files import dump_yaml, parse_yaml, read_mapping, read_recipe
-from hf_dgsam.data.benchmarks import BENCHMARKS
+from hf_dgsam.data.readers.benchmarks import BENCHMARKS
 from hf_dgsam.experiments.jobs import read_sweep
 from hf_dgsam.experiments.recipe import build_recipe, check_fields
 from tests.helpers import REPOSITORY

@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..common.names import loose_key
-from ..errors import UsageError, require
-from .columns import arrow_column
+from ...common.names import loose_key
+from ...errors import UsageError, require
+from ..categories import read_values
+from ..columns import arrow_column
+from ..raw import RawData, new_fingerprint
 from .delimited import decode
-from .encoding import read_values
 from .folders import Entry, Listing, is_clutter, list_folder
-from .raw import RawData, new_fingerprint
 
 logger = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..common.names import find_name, loose_key, tidy
-from ..errors import UsageError, require
+from ...common.names import find_name, loose_key, tidy
+from ...errors import UsageError, require
+from ..raw import ColumnNames, RawData, dataset_from
 from .archives import require_sane_size
 from .delimited import HEADER_SEARCH_ROWS, Row, decode, read_delimited
 from .numbers import ambiguity_message, ambiguous_number, parse_number
-from .raw import ColumnNames, RawData, dataset_from
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..errors import UsageError, require
+from ...errors import UsageError, require
 
 logger = logging.getLogger(__name__)
 

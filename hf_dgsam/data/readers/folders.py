@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from ..errors import UsageError, require
-from .images import EXTENSIONS
-from .raw import RawData, dataset_from
+from ...errors import UsageError, require
+from ..images import EXTENSIONS
+from ..raw import RawData, dataset_from
 
 CLUTTER = {"__macosx", "@eadir", "thumbs.db", "desktop.ini", "$recycle.bin", "system volume information", "__pycache__"}
 SIDECARS = {".json", ".txt", ".xml", ".xmp", ".csv", ".tsv", ".md", ".yaml", ".yml", ".aae", ".jsonl"}

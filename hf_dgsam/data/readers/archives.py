@@ -7,8 +7,8 @@ import zipfile
 import zlib
 from pathlib import Path, PureWindowsPath
 
-from ..common.files import cache_folder
-from ..errors import UsageError, require
+from ...common.files import cache_folder
+from ...errors import UsageError, require
 
 MAX_UNPACKED_BYTES = 500 * 2**30
 MAX_COMPRESSION = 200

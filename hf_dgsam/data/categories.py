@@ -14,8 +14,8 @@ import pyarrow as pa
 from ..common.names import natural_key, spelling_key, tidy
 from ..errors import UsageError
 from .columns import arrow_column
-from .numbers import ambiguity_message, ambiguous_number, parse_number
 from .raw import RawData
+from .readers.numbers import ambiguity_message, ambiguous_number, parse_number
 
 logger = logging.getLogger(__name__)
 
