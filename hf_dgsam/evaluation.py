@@ -21,9 +21,9 @@ from .data.loaders import PlainRows, chunks, make_loader
 from .errors import require
 from .metrics import PerDomainMetric, Scores
 from .models.batchnorm import evaluation_mode
+from .models.facts import guess_task
+from .models.forward import find_logits
 from .models.loading import label_names, require_same_numbering
-from .models.probe import guess_task
-from .models.task import find_logits
 
 if TYPE_CHECKING:
     from .trainer import DGTrainer

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .batches import Batches, Inputs, can_join
 from .errors import NonFiniteError
-from .models.task import Task
+from .models.forward import Task
 from .vectors import EPSILON, Vector, add_scaled, total_norm
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ from .errors import UsageError, require
 from .evaluation import score_domains
 from .gradients import GradientEngine
 from .models.batchnorm import synchronize_statistics
-from .models.tuning import tune
+from .models.conv_folding import tune
 
 if TYPE_CHECKING:
     from .trainer import DGTrainer

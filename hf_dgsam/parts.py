@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 from .errors import UsageError, require, unknown
-from .models.probe import ModelFacts
+from .models.facts import ModelFacts
 
 
 @dataclass(frozen=True)

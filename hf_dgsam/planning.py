@@ -17,8 +17,8 @@ from .data.reader import RowReader
 from .data.sampler import DomainGroupedBatchSampler, epoch_length
 from .errors import UsageError, require, unknown
 from .metrics import expected_keys
-from .models.probe import probe
-from .models.task import Task
+from .models.facts import probe
+from .models.forward import Task
 from .parts import Plan
 from .preparation import require_trainable
 

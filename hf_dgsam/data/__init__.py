@@ -1,1 +1,1 @@
-"""Loading, splitting, sampling and preparing data that has a domain column."""
+"""Loading and splitting data that has a domain column."""

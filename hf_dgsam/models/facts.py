@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..errors import require
 from .batchnorm import evaluation_mode
-from .task import Output, Task
+from .forward import Output, Task
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..common.randomness import forked_random
-from .task import Task
+from .forward import Task
 
 logger = logging.getLogger(__name__)
 
