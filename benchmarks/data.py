@@ -19,7 +19,7 @@ from torchvision import transforms
 
 from hf_dgsam import DGConfig, DGTrainer, leave_one_domain_out, load_domain_dataset
 from hf_dgsam.data.images import read_image
-from hf_dgsam.data.transforms import ImagePipeline
+from hf_dgsam.inputs.transforms import ImagePipeline
 from hf_dgsam.models.vision import ImageFormat
 
 from .contenders import FrozenStatistics

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .callbacks import GradientMaskingCallback, SWACallback, SWADCallback
     from .config import DGConfig
-    from .data.sampler import DomainGroupedBatchSampler
     from .data.sources import load_domain_dataset
     from .data.splits import leave_one_domain_out
+    from .inputs.sampler import DomainGroupedBatchSampler
     from .objectives import Objective
     from .sharpness.measure import measure_sharpness
     from .steps import StepRule
@@ -33,7 +33,7 @@ __all__ = [
 _HOMES = {
     "DGConfig": "config",
     "DGTrainer": "trainer",
-    "DomainGroupedBatchSampler": "data.sampler",
+    "DomainGroupedBatchSampler": "inputs.sampler",
     "GradientMaskingCallback": "callbacks",
     "Objective": "objectives",
     "SWACallback": "callbacks",

@@ -17,8 +17,8 @@ from transformers.trainer_utils import denumpify_detensorize
 
 from .common.randomness import forked_random
 from .data.columns import class_names, read_domains
-from .data.loaders import PlainRows, chunks, make_loader
 from .errors import require
+from .inputs.loaders import PlainRows, chunks, make_loader
 from .metrics import PerDomainMetric, Scores
 from .models.batchnorm import evaluation_mode
 from .models.facts import guess_task

@@ -13,14 +13,14 @@ from accelerate.utils import send_to_device
 from .common.randomness import forked_random
 from .data.columns import Domains, fingerprint, read_domains, read_labels
 from .data.provenance import read_notes
-from .data.reader import RowReader
-from .data.sampler import DomainGroupedBatchSampler, epoch_length
 from .errors import UsageError, require, unknown
+from .inputs.collate import RowReader
+from .inputs.prepare import require_trainable
+from .inputs.sampler import DomainGroupedBatchSampler, epoch_length
 from .metrics import expected_keys
 from .models.facts import probe
 from .models.forward import Task
 from .parts import Plan
-from .preparation import require_trainable
 
 if TYPE_CHECKING:
     from .trainer import DGTrainer

@@ -18,11 +18,12 @@ from transformers.trainer_utils import speed_metrics
 from .callbacks import AveragingCallback
 from .config import DGConfig
 from .data.columns import require_indexable
-from .data.loaders import PlainRows, TrainingRows, make_loader
-from .data.reader import RowReader
 from .errors import UsageError, require
 from .evaluation import score_domains
 from .hub import publish
+from .inputs.collate import RowReader
+from .inputs.loaders import PlainRows, TrainingRows, make_loader
+from .inputs.prepare import preparation_for_measuring, prepare
 from .lifecycle import Lifecycle
 from .method import build_method
 from .metrics import Scores, flatten
@@ -31,7 +32,6 @@ from .models.export import export_model
 from .objectives import Objective
 from .parts import Part
 from .planning import Setup, require_not_held_out, require_unseen, set_up
-from .preparation import preparation_for_measuring, prepare
 from .steps import StepRule
 
 

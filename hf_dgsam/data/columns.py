@@ -14,8 +14,8 @@ import torch
 
 from ..common.randomness import forked_random
 from ..errors import UsageError, require
+from ..inputs.sampler import group_rows
 from .provenance import read_notes
-from .sampler import group_rows
 
 FINGERPRINT_ROWS = 64
 

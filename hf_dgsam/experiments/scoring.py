@@ -20,11 +20,11 @@ from ..common.names import find_name, match_name
 from ..config import DGConfig
 from ..data.columns import arrow_column, class_names, read_domains, read_labels
 from ..data.images import to_rgb
-from ..data.loaders import chunks
 from ..data.raw import new_fingerprint
-from ..data.reader import modality_of
 from ..errors import first_few, require
 from ..evaluation import score_domains
+from ..inputs.collate import modality_of
+from ..inputs.loaders import chunks
 from ..metrics import Scores
 from ..models.loading import label_names, load_processor, load_trained
 from ..trainer import DGTrainer

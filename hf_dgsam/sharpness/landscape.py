@@ -12,12 +12,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..common.randomness import forked_random
 from ..data.columns import class_names, read_domains
-from ..data.loaders import chunks
-from ..data.reader import RowReader
 from ..errors import NonFiniteError, UsageError, require
+from ..inputs.collate import RowReader
+from ..inputs.loaders import chunks
+from ..inputs.prepare import preparation_for_measuring
 from ..models.batchnorm import evaluation_mode
 from ..models.loading import label_names, require_same_numbering
-from ..preparation import preparation_for_measuring
 
 
 class Landscape:

@@ -11,7 +11,8 @@ from torchvision import transforms as stock
 from torchvision.transforms import functional
 
 from hf_dgsam import load_domain_dataset
-from hf_dgsam.data import images, transforms
+from hf_dgsam.data import images
+from hf_dgsam.inputs import transforms
 from hf_dgsam.models.vision import ImageFormat
 
 RAMP = np.linspace(0, 1, 256).reshape(16, 16)

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from .config import DGConfig
-from .data.columns import class_names, read_labels
-from .data.reader import Preparation, forward_arguments, modality_of, raw_modality
-from .data.transforms import ImagePipeline
-from .errors import UsageError, first_few, require
-from .models import loading
-from .models.batchnorm import batchnorm_layers, has_pretrained_statistics
-from .models.export import is_peft_model
-from .models.vision import ImageFormat, fit_to_image_size, image_format, matching_processor
+from ..config import DGConfig
+from ..data.columns import class_names, read_labels
+from ..errors import UsageError, first_few, require
+from ..models import loading
+from ..models.batchnorm import batchnorm_layers, has_pretrained_statistics
+from ..models.export import is_peft_model
+from ..models.vision import ImageFormat, fit_to_image_size, image_format, matching_processor
+from .collate import Preparation, forward_arguments, modality_of, raw_modality
+from .transforms import ImagePipeline
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
 from ..common.randomness import forked_random
-from .reader import RowReader
+from .collate import RowReader
 from .sampler import GroupedBatch
 
 AUGMENTATION = 4

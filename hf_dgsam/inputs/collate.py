@@ -12,9 +12,9 @@ from PIL import Image
 from transformers import DataCollatorWithPadding, default_data_collator
 
 from ..common.randomness import forked_random
+from ..data.columns import undecoded
+from ..data.images import read_image
 from ..errors import UsageError
-from .columns import undecoded
-from .images import read_image
 from .transforms import ImagePipeline
 
 LABEL_KEYS = ("label", "labels", "label_ids")
