@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import ExitStack
 from unittest.mock import patch
 
-from hf_dgsam.gradients import Passes
+from hf_dgsam.engine.passes import Passes
 
 from .contenders import Workload
 from .timing import interleave

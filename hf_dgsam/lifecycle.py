@@ -12,11 +12,11 @@ from transformers import EarlyStoppingCallback, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from . import checkpoints
-from .batches import Inputs, can_join, join
 from .callbacks.base import DGCallback, Run
+from .engine.batches import Inputs, can_join, join
+from .engine.passes import GradientEngine
 from .errors import UsageError, require
 from .evaluation import score_domains
-from .gradients import GradientEngine
 from .inputs.loaders import TrainingRows
 from .models.batchnorm import synchronize_statistics
 from .models.conv_folding import tune

@@ -13,6 +13,7 @@ from accelerate.utils import send_to_device
 from .common.randomness import forked_random
 from .data.columns import Domains, fingerprint, read_domains, read_labels
 from .data.provenance import read_notes
+from .engine.part import Plan
 from .errors import UsageError, require, unknown
 from .inputs.collate import RowReader
 from .inputs.prepare import require_trainable
@@ -20,7 +21,6 @@ from .inputs.sampler import DomainGroupedBatchSampler, epoch_length
 from .metrics import expected_keys
 from .models.facts import probe
 from .models.forward import Task
-from .parts import Plan
 
 if TYPE_CHECKING:
     from .trainer import DGTrainer

@@ -18,6 +18,7 @@ from transformers.trainer_utils import speed_metrics
 from .callbacks import AveragingCallback
 from .config import DGConfig
 from .data.columns import require_indexable
+from .engine.part import Part
 from .errors import UsageError, require
 from .evaluation import score_domains
 from .hub import publish
@@ -30,7 +31,6 @@ from .metrics import Scores, flatten
 from .models.batchnorm import synchronize_statistics
 from .models.export import export_model
 from .objectives import Objective
-from .parts import Part
 from .planning import Setup, require_not_held_out, require_unseen, set_up
 from .steps import StepRule
 

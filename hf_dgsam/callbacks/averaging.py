@@ -12,10 +12,10 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from ..common.state_files import load_state, save_state
+from ..engine.part import Plan
+from ..engine.vectors import total_norm
 from ..errors import require
 from ..models.batchnorm import batchnorm_layers, reestimate_statistics
-from ..parts import Plan
-from ..vectors import total_norm
 from .base import DGCallback
 
 logger = logging.getLogger(__name__)

@@ -4,10 +4,10 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from ..batches import Inputs
+from ..engine.batches import Inputs
+from ..engine.part import Part
+from ..engine.passes import GradientEngine, Passes
 from ..errors import UsageError
-from ..gradients import GradientEngine, Passes
-from ..parts import Part
 
 
 @dataclass

@@ -2,8 +2,8 @@ from typing import Any
 
 import torch
 
-from ..gradients import Passes
-from ..parts import Plan
+from ..engine.part import Plan
+from ..engine.passes import Passes
 from .base import DGCallback
 
 PREFIX = "head_gradient/"

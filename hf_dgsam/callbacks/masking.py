@@ -3,8 +3,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..engine.part import Plan
 from ..errors import require
-from ..parts import Plan
 from .base import DGCallback
 
 OTHER_DOMAINS_GRADIENT = "other_domains_head_gradient"

@@ -2,8 +2,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ..engine.part import Plan
 from ..errors import require
-from ..parts import Plan
 from .base import DGCallback
 from .optimizer_reset import OptimizerResetCallback
 

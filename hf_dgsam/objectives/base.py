@@ -3,9 +3,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ..batches import Batches
+from ..engine.batches import Batches
+from ..engine.part import Part, Plan
 from ..errors import require
-from ..parts import Part, Plan
 
 
 class Objective(Part):

@@ -4,7 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..batches import Batches
+from ..engine.batches import Batches
 from .base import Objective
 
 

@@ -3,9 +3,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..batches import Batches
+from ..engine.batches import Batches
+from ..engine.part import Plan
 from ..errors import require
-from ..parts import Plan
 from .base import Objective
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..batches import Batches
 from ..callbacks.optimizer_reset import OptimizerResetCallback
+from ..engine.batches import Batches
 from .base import Objective
 
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from ..batches import Batches
+from ..engine.batches import Batches
+from ..engine.part import Plan
 from ..errors import require
-from ..parts import Plan
 from .base import Objective
 
 

@@ -2,8 +2,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ..gradients import Passes
-from ..vectors import Vector
+from ..engine.passes import Passes
+from ..engine.vectors import Vector
 from .base import StepRule
 
 

@@ -2,8 +2,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ..gradients import Passes
-from ..vectors import EPSILON, Vector
+from ..engine.passes import Passes
+from ..engine.vectors import EPSILON, Vector
 from .base import SharpnessAwareRule
 
 

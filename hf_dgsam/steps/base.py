@@ -1,8 +1,8 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from ..gradients import Passes
-from ..parts import Part, Plan
+from ..engine.part import Part, Plan
+from ..engine.passes import Passes
 
 
 class StepRule(Part):

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
+from ..engine.passes import Passes
 from ..errors import unknown
-from ..gradients import Passes
 from .base import SharpnessAwareRule
 
 

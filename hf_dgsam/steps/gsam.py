@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from ..gradients import Passes
+from ..engine.passes import Passes
 from .base import SharpnessAwareRule
 
 

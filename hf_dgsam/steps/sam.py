@@ -1,4 +1,4 @@
-from ..gradients import Passes
+from ..engine.passes import Passes
 from .base import SharpnessAwareRule
 
 

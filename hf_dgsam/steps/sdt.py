@@ -2,9 +2,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..callbacks.masking import OTHER_DOMAINS_GRADIENT, GradientMaskingCallback
+from ..engine.part import Plan
+from ..engine.passes import Passes
 from ..errors import require
-from ..gradients import Passes
-from ..parts import Plan
 from .base import StepRule
 
 PAPER_UPDATES = 8000

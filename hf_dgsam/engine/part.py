@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
-from .errors import UsageError, require, unknown
-from .models.facts import ModelFacts
+from ..errors import UsageError, require, unknown
+from ..models.facts import ModelFacts
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,13 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from ..errors import NonFiniteError
+from ..models.forward import Task
 from .batches import Batches, Inputs, can_join
-from .errors import NonFiniteError
-from .models.forward import Task
 from .vectors import EPSILON, Vector, add_scaled, total_norm
 
 if TYPE_CHECKING:
-    from .objectives import Objective
+    from ..objectives import Objective
 
 # A scaler halves its scale on each overflow, so after this many in a row the scale is not the cause.
 MAX_OVERFLOWS_IN_A_ROW = 40

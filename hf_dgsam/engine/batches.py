@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .models.forward import Output, Task
+from ..models.forward import Output, Task
 
 Inputs = Mapping[str, Any]
 

@@ -1,0 +1,1 @@
+"""What step rules and objectives work with."""
