@@ -16,7 +16,7 @@ from .callbacks.base import DGCallback, Run
 from .engine.batches import Inputs, can_join, join
 from .engine.passes import GradientEngine
 from .errors import UsageError, require
-from .evaluation import score_domains
+from .evaluation.loop import score_domains
 from .inputs.loaders import TrainingRows
 from .models.batchnorm import synchronize_statistics
 from .models.conv_folding import tune

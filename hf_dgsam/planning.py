@@ -15,10 +15,10 @@ from .data.columns import Domains, fingerprint, read_domains, read_labels
 from .data.provenance import read_notes
 from .engine.part import Plan
 from .errors import UsageError, require, unknown
+from .evaluation.metrics import expected_keys
 from .inputs.collate import RowReader
 from .inputs.prepare import require_trainable
 from .inputs.sampler import DomainGroupedBatchSampler, epoch_length
-from .metrics import expected_keys
 from .models.facts import probe
 from .models.forward import Task
 

@@ -4,7 +4,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from .data.provenance import read_notes
-from .metrics import flatten
+from .evaluation.metrics import flatten
 
 if TYPE_CHECKING:
     from .trainer import DGTrainer

@@ -20,14 +20,14 @@ from .config import DGConfig
 from .data.columns import require_indexable
 from .engine.part import Part
 from .errors import UsageError, require
-from .evaluation import score_domains
+from .evaluation.loop import score_domains
+from .evaluation.metrics import Scores, flatten
 from .hub import publish
 from .inputs.collate import RowReader
 from .inputs.loaders import PlainRows, TrainingRows, make_loader
 from .inputs.prepare import preparation_for_measuring, prepare
 from .lifecycle import Lifecycle
 from .method import build_method
-from .metrics import Scores, flatten
 from .models.batchnorm import synchronize_statistics
 from .models.export import export_model
 from .objectives import Objective

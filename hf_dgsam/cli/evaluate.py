@@ -1,8 +1,8 @@
 from argparse import Namespace
 
 from ..common.files import write_json
+from ..evaluation.metrics import flatten
 from ..experiments.scoring import evaluate_model
-from ..metrics import flatten
 from .data_flags import load_from_flags
 from .printing import print_scores
 

@@ -22,7 +22,7 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], title: str
 
 
 def print_scores(by_split: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> None:
-    from ..metrics import summarize
+    from ..evaluation.metrics import summarize
 
     metrics = list(next(iter(next(iter(by_split.values())).values())))
 

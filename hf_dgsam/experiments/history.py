@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..callbacks.base import DGCallback
-from ..metrics import summarize
+from ..evaluation.metrics import summarize
 from .results import selection_score
 
 

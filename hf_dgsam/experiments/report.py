@@ -8,7 +8,7 @@ from typing import Any
 from scipy import stats
 
 from ..errors import require, unknown
-from ..metrics import WORST
+from ..evaluation.metrics import WORST
 from .grouping import Group, Row, group_results
 from .selection import SELECTION_RULES, select
 

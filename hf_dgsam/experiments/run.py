@@ -10,8 +10,8 @@ from ..data.columns import fingerprint, read_domains
 from ..data.provenance import read_notes
 from ..data.splits import leave_one_domain_out
 from ..errors import require
-from ..evaluation import score_domains
-from ..metrics import summarize
+from ..evaluation.loop import score_domains
+from ..evaluation.metrics import summarize
 from ..record import flat_results, how_chosen, resolved_recipe
 from ..trainer import DGTrainer
 from . import results

@@ -22,10 +22,10 @@ from ..data.columns import arrow_column, class_names, read_domains, read_labels
 from ..data.images import to_rgb
 from ..data.raw import new_fingerprint
 from ..errors import first_few, require
-from ..evaluation import score_domains
+from ..evaluation.loop import score_domains
+from ..evaluation.metrics import Scores
 from ..inputs.collate import modality_of
 from ..inputs.loaders import chunks
-from ..metrics import Scores
 from ..models.loading import label_names, load_processor, load_trained
 from ..trainer import DGTrainer
 

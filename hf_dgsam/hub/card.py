@@ -10,7 +10,7 @@ from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
 from .. import __version__
 from ..common.formatting import markdown_table, markdown_text, number
-from ..metrics import summarize
+from ..evaluation.metrics import summarize
 
 TEMPLATE = Path(__file__).with_name("card_template.md")
 SPLITS = {"eval": "validation", "test": "held out"}

@@ -15,18 +15,18 @@ from transformers import EvalPrediction
 from transformers.trainer_pt_utils import EvalLoopContainer
 from transformers.trainer_utils import denumpify_detensorize
 
-from .common.randomness import forked_random
-from .data.columns import class_names, read_domains
-from .errors import require
-from .inputs.loaders import PlainRows, chunks, make_loader
+from ..common.randomness import forked_random
+from ..data.columns import class_names, read_domains
+from ..errors import require
+from ..inputs.loaders import PlainRows, chunks, make_loader
+from ..models.batchnorm import evaluation_mode
+from ..models.facts import guess_task
+from ..models.forward import find_logits
+from ..models.loading import label_names, require_same_numbering
 from .metrics import PerDomainMetric, Scores
-from .models.batchnorm import evaluation_mode
-from .models.facts import guess_task
-from .models.forward import find_logits
-from .models.loading import label_names, require_same_numbering
 
 if TYPE_CHECKING:
-    from .trainer import DGTrainer
+    from ..trainer import DGTrainer
 
 
 @dataclass
