@@ -5,7 +5,7 @@ from pathlib import Path
 from ..common.files import write_json
 from ..common.formatting import percent
 from ..experiments.demo import HELD_OUT, demo_trainer, rotated_digits
-from ..record import flat_results
+from ..results.record import flat_results
 from .printing import print_table, quiet_libraries
 from .progress import shorten_progress
 

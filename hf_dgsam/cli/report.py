@@ -2,9 +2,9 @@ from argparse import Namespace
 
 from ..common.files import write_text
 from ..errors import require
-from ..experiments import render
-from ..experiments.report import build_report
-from ..experiments.results import read_results
+from ..results import render
+from ..results.report import build_report
+from ..results.store import read_results
 from .printing import print_table
 
 WRITERS = {"markdown": render.to_markdown, "latex": render.to_latex, "csv": render.to_csv}

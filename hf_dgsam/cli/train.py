@@ -4,7 +4,7 @@ from ..common.recipe_files import read_recipe
 from ..errors import first_few
 from ..experiments.recipe import build_recipe
 from ..experiments.run import Experiment
-from ..record import how_chosen
+from ..results.record import how_chosen
 from .printing import print_scores, quiet_libraries
 from .progress import shorten_progress
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..callbacks.base import DGCallback
 from ..evaluation.metrics import summarize
-from .results import selection_score
+from ..results.store import selection_score
 
 
 class HistoryCallback(DGCallback):

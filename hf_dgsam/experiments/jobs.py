@@ -15,10 +15,10 @@ from ..common.names import match_name
 from ..common.recipe_files import read_mapping, with_parents
 from ..data.columns import read_domains
 from ..errors import require, unknown
+from ..results.selection import SELECTION_RULES
+from ..results.store import FILE_NAME
 from ..steps import STEP_RULES
 from .recipe import build_recipe, check_fields, load_data
-from .results import FILE_NAME
-from .selection import SELECTION_RULES
 
 KEYS = (
     "output_dir",

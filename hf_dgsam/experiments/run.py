@@ -12,9 +12,9 @@ from ..data.splits import leave_one_domain_out
 from ..errors import require
 from ..evaluation.loop import score_domains
 from ..evaluation.metrics import summarize
-from ..record import flat_results, how_chosen, resolved_recipe
+from ..results import store as results
+from ..results.record import flat_results, how_chosen, resolved_recipe
 from ..trainer import DGTrainer
-from . import results
 from .history import HistoryCallback
 from .recipe import Recipe, load_data, lora_config
 

@@ -17,8 +17,8 @@ from .. import checkpoints
 from ..common.files import write_text
 from ..common.recipe_files import dump_yaml
 from ..errors import UsageError, require
+from ..results.store import FILE_NAME
 from .jobs import Job, Sweep
-from .results import FILE_NAME
 
 logger = logging.getLogger(__name__)
 

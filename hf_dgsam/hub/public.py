@@ -10,7 +10,7 @@ from ..common.files import without_local_paths
 from ..data.provenance import read_notes
 from ..models.export import is_peft_model
 from ..models.loading import label_names
-from ..record import how_chosen, resolved_recipe
+from ..results.record import how_chosen, resolved_recipe
 from .card import PublicRun
 
 if TYPE_CHECKING:

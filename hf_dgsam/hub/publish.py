@@ -16,7 +16,7 @@ from ..common.files import without_local_paths, write_json, write_text
 from ..common.recipe_files import dump_yaml
 from ..errors import PushError
 from ..models.export import export_model
-from ..record import flat_results
+from ..results.record import flat_results
 from .card import PublicRun, build_card
 from .public import public_run
 

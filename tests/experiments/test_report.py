@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 from scipy import stats
 
-from hf_dgsam.experiments.render import cells
-from hf_dgsam.experiments.report import build_report
+from hf_dgsam.results.render import cells
+from hf_dgsam.results.report import build_report
 
 DOMAINS = ["a", "b", "c", "d"]
 

@@ -12,8 +12,8 @@ import torch
 from hf_dgsam.common.recipe_files import dump_yaml
 from hf_dgsam.experiments import sweep as running
 from hf_dgsam.experiments.jobs import read_sweep
-from hf_dgsam.experiments.report import build_report
-from hf_dgsam.experiments.results import read_results
+from hf_dgsam.results.report import build_report
+from hf_dgsam.results.store import read_results
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from ..errors import require
-from .results import selection_score
+from .store import selection_score
 
 SELECTION_RULES = {
     "validation": "chosen on source-domain validation",

@@ -3,11 +3,11 @@
 import json
 from typing import TYPE_CHECKING, Any
 
-from .data.provenance import read_notes
-from .evaluation.metrics import flatten
+from ..data.provenance import read_notes
+from ..evaluation.metrics import flatten
 
 if TYPE_CHECKING:
-    from .trainer import DGTrainer
+    from ..trainer import DGTrainer
 
 
 def resolved_recipe(trainer: "DGTrainer") -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""What a run leaves, and the reports that are made from it."""
