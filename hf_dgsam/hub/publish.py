@@ -18,7 +18,7 @@ from ..errors import PushError
 from ..models.export import export_model
 from ..results.record import flat_results
 from .card import PublicRun, build_card
-from .public import public_run
+from .redact import public_run
 
 if TYPE_CHECKING:
     from ..trainer import DGTrainer
