@@ -11,7 +11,7 @@ from transformers import TrainingArguments
 
 from .common.options import MethodOptions
 from .errors import UsageError, require, unknown
-from .method import build_method
+from .training.method import build_method
 
 logger = logging.getLogger(__name__)
 

@@ -26,13 +26,13 @@ from .hub import publish
 from .inputs.collate import RowReader
 from .inputs.loaders import PlainRows, TrainingRows, make_loader
 from .inputs.prepare import preparation_for_measuring, prepare
-from .lifecycle import Lifecycle
-from .method import build_method
 from .models.batchnorm import synchronize_statistics
 from .models.export import export_model
 from .objectives import Objective
-from .planning import Setup, require_not_held_out, require_unseen, set_up
 from .steps import StepRule
+from .training.hooks import Lifecycle
+from .training.method import build_method
+from .training.plan import Setup, require_not_held_out, require_unseen, set_up
 
 
 class DGTrainer(Trainer):

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from .. import __version__, checkpoints
+from .. import __version__
 from ..common.files import without_local_paths, write_json, write_text
 from ..common.recipe_files import dump_yaml
 from ..data.columns import fingerprint, read_domains
@@ -15,6 +15,7 @@ from ..evaluation.metrics import summarize
 from ..results import store as results
 from ..results.record import flat_results, how_chosen, resolved_recipe
 from ..trainer import DGTrainer
+from ..training import checkpoints
 from .history import HistoryCallback
 from .recipe import Recipe, load_data, lora_config
 

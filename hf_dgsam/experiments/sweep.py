@@ -13,11 +13,11 @@ from pathlib import Path
 
 import torch
 
-from .. import checkpoints
 from ..common.files import write_text
 from ..common.recipe_files import dump_yaml
 from ..errors import UsageError, require
 from ..results.store import FILE_NAME
+from ..training import checkpoints
 from .jobs import Job, Sweep
 
 logger = logging.getLogger(__name__)

@@ -10,20 +10,20 @@ import numpy as np
 import torch
 from accelerate.utils import send_to_device
 
-from .common.randomness import forked_random
-from .data.columns import Domains, fingerprint, read_domains, read_labels
-from .data.provenance import read_notes
-from .engine.part import Plan
-from .errors import UsageError, require, unknown
-from .evaluation.metrics import expected_keys
-from .inputs.collate import RowReader
-from .inputs.prepare import require_trainable
-from .inputs.sampler import DomainGroupedBatchSampler, epoch_length
-from .models.facts import probe
-from .models.forward import Task
+from ..common.randomness import forked_random
+from ..data.columns import Domains, fingerprint, read_domains, read_labels
+from ..data.provenance import read_notes
+from ..engine.part import Plan
+from ..errors import UsageError, require, unknown
+from ..evaluation.metrics import expected_keys
+from ..inputs.collate import RowReader
+from ..inputs.prepare import require_trainable
+from ..inputs.sampler import DomainGroupedBatchSampler, epoch_length
+from ..models.facts import probe
+from ..models.forward import Task
 
 if TYPE_CHECKING:
-    from .trainer import DGTrainer
+    from ..trainer import DGTrainer
 
 logger = logging.getLogger(__name__)
 

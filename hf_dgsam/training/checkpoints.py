@@ -10,9 +10,9 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from .common.state_files import load_state, read_outline, save_state
-from .errors import UsageError, first_few, require
-from .models.export import is_peft_model
+from ..common.state_files import load_state, read_outline, save_state
+from ..errors import UsageError, first_few, require
+from ..models.export import is_peft_model
 
 logger = logging.getLogger(__name__)
 

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .callbacks import AVERAGING, AveragingCallback, GradientMaskingCallback
-from .callbacks.diagnostics import HeadGradientCallback
-from .callbacks.warm_start import WarmStartCallback
-from .common.options import MethodOptions
-from .engine.part import Part, Plan, build_part
-from .errors import require, unknown
-from .objectives import OBJECTIVES, Objective
-from .steps import STEP_RULES, StepRule
+from ..callbacks import AVERAGING, AveragingCallback, GradientMaskingCallback
+from ..callbacks.diagnostics import HeadGradientCallback
+from ..callbacks.warm_start import WarmStartCallback
+from ..common.options import MethodOptions
+from ..engine.part import Part, Plan, build_part
+from ..errors import require, unknown
+from ..objectives import OBJECTIVES, Objective
+from ..steps import STEP_RULES, StepRule
 
 logger = logging.getLogger(__name__)
 

@@ -11,18 +11,18 @@ from accelerate.utils import broadcast_object_list, send_to_device
 from transformers import EarlyStoppingCallback, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
+from ..callbacks.base import DGCallback, Run
+from ..engine.batches import Inputs, can_join, join
+from ..engine.passes import GradientEngine
+from ..errors import UsageError, require
+from ..evaluation.loop import score_domains
+from ..inputs.loaders import TrainingRows
+from ..models.batchnorm import synchronize_statistics
+from ..models.conv_folding import tune
 from . import checkpoints
-from .callbacks.base import DGCallback, Run
-from .engine.batches import Inputs, can_join, join
-from .engine.passes import GradientEngine
-from .errors import UsageError, require
-from .evaluation.loop import score_domains
-from .inputs.loaders import TrainingRows
-from .models.batchnorm import synchronize_statistics
-from .models.conv_folding import tune
 
 if TYPE_CHECKING:
-    from .trainer import DGTrainer
+    from ..trainer import DGTrainer
 
 logger = logging.getLogger(__name__)
 
