@@ -4,7 +4,7 @@ from typing import Any
 
 from ..common.options import DataOptions
 from ..experiments.recipe import load_data
-from ..experiments.scoring import only_domains
+from ..experiments.saved_model import only_domains
 from .printing import quiet_libraries
 
 

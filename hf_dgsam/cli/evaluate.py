@@ -2,7 +2,7 @@ from argparse import Namespace
 
 from ..common.files import write_json
 from ..evaluation.metrics import flatten
-from ..experiments.scoring import evaluate_model
+from ..experiments.saved_model import evaluate_model
 from .data_flags import load_from_flags
 from .printing import print_scores
 

@@ -1,8 +1,8 @@
 from argparse import Namespace
 
 from ..common.formatting import number
-from ..data.audit import SHORTCUT_THRESHOLD, audit, describe_rows, draw_contact_sheet
 from ..errors import require
+from ..experiments.audit import SHORTCUT_THRESHOLD, audit, describe_rows, draw_contact_sheet
 from .data_flags import load_from_flags
 from .printing import print_table
 

@@ -5,7 +5,7 @@ from typing import Any
 from ..common.files import write_json
 from ..common.formatting import number
 from ..errors import require
-from ..experiments.scoring import SavedModel
+from ..experiments.saved_model import SavedModel
 from ..sharpness.landscape import Landscape
 from ..sharpness.measure import FORMAT_VERSION, MEASURES, measure_landscape
 from ..sharpness.plots import PLOTS

@@ -10,11 +10,11 @@ import datasets
 import numpy as np
 
 from ..common.plotting import new_figure, plain, save_figure
+from ..data.columns import arrow_column, class_names, read_domains, read_labels, undecoded
+from ..data.images import read_image
+from ..data.provenance import read_notes
 from ..inputs.transforms import ImagePipeline
 from ..models.vision import ImageFormat
-from .columns import arrow_column, class_names, read_domains, read_labels, undecoded
-from .images import read_image
-from .provenance import read_notes
 
 SHORTCUT_THRESHOLD = 0.25
 SHEET_DOMAINS, SHEET_SAMPLES = 12, 4
