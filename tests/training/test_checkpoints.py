@@ -26,7 +26,7 @@ SAVING = {
 
 
 def test_a_killed_process_resumes_to_identical_weights(models, image_folder):
-    command = [sys.executable, "-m", "tests.kill_and_resume", models["vit"], str(image_folder)]
+    command = [sys.executable, "-m", "tests.training.kill_and_resume", models["vit"], str(image_folder)]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(REPOSITORY)}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     for name in ("swad", "sdt"):
