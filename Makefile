@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint benchmark
+.PHONY: install demo test quick-test lint benchmark
 
 install: $(VENV)/.installed
 
@@ -17,9 +17,13 @@ demo: install
 test: install
 	$(BIN)/pytest -n 2 --dist worksteal
 
+quick-test: install
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
 benchmark: install

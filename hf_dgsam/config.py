@@ -1,7 +1,6 @@
 import copy
 import json
 import logging
-import math
 import os
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any
@@ -9,9 +8,10 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
-from .common.options import MethodOptions
+from .common.options import MethodOptions, check_ranges, has_trait
+from .common.settings import UNRECORDED
 from .errors import UsageError, require, unknown
-from .training.method import build_method
+from .registry import GivenParts, build_parts, has_radius
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,6 @@ UNSUPPORTED = {
     "ignore_data_skip": "Skipping data on resume costs nothing here, and is needed for an exact resume. Turn it off",
 }
 LAUNCHER_SWITCHES = {"ACCELERATE_USE_FSDP": "fsdp", "ACCELERATE_USE_DEEPSPEED": "deepspeed"}
-NOT_IN_RECIPES = {"hub_token", "resume_from_checkpoint", "overwrite_output_dir", "local_rank"}
 
 
 class StockDefault(int):
@@ -53,7 +52,9 @@ class DGConfig(MethodOptions, TrainingArguments):
         self._parse_mappings()
         self._check_ranges()
         self._refuse_unsupported()
-        build_method(self)  # so that a misspelt option fails before any data is loaded
+        build_parts(self, GivenParts())  # so that a misspelt option fails before any data is loaded
+        if self.rho is not None and isinstance(self.method, str) and not has_radius(self.method):
+            logger.warning("%s has no radius, so rho has no effect.", self.method)
         self._correct_stock_defaults()
         super().__post_init__()
         require(
@@ -81,21 +82,14 @@ class DGConfig(MethodOptions, TrainingArguments):
         return {
             name: value
             for name, value in self.to_dict().items()
-            if name not in NOT_IN_RECIPES and (name in self._given or value != self._initial[name])
+            if not has_trait(name, UNRECORDED) and (name in self._given or value != self._initial[name])
         }
 
     def rows_per_domain(self, domains_per_step: int) -> int:
         if self.per_domain_batch_size is not None:
             return self.per_domain_batch_size
         total = self.per_device_train_batch_size
-        if isinstance(total, StockDefault):
-            return 16
-        rows = max(1, total // domains_per_step)
-        if rows * domains_per_step != total:
-            logger.warning(
-                "per_device_train_batch_size=%d does not split evenly, so each domain gets %d rows.", total, rows
-            )
-        return rows
+        return 16 if isinstance(total, StockDefault) else max(1, total // domains_per_step)
 
     def _parse_mappings(self) -> None:
         for name in ("method_kwargs", "objective_kwargs", "averaging_kwargs"):
@@ -106,15 +100,7 @@ class DGConfig(MethodOptions, TrainingArguments):
                     raise UsageError(f'{name} must be JSON such as {{"key": 1}}, not {text!r}.') from None
 
     def _check_ranges(self) -> None:
-        lowest = dict.fromkeys(("rho", "warm_start_steps", "seed", "data_seed", "learning_rate", "weight_decay"), 0)
-        lowest |= dict.fromkeys(("per_domain_batch_size", "domains_per_step", "image_size", "max_length"), 1)
-        lowest |= dict.fromkeys(
-            ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"), 1
-        )
-        for name, low in lowest.items():
-            value = getattr(self, name)
-            require(value is None or low <= value < math.inf, f"{name} must be {low} or more, not {value}.")
-        require(0 <= self.head_dropout < 1, f"head_dropout must be at least 0 and below 1, not {self.head_dropout}.")
+        check_ranges(self)
         require(
             self.max_steps > 0 or (self.max_steps < 0 and self.num_train_epochs > 0),
             "The run would make no update. Set max_steps or num_train_epochs above 0.",

@@ -16,6 +16,10 @@ class PushError(OSError):
     """The Hub refused a request, or could not be reached."""
 
 
+class SaveError(OSError):
+    """A model or a checkpoint could not be written."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UsageError(message)

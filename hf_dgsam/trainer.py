@@ -1,41 +1,64 @@
 """`DGTrainer`. The stock `Trainer` keeps the loop, clipping and the optimizer step."""
 
+import logging
 import math
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from accelerate.utils import send_to_device
+from huggingface_hub import CommitInfo
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
-from transformers import Trainer, set_seed
-from transformers.trainer_utils import speed_metrics
+from transformers import Trainer, TrainerCallback, TrainerControl, set_seed
+from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from .callbacks import AveragingCallback
+from .common.compat import CountsTokensOfBlocks
+from .common.files import explaining_failed_writes, write_failure, write_text
 from .config import DGConfig
-from .data.columns import require_indexable
+from .data.columns import class_names
+from .data.rows import Rows, RowsByDomain
 from .engine.part import Part
-from .errors import UsageError, require
-from .evaluation.loop import score_domains
+from .errors import require
+from .evaluation.loop import Evaluator, Prediction
 from .evaluation.metrics import Scores, flatten
+from .evaluation.user_metrics import UserMetrics
 from .hub import publish
-from .inputs.collate import RowReader
-from .inputs.loaders import PlainRows, TrainingRows, make_loader
-from .inputs.prepare import preparation_for_measuring, prepare
-from .models.batchnorm import synchronize_statistics
+from .hub.card import build_card
+from .hub.publish import Destination
+from .hub.redact import redact
+from .inputs.collate import InputPipeline, RowReader
+from .inputs.loaders import PlainRows, make_loader, training_loader
+from .inputs.prepare import example_rows, pipeline_for_scoring, prepare
+from .inputs.raw_columns import Collator
+from .models.batchnorm import evaluation_mode, synchronize_statistics
 from .models.export import export_model
+from .models.forward import Task
+from .models.labels import label_names
+from .models.processors import Processor
 from .objectives import Objective
+from .registry import GivenParts
+from .results.record import RunRecord
 from .steps import StepRule
-from .training.hooks import Lifecycle
-from .training.method import build_method
-from .training.plan import Setup, require_not_held_out, require_unseen, set_up
+from .training.held_out import require_not_held_out, require_unseen
+from .training.hooks import TrainingHooks
+from .training.method import Method, build_method
+from .training.optimizer import coupled_adam, learning_rate_fraction
+from .training.plan import RunPlan, RunRequest, plan_run
+from .training.recording import record_run
+from .training.resume import choose_start
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
+
+logger = logging.getLogger(__name__)
 
 
-class DGTrainer(Trainer):
+class DGTrainer(CountsTokensOfBlocks, Trainer):
     """A `Trainer` for data with a domain column. It takes the stock arguments, and these:
 
     Args:
@@ -44,33 +67,28 @@ class DGTrainer(Trainer):
         peft_config: Train this PEFT adapter instead of the whole model.
     """
 
+    method: Method
+
     def __init__(
         self,
         model: nn.Module | str | Path | None = None,
         args: DGConfig | None = None,
-        data_collator: Callable[..., Any] | None = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
+        data_collator: Collator | None = None,
+        train_dataset: Rows | None = None,
+        eval_dataset: RowsByDomain | None = None,
+        processing_class: Processor | None = None,
         *stock_arguments: Any,
         method: StepRule | str | None = None,
         objective: Objective | str | None = None,
         averaging: AveragingCallback | str | None = None,
-        peft_config: Any = None,
+        peft_config: "PeftConfig | None" = None,
         **stock_keywords: Any,
     ) -> None:
         args = DGConfig() if args is None else args
         require(isinstance(args, DGConfig), "args must be a DGConfig, which takes everything TrainingArguments does.")
-        validation = list(eval_dataset.values()) if isinstance(eval_dataset, Mapping) else [eval_dataset]
-        given = [dataset for dataset in (train_dataset, *validation) if dataset is not None]
-        for dataset in given:
-            require_indexable(dataset)
-        require(train_dataset is None or len(train_dataset), "train_dataset has no rows.")
-
-        example = given[0] if given else None
-        self._has_example = example is not None
+        self._example = example_rows(train_dataset, eval_dataset)
         self._prepare = lambda model: prepare(
-            model, example, args, processing_class, data_collator, peft_config, trains=train_dataset is not None
+            model, self._example, args, processing_class, data_collator, peft_config, trains=train_dataset is not None
         )
         if model is not None:
             set_seed(args.seed)  # a new head is drawn before Trainer would seed
@@ -81,11 +99,12 @@ class DGTrainer(Trainer):
         self.run_fields: dict[str, Any] = {}
         """Recipe fields that are not in `args`, for the resolved recipe and the model card."""
         self.pushes_after_training = args.push_to_hub
-        self._lifecycle: Lifecycle | None = None
-        self._setup: Setup | None = None
-        self._given_parts = (method, objective, averaging)
-        self._method_callbacks: list[Any] = []
-        self._basis: Any = None
+        self._given_parts = GivenParts(method, objective, averaging)
+        self._method_callbacks: list[TrainerCallback] = []
+        self._plan: RunPlan | None = None
+        self._plan_is_stale = True
+        self._make_hooks: Callable[[], TrainingHooks] | None = None
+        self._hooks: TrainingHooks | None = None
         super().__init__(
             model,
             args,
@@ -104,73 +123,70 @@ class DGTrainer(Trainer):
             self.can_return_loss = True
         self._stock_collator = self.data_collator
         self._own_optimizer = self.optimizer is not None or self.optimizer_cls_and_kwargs is not None  # type: ignore[has-type]
-        try:
-            self._refresh()
-        except AttributeError:
-            # A subclass's `compute_loss` may use attributes that its constructor has yet to set. `train` checks again.
-            if type(self) is DGTrainer:
-                raise
+        self._follow_settings()
+        # A subclass's `compute_loss` may use attributes that its constructor has yet to set.
+        if train_dataset is not None and type(self).compute_loss is DGTrainer.compute_loss:
+            self._replan()
+
+    # The plan
 
     @property
-    def setup(self) -> Setup:
-        if self._setup is None:
-            self._refresh()
-        if self._setup is None:
-            raise UsageError("Training needs a train_dataset.")
-        return self._setup
+    def setup(self) -> RunPlan:
+        """What was resolved about the model, the data and the method."""
+        return self._replan() if self._plan is None or self._plan_is_stale else self._plan
 
-    def _refresh(self) -> None:
-        """Build the method and check the run, again if a script or a search has changed what they rest on."""
-        callbacks = [each for each in self.callback_handler.callbacks if isinstance(each, Part)]
-        callbacks = [each for each in callbacks if each not in self._method_callbacks]
-        objects = (self.model, self.train_dataset, self.eval_dataset, self.data_collator, *callbacks)
-        basis = (list(map(id, objects)), repr(self.args.to_dict()), [p.requires_grad for p in self.model.parameters()])
-        if basis == self._basis:
-            return
-        for name, value in self.prepared.settings.items():
-            require(
-                getattr(self.args, name) == value, f"{name} cannot change once the trainer is built. Build a new one."
-            )
-        self._choose_optimizer()
+    @property
+    def preparation(self) -> InputPipeline:
+        """How rows become the model's inputs."""
+        is_users = self.data_collator is not self._stock_collator or hasattr(self.data_collator, "tokenizer")
+        return replace(self.prepared.pipeline, collator=self.data_collator) if is_users else self.prepared.pipeline
+
+    def _follow_settings(self) -> list[Part]:
+        """Bring the optimizer, the method and its callbacks into line with `args`. Returns the user's own parts."""
+        self.prepared.require_same_settings(self.args)
+        if (optimizer := coupled_adam(self.args, self._own_optimizer)) is not None:
+            self.optimizer_cls_and_kwargs = optimizer
         self.processing_class = self.callback_handler.processing_class = self.prepared.processor
-        self.preparation = self.prepared.preparation
-        if self.data_collator is not self._stock_collator or hasattr(self.data_collator, "tokenizer"):
-            self.preparation = replace(self.preparation, collator=self.data_collator)
-        self._choose_method(callbacks)
-        if self.train_dataset is not None:
-            self._setup = set_up(self, self.prepared.freeze_batchnorm, callbacks)
-        self._basis = basis
-
-    def _choose_method(self, user_callbacks: list[Any]) -> None:
-        method, objective, averaging = self._given_parts
-        averagers = [each for each in user_callbacks if isinstance(each, AveragingCallback)]
-        require(
-            len(averagers) + ((averaging or self.args.averaging) is not None) <= 1,
-            "Averaging is set twice. Give it in one place: as `averaging`, or as a callback.",
-        )
-        self.method = build_method(self.args, method, objective, averagers[0] if averagers else averaging)
-        others = [each for each in self.callback_handler.callbacks if each not in self._method_callbacks]
-        present = {type(each) for each in user_callbacks}
-        self._method_callbacks = [each for each in self.method.callbacks() if type(each) not in present]
+        flow, *others = (each for each in self.callback_handler.callbacks if each not in self._method_callbacks)
+        user_parts = [each for each in others if isinstance(each, Part)]
+        self.method = build_method(self.args, self._given_parts, user_parts, getattr(self, "method", None))
+        self._method_callbacks = [each for each in self.method.callbacks() if type(each) not in map(type, user_parts)]
         # Ahead of the user's, so that those see the masked gradient and, at the end, the averaged model.
-        first = 1 if self._lifecycle is None else 2
-        self.callback_handler.callbacks = [*others[:first], *self._method_callbacks, *others[first:]]
+        self.callback_handler.callbacks = [flow, *self._method_callbacks, *others]
+        return user_parts
+
+    def _replan(self) -> RunPlan:
+        require(self.train_dataset is not None, "Training needs a train_dataset.")
+        user_parts, earlier = self._follow_settings(), self._plan
+        label_key = self.label_names[0] if self.label_names else "labels"
+        task = Task(
+            self.model,
+            self.loss_and_outputs,
+            label_key,
+            self.compute_loss_func,
+            self.args.label_smoothing_factor,
+            self.prepared.freeze_batchnorm,
+        )
+        request = RunRequest(
+            self.args,
+            self.prepared,
+            self.preparation,
+            task,
+            self.method,
+            user_parts,
+            self.train_dataset,
+            self.eval_dataset,
+            self.compute_metrics is not None,
+        )
+        self._plan, self._plan_is_stale = plan_run(request, earlier), False
+        for notice in self._plan.notices:
+            if earlier is None or notice not in earlier.notices:
+                logger.warning(notice)
+        return self._plan
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
-        self.prepared = self._prepare(super().call_model_init(trial))
-        self._basis = None
+        self.prepared, self._plan_is_stale = self._prepare(super().call_model_init(trial)), True
         return self.prepared.model
-
-    def _choose_optimizer(self) -> None:
-        args = self.args
-        if not args.coupled_weight_decay or args.optim == "sgd":
-            return
-        require(
-            not self._own_optimizer,
-            "coupled_weight_decay chooses the optimizer, but you gave your own. Drop one of the two.",
-        )
-        options = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-        self.optimizer_cls_and_kwargs = (torch.optim.Adam, options | {"fused": args.optim == "adamw_torch_fused"})
 
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
         if self.args.coupled_weight_decay:
@@ -179,51 +195,55 @@ class DGTrainer(Trainer):
 
     # Data
 
-    def reader_for(self, dataset: Any) -> RowReader:
-        if self._has_example:
+    def reader_for(self, dataset: Rows) -> RowReader:
+        if self._example is not None:
             return RowReader(dataset, self.preparation)
         given = (self.args.domain_column, self.processing_class, self.preparation.collator)
-        return RowReader(dataset, preparation_for_measuring(self.model, dataset, *given))
+        return RowReader(dataset, pipeline_for_scoring(self.model, dataset, *given))
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         """Not passed through Accelerate, which would deal different domains to different ranks."""
-        self._refresh()
-        rows = TrainingRows(self.setup.reader, self.setup.sampler.seed)
-        loader = make_loader(rows, self.setup.sampler, self.args, persistent=self.args.dataloader_persistent_workers)
-        loader.generator = torch.Generator()  # or each epoch would draw from the stream that dropout uses
-        return loader
+        run = self.setup if self._make_hooks else self._replan()
+        return training_loader(run.reader, run.sampler, self.args)
 
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
+    def get_eval_dataloader(self, eval_dataset: Rows | str | None = None) -> DataLoader[Any]:
         dataset = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
         return self.get_test_dataloader(self.eval_dataset if dataset is None else dataset)
 
-    def get_test_dataloader(self, test_dataset: Any) -> DataLoader[Any]:
+    def get_test_dataloader(self, test_dataset: Rows) -> DataLoader[Any]:
         rows = PlainRows(self.reader_for(test_dataset))
         batches = BatchSampler(SequentialSampler(rows), self.args.per_device_eval_batch_size, drop_last=False)
         return self.accelerator.prepare(make_loader(rows, batches, self.args))
 
     def get_total_train_batch_size(self, args: DGConfig) -> int:
-        plan = self.setup.plan
-        domains = 1 if self.method.rule.one_domain_at_a_time else plan.domains_per_step
-        return domains * plan.per_domain_batch_size * args.gradient_accumulation_steps * args.world_size
+        return self.setup.rows_per_update
 
     # Training
 
-    def train(self, resume_from_checkpoint: Any = None, trial: Any = None, **kwargs: Any) -> Any:
+    def train(self, resume_from_checkpoint: bool | str | None = None, trial: Any = None, **kwargs: Any) -> TrainOutput:
         """As in `Trainer`. `resume_from_checkpoint=True` takes the newest complete checkpoint."""
-        self.scores = {}
-        self._refresh()
+        self.scores, self._plan_is_stale = {}, True
+        in_search = trial is not None and not resume_from_checkpoint  # each trial gets a folder of its own
+        checkpoint = None if in_search else choose_start(self.setup, resume_from_checkpoint)
         with ExitStack() as stack:
-            self._lifecycle = lifecycle = Lifecycle(self, resume_from_checkpoint, stack, check_output_dir=trial is None)
-            stack.callback(setattr, self, "_lifecycle", None)
-            self.callback_handler.callbacks.insert(1, lifecycle)
-            stack.callback(self.remove_callback, lifecycle)
-            output = super().train(lifecycle.checkpoint and str(lifecycle.checkpoint), trial, **kwargs)
-        if "live_eval" in self.scores:
-            output.metrics.update(flatten(self.scores["live_eval"], "live_eval"))
+            self._make_hooks = lambda: TrainingHooks(
+                self.setup, self.accelerator, self.callback_handler.callbacks, self.score, checkpoint, stack
+            )
+            try:
+                output = super().train(checkpoint and str(checkpoint), trial, **kwargs)
+            except (OSError, RuntimeError, SafetensorError) as error:
+                if self._hooks and self._hooks.checkpoint_being_saved:
+                    raise write_failure(self._hooks.checkpoint_being_saved, error) from error
+                raise
+            finally:
+                hooks, self._hooks, self._make_hooks = self._hooks, None, None
+                self.pop_callback(TrainingHooks)
+        if hooks and hooks.live_scores:
+            self.scores["live_eval"] = hooks.live_scores
+            output.metrics.update(flatten(hooks.live_scores, "live_eval"))
         if self.method.averaging:
             output.metrics["averaging_applied"] = self.method.averaging.outcome["applied"]
-        if lifecycle.finished:
+        if hooks and hooks.finished:
             del output.metrics["train_loss"]  # no update was made, so it would read 0
         if self.pushes_after_training and trial is None:
             self._validate_for_card()
@@ -232,30 +252,19 @@ class DGTrainer(Trainer):
 
     def set_initial_training_values(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         epochs, *rest = super().set_initial_training_values(*args, **kwargs)
+        if self._make_hooks:  # only now have `model_init` and a search had their say
+            self._hooks = self._make_hooks()
+            self.callback_handler.callbacks.insert(1, self._hooks)
         # Trainer would make one more update after the checkpoint of a finished run.
-        return (0 if self._lifecycle and self._lifecycle.finished else epochs, *rest)
+        return (0 if self._hooks and self._hooks.finished else epochs, *rest)
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
-        if self._lifecycle is None:
+        if self._hooks is None:
             raise RuntimeError("training_step runs only inside train().")
-        self.setup.task.train()
         if callable(getattr(self.optimizer, "train", None)):
             self.optimizer.train()
-        on_device = send_to_device(inputs["blocks"], self.args.device, non_blocking=self.args.dataloader_pin_memory)
-        group = self.optimizer.param_groups[0]
-        peak = float(group.get("initial_lr", self.args.learning_rate))
-        with self._lifecycle.run.engine.micro_batch(
-            model,
-            {domain: self.preparation.finish(block) for domain, block in on_device.items()},
-            list(inputs["domains"]),
-            update=inputs["update"],
-            micro_batches=self.current_gradient_accumulation_steps,
-            learning_rate_fraction=float(group["lr"]) / peak if peak else 1.0,
-        ) as passes:
-            for callback in self._lifecycle.callbacks:
-                callback.before_passes(passes)
-            self.method.rule.step(passes)
-        return passes.reported_loss()
+        fraction = learning_rate_fraction(self.optimizer, self.args.learning_rate)
+        return self._hooks.step(model, inputs, self.current_gradient_accumulation_steps, fraction)
 
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, *args: Any, **kwargs: Any
@@ -266,7 +275,7 @@ class DGTrainer(Trainer):
 
     def loss_and_outputs(self, model: nn.Module, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
         """One block's mean loss. A user's `compute_loss_func` is told the number of labels in that block."""
-        count = self.get_batch_samples(iter([inputs]), 1, self.args.device)[1] if self.compute_loss_func else None
+        count = super().get_batch_samples(iter([inputs]), 1, self.args.device)[1] if self.compute_loss_func else None
         with self.compute_loss_context_manager():
             return self.compute_loss(model, inputs, return_outputs=True, num_items_in_batch=count)
 
@@ -274,19 +283,31 @@ class DGTrainer(Trainer):
         blocks = [inputs["blocks"][domain] for domain in inputs["domains"]] if "blocks" in inputs else [inputs]
         return sum(map(super().floating_point_ops, blocks))
 
-    def _track_num_input_tokens(self, inputs: dict[str, Any]) -> None:
-        for domain in inputs["domains"]:
-            super()._track_num_input_tokens(inputs["blocks"][domain])
-
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if self._lifecycle is not None and "loss" in logs:
-            logs = logs | self._lifecycle.run.engine.take_logs()
+        if self._hooks is not None and "loss" in logs:
+            logs = logs | self._hooks.shared.engine.take_logs()
         super().log(logs, *args, **kwargs)
 
     # Evaluation
 
+    def score(self, dataset: RowsByDomain, ignore_keys: list[str] | None = None) -> Scores:
+        """Each domain's metrics. Unlike `evaluate`, this logs nothing and tells no callback."""
+
+        def predict(inputs: dict[str, Any]) -> Prediction:
+            with self.accelerator.autocast():
+                return self.prediction_step(self.model, inputs, self.args.prediction_loss_only, ignore_keys)
+
+        main_input = getattr(self.model, "main_input_name", "input_ids")
+        own = UserMetrics(self.compute_metrics, self.preprocess_logits_for_metrics, self.args, main_input)
+        classes = class_names(self.train_dataset) or label_names(self.model)
+        with evaluation_mode(self.model):
+            return Evaluator(predict, self.reader_for, self.args, self.args.domain_column, classes, own).score(dataset)
+
     def evaluate(
-        self, eval_dataset: Any = None, ignore_keys: list[str] | None = None, metric_key_prefix: str = "eval"
+        self,
+        eval_dataset: RowsByDomain | str | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
     ) -> dict[str, float]:
         """Metrics for each domain, and their unweighted means."""
         if isinstance(eval_dataset, str):
@@ -297,58 +318,67 @@ class DGTrainer(Trainer):
         )
         if metric_key_prefix.startswith("eval"):
             require_not_held_out(dataset)
-        elif self._setup is not None:
-            require_unseen(dataset, self._setup.plan.domains)
+        elif self.train_dataset is not None:
+            require_unseen(dataset, self.setup.plan.domains)
         started = time.time()
-        if self._lifecycle is not None:
+        if self._hooks is not None:
             synchronize_statistics(self.setup.task.live_batchnorm)
         if callable(getattr(self.optimizer, "eval", None)):
             self.optimizer.eval()
-        scores, rows = score_domains(self, dataset, ignore_keys)
-        if self._lifecycle is None:
+        scores = self.score(dataset, ignore_keys)
+        if self._hooks is None:
             self.scores[metric_key_prefix] = scores
         else:
             validates = dataset is self.eval_dataset and metric_key_prefix == "eval"
-            self._lifecycle.run.validation = scores if validates else {}
+            self._hooks.shared.validation = scores if validates else {}
 
-        metrics = flatten(scores, metric_key_prefix)
+        rows = sum(map(len, dataset.values())) if isinstance(dataset, Mapping) else len(dataset)
         steps = math.ceil(rows / (self.args.per_device_eval_batch_size * self.args.world_size))
-        metrics |= speed_metrics(metric_key_prefix, started, num_samples=rows, num_steps=steps)
+        metrics = flatten(scores, metric_key_prefix) | speed_metrics(metric_key_prefix, started, rows, steps)
         self.log(metrics)
-        self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        self.control: TrainerControl = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
-    # Saving
+    # Saving and publishing
+
+    def run_record(self) -> RunRecord:
+        """What has happened so far: the resolved recipe, the scores, and which weights the model holds."""
+        return record_run(self.setup, self.state, self.scores, self.run_fields)
 
     @property
-    def processor_to_save(self) -> Any:
+    def processor_to_save(self) -> Processor | None:
         return self.processing_class or getattr(self.data_collator, "tokenizer", None)
+
+    def _export(self, folder: Path, checkpoint: bool = False) -> None:
+        export_model(
+            self.model, self.processor_to_save, folder, checkpoint=checkpoint, merge_adapter=self.args.merge_adapter
+        )
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the model and its processor. The arguments are not pickled, since they may hold a token."""
         folder = Path(output_dir or self.args.output_dir)
-        lifecycle = self._lifecycle if _internal_call and folder.name.startswith("checkpoint-") else None
-        if self.args.should_save:
-            export_model(
-                self.model,
-                self.processor_to_save,
-                folder,
-                checkpoint=lifecycle is not None,
-                merge_adapter=self.args.merge_adapter,
-            )
-        if lifecycle is not None and not self.args.save_only_model:
-            lifecycle.save(folder)
+        if self._hooks is not None and _internal_call and folder.name.startswith("checkpoint-"):
+            self._hooks.checkpoint_being_saved = folder
+            if self.args.should_save:
+                self._export(folder, checkpoint=True)
+            if not self.args.save_only_model:
+                self._hooks.save_extra_state(folder, self.state.global_step)
+        elif self.args.should_save:
+            with explaining_failed_writes(folder):
+                self._export(folder)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save")
 
     def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
         """Create the repository, and check the right to write to it."""
         if self.is_world_process_zero():
-            self.hub_model_id = publish.open_repository(self.args, token, private)
+            self.hub_model_id = publish.open_repository(Destination.of(self.args, token, private))
 
     def create_model_card(self, **card_fields: Any) -> None:
         if self.is_world_process_zero():
-            publish.write_card(self, Path(self.args.output_dir), **card_fields)
+            record = redact(self.run_record(), self.args.hide_domain_names)
+            card = build_card(record, self.hub_model_id or Destination.of(self.args).name, **card_fields)
+            write_text(Path(self.args.output_dir, "README.md"), str(card))
 
     def _validate_for_card(self) -> None:
         if "eval" not in self.scores and self.eval_dataset is not None and len(self.eval_dataset):
@@ -362,7 +392,7 @@ class DGTrainer(Trainer):
         revision: str | None = None,
         private: bool | None = None,
         **card_fields: Any,
-    ) -> Any:
+    ) -> CommitInfo | None:
         """Upload the model, its processor, recipe, results and card. It always blocks, so that a failure shows."""
         self.save_model(_internal_call=True)
         if self.args.world_size == 1:  # scripts often push from the first rank alone, which would then wait forever
@@ -370,4 +400,10 @@ class DGTrainer(Trainer):
         if not self.is_world_process_zero():
             return None
         self.callback_handler.on_push_begin(self.args, self.state, self.control)
-        return publish.push(self, commit_message, token, revision, private, card_fields)
+        output_dir, destination = Path(self.args.output_dir), Destination.of(self.args, token, private, revision)
+        if self.hub_model_id is None:
+            advice = f"The model is saved in {output_dir}. Then call push_to_hub() again."
+            self.hub_model_id = publish.open_repository(destination, advice)
+        record = redact(self.run_record(), self.args.hide_domain_names)
+        folder = publish.stage(output_dir, self._export, record, build_card(record, self.hub_model_id, **card_fields))
+        return publish.upload(folder, self.hub_model_id, destination, commit_message)

@@ -7,13 +7,14 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
+import torch
 
 import hf_dgsam
 from hf_dgsam.cli.arguments import parse
 from hf_dgsam.common.options import MethodOptions, RunOptions
 from hf_dgsam.experiments.jobs import read_sweep
 from hf_dgsam.experiments.recipe import check_fields
-from tests.helpers import REPOSITORY
+from tests.helpers import REPOSITORY, flat
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md")), REPOSITORY / "model_cards/README.md"]
 
@@ -39,12 +40,21 @@ def test_python_snippets_run(page, models, image_folder, text_table, monkeypatch
         "max_steps=200": "max_steps=2",
         "rho=0.05, max_rows=128": "rho=0.05, max_rows=2, probes=2, lanczos_steps=2, ascent_steps=1",
     }
-    namespace = {"__name__": __name__}
+    namespace, updates, real_train = {"__name__": __name__}, [], hf_dgsam.DGTrainer.train
+
+    def train(trainer):
+        before = flat(trainer.model)
+        updates.append(real_train(trainer).global_step)
+        assert not torch.equal(flat(trainer.model), before)
+
+    monkeypatch.setattr(hf_dgsam.DGTrainer, "train", train)
     for code in blocks(page, "python"):
         for real, stand_in in stand_ins.items():
             code = code.replace(real, stand_in)
         exec(code, namespace)
-    assert "splits" in namespace or namespace["trainer"].state.global_step > 0
+    source = "".join(blocks(page, "python"))
+    assert len(updates) == source.count(".train()") and all(updates)
+    assert updates or "\nassert " in source, "a page that trains nothing must check its own result"
     assert bool(pushed) == (page.name == "README.md")
 
 

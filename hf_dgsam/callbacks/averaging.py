@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
+from torch.nn.utils import get_total_norm
+from transformers import TrainerControl, TrainerState, TrainingArguments
 
+from ..common.compat import foreach_lerp_
 from ..common.state_files import load_state, save_state
 from ..engine.part import Plan
-from ..engine.vectors import total_norm
 from ..errors import require
 from ..models.batchnorm import batchnorm_layers, reestimate_statistics
 from .base import DGCallback
@@ -36,7 +38,7 @@ class Mean:
         # A mean that came from a checkpoint is still on the CPU.
         self.tensors = [own.to(new.device) for own, new in zip(self.tensors, tensors, strict=True)]
         tensors = [new.to(own.dtype) for own, new in zip(self.tensors, tensors, strict=True)]
-        torch._foreach_lerp_(self.tensors, tensors, count / self.count if share is None else share)
+        foreach_lerp_(self.tensors, tensors, count / self.count if share is None else share)
 
 
 class AveragingCallback(DGCallback):
@@ -57,11 +59,11 @@ class AveragingCallback(DGCallback):
         """Forget all weights seen so far."""
         raise NotImplementedError
 
-    def observe(self, weights: list[Tensor], state: Any, control: Any) -> None:
+    def observe(self, weights: list[Tensor], state: TrainerState, control: TrainerControl) -> None:
         """Called after each update that the optimizer really made."""
         raise NotImplementedError
 
-    def evaluated(self, losses: list[float], control: Any) -> None:
+    def evaluated(self, losses: list[float], control: TrainerControl) -> None:
         """Called with the live weights' validation loss in each source domain."""
 
     def result(self) -> tuple[Mean, str]:
@@ -71,7 +73,7 @@ class AveragingCallback(DGCallback):
     def check(self, plan: Plan) -> None:
         self._require_evaluation(plan.evaluates)
 
-    def check_arguments(self, args: Any) -> None:
+    def check_arguments(self, args: TrainingArguments) -> None:
         require(
             not args.load_best_model_at_end,
             f"load_best_model_at_end and {self.title} averaging both choose the final weights. "
@@ -85,7 +87,9 @@ class AveragingCallback(DGCallback):
             'Give an eval_dataset, and set eval_strategy="steps" with eval_steps.',
         )
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: Any = None, **kwargs: Any
+    ) -> None:
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._training, self.outcome = True, {}
         if state.global_step == 0:
@@ -105,19 +109,23 @@ class AveragingCallback(DGCallback):
             )
             self.load_state_dict(load_state(stem))
 
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         if self.run is not None:
             self._overflowed = self.engine.update_skipped
         elif args.fp16:
-            self._overflowed = not total_norm([p.grad for p in self._parameters if p.grad is not None]).isfinite()
+            self._overflowed = not get_total_norm([p.grad for p in self._parameters if p.grad is not None]).isfinite()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if not self._overflowed:
             self.observe([parameter.detach() for parameter in self._parameters], state, control)
         if self.needs_evaluation and state.global_step >= state.max_steps and args.eval_strategy != "epoch":
             control.should_evaluate = True
 
-    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any) -> None:
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, metrics: Any = None, **kwargs: Any
+    ) -> None:
         if not (self._training and self.needs_evaluation):
             return
         if self.run is None:
@@ -126,11 +134,13 @@ class AveragingCallback(DGCallback):
         if losses:
             self.evaluated(losses, control)
 
-    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if self.run is None and args.should_save:
             save_state(self._own_file(args, state), self.state_dict())
 
-    def on_train_end(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: Any = None, **kwargs: Any
+    ) -> None:
         self._training = False
         mean, note = self.result()
         self.outcome = {"kind": self.title, "applied": mean.count > 0, "count": mean.count, "note": note}
@@ -151,7 +161,7 @@ class AveragingCallback(DGCallback):
             reestimate_statistics(model, self._live_batchnorm, lambda batch: model(**batch), inputs)
 
     @staticmethod
-    def _own_file(args: Any, state: Any) -> Path:
+    def _own_file(args: TrainingArguments, state: TrainerState) -> Path:
         return Path(args.output_dir, f"checkpoint-{state.global_step}", "weight_average")
 
 
@@ -186,11 +196,11 @@ class SWACallback(AveragingCallback):
     def reset(self) -> None:
         self._accepted, self._pending, self._dropped = Mean(), Mean(), 0
 
-    def observe(self, weights: list[Tensor], state: Any, control: Any) -> None:
+    def observe(self, weights: list[Tensor], state: TrainerState, control: TrainerControl) -> None:
         if state.global_step > _last_update_left_out(self.start, state.max_steps):
             (self._pending if self.needs_evaluation else self._accepted).add(weights)
 
-    def evaluated(self, losses: list[float], control: Any) -> None:
+    def evaluated(self, losses: list[float], control: TrainerControl) -> None:
         pending, self._pending = self._pending, Mean()
         if 2 * sum(loss <= self.threshold for loss in losses) < len(losses):
             self._dropped += pending.count
@@ -227,7 +237,7 @@ class EMACallback(AveragingCallback):
     def reset(self) -> None:
         self._mean = Mean()
 
-    def observe(self, weights: list[Tensor], state: Any, control: Any) -> None:
+    def observe(self, weights: list[Tensor], state: TrainerState, control: TrainerControl) -> None:
         if state.global_step > _last_update_left_out(self.start, state.max_steps):
             # Normalised, or the first weights would dominate any run shorter than 1 / (1 - decay).
             self._mean.add(weights, share=(1 - self.decay) / (1 - self.decay ** (self._mean.count + 1)))

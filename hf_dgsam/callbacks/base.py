@@ -6,7 +6,8 @@ from transformers import TrainerCallback
 
 from ..engine.batches import Inputs
 from ..engine.part import Part
-from ..engine.passes import GradientEngine, Passes
+from ..engine.passes import Passes
+from ..engine.updates import GradientEngine
 from ..errors import UsageError
 
 

@@ -1,6 +1,7 @@
 from typing import Any
 
 import torch
+from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from ..engine.part import Plan
 from ..engine.passes import Passes
@@ -19,7 +20,9 @@ class HeadGradientCallback(DGCallback):
         for domain in (*passes.domains, *passes.other_domains):
             passes.average(f"{PREFIX}{domain}", passes.head_gradient(domain))
 
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         if self.engine.update_skipped:
             return
         per_domain = [tensors for key, tensors in self.engine.averages.items() if key.startswith(PREFIX)]

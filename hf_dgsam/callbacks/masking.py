@@ -2,6 +2,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from ..engine.part import Plan
 from ..errors import require
@@ -22,7 +23,9 @@ class GradientMaskingCallback(DGCallback):
     def check(self, plan: Plan) -> None:
         plan.model.require_own_head("SDT's masking", 'set method_kwargs={"masking": false}')
 
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         engine = self.engine
         self._before_step = []
         if engine.update_skipped or len(engine.domains) == 1:
@@ -39,7 +42,9 @@ class GradientMaskingCallback(DGCallback):
         masks = torch.cat([spurious.flatten() for _, _, spurious in self._before_step])
         engine.log("masked_fraction", masks.float().mean())
 
-    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         # Momentum or a long step could still grow a weight, or carry it past zero.
         for parameter, previous, spurious in self._before_step:
             weight = parameter.detach()

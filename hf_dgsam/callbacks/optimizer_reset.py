@@ -1,6 +1,6 @@
 from typing import Any
 
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 
 class OptimizerResetCallback(TrainerCallback):
@@ -9,6 +9,13 @@ class OptimizerResetCallback(TrainerCallback):
     def __init__(self, update: int) -> None:
         self.update = update
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
+    def on_step_begin(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        optimizer: Any = None,
+        **kwargs: Any,
+    ) -> None:
         if state.global_step == self.update:
             optimizer.state.clear()

@@ -3,6 +3,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from transformers import TrainerControl, TrainerState
 
 from .averaging import AveragingCallback, Mean
 
@@ -42,12 +43,12 @@ class SWADCallback(AveragingCallback):
         self._threshold = 0.0
         self.stopped = False
 
-    def observe(self, weights: list[Tensor], state: Any, control: Any) -> None:
+    def observe(self, weights: list[Tensor], state: TrainerState, control: TrainerControl) -> None:
         self._open.add(weights)
         if not self._queue:
             control.should_evaluate = True  # evaluation 0 follows the very first update
 
-    def evaluated(self, losses: list[float], control: Any) -> None:
+    def evaluated(self, losses: list[float], control: TrainerControl) -> None:
         if self.stopped or not self._open.count:
             return
         loss = fmean(losses)

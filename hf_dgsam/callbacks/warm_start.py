@@ -1,6 +1,7 @@
 from typing import Any
 
 from torch import Tensor
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..engine.part import Plan
 from ..errors import require
@@ -25,15 +26,21 @@ class WarmStartCallback(DGCallback):
             f"warm_start_steps={self.updates} leaves none of the {plan.updates} updates to the backbone. Lower it.",
         )
 
-    def callbacks(self) -> list[Any]:
+    def callbacks(self) -> list[TrainerCallback]:
         return [OptimizerResetCallback(self.updates)]
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         if state.global_step >= self.updates:
             self._release()
         elif not self._held:
             head = {id(parameter) for parameter in self.engine.task.head_parameters}
-            self._held = [p.requires_grad_(False) for p in self.engine.trainable().values() if id(p) not in head]
+            self._held = [
+                p.requires_grad_(False)
+                for p in self.engine.task.model.parameters()
+                if p.requires_grad and id(p) not in head
+            ]
 
     def detach(self) -> None:
         super().detach()

@@ -1,6 +1,7 @@
 from argparse import Namespace
 from dataclasses import fields
-from typing import Any
+
+import datasets
 
 from ..common.options import DataOptions
 from ..experiments.recipe import load_data
@@ -8,7 +9,7 @@ from ..experiments.saved_model import only_domains
 from .printing import quiet_libraries
 
 
-def load_from_flags(arguments: Namespace, *, optional_columns: bool = False) -> Any:
+def load_from_flags(arguments: Namespace, *, optional_columns: bool = False) -> datasets.Dataset:
     quiet_libraries()
     options = DataOptions(**{each.name: getattr(arguments, each.name) for each in fields(DataOptions)})
     dataset = load_data(options, arguments.domain_column, optional_columns=optional_columns)

@@ -2,10 +2,8 @@ from argparse import Namespace
 from itertools import count
 from pathlib import Path
 
-from ..common.files import write_json
 from ..common.formatting import percent
-from ..experiments.demo import HELD_OUT, demo_trainer, rotated_digits
-from ..results.record import flat_results
+from ..experiments.demo import HELD_OUT, demo_trainer, rotated_digits, train_and_score
 from .printing import print_table, quiet_libraries
 from .progress import shorten_progress
 
@@ -26,12 +24,7 @@ def run(arguments: Namespace) -> None:
         )
         trainer = demo_trainer(method, splits, output_dir / method, arguments.max_steps)
         shorten_progress(trainer)
-        trainer.train()
-        trainer.evaluate()
-        trainer.evaluate(splits["test"], metric_key_prefix="test")
-        trainer.save_model()
-        write_json(output_dir / method / "all_results.json", flat_results(trainer.scores))
-        scores[method] = trainer.scores
+        scores[method] = train_and_score(trainer, splits["test"])
 
     rows = [
         [split, domain, *(percent(scores[method][prefix][domain]["accuracy"]) for method in METHODS)]

@@ -6,7 +6,7 @@ import os
 import sys
 from importlib import import_module
 
-from ..errors import NonFiniteError, PushError, UsageError
+from ..errors import NonFiniteError, PushError, SaveError, UsageError
 from .arguments import parse
 
 
@@ -15,18 +15,13 @@ def main(argv: list[str] | None = None) -> int:
         arguments = parse(sys.argv[1:] if argv is None else argv)
         _show_notices()
         return import_module(f".{arguments.command}", __package__).run(arguments) or 0
-    except (UsageError, NonFiniteError, PushError) as error:
+    except (UsageError, NonFiniteError, PushError, SaveError) as error:
         return _fail(str(error))
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
-    except Exception as error:
-        # torch and safetensors report a full disk in errors of their own.
-        if (
-            getattr(error, "errno", None) == errno.ENOSPC
-            or "No space left" in str(error)
-            or "file write failed" in str(error)
-        ):
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
             return _fail(
                 "The disk is full. Earlier checkpoints are intact: make room, and add --resume_from_checkpoint true."
             )

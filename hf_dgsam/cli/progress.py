@@ -1,6 +1,8 @@
 from typing import Any
 
-from transformers import PrinterCallback, ProgressCallback
+from transformers import PrinterCallback, ProgressCallback, TrainerControl, TrainerState, TrainingArguments
+
+from ..trainer import DGTrainer
 
 
 def _short_line(step: int, logs: dict[str, Any]) -> str | None:
@@ -19,17 +21,21 @@ def _short_line(step: int, logs: dict[str, Any]) -> str | None:
 
 
 class ShortProgress(ProgressCallback):
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: Any = None, **kwargs: Any
+    ) -> None:
         if self.training_bar is not None and (line := _short_line(state.global_step, logs)):
             self.training_bar.write(line)
 
 
 class ShortPrinter(PrinterCallback):
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: Any = None, **kwargs: Any
+    ) -> None:
         if state.is_world_process_zero and (line := _short_line(state.global_step, logs)):
             print(line, flush=True)
 
 
-def shorten_progress(trainer: Any) -> None:
+def shorten_progress(trainer: DGTrainer) -> None:
     trainer.remove_callback(PrinterCallback if trainer.args.disable_tqdm else ProgressCallback)
     trainer.add_callback(ShortPrinter if trainer.args.disable_tqdm else ShortProgress)

@@ -4,7 +4,6 @@ from ..common.recipe_files import read_recipe
 from ..errors import first_few
 from ..experiments.recipe import build_recipe
 from ..experiments.run import Experiment
-from ..results.record import how_chosen
 from .printing import print_scores, quiet_libraries
 from .progress import shorten_progress
 
@@ -29,7 +28,7 @@ def run(arguments: Namespace) -> None:
     if trainer.is_world_process_zero():
         if trainer.scores:
             print_scores({SPLIT_NAMES[prefix]: scores for prefix, scores in trainer.scores.items()})
-        print(f"\n{how_chosen(trainer)}\nSaved in {experiment.output_dir}.")
+        print(f"\n{trainer.run_record().weights}\nSaved in {experiment.output_dir}.")
         if trainer.args.push_to_hub:
             print(f"Pushed to {trainer.hub_model_id}.")
 
@@ -38,7 +37,6 @@ def _print_plan(experiment: Experiment) -> None:
     trainer, rows = experiment.trainer, experiment.rows()
     args, plan, sampler = trainer.args, trainer.setup.plan, trainer.setup.sampler
     parts = [part for part in trainer.method.parts if part.name]
-    trained = 1 if trainer.method.rule.one_domain_at_a_time else plan.domains_per_step
 
     def counted(split: str) -> str:
         listed = first_few([f"{name} {count}" for name, count in rows[split].items()])
@@ -50,8 +48,8 @@ def _print_plan(experiment: Experiment) -> None:
         "Source domains": counted("train"),
         "Validation": counted("validation"),
         "Held out": counted("test"),
-        "Batch": f"{trainer.get_total_train_batch_size(args)} rows = {plan.per_domain_batch_size} x {trained} domains "
-        f"x {args.gradient_accumulation_steps} micro-batches x {args.world_size} devices",
+        "Batch": f"{trainer.setup.rows_per_update} rows = {plan.per_domain_batch_size} x {plan.trained_per_step} "
+        f"domains x {args.gradient_accumulation_steps} micro-batches x {args.world_size} devices",
         "Updates": f"{plan.updates} ({plan.updates / sampler.updates_per_epoch:.1f} epochs)",
     }
     print("\n".join(f"{name:<16}{text}" for name, text in lines.items()), flush=True)

@@ -4,13 +4,16 @@ import json
 import math
 import os
 import re
+import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from ..errors import UsageError
+from safetensors import SafetensorError
+
+from ..errors import SaveError, UsageError
 
 
 @contextmanager
@@ -68,3 +71,29 @@ def cache_folder() -> Path:
     """Where file checks, converted images and unpacked archives are kept."""
     base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hf_dgsam"
     return Path(os.environ.get("HF_DGSAM_CACHE") or base)
+
+
+def remove(paths: Iterable[Path]) -> None:
+    for path in paths:
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+@contextmanager
+def explaining_failed_writes(folder: Path) -> Iterator[None]:
+    """torch and safetensors report a failed write in errors of their own, which name neither file nor cause."""
+    try:
+        yield
+    except (OSError, RuntimeError, SafetensorError) as error:
+        raise write_failure(folder, error) from error
+
+
+def write_failure(folder: Path, error: Exception) -> SaveError:
+    free = shutil.disk_usage(next(each for each in (folder, *folder.absolute().parents) if each.exists())).free
+    cause = str(error).partition("\n")[0]
+    return SaveError(
+        f"Could not write to {folder}, whose disk has {free / 2**20:,.0f} MiB free ({cause}). "
+        "Earlier checkpoints are intact. If the disk is full, make room, and add --resume_from_checkpoint true."
+    )

@@ -11,8 +11,10 @@ from typing import Any
 import yaml
 
 from ..errors import UsageError, require, unknown
+from .options import has_trait
+from .settings import VERBATIM
+from .text_files import read_text
 
-NAME_FIELDS = ("test_domain", "test_domains", "domain_column", "label_column", "group_column", "run_name")
 TRUE, FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
 
@@ -31,7 +33,7 @@ class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
         for key, value in node.value:
-            if key.value in NAME_FIELDS:
+            if key.value == "test_domains" or has_trait(str(key.value), VERBATIM):
                 _keep_as_text(value)
             if isinstance(key.value, str) and key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value!r} is set twice", problem_mark=key.start_mark)
@@ -72,10 +74,9 @@ def parse_yaml(text: str, origin: object) -> Any:
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
-    from ..data.readers.delimited import decode
 
     require(path.is_file(), f"There is no file {path}.")
-    content = parse_yaml(decode(path), path)
+    content = parse_yaml(read_text(path), path)
     require(isinstance(content, dict), f"{path} must hold `field: value` lines.")
     return {str(key): value for key, value in content.items()}
 

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import datasets
@@ -12,10 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
+from ..common.compat import selected_rows
 from ..common.randomness import forked_random
 from ..errors import UsageError, require
-from ..inputs.sampler import group_rows
-from .provenance import read_notes
+from .images import image_bytes
+from .provenance import read_provenance
+from .rows import Rows
 
 FINGERPRINT_ROWS = 64
 
@@ -34,7 +35,7 @@ class Domains:
         return dict(zip(self.names, np.bincount(self.ids, minlength=len(self.names)).tolist(), strict=True))
 
 
-def require_indexable(dataset: Any) -> None:
+def require_indexable(dataset: Rows) -> None:
     if isinstance(dataset, Mapping):
         raise UsageError(f"Expected one data set, but got several ({', '.join(map(str, dataset))}). Pick one.")
     streaming = isinstance(dataset, datasets.IterableDataset | torch.utils.data.IterableDataset)
@@ -47,13 +48,13 @@ def require_indexable(dataset: Any) -> None:
 def arrow_column(dataset: datasets.Dataset, name: str, field: str | None = None) -> pa.Array:
     column = dataset.data.column(name)
     column = (column if field is None else pc.struct_field(column, field)).combine_chunks()
-    # `data` ignores `select`, and the public way round that takes seconds on a large data set.
-    return column if dataset._indices is None else column.take(dataset._indices.column(0).combine_chunks())
+    rows = selected_rows(dataset)  # which `data` ignores
+    return column if rows is None else column.take(rows)
 
 
 def domain_column_of(dataset: datasets.Dataset, column: str) -> str:
     """`load_domain_dataset` renames the user's column to `domain`; both names then work."""
-    if column not in dataset.column_names and read_notes(dataset).get("domain_column") == column:
+    if column not in dataset.column_names and read_provenance(dataset).get("domain_column") == column:
         column = "domain"
     if column not in dataset.column_names:
         raise _no_domain_column(column, dataset.column_names)
@@ -66,7 +67,7 @@ def _no_domain_column(column: str, present: list[str]) -> UsageError:
     )
 
 
-def read_domains(dataset: Any, column: str) -> Domains:
+def read_domains(dataset: Rows, column: str) -> Domains:
     """Names are in a `ClassLabel`'s order, and otherwise sorted."""
     require_indexable(dataset)
     if len(dataset) == 0:
@@ -104,11 +105,11 @@ def _domain_of_row(row: Any, column: str) -> Any:
     return row[column].item() if hasattr(row[column], "item") else row[column]
 
 
-def label_column_of(dataset: Any) -> str | None:
+def label_column_of(dataset: object) -> str | None:
     return next((name for name in ("label", "labels") if name in getattr(dataset, "column_names", ())), None)
 
 
-def read_labels(dataset: Any) -> np.ndarray | None:
+def read_labels(dataset: datasets.Dataset) -> np.ndarray | None:
     """Each row's label, if that is a single number."""
     if (column := label_column_of(dataset)) is None:
         return None
@@ -118,7 +119,7 @@ def read_labels(dataset: Any) -> np.ndarray | None:
     return None
 
 
-def class_names(dataset: Any) -> list[str] | None:
+def class_names(dataset: datasets.Dataset) -> list[str] | None:
     column = label_column_of(dataset)
     return getattr(dataset.features[column], "names", None) if column else None
 
@@ -132,7 +133,7 @@ def undecoded(dataset: datasets.Dataset) -> datasets.Dataset:
     return dataset
 
 
-def fingerprint(dataset: Any, domains: Domains) -> str:
+def fingerprint(dataset: Rows, domains: Domains) -> str:
     """Changes with any row's domain or label, or with a sample of the inputs; but not when the files move."""
     digest = hashlib.sha256(repr((domains.names, class_names(dataset))).encode() + domains.ids.astype("<i4").tobytes())
     if (labels := read_labels(dataset)) is not None:
@@ -143,5 +144,10 @@ def fingerprint(dataset: Any, domains: Domains) -> str:
         for name in sorted(set(columns) - {"path"}):
             is_image = isinstance(dataset.features[name], datasets.Image)
             for cell in columns[name]:
-                digest.update((cell["bytes"] or Path(cell["path"]).read_bytes()) if is_image else repr(cell).encode())
+                digest.update(image_bytes(cell) if is_image else repr(cell).encode())
     return digest.hexdigest()[:16]
+
+
+def group_rows(ids: np.ndarray, groups: int) -> list[np.ndarray]:
+    """The row numbers of each id, in order."""
+    return np.split(np.argsort(ids, kind="stable"), np.cumsum(np.bincount(ids, minlength=groups))[:-1])

@@ -1,6 +1,7 @@
 """Turning any ordinary image into 8-bit RGB."""
 
 import io
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,10 +43,15 @@ def open_image(content: bytes) -> Image.Image:
     return image
 
 
+def image_bytes(cell: Mapping[str, Any]) -> bytes:
+    """The file behind an undecoded image cell of `datasets`."""
+    return cell["bytes"] or Path(cell["path"]).read_bytes()
+
+
 def read_image(cell: Any) -> Image.Image:
     """An image from a PIL image, or from the `bytes` or `path` of a `datasets` cell."""
     if not isinstance(cell, Image.Image):
-        cell = open_image(cell["bytes"] or Path(cell["path"]).read_bytes())
+        cell = open_image(image_bytes(cell))
     return to_rgb(cell)
 
 

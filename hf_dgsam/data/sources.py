@@ -12,7 +12,7 @@ import datasets
 from ..common.names import loose_key
 from ..errors import UsageError, require, unknown
 from .columns import require_indexable
-from .provenance import with_notes
+from .provenance import with_provenance
 from .raw import ColumnNames, RawData
 from .readers import tables
 from .readers.archives import unpack
@@ -86,7 +86,7 @@ def load_source(
         # A folder has no columns for the user to name.
         names = ColumnNames(optional=names.optional) if raw.from_folders else names
         rules = replace(rules, task=rules.task or "classification") if raw.from_folders else rules
-        return with_notes(standardize(raw, names, rules), source=path.resolve().name)
+        return with_provenance(standardize(raw, names, rules), source=path.resolve().name)
     if (
         not re.fullmatch(r"[\w\-][\w.\-]*/[\w.\-]+", name)
         or path.suffix.lower() in (*tables.SUFFIXES, ".zip")
@@ -95,7 +95,7 @@ def load_source(
         known = ", ".join(each.name for each in BENCHMARKS.values())
         raise UsageError(f"There is no file or folder {name!r}. Give a path, a Hub id (owner/name), or one of {known}.")
     raw = RawData(_join_splits(_load_repository(name, config_name), split), name, folder=folder)
-    return with_notes(standardize(raw, names, rules), source=name, hub_id=name)
+    return with_provenance(standardize(raw, names, rules), source=name, hub_id=name)
 
 
 def _load_benchmark(benchmark: Benchmark, data_dir: Path | None, rules: Rules, split: str | None) -> datasets.Dataset:
@@ -111,7 +111,7 @@ def _load_benchmark(benchmark: Benchmark, data_dir: Path | None, rules: Rules, s
     harmonize(benchmark, raw)
     dataset = standardize(raw, ColumnNames(image="image"), rules)
     dataset = dataset if raw.from_folders else in_folder_order(dataset)
-    return with_notes(dataset, source=benchmark.name, hub_id=benchmark.hub_id)
+    return with_provenance(dataset, source=benchmark.name, hub_id=benchmark.hub_id)
 
 
 def _read_path(path: Path, names: ColumnNames, config_name: str | None, split: str | None) -> RawData:

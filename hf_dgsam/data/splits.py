@@ -10,7 +10,7 @@ import numpy as np
 from ..common.names import match_name
 from ..errors import UsageError, first_few, require, unknown
 from .columns import arrow_column, read_domains
-from .provenance import with_notes
+from .provenance import with_provenance
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ def leave_one_domain_out(
     masks = {"train": in_source & ~in_validation, "validation": in_validation, "test": in_test}
     return datasets.DatasetDict(
         {
-            split: with_notes(_select(dataset, mask), held_out=sorted(held_out), is_held_out=split == "test")
+            split: with_provenance(_select(dataset, mask), held_out=sorted(held_out), is_held_out=split == "test")
             for split, mask in masks.items()
         }
     )

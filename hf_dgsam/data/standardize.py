@@ -15,7 +15,7 @@ from ..errors import UsageError, first_few, require
 from .categories import encode_labels, encode_names, read_values
 from .columns import arrow_column
 from .images import EXTENSIONS
-from .provenance import with_notes
+from .provenance import with_provenance
 from .raw import ColumnNames, RawData, new_fingerprint
 from .verify import verify_images
 
@@ -57,7 +57,7 @@ def standardize(raw: RawData, names: ColumnNames, rules: Rules) -> datasets.Data
     if raw.excluded:
         examples = first_few([f"{entry['path']} ({entry['reason']})" for entry in raw.excluded], 5)
         logger.warning("Skipped %d files in %s: %s.", len(raw.excluded), raw.origin, examples)
-    return with_notes(dataset, domain_column=names.domain, excluded=raw.excluded, is_held_out=False)
+    return with_provenance(dataset, domain_column=names.domain, excluded=raw.excluded, is_held_out=False)
 
 
 def _find_columns(raw: RawData, names: ColumnNames) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -62,6 +62,20 @@ class Batches:
             for each, logits, feature in zip(self.domains, whole.logits.chunk(parts), features, strict=True):
                 self._joined_outputs[each] = Output(self.loss(logits, self.labels(each)), logits, feature)
         return self._joined_outputs[domain]
+
+
+class LossOfBatches(Protocol):
+    """What the engine asks of an objective."""
+
+    @property
+    def separable(self) -> bool: ...
+
+    @property
+    def is_plain(self) -> bool: ...
+
+    def domain_loss(self, batches: Batches, domain: int) -> Tensor: ...
+
+    def joint_loss(self, batches: Batches) -> Tensor: ...
 
 
 def join(blocks: list[Inputs]) -> Inputs:

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
+from transformers import TrainerCallback
+
 from ..errors import UsageError, require, unknown
 from ..models.facts import ModelFacts
 
@@ -20,6 +22,8 @@ class Plan:
     updates: int
     model: ModelFacts
     evaluates: bool
+    trained_per_step: int
+    """The domains that train on one update: `domains_per_step`, or 1 for a rule that takes them in turn."""
 
 
 class Part:
@@ -43,7 +47,7 @@ class Part:
     def check(self, plan: Plan) -> None:
         """Raise a ValueError with the reason if this part cannot serve the run."""
 
-    def callbacks(self) -> list[Any]:
+    def callbacks(self) -> list[TrainerCallback]:
         """Trainer callbacks that belong to this part."""
         return []
 

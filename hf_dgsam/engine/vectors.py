@@ -5,20 +5,19 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.utils import get_total_norm
+
+from ..common.compat import foreach_add, foreach_add_, foreach_mul, foreach_sub
 
 EPSILON = 1e-12
-
-
-def total_norm(tensors: list[Tensor]) -> Tensor:
-    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)))
 
 
 def add_scaled(targets: list[Tensor], tensors: list[Tensor], factor: float | Tensor) -> None:
     """targets += factor * tensors, without making an accelerator wait for the host."""
     if isinstance(factor, Tensor) and factor.device.type != "cpu":
-        torch._foreach_add_(targets, torch._foreach_mul(tensors, factor))
+        foreach_add_(targets, foreach_mul(tensors, factor))
     else:
-        torch._foreach_add_(targets, tensors, alpha=float(factor))
+        foreach_add_(targets, tensors, alpha=float(factor))
 
 
 class Vector:
@@ -28,21 +27,21 @@ class Vector:
         self.tensors = list(tensors)
 
     def __add__(self, other: "Vector") -> "Vector":
-        return Vector(torch._foreach_add(self.tensors, other.tensors))
+        return Vector(foreach_add(self.tensors, other.tensors))
 
     def __sub__(self, other: "Vector") -> "Vector":
-        return Vector(torch._foreach_sub(self.tensors, other.tensors))
+        return Vector(foreach_sub(self.tensors, other.tensors))
 
     def __mul__(self, factor: "Vector | Tensor | float") -> "Vector":
         if isinstance(factor, Vector):
-            return Vector(torch._foreach_mul(self.tensors, factor.tensors))
-        return Vector(torch._foreach_mul(self.tensors, factor))
+            return Vector(foreach_mul(self.tensors, factor.tensors))
+        return Vector(foreach_mul(self.tensors, factor))
 
     __rmul__ = __mul__
 
     @cached_property
     def _norm(self) -> Tensor:
-        return total_norm(self.tensors)
+        return get_total_norm(self.tensors)
 
     def norm(self) -> Tensor:
         return self._norm

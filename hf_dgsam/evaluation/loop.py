@@ -3,30 +3,30 @@
 Whole batches are dealt to the ranks, with no padding, so the result is the same for any number of ranks.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-import torch
-from accelerate.utils import convert_to_fp32, gather_object, send_to_device
+from accelerate.utils import convert_to_fp32, gather_object
+from torch import Tensor
 from tqdm.auto import tqdm
-from transformers import EvalPrediction
-from transformers.trainer_pt_utils import EvalLoopContainer
-from transformers.trainer_utils import denumpify_detensorize
+from transformers import TrainingArguments
 
 from ..common.randomness import forked_random
 from ..data.columns import class_names, read_domains
-from ..errors import require
+from ..data.rows import Rows, RowsByDomain
+from ..errors import UsageError, require
+from ..inputs.collate import RowReader
 from ..inputs.loaders import PlainRows, chunks, make_loader
-from ..models.batchnorm import evaluation_mode
 from ..models.facts import guess_task
 from ..models.forward import find_logits
-from ..models.loading import label_names, require_same_numbering
-from .metrics import PerDomainMetric, Scores
+from ..models.labels import require_same_numbering
+from .metrics import Scores
+from .user_metrics import UserMetrics
 
-if TYPE_CHECKING:
-    from ..trainer import DGTrainer
+Prediction = tuple[Tensor | None, Any, Any]
+"""A batch's mean loss, logits and labels, as `Trainer.prediction_step` gives them."""
 
 
 @dataclass
@@ -41,77 +41,71 @@ class BatchResult:
     for_user: dict[str, Any]
 
 
-def score_domains(trainer: "DGTrainer", dataset: Any, ignore_keys: list[str] | None = None) -> tuple[Scores, int]:
-    """Each domain's metrics, and the number of rows. In a dictionary of data sets, each entry is a domain."""
-    results: list[BatchResult] = []
-    parts = dataset.items() if isinstance(dataset, Mapping) else [(None, dataset)]
-    with forked_random(trainer.args.device, seed=trainer.args.seed), evaluation_mode(trainer.model):
-        for name, part in parts:
-            require(len(part), "The data set to evaluate has no rows.")
-            require_same_numbering(class_names(trainer.train_dataset) or label_names(trainer.model), class_names(part))
-            rows = (
-                read_domains(part, trainer.args.domain_column).rows() if name is None else {str(name): range(len(part))}
-            )
-            own = list(_run_batches(trainer, part, rows, ignore_keys))
-            results += sorted(gather_object(own), key=lambda result: result.number)
+@dataclass(frozen=True)
+class Evaluator:
+    """Scores whatever `predict` runs. `classes` are the names of its outputs."""
 
-        by_domain: dict[str, list[BatchResult]] = {}
-        for result in results:
-            by_domain.setdefault(result.domain, []).append(result)
-        scores = _task_metrics(results)
-        for domain, batches in by_domain.items():
-            loss = sum(batch.loss * batch.rows for batch in batches) / sum(batch.rows for batch in batches)
-            scores[domain] = {**scores.get(domain, {}), **_user_metrics(trainer, batches), "loss": loss}
-    return scores, sum(result.rows for result in results)
+    predict: Callable[[dict[str, Any]], Prediction]
+    reader_for: Callable[[Rows], RowReader]
+    args: TrainingArguments
+    domain_column: str
+    classes: list[str] | None
+    user_metrics: UserMetrics
 
+    def score(self, dataset: RowsByDomain) -> Scores:
+        results: list[BatchResult] = []
+        parts = dataset.items() if isinstance(dataset, Mapping) else [(None, dataset)]
+        with forked_random(self.args.device, seed=self.args.seed):
+            for name, part in parts:
+                require(len(part), "The data set to evaluate has no rows.")
+                require_same_numbering(self.classes, class_names(part))
+                rows = (
+                    read_domains(part, self.domain_column).rows() if name is None else {str(name): np.arange(len(part))}
+                )
+                own = list(self._run_batches(part, rows))
+                results += sorted(gather_object(own), key=lambda result: result.number)
 
-def _run_batches(
-    trainer: "DGTrainer", dataset: Any, rows: Mapping[str, Any], ignore_keys: list[str] | None
-) -> Iterator[BatchResult]:
-    args = trainer.args
-    batches = [
-        (domain, chunk)
-        for domain, indices in rows.items()
-        for chunk in chunks(indices, args.per_device_eval_batch_size)
-    ]
-    numbers = range(args.process_index, len(batches), args.world_size)
-    loader = make_loader(PlainRows(trainer.reader_for(dataset)), [batches[n][1] for n in numbers], args)
-    hidden = args.disable_tqdm or not trainer.is_world_process_zero()
-    for number, inputs in zip(numbers, tqdm(loader, "Evaluating", leave=False, disable=hidden, delay=1), strict=True):
-        with trainer.accelerator.autocast():
-            loss, logits, labels = trainer.prediction_step(
-                trainer.model, inputs, args.prediction_loss_only, ignore_keys
-            )
-        require(
-            loss is not None, f"No loss could be computed, since the rows lack {trainer.label_names}. Add the labels."
-        )
-        logits = convert_to_fp32(logits)
-        main = find_logits(logits)
-        task = guess_task(main, labels)
-        predictions = references = None
-        if task and main is not None:
-            predictions = (main.argmax(dim=1) if task == "classification" else main.flatten()).cpu().numpy()
-            references = labels.flatten().cpu().numpy()
-        domain, indices = batches[number]
-        for_user = _kept_for_user(trainer, inputs, loss.repeat(len(indices)), logits, labels)
-        yield BatchResult(number, domain, len(indices), loss.item(), task, predictions, references, for_user)
+            by_domain: dict[str, list[BatchResult]] = {}
+            for result in results:
+                by_domain.setdefault(result.domain, []).append(result)
+            scores = _task_metrics(results)
+            for domain, batches in by_domain.items():
+                loss = sum(batch.loss * batch.rows for batch in batches) / sum(batch.rows for batch in batches)
+                own_metrics = self.user_metrics.compute([batch.for_user for batch in batches])
+                scores[domain] = {**scores.get(domain, {}), **own_metrics, "loss": loss}
+        return scores
 
-
-def _kept_for_user(trainer: "DGTrainer", inputs: Any, losses: torch.Tensor, logits: Any, labels: Any) -> dict[str, Any]:
-    if trainer.compute_metrics is None or logits is None or labels is None:
-        return {}
-    if trainer.preprocess_logits_for_metrics is not None:
-        logits = trainer.preprocess_logits_for_metrics(logits, labels)
-    kept = {"predictions": logits, "label_ids": labels}
-    if "loss" in trainer.args.include_for_metrics:
-        kept["losses"] = losses
-    if "inputs" in trainer.args.include_for_metrics:
-        main_input = getattr(trainer.model, "main_input_name", "input_ids")
-        kept["inputs"] = inputs if trainer.args.batch_eval_metrics else inputs[main_input]
-    return send_to_device(kept, "cpu")
+    def _run_batches(self, dataset: Rows, rows: Mapping[str, np.ndarray]) -> Iterator[BatchResult]:
+        args = self.args
+        batches = [
+            (domain, chunk)
+            for domain, indices in rows.items()
+            for chunk in chunks(indices, args.per_device_eval_batch_size)
+        ]
+        numbers = range(args.process_index, len(batches), args.world_size)
+        loader = make_loader(PlainRows(self.reader_for(dataset)), [batches[n][1] for n in numbers], args)
+        hidden = args.disable_tqdm or args.process_index > 0
+        for number, inputs in zip(
+            numbers, tqdm(loader, "Evaluating", leave=False, disable=hidden, delay=1), strict=True
+        ):
+            loss, logits, labels = self.predict(inputs)
+            if loss is None:
+                raise UsageError("No loss could be computed, since the rows lack their labels. Add the labels.")
+            logits = convert_to_fp32(logits)
+            main = find_logits(logits)
+            task = guess_task(main, labels)
+            predictions = references = None
+            if task and main is not None:
+                predictions = (main.argmax(dim=1) if task == "classification" else main.flatten()).cpu().numpy()
+                references = labels.flatten().cpu().numpy()
+            domain, indices = batches[number]
+            for_user = self.user_metrics.keep(inputs, loss.repeat(len(indices)), logits, labels)
+            yield BatchResult(number, domain, len(indices), loss.item(), task, predictions, references, for_user)
 
 
 def _task_metrics(results: list[BatchResult]) -> Scores:
+    from .task_metrics import PerDomainMetric  # `evaluate` and scikit-learn are slow to import
+
     tasks = {result.task for result in results}
     if len(tasks) > 1 or (task := tasks.pop()) is None:
         return {}
@@ -122,20 +116,3 @@ def _task_metrics(results: list[BatchResult]) -> Scores:
     return PerDomainMetric(task).compute(
         predictions=predictions.tolist(), references=references.tolist(), domains=domains
     )
-
-
-def _user_metrics(trainer: "DGTrainer", batches: list[BatchResult]) -> dict[str, Any]:
-    if not batches[0].for_user:
-        return {}
-    if trainer.args.batch_eval_metrics:
-        for batch in batches:
-            metrics = trainer.compute_metrics(EvalPrediction(**batch.for_user), compute_result=batch is batches[-1])
-    else:
-        containers = {key: EvalLoopContainer(trainer.args.eval_do_concat_batches, -100) for key in batches[0].for_user}
-        for batch in batches:
-            for key, container in containers.items():
-                container.add(batch.for_user[key])
-        metrics = trainer.compute_metrics(
-            EvalPrediction(**{key: each.get_arrays() for key, each in containers.items()})
-        )
-    return {key.removeprefix("eval_"): value for key, value in denumpify_detensorize(metrics).items()}

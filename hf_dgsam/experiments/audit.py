@@ -11,8 +11,8 @@ import numpy as np
 
 from ..common.plotting import new_figure, plain, save_figure
 from ..data.columns import arrow_column, class_names, read_domains, read_labels, undecoded
-from ..data.images import read_image
-from ..data.provenance import read_notes
+from ..data.images import image_bytes, read_image
+from ..data.provenance import read_provenance
 from ..inputs.transforms import ImagePipeline
 from ..models.vision import ImageFormat
 
@@ -52,7 +52,7 @@ def audit(dataset: datasets.Dataset) -> Audit:
         }
         within = sum(labels[rows].var() * len(rows) for rows in domains.rows().values()) / len(labels)
         explained = 1 - within / labels.var() if labels.var() else 0.0
-    excluded = read_notes(dataset).get("excluded", [])
+    excluded = read_provenance(dataset).get("excluded", [])
     return Audit(domains.counts(), counts, targets, excluded, _duplicates(dataset), missing, float(explained))
 
 
@@ -64,7 +64,7 @@ def _duplicates(dataset: datasets.Dataset) -> list[list[int]]:
     rows_of: dict[bytes, list[int]] = defaultdict(list)
     cells = (cell for batch in undecoded(dataset.select_columns([column])).iter(256) for cell in batch[column])
     for row, cell in enumerate(cells):
-        content = (cell["bytes"] or Path(cell["path"]).read_bytes()) if isinstance(cell, dict) else repr(cell).encode()
+        content = image_bytes(cell) if isinstance(cell, dict) else repr(cell).encode()
         rows_of[hashlib.sha256(content).digest()].append(row)
     return [rows for rows in rows_of.values() if len(rows) > 1]
 

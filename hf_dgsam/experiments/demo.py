@@ -9,9 +9,11 @@ from PIL import Image
 from sklearn.datasets import load_digits
 from transformers import ViTConfig, ViTForImageClassification, ViTImageProcessor, set_seed
 
+from ..common.files import write_json
 from ..config import DGConfig
 from ..data.sources import load_domain_dataset
 from ..data.splits import leave_one_domain_out
+from ..evaluation.metrics import Scores
 from ..trainer import DGTrainer
 
 ANGLES = (0, 15, 30, 45)
@@ -56,3 +58,12 @@ def demo_trainer(method: str, splits: datasets.DatasetDict, output_dir: Path, up
     return DGTrainer(
         model, args, train_dataset=splits["train"], eval_dataset=splits["validation"], processing_class=processor
     )
+
+
+def train_and_score(trainer: DGTrainer, held_out: datasets.Dataset) -> dict[str, Scores]:
+    trainer.train()
+    trainer.evaluate()
+    trainer.evaluate(held_out, metric_key_prefix="test")
+    trainer.save_model()
+    write_json(Path(trainer.args.output_dir, "all_results.json"), trainer.run_record().flat_scores())
+    return trainer.scores

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from transformers import TrainerControl, TrainerState, TrainingArguments
+
 from ..callbacks.base import DGCallback
 from ..evaluation.metrics import summarize
 from ..results.store import selection_score
@@ -27,17 +29,19 @@ class HistoryCallback(DGCallback):
         """The median, which leaves out the updates that an evaluation or a save delayed."""
         return statistics.median(self._seconds) if self._seconds else None
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         self._last_step_end = self._last_step_end or time.perf_counter()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         now = time.perf_counter()
         self._seconds.append(round(now - (self._last_step_end or now), 5))
         self._last_step_end = now
         if self._when != "none" and state.global_step >= state.max_steps and args.eval_strategy == "no":
             control.should_evaluate = self._has_validation
 
-    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if self.run is None or not self.run.validation:
             return
         validation = summarize(self.run.validation)

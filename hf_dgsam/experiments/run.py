@@ -3,19 +3,21 @@
 from pathlib import Path
 from typing import Any
 
+import datasets
+
 from .. import __version__
 from ..common.files import without_local_paths, write_json, write_text
 from ..common.recipe_files import dump_yaml
+from ..config import DGConfig
 from ..data.columns import fingerprint, read_domains
-from ..data.provenance import read_notes
+from ..data.provenance import read_provenance
 from ..data.splits import leave_one_domain_out
 from ..errors import require
-from ..evaluation.loop import score_domains
 from ..evaluation.metrics import summarize
-from ..results import store as results
-from ..results.record import flat_results, how_chosen, resolved_recipe
+from ..results import store
 from ..trainer import DGTrainer
 from ..training import checkpoints
+from ..training.output_dir import require_no_earlier_run
 from .history import HistoryCallback
 from .recipe import Recipe, load_data, lora_config
 
@@ -31,7 +33,7 @@ class Experiment:
         self.output_dir = Path(config.output_dir)
         self.resume = _resume_point(config)
         if not self.resume and not config.overwrite_output_dir:
-            checkpoints.require_no_earlier_run(self.output_dir)
+            require_no_earlier_run(self.output_dir)
         _require_no_files_of_the_users(self.output_dir)
 
         with config.main_process_first(desc="loading data"):
@@ -54,10 +56,10 @@ class Experiment:
             callbacks=[self.history],
             peft_config=lora_config(self.options),
         )
-        self.trainer.run_fields = recipe.run_fields | {"test_domain": read_notes(self.splits["test"])["held_out"]}
+        self.trainer.run_fields = recipe.run_fields | {"test_domain": read_provenance(self.splits["test"])["held_out"]}
         self.trainer.pushes_after_training = False  # the card waits for the held-out scores
 
-    def _split(self, seed: int, held_out_rows: str) -> Any:
+    def _split(self, seed: int, held_out_rows: str) -> datasets.DatasetDict:
         options = self.options
         return leave_one_domain_out(
             self.dataset,
@@ -73,7 +75,7 @@ class Experiment:
 
     def _score_held_out(self) -> dict[str, Any]:
         parts = {"test": self.splits["test"], "oracle": self._oracle_rows}
-        return {name: score_domains(self.trainer, rows)[0] for name, rows in parts.items() if len(rows)}
+        return {name: self.trainer.score(rows) for name, rows in parts.items() if len(rows)}
 
     def run(self) -> None:
         trainer = self.trainer
@@ -85,7 +87,7 @@ class Experiment:
             trainer.evaluate()
         if len(self.splits["test"]):
             trainer.evaluate(self.splits["test"], metric_key_prefix="test")
-        oracle = {"oracle": score_domains(trainer, self._oracle_rows)[0]} if len(self._oracle_rows) else {}
+        oracle = {"oracle": trainer.score(self._oracle_rows)} if len(self._oracle_rows) else {}
         if trainer.is_world_process_zero():
             self._write_files(training.metrics, oracle)
         if trainer.args.push_to_hub:
@@ -93,22 +95,22 @@ class Experiment:
 
     def finished_before(self) -> dict[str, Any] | None:
         """The stored result, if this very run is asked to resume and has nothing left to do."""
-        path = self.output_dir / results.FILE_NAME
+        path = self.output_dir / store.FILE_NAME
         if self.resume is not True or self.trainer.args.push_to_hub or not path.is_file():
             return None
-        stored, now = results.read_result(path), self._identity()
+        stored, now = store.read_result(path), self._identity()
         for record in (stored, now):
             record["recipe"] = {key: value for key, value in record["recipe"].items() if key != "output_dir"}
         return stored if all(stored.get(key) == value for key, value in now.items()) else None
 
     def _identity(self) -> dict[str, Any]:
-        prepared = self.trainer.prepared
+        record = self.trainer.run_record()
         return {
-            "recipe": without_local_paths(resolved_recipe(self.trainer)),
+            "recipe": without_local_paths(record.recipe),
             "data": fingerprint(self.dataset, read_domains(self.dataset, "domain")),
-            "world_size": self.trainer.args.world_size,
+            "world_size": record.devices,
             # A folder's name does not say which model it holds.
-            **({"base_weights": prepared.base_weights} if Path(str(prepared.base_model)).is_dir() else {}),
+            **({"base_weights": record.base_weights} if Path(str(record.base_model)).is_dir() else {}),
         }
 
     def _start_afresh(self) -> None:
@@ -126,35 +128,35 @@ class Experiment:
             checkpoints.set_aside(checkpoints.newest_complete(self.output_dir)[1])
 
     def _write_files(self, training: dict[str, Any], oracle: dict[str, Any]) -> None:
-        trainer, averaging = self.trainer, self.trainer.method.averaging
-        recipe, excluded, rows = resolved_recipe(trainer), read_notes(self.dataset)["excluded"], self.rows()
-        write_text(self.output_dir / "recipe.yaml", f"# {SIGNATURE} {__version__}.\n{dump_yaml(recipe)}")
+        record = self.trainer.run_record()
+        excluded, rows = read_provenance(self.dataset)["excluded"], self.rows()
+        write_text(self.output_dir / "recipe.yaml", f"# {SIGNATURE} {__version__}.\n{dump_yaml(record.recipe)}")
         summary = {
             "seconds_per_update": self.history.seconds_per_update,
-            "updates": trainer.state.global_step,
-            "weights": how_chosen(trainer),
+            "updates": record.updates,
+            "weights": record.weights,
             "rows": rows,
             "excluded": excluded,
         }
-        write_json(self.output_dir / "all_results.json", {**flat_results(trainer.scores), **training, **summary})
-        trainer.create_model_card()
+        write_json(self.output_dir / "all_results.json", {**record.flat_scores(), **training, **summary})
+        self.trainer.create_model_card()
 
-        validation = trainer.scores.get("eval")
+        validation = record.scores.get("eval")
         final = {
             "validation": summarize(validation) if validation else None,
-            "test": trainer.scores.get("test"),
+            "test": record.scores.get("test"),
             **oracle,
         }
         result = {
-            "format_version": results.FORMAT_VERSION,
+            "format_version": store.FORMAT_VERSION,
             "package_version": __version__,
             **self._identity(),
-            "averaging": averaging.outcome if averaging else None,
+            "averaging": record.averaging,
             **summary,
             "history": self.history.entries,
             "final": final,
         }
-        write_json(self.output_dir / results.FILE_NAME, result)  # last, because it marks the run as finished
+        write_json(self.output_dir / store.FILE_NAME, result)  # last, because it marks the run as finished
 
 
 def _require_no_files_of_the_users(output_dir: Path) -> None:
@@ -165,6 +167,7 @@ def _require_no_files_of_the_users(output_dir: Path) -> None:
         )
 
 
-def _resume_point(config: Any) -> bool | str:
+def _resume_point(config: DGConfig) -> bool | str:
     value = config.resume_from_checkpoint
-    return {"true": True, "false": False, "none": False}.get(str(value).lower(), value)
+    words: dict[str, bool | str] = {"true": True, "false": False, "none": False}
+    return words.get(str(value).lower(), str(value))

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from accelerate.utils import send_to_device
 from tqdm.auto import tqdm
+from transformers import PreTrainedModel
 
 from ..common.files import replacing
 from ..common.formatting import csv_cell
@@ -22,18 +23,19 @@ from ..data.columns import arrow_column, class_names, read_domains, read_labels
 from ..data.images import to_rgb
 from ..data.raw import new_fingerprint
 from ..errors import first_few, require
-from ..evaluation.loop import score_domains
 from ..evaluation.metrics import Scores
-from ..inputs.collate import modality_of
 from ..inputs.loaders import chunks
-from ..models.loading import label_names, load_processor, load_trained
+from ..inputs.raw_columns import modality_of
+from ..models.labels import label_names
+from ..models.loading import load_processor, load_trained
+from ..models.processors import Processor
 from ..trainer import DGTrainer
 
 
 @dataclass
 class SavedModel:
-    model: Any
-    processor: Any
+    model: PreTrainedModel
+    processor: Processor
     modality: str
 
     @classmethod
@@ -96,7 +98,7 @@ def evaluate_model(name: str, dataset: datasets.Dataset, batch_size: int) -> Sco
     with tempfile.TemporaryDirectory() as scratch:
         args = DGConfig(scratch, per_device_eval_batch_size=batch_size)
         trainer = DGTrainer(saved.model, args, data_collator=saved.collate)
-        return score_domains(trainer, saved.with_own_labels(dataset))[0]
+        return trainer.score(saved.with_own_labels(dataset))
 
 
 def predict_rows(name: str, dataset: datasets.Dataset, batch_size: int) -> Iterator[dict[str, Any]]:

@@ -13,11 +13,12 @@ from pathlib import Path
 
 import torch
 
-from ..common.files import write_text
+from ..common.files import remove, write_text
 from ..common.recipe_files import dump_yaml
 from ..errors import UsageError, require
 from ..results.store import FILE_NAME
 from ..training import checkpoints
+from ..training.output_dir import earlier_run, remove_earlier_run
 from .jobs import Job, Sweep
 
 logger = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ def run_job(job: Job, keep_weights: bool, environment: dict[str, str] | None = N
         _lock(log.fileno())
         if not job.finished:
             if checkpoints.newest_complete(job.folder, quiet=True)[0] is None:
-                checkpoints.remove_earlier_run(job.folder)
+                remove_earlier_run(job.folder)
             write_text(job.folder / "job.yaml", dump_yaml(job.fields))
             command = [sys.executable, "-m", "hf_dgsam", "train", str(job.folder / "job.yaml")]
             command += ["--resume_from_checkpoint", "true", "--disable_tqdm", "true"]
@@ -56,11 +57,8 @@ def _lock(descriptor: int) -> None:
 
 
 def _remove_weights(folder: Path) -> None:
-    for path in [*checkpoints.earlier_run(folder), *folder.glob("_*incomplete-checkpoint-*")]:
-        if path.is_dir():
-            shutil.rmtree(path)
-        elif path.name not in (FILE_NAME, "all_results.json"):
-            path.unlink()
+    heavy = [*earlier_run(folder), *folder.glob("_*incomplete-checkpoint-*")]
+    remove(path for path in heavy if path.name not in (FILE_NAME, "all_results.json"))
 
 
 def _slots(workers: int | None) -> list[dict[str, str]]:

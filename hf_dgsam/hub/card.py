@@ -1,7 +1,6 @@
 """The model card."""
 
 import shlex
-from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -11,41 +10,19 @@ from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from .. import __version__
 from ..common.formatting import markdown_table, markdown_text, number
 from ..evaluation.metrics import summarize
+from ..results.record import RunRecord
 
 TEMPLATE = Path(__file__).with_name("card_template.md")
 SPLITS = {"eval": "validation", "test": "held out"}
 USER_FIELDS = {"language": "language", "license": "license", "finetuned_from": "base_model", "dataset_tags": "datasets"}
 
 
-@dataclass
-class PublicRun:
-    """What may be told about a run: no token, no local path and, on request, no name of a domain or data set."""
-
-    repo_id: str
-    recipe: dict[str, Any]
-    scores: dict[str, Any]
-    source_rows: dict[str, int]
-    held_out: list[str]
-    updates: int
-    devices: int
-    weights: str
-    citations: list[str]
-    labels: list[str] | None
-    pipeline_tag: str | None
-    regression: bool
-    base_model: str | None
-    license: str | None
-    dataset_id: str | None
-    is_adapter: bool
-    made_by_recipe: bool
-
-
-def build_card(run: PublicRun, **user: Any) -> ModelCard:
-    """`user` takes the arguments of `Trainer.create_model_card`."""
+def build_card(run: RunRecord, repo_id: str, **user: Any) -> ModelCard:
+    """The card of a redacted record. `user` takes the arguments of `Trainer.create_model_card`."""
     recipe = run.recipe
     parts = [recipe[key] for key in ("method", "objective", "averaging") if recipe.get(key) not in (None, "none")]
     extra_tags = [user["tags"]] if isinstance(user.get("tags"), str) else user.get("tags") or []
-    title = user.get("model_name") or run.repo_id.rpartition("/")[2]
+    title = user.get("model_name") or repo_id.rpartition("/")[2]
     metadata: dict[str, Any] = {
         "base_model": run.base_model,
         "license": run.license,
@@ -71,7 +48,7 @@ def build_card(run: PublicRun, **user: Any) -> ModelCard:
             f"{base}, trained with {' + '.join(markdown_text(part.upper()) for part in parts)} on {dataset}{held_out}."
         ),
         results=_results_table(run),
-        usage=_usage(run),
+        usage=_usage(run, repo_id),
         training=_training_table(run),
         weights=markdown_text(run.weights),
         reproduce=_reproduce(run),
@@ -81,13 +58,13 @@ def build_card(run: PublicRun, **user: Any) -> ModelCard:
     )
 
 
-def _split_name(run: PublicRun, prefix: str, domain: str) -> str:
+def _split_name(run: RunRecord, prefix: str, domain: str) -> str:
     """A test score is a held-out score only if its domain did not train."""
     seen = any(name in run.source_rows for name in ([domain] if domain in run.scores[prefix] else run.scores[prefix]))
     return "test, not held out" if prefix == "test" and seen else SPLITS[prefix]
 
 
-def _eval_results(run: PublicRun) -> list[EvalResult]:
+def _eval_results(run: RunRecord) -> list[EvalResult]:
     dataset = run.recipe.get("dataset_name", "private")
     return [
         EvalResult(
@@ -106,7 +83,7 @@ def _eval_results(run: PublicRun) -> list[EvalResult]:
     ]
 
 
-def _results_table(run: PublicRun) -> str:
+def _results_table(run: RunRecord) -> str:
     shown = {prefix: run.scores[prefix] for prefix in SPLITS if prefix in run.scores}
     if not shown:
         return ""
@@ -125,7 +102,7 @@ def _results_table(run: PublicRun) -> str:
     return markdown_table(["Split", "Domain", *metrics], rows, text_columns=2)
 
 
-def _training_table(run: PublicRun) -> str:
+def _training_table(run: RunRecord) -> str:
     rows = [["Source domains (rows)", ", ".join(f"{name} ({count})" for name, count in run.source_rows.items())]]
     rows += [
         ["Held-out domains", ", ".join(run.held_out) or "none"],
@@ -142,14 +119,14 @@ def _training_table(run: PublicRun) -> str:
     return markdown_table(["Setting", "Value"], rows, text_columns=2)
 
 
-def _usage(run: PublicRun) -> str:
+def _usage(run: RunRecord, repo_id: str) -> str:
     if run.pipeline_tag is None:
         return "Build the model's class as it was built for training, and load the weights from `model.safetensors`."
     is_image = run.pipeline_tag == "image-classification"
     lines = [
         "from transformers import pipeline",
         "",
-        f"classifier = pipeline({run.pipeline_tag!r}, model={run.repo_id!r}{'' if is_image else ', truncation=True'})",
+        f"classifier = pipeline({run.pipeline_tag!r}, model={repo_id!r}{'' if is_image else ', truncation=True'})",
     ]
     if run.is_adapter:
         auto = "AutoModelForImageClassification" if is_image else "AutoModelForSequenceClassification"
@@ -157,7 +134,7 @@ def _usage(run: PublicRun) -> str:
             "from peft import PeftModel",
             f"from transformers import AutoConfig, {auto}, pipeline",
             "",
-            f"repo = {run.repo_id!r}",
+            f"repo = {repo_id!r}",
             f"base = {auto}.from_pretrained(",
             f"    {run.recipe.get('model_name_or_path')!r}, config=AutoConfig.from_pretrained(repo), "
             "ignore_mismatched_sizes=True",
@@ -171,7 +148,7 @@ def _usage(run: PublicRun) -> str:
     return "\n".join(["```python", *lines, f"print(classifier({', '.join(arguments)}))", "```"])
 
 
-def _reproduce(run: PublicRun) -> str:
+def _reproduce(run: RunRecord) -> str:
     launcher = "hf-dgsam" if run.devices == 1 else f"accelerate launch --num_processes {run.devices} -m hf_dgsam"
     words = ["train", "recipe.yaml", "--output_dir", "reproduction"]
     if run.recipe.get("dataset_name") not in (run.dataset_id, *_BENCHMARK_NAMES) or "dataset_name" not in run.recipe:
@@ -188,7 +165,7 @@ def _reproduce(run: PublicRun) -> str:
 _BENCHMARK_NAMES = ("pacs", "office_home", "domain_net")
 
 
-def _limits(run: PublicRun) -> list[str]:
+def _limits(run: RunRecord) -> list[str]:
     limits = (
         []
         if set(run.scores.get("test", {})) - set(run.source_rows)

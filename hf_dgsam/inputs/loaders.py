@@ -1,15 +1,16 @@
 """Data sets for `DataLoader` that read a whole batch in one go."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import cv2
 import numpy as np
+import torch
 from torch.utils.data import DataLoader, Dataset
+from transformers import TrainingArguments
 
 from ..common.randomness import forked_random
 from .collate import RowReader
-from .sampler import GroupedBatch
+from .sampler import DomainGroupedBatchSampler, GroupedBatch
 
 AUGMENTATION = 4
 
@@ -56,10 +57,14 @@ def _already_collated(batch: Any) -> Any:
 
 
 def _start_worker(_: int) -> None:
+    import cv2
+
     cv2.setNumThreads(0)  # the workers already fill the cores
 
 
-def make_loader(rows: PlainRows, batch_sampler: Any, args: Any, *, persistent: bool = False) -> DataLoader[Any]:
+def make_loader(
+    rows: PlainRows, batch_sampler: Iterable[list[int]], args: TrainingArguments, *, persistent: bool = False
+) -> DataLoader[Any]:
     workers = args.dataloader_num_workers
     return DataLoader(
         rows,
@@ -72,6 +77,14 @@ def make_loader(rows: PlainRows, batch_sampler: Any, args: Any, *, persistent: b
         prefetch_factor=args.dataloader_prefetch_factor,
         multiprocessing_context=getattr(args, "dataloader_multiprocessing_context", None) if workers else None,
     )
+
+
+def training_loader(reader: RowReader, sampler: DomainGroupedBatchSampler, args: TrainingArguments) -> DataLoader[Any]:
+    loader = make_loader(
+        TrainingRows(reader, sampler.seed), sampler, args, persistent=args.dataloader_persistent_workers
+    )
+    loader.generator = torch.Generator()  # or each epoch would draw from the stream that dropout uses
+    return loader
 
 
 def chunks(rows: Sequence[int] | np.ndarray, size: int) -> list[list[int]]:

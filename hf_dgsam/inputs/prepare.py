@@ -1,72 +1,93 @@
 """Fitting a model and its data to each other, before `Trainer` sees either."""
 
-import logging
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import datasets
 import numpy as np
-import torch
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..config import DGConfig
-from ..data.columns import class_names, read_labels
-from ..errors import UsageError, first_few, require
+from ..common.compat import is_compiled
+from ..common.options import MethodOptions, values_with_trait
+from ..common.settings import PREPARES
+from ..data.columns import class_names, read_labels, require_indexable
+from ..data.rows import Rows, RowsByDomain
+from ..errors import UsageError, require
 from ..models import loading
+from ..models.adapters import add_adapter, is_peft_model
 from ..models.batchnorm import batchnorm_layers, has_pretrained_statistics
-from ..models.export import is_peft_model
-from ..models.vision import ImageFormat, fit_to_image_size, image_format, matching_processor
-from .collate import Preparation, forward_arguments, modality_of, raw_modality
+from ..models.forward import forward_arguments
+from ..models.labels import name_outputs
+from ..models.processors import Processor, base_model_name, image_format_of, longest_input, padding_tokenizer
+from ..models.vision import fit_to_image_size, matching_processor
+from .collate import InputPipeline
+from .raw_columns import Collator, modality_of, raw_modality
 from .transforms import ImagePipeline
 
-logger = logging.getLogger(__name__)
-
-PREPARED_FIELDS = (
-    "image_size",
-    "random_crop",
-    "random_flip",
-    "random_color",
-    "max_length",
-    "freeze_batchnorm",
-    "domain_column",
-)
+if TYPE_CHECKING:
+    from peft import PeftConfig
 
 
-@dataclass
-class Prepared:
-    model: Any
-    processor: Any
-    preparation: Preparation
+@dataclass(frozen=True)
+class PreparedModel:
+    """A model that suits the data, with the pipeline that makes its inputs."""
+
+    model: PreTrainedModel
+    processor: Processor | None
+    pipeline: InputPipeline
     freeze_batchnorm: bool
     base_model: str | None
     base_weights: str | None
     """A digest, if the model was loaded by name."""
     settings: dict[str, Any]
-    """The fields of `args` that went into all this."""
+    """The settings that went into all this."""
+
+    def require_same_settings(self, args: MethodOptions) -> None:
+        for name, value in self.settings.items():
+            require(getattr(args, name) == value, f"{name} cannot change once the trainer is built. Build a new one.")
+
+
+def example_rows(train_dataset: Rows | None, eval_dataset: RowsByDomain | None) -> Rows | None:
+    """The data set to prepare the model for, after a check that all can be read by row."""
+    validation = list(eval_dataset.values()) if isinstance(eval_dataset, Mapping) else [eval_dataset]
+    given = [dataset for dataset in (train_dataset, *validation) if dataset is not None]
+    for dataset in given:
+        require_indexable(dataset)
+    require(train_dataset is None or len(train_dataset), "train_dataset has no rows.")
+    return given[0] if given else None
 
 
 def prepare(
-    model: Any, dataset: Any, args: DGConfig, processor: Any, collator: Any, peft_config: Any, *, trains: bool
-) -> Prepared:
+    model: PreTrainedModel | str,
+    dataset: Rows | None,
+    args: MethodOptions,
+    processor: Processor | None,
+    collator: Collator | None,
+    peft_config: "PeftConfig | None",
+    *,
+    trains: bool,
+) -> PreparedModel:
     """`dataset` is any split, or None. `model` is an object, a Hub id or a folder."""
     new_modules: list[str] = []
     base_weights = None
     require(
-        not hasattr(model, "_orig_mod"),
+        not is_compiled(model),
         "A compiled model cannot be saved or probed. Pass it uncompiled, with torch_compile=True.",
     )
     if isinstance(model, str | os.PathLike):
         model, new_modules = _load(os.fspath(model), dataset, trains)
         base_weights = loading.weights_digest(model, new_modules)
     elif trains and (classes := class_names(dataset)):
-        loading.name_outputs(model, classes)
-    base_model = _base_model(model)
+        name_outputs(model, classes)
+    base_model = base_model_name(model)
 
-    raw = None if dataset is None else raw_modality(dataset, collator)
+    raw = None if dataset is None else raw_modality(dataset, collator, forward_arguments(model))
     images, resized = None, False
     if raw == "image":
         images = ImagePipeline(
-            _image_format(model, processor, args.image_size),
+            image_format_of(model, processor, args.image_size),
             args.random_crop,
             args.random_flip,
             args.random_color,
@@ -77,12 +98,12 @@ def prepare(
     elif args.image_size is not None:
         resized = fit_to_image_size(model, args.image_size)
     if raw == "text":
-        processor = _tokenizer(model, processor, base_model)
-        processor.model_max_length = args.max_length or _longest_input(model, processor) or processor.model_max_length
+        processor = padding_tokenizer(model, processor, base_model)
+        processor.model_max_length = args.max_length or longest_input(model, processor) or processor.model_max_length
 
     if peft_config is not None:
         require(not is_peft_model(model), "The model already has an adapter. Leave out peft_config.")
-        model = loading.add_adapter(model, peft_config, new_modules)
+        model = add_adapter(model, peft_config, new_modules)
     freeze = has_pretrained_statistics(model) if args.freeze_batchnorm is None else args.freeze_batchnorm
     if is_peft_model(model):
         require(
@@ -95,23 +116,29 @@ def prepare(
         )
 
     tokenizer = processor if isinstance(processor, PreTrainedTokenizerBase) else None
-    arguments = [*forward_arguments(model), *(args.label_names or [])]
-    max_length = args.max_length or _longest_input(model, tokenizer)
-    preparation = Preparation(
-        arguments, args.domain_column, collator, args.remove_unused_columns, images, tokenizer, max_length
+    arguments = [*forward_arguments(model), *(getattr(args, "label_names", None) or [])]
+    max_length = args.max_length or longest_input(model, tokenizer)
+    pipeline = InputPipeline(
+        arguments,
+        args.domain_column,
+        collator,
+        getattr(args, "remove_unused_columns", True),
+        images,
+        tokenizer,
+        max_length,
     )
-    return Prepared(
+    return PreparedModel(
         model,
         processor,
-        preparation,
+        pipeline,
         freeze,
         base_model,
         base_weights,
-        {name: getattr(args, name) for name in PREPARED_FIELDS},
+        values_with_trait(args, PREPARES),
     )
 
 
-def _load(name: str, dataset: Any, trains: bool) -> tuple[Any, list[str]]:
+def _load(name: str, dataset: datasets.Dataset, trains: bool) -> tuple[PreTrainedModel, list[str]]:
     require(
         dataset is not None, "Which model to load by name depends on the data. Give a train_dataset or eval_dataset."
     )
@@ -135,67 +162,16 @@ def _load(name: str, dataset: Any, trains: bool) -> tuple[Any, list[str]]:
     return loading.load_for_training(name, modality, classes)
 
 
-def preparation_for_measuring(
-    model: Any, dataset: Any, domain_column: str, processor: Any, collator: Any
-) -> Preparation:
+def pipeline_for_scoring(
+    model: PreTrainedModel, dataset: Rows, domain_column: str, processor: Processor | None, collator: Collator | None
+) -> InputPipeline:
     """Like `prepare`, for a model that must stay as it is."""
-    raw = raw_modality(dataset, collator)
-    images = ImagePipeline(_image_format(model, processor, None)) if raw == "image" else None
+    raw = raw_modality(dataset, collator, forward_arguments(model))
+    images = ImagePipeline(image_format_of(model, processor, None)) if raw == "image" else None
     if raw == "text" and processor is None:
-        require(_base_model(model), "The data holds raw text. Pass the model's tokenizer as processing_class.")
-        processor = loading.load_processor(str(_base_model(model)), "text")
+        require(base_model_name(model), "The data holds raw text. Pass the model's tokenizer as processing_class.")
+        processor = loading.load_processor(str(base_model_name(model)), "text")
     tokenizer = processor if isinstance(processor, PreTrainedTokenizerBase) else None
-    return Preparation(
-        forward_arguments(model), domain_column, collator, True, images, tokenizer, _longest_input(model, tokenizer)
-    )
-
-
-def _base_model(model: Any) -> str | None:
-    return getattr(getattr(model, "config", None), "name_or_path", None) or None
-
-
-def _image_format(model: Any, processor: Any, size: int | None) -> ImageFormat:
-    return image_format(
-        model, processor or getattr(model, "dg_processor", None) or _own_processor(_base_model(model)), size
-    )
-
-
-def _own_processor(base_model: str | None) -> Any:
-    try:
-        return loading.load_processor(base_model, "image") if base_model else None
-    except UsageError:
-        logger.warning(
-            "%s has no image processor, so ImageNet's normalisation is used. Pass processing_class if that is wrong.",
-            base_model,
-        )
-        return None
-
-
-def _tokenizer(model: Any, tokenizer: Any, base_model: str | None) -> Any:
-    require(tokenizer or base_model, "The data holds raw text. Pass the model's tokenizer as processing_class.")
-    tokenizer = tokenizer or loading.load_processor(str(base_model), "text")
-    if tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token
-    if hasattr(model, "config") and getattr(model.config, "pad_token_id", None) is None:
-        model.config.pad_token_id = tokenizer.pad_token_id
-    return tokenizer
-
-
-def _longest_input(model: Any, tokenizer: Any) -> int | None:
-    positions = getattr(getattr(model, "config", None), "max_position_embeddings", None)
-    return min(positions, tokenizer.model_max_length) if tokenizer is not None and positions else None
-
-
-def require_trainable(model: Any) -> None:
-    trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    require(trainable, "The model has nothing to train: no parameter requires a gradient. Unfreeze at least its head.")
-    half = [name for name, parameter in trainable.items() if parameter.dtype not in (torch.float32, torch.float64)]
-    require(
-        not half,
-        f"Trainable weights are stored in half precision ({first_few(half, 3)}), which rounds perturbations and small "
-        "updates away. Load the model with dtype=torch.float32, and set bf16=True for speed.",
-    )
-    require(
-        len({parameter.device for parameter in trainable.values()}) == 1,
-        "The trainable weights lie on several devices. Load the model without device_map, and use `accelerate launch`.",
+    return InputPipeline(
+        forward_arguments(model), domain_column, collator, True, images, tokenizer, longest_input(model, tokenizer)
     )

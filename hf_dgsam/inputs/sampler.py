@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import Sampler
 
+from ..data.columns import group_rows
 from ..errors import UsageError, first_few, require
 
 # Separate random streams. Rows for comparison have their own, so that loading them changes no training row.
@@ -33,11 +34,6 @@ class GroupedBatch(list[int]):
 def epoch_length(rows: int, rows_per_update: int) -> int:
     """An epoch is the number of updates that train on as many rows as the data set has."""
     return math.ceil(rows / rows_per_update)
-
-
-def group_rows(ids: np.ndarray, groups: int) -> list[np.ndarray]:
-    """The row numbers of each id, in order."""
-    return np.split(np.argsort(ids, kind="stable"), np.cumsum(np.bincount(ids, minlength=groups))[:-1])
 
 
 class DomainGroupedBatchSampler(Sampler[list[int]]):
@@ -95,8 +91,7 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
         if labels is not None:
             classes = np.asarray(labels[:])
             self._pools = [[rows[classes[rows] == c] for c in np.unique(classes[rows])] for (rows,) in self._pools]
-        self._shuffled: dict[tuple[int, int, int], tuple[int, np.ndarray]] = {}
-        self._counted: tuple[int, Counter[tuple[int, bool]]] = (0, Counter())
+        self.forget_position()
         self._rows_per_visit = per_domain_batch_size * world_size * gradient_accumulation_steps
         trained = self.domains_per_step if self.intervals is None else 1
         self.updates_per_epoch = epoch_length(len(ids), trained * self._rows_per_visit)
@@ -136,9 +131,14 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
 
     def pooled(self) -> "DomainGroupedBatchSampler":
         """The same rows without intervals, so that every batch mixes the domains."""
-        sampler = copy.copy(self)
-        sampler.intervals, sampler._shuffled, sampler._counted = None, {}, (0, Counter())
+        sampler = copy.deepcopy(self)
+        sampler.intervals = None
+        sampler.forget_position()
         return sampler
+
+    def forget_position(self) -> None:
+        self._shuffled: dict[tuple[int, int, int], tuple[int, np.ndarray]] = {}
+        self._counted: tuple[int, Counter[tuple[int, bool]]] = (0, Counter())
 
     def require_every_domain_trains(self, updates: int, names: Sequence[str]) -> None:
         if self.intervals is not None and (idle := names[self._interval_number(updates - 1) + 1 :]):

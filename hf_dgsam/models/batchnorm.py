@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
+
+from ..common.compat import BatchNorm
 
 REESTIMATION_BATCHES = 500
 
 
 def batchnorm_layers(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if isinstance(module, _BatchNorm) and module.running_mean is not None]
+    return [module for module in model.modules() if isinstance(module, BatchNorm) and module.running_mean is not None]
 
 
 def has_pretrained_statistics(model: nn.Module) -> bool:

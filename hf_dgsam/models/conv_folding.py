@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..common.compat import has_forward_hooks
 from ..common.randomness import forked_random
 from .forward import Task
 
@@ -25,7 +26,7 @@ MIN_ACTIVATIONS_PER_WEIGHT = 1.0
 MIN_INPUTS_PER_WEIGHT = 0.2
 
 
-def tune(task: Task, inputs: Mapping[str, Any], batch_multiple: float, stack: ExitStack) -> None:
+def speed_up_convolutions(task: Task, inputs: Mapping[str, Any], batch_multiple: float, stack: ExitStack) -> None:
     """Tune the model until `stack` closes. A training batch is `batch_multiple` times as large as `inputs`."""
     convolutions: list[Any] = [module for module in task.model.modules() if _is_plain(module, nn.Conv2d)]
     if len(convolutions) < 2:
@@ -57,7 +58,7 @@ def _still_gives(expected: Tensor, task: Task, inputs: Mapping[str, Any], device
 
 def _is_plain(module: Any, kind: type) -> bool:
     """Subclasses and hooks may do anything, so they are left alone."""
-    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    hooked = has_forward_hooks(module) or "forward" in vars(module)
     return type(module) is kind and not hooked and getattr(module, "padding_mode", "zeros") == "zeros"
 
 

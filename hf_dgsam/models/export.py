@@ -2,17 +2,17 @@
 
 import copy
 from pathlib import Path
-from typing import Any
 
 from safetensors.torch import save_file
 from transformers import PreTrainedModel
 
+from .adapters import is_peft_model
+from .processors import Processor
 
-def is_peft_model(model: Any) -> bool:
-    return hasattr(model, "peft_config") and hasattr(model, "get_base_model")
 
-
-def export_model(model: Any, processor: Any, folder: Path, *, checkpoint: bool, merge_adapter: bool) -> None:
+def export_model(
+    model: PreTrainedModel, processor: Processor | None, folder: Path, *, checkpoint: bool, merge_adapter: bool
+) -> None:
     """A checkpoint keeps the tensor names of the live model, because `Trainer` reloads it without renaming."""
     folder.mkdir(parents=True, exist_ok=True)
     if is_peft_model(model) and merge_adapter and not checkpoint and not model.active_peft_config.is_prompt_learning:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -23,6 +23,11 @@ class ModelFacts:
     task: str | None
     loss_follows_from_logits: bool
     discrete_inputs: list[str]
+
+    def as_of_now(self, model: nn.Module) -> "ModelFacts":
+        """A script may freeze or unfreeze the head at any time."""
+        trainable = self.head_name is not None and model.get_parameter(f"{self.head_name}.weight").requires_grad
+        return replace(self, head_is_trainable=trainable)
 
     def require_own_head(self, user: str, way_out: str) -> None:
         require(self.head_name is not None, f"{user} needs a model that ends in an nn.Linear. Use one, or {way_out}.")
@@ -68,7 +73,7 @@ def guess_task(logits: Any, labels: Any) -> str | None:
     return "classification" if logits.ndim == 2 and logits.shape[1] > 1 else None
 
 
-def probe(task: Task, inputs: Mapping[str, Any]) -> ModelFacts:
+def find_facts(task: Task, inputs: Mapping[str, Any]) -> ModelFacts:
     model = task.model
     with evaluation_mode(model), torch.no_grad(), watching_for_head(model) as find_head:
         output = task.forward(model, inputs)

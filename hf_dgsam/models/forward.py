@@ -1,5 +1,6 @@
 """A model together with its loss: the one place where training runs a forward pass."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -8,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers import PreTrainedModel
 from transformers.modeling_outputs import SequenceClassifierOutput
 
+from .adapters import without_adapter
 from .batchnorm import batchnorm_layers, evaluation_mode
 
 
@@ -110,3 +113,8 @@ class Task:
         finally:
             for parameter in backbone:
                 parameter.requires_grad_(True)
+
+
+def forward_arguments(model: PreTrainedModel) -> list[str]:
+    parameters = inspect.signature(without_adapter(model).forward).parameters.values()
+    return [each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]

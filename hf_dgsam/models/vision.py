@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 import transformers
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
-from timm.layers import resample_abs_pos_embed
+from transformers import PreTrainedModel
+from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from ..errors import require
 
@@ -29,7 +29,9 @@ def _side(size: Any) -> int | None:
     return size.get("height") or size.get("shortest_edge")
 
 
-def image_format(model: Any, processor: Any, size: int | None) -> ImageFormat:
+def image_format(
+    model: PreTrainedModel, processor: transformers.BaseImageProcessor | None, size: int | None
+) -> ImageFormat:
     """From the processor, else the model, else ImageNet's custom. `size` overrides the side."""
     config = getattr(model, "config", None)
     timm = getattr(processor, "data_config", None) or getattr(config or model, "pretrained_cfg", None) or {}
@@ -48,9 +50,9 @@ def _per_channel(value: Any) -> tuple[float, ...]:
     return values * 3 if len(values) == 1 else values
 
 
-def matching_processor(model: Any, images: ImageFormat) -> Any:
+def matching_processor(model: PreTrainedModel, images: ImageFormat) -> Any:
     """A stock processor that does what the evaluation transform does: a plain bilinear resize, and no crop."""
-    config: Any = getattr(model, "config", None)
+    config: transformers.PreTrainedConfig = getattr(model, "config", None)
     if getattr(config, "model_type", None) != "timm_wrapper":
         return transformers.ViTImageProcessor(
             size={"height": images.size, "width": images.size},
@@ -72,9 +74,9 @@ def matching_processor(model: Any, images: ImageFormat) -> Any:
     return transformers.TimmWrapperImageProcessor(config.pretrained_cfg, architecture=config.architecture)
 
 
-def fit_to_image_size(model: Any, size: int) -> bool:
+def fit_to_image_size(model: PreTrainedModel, size: int) -> bool:
     """Interpolate fixed position embeddings once, so that they train and are saved. True if weights changed."""
-    config: Any = getattr(model, "config", None)
+    config: transformers.PreTrainedConfig = getattr(model, "config", None)
     network = getattr(model, "timm_model", None)
     if network is not None and hasattr(network, "set_input_size"):
         if tuple(network.patch_embed.img_size or (size, size)) == (size, size):
@@ -84,6 +86,8 @@ def fit_to_image_size(model: Any, size: int) -> bool:
         return True
     if getattr(config, "model_type", None) not in ("vit", "deit") or _side(config.image_size) == size:
         return False
+
+    from timm.layers import resample_abs_pos_embed
 
     embeddings = next(module for module in model.modules() if hasattr(module, "patch_embeddings"))
     patches = embeddings.patch_embeddings

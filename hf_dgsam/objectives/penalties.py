@@ -1,10 +1,10 @@
 """Objectives whose penalty has weight 1 at first, and its full weight from `anneal_updates` on."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import TrainerCallback
 
 from ..callbacks.optimizer_reset import OptimizerResetCallback
 from ..engine.batches import Batches
@@ -23,7 +23,7 @@ class AnnealedPenalty(Objective):
     def weight_at(self, update: int) -> float:
         return self.penalty_weight if update >= self.anneal_updates else 1.0
 
-    def callbacks(self) -> list[Any]:
+    def callbacks(self) -> list[TrainerCallback]:
         # Adam's moments would be far off after the jump in the gradient's size.
         return [OptimizerResetCallback(self.anneal_updates)]
 

@@ -5,24 +5,12 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..common.options import MethodOptions, RunOptions, has_trait, values_with_trait
+from ..common.settings import BOOKKEEPING, PROTOCOL
 from ..errors import require
 from .selection import Candidate
 
-PROTOCOL_FIELDS = (
-    "model_name_or_path",
-    "image_size",
-    "max_length",
-    "held_out_rows",
-    "validation_fraction",
-    "group_column",
-)
-DEFAULTS = {"held_out_rows": "all", "validation_fraction": 0.2}
-# Fields, or their beginnings, that say where or how fast a run went but not what it computed.
-BOOKKEEPING = (
-    *("seed", "data_seed", "test_domain", "output_dir", "sweep_job", "score_checkpoints", "dataset_", "data_dir"),
-    *("dataloader_", "logging_", "log_", "save_", "hub_", "push_to_hub", "hide_domain_names", "report_to", "run_name"),
-    *("disable_tqdm", "per_device_eval_batch_size", "use_cpu", "tune_model", "check_images", "project", "trackio_"),
-)
+PROTOCOL_DEFAULTS = values_with_trait(RunOptions(), PROTOCOL) | values_with_trait(MethodOptions(), PROTOCOL)
 
 
 @dataclass
@@ -42,6 +30,10 @@ class Group:
     seeds: list[int]
     held_out: list[tuple[str, ...]]
 
+    @property
+    def columns(self) -> list[str]:
+        return ["+".join(names) for names in self.held_out]
+
 
 def group_results(results: list[dict[str, Any]]) -> list[Group]:
     by_protocol: dict[str, list[dict[str, Any]]] = defaultdict(list)
@@ -52,7 +44,9 @@ def group_results(results: list[dict[str, Any]]) -> list[Group]:
             if "base_weights" in result and "model_name_or_path" in settings:
                 protocol["base_weights"] = result["base_weights"]
             protocol |= {
-                key: value for key in PROTOCOL_FIELDS if (value := settings.get(key, DEFAULTS.get(key))) is not None
+                key: value
+                for key, default in PROTOCOL_DEFAULTS.items()
+                if (value := settings.get(key, default)) is not None
             }
             by_protocol[json.dumps(protocol)].append(result)
     require(
@@ -64,7 +58,7 @@ def group_results(results: list[dict[str, Any]]) -> list[Group]:
 def _fixed_settings(result: dict[str, Any]) -> dict[str, Any]:
     flat = {"world_size": result["world_size"]}
     for key, value in result["recipe"].items():
-        if not key.startswith(BOOKKEEPING):
+        if not has_trait(key, BOOKKEEPING):
             flat |= (
                 {f"{key}.{inner}": item for inner, item in value.items()} if isinstance(value, dict) else {key: value}
             )
@@ -102,7 +96,7 @@ def _group(protocol: dict[str, Any], results: list[dict[str, Any]]) -> Group:
         place, seed, held_out = _place(result), result["recipe"]["seed"], tuple(result["recipe"]["test_domain"])
         seeds |= {seed, *place.get("seeds", [])}
         columns |= {(domain,) for domain in place["test_domains"]} if place else {held_out}
-        settings = {key: value for key, value in _fixed_settings(result).items() if key not in PROTOCOL_FIELDS}
+        settings = {key: value for key, value in _fixed_settings(result).items() if key not in PROTOCOL_DEFAULTS}
         trial = json.dumps(place.get("searched", {}), sort_keys=True)
         for name, checkpoints in _views(result).items():
             own = settings | {

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from statistics import fmean, median, pstdev, stdev
 from typing import Any
 
-from scipy import stats
-
 from ..errors import require, unknown
 from ..evaluation.metrics import WORST
 from .grouping import Group, Row, group_results
@@ -73,7 +71,7 @@ def _table(group: Group, selection: str, metric: str | None, baseline: str) -> T
         for row in group.rows
         if row.unaveraged
     ]
-    domains = ["+".join(names) for names in group.held_out]
+    domains = group.columns
     return Table(group.protocol, metric, selection, domains, group.seeds, reference and reference.name, lines, warnings)  # type: ignore[arg-type]
 
 
@@ -92,7 +90,7 @@ def _line(row: Row, group: Group, selection: str, metric: str) -> Line:
                 values["+".join(held_out), seed] = fmean(scores)
                 seconds += [choice[0].seconds_per_update] if choice[0].seconds_per_update else []
 
-    domains = ["+".join(names) for names in group.held_out]
+    domains = group.columns
     cells = {d: _over_seeds([values[d, seed] for seed in group.seeds if (d, seed) in values]) for d in domains}
     whole_seeds = [seed for seed in group.seeds if all((domain, seed) in values for domain in domains)]
     average = _over_seeds([fmean(values[domain, seed] for domain in domains) for seed in whole_seeds])
@@ -111,6 +109,8 @@ def _over_seeds(values: list[float]) -> Estimate | None:
 
 def _paired(values: dict[Any, float], reference: dict[Any, float]) -> Estimate | None:
     """The error is the half-width of Student's 95% interval."""
+    from scipy import stats
+
     differences = [value - reference[key] for key, value in values.items() if key in reference]
     if not (count := len(differences)):
         return None

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from scipy.linalg import eigh_tridiagonal
 from torch import Tensor
 
 BREAKDOWN = 1e-6
@@ -49,6 +48,8 @@ def lanczos(times: Callable[[Tensor], Tensor], start: Tensor, steps: int) -> tup
     No basis is kept (SciPy's ARPACK would hold twenty model-sized vectors). Converged eigenvalues may then
     repeat, which changes neither the largest nor the density.
     """
+    from scipy.linalg import eigh_tridiagonal
+
     previous, current = torch.zeros_like(start), unit(start)
     diagonal: list[float] = []
     beside = [0.0]

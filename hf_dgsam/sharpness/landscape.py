@@ -10,14 +10,18 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ..common.compat import without_accelerates_autocast
 from ..common.randomness import forked_random
 from ..data.columns import class_names, read_domains
+from ..data.rows import RowsByDomain
 from ..errors import NonFiniteError, UsageError, require
 from ..inputs.collate import RowReader
 from ..inputs.loaders import chunks
-from ..inputs.prepare import preparation_for_measuring
+from ..inputs.prepare import pipeline_for_scoring
+from ..inputs.raw_columns import Collator
 from ..models.batchnorm import evaluation_mode
-from ..models.loading import label_names, require_same_numbering
+from ..models.labels import label_names, require_same_numbering
+from ..models.processors import Processor
 
 
 class Landscape:
@@ -26,14 +30,14 @@ class Landscape:
     def __init__(
         self,
         model: nn.Module,
-        dataset: Any,
+        dataset: RowsByDomain,
         *,
         domain_column: str = "domain",
         max_rows: int = 512,
         batch_size: int = 32,
         seed: int = 0,
-        processing_class: Any = None,
-        data_collator: Any = None,
+        processing_class: Processor | None = None,
+        data_collator: Collator | None = None,
         compute_loss_func: Callable[..., Tensor] | None = None,
     ) -> None:
         require(
@@ -59,9 +63,7 @@ class Landscape:
                 "Leave it out.",
             )
             require_same_numbering(label_names(model), class_names(part))
-            reader = RowReader(
-                part, preparation_for_measuring(model, part, domain_column, processing_class, data_collator)
-            )
+            reader = RowReader(part, pipeline_for_scoring(model, part, domain_column, processing_class, data_collator))
             for domain, rows in (
                 read_domains(part, domain_column).rows() if name is None else {name: np.arange(len(part))}
             ).items():
@@ -104,11 +106,11 @@ class Landscape:
                     if gradient.requires_grad:
                         # Not autograd.grad, which would silently skip an operation that has no second derivative.
                         gradient.backward(vector)
-                except (NotImplementedError, RuntimeError) as error:
-                    if not any(word in str(error) for word in ("derivative", "differentiat", "double backward")):
-                        raise
+                except torch.OutOfMemoryError:
+                    raise
+                except RuntimeError as error:
                     raise UsageError(
-                        f"This model has no second derivative ({error}). Measure it without torch.compile, fused "
+                        f"Found no second derivative of this model ({error}). Measure it without torch.compile, fused "
                         'kernels or custom autograd functions; for Transformers, attn_implementation="eager".'
                     ) from error
         return _finite_gradient(point, domains)
@@ -136,18 +138,13 @@ class Landscape:
 
     @contextmanager
     def _measuring(self, gradients: bool) -> Iterator[None]:
-        # After mixed-precision training, Accelerate's autocast is still wrapped round `forward`.
-        attributes = vars(self.model)
-        wrapped = attributes.get("forward") if "_original_forward" in attributes else None
-        if wrapped:
-            attributes["forward"] = attributes["_original_forward"]
-        try:
-            # Fused attention kernels have no second derivative.
-            with evaluation_mode(self.model), sdpa_kernel(SDPBackend.MATH), torch.set_grad_enabled(gradients):
-                yield
-        finally:
-            if wrapped:
-                attributes["forward"] = wrapped
+        with (
+            without_accelerates_autocast(self.model),
+            evaluation_mode(self.model),
+            sdpa_kernel(SDPBackend.MATH),  # fused attention kernels have no second derivative
+            torch.set_grad_enabled(gradients),
+        ):
+            yield
 
 
 def _own_loss(outputs: Any) -> Tensor:

@@ -10,11 +10,13 @@ import numpy as np
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from ..data.rows import RowsByDomain
 from ..errors import require
+from ..inputs.raw_columns import Collator
+from ..models.processors import Processor
 from .estimators import dot, lanczos, worst_offset
 from .landscape import Landscape
 
-FORMAT_VERSION = 1
 MEASURES = ("zeroth_order", "hessian_trace", "top_eigenvalue")
 ASCENT, TRACE, SPECTRUM = 1, 2, 3
 
@@ -55,7 +57,7 @@ class SharpnessReport:
 
 def measure_sharpness(
     model: nn.Module,
-    dataset: Any,
+    dataset: RowsByDomain,
     *,
     rho: float = 0.05,
     domain_column: str = "domain",
@@ -66,8 +68,8 @@ def measure_sharpness(
     spectrum_probes: int = 1,
     ascent_steps: int = 20,
     seed: int = 0,
-    processing_class: Any = None,
-    data_collator: Any = None,
+    processing_class: Processor | None = None,
+    data_collator: Collator | None = None,
     compute_loss_func: Callable[..., Tensor] | None = None,
     progress: bool = True,
 ) -> SharpnessReport:

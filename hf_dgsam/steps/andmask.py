@@ -1,7 +1,6 @@
 from dataclasses import dataclass
 
-import torch
-
+from ..common.compat import foreach_sign
 from ..engine.passes import Passes
 from ..engine.vectors import Vector
 from .base import StepRule
@@ -24,7 +23,7 @@ class ANDMask(StepRule):
         total = votes = passes.weights * 0.0
         for domain in passes.domains:
             gradient = passes.gradient(domain)
-            total, votes = total + gradient, votes + Vector(torch._foreach_sign(gradient.tensors))
+            total, votes = total + gradient, votes + Vector(foreach_sign(gradient.tensors))
         count = len(passes.domains)
         masks = [(vote.abs() / count >= self.tau).to(vote.dtype) for vote in votes.tensors]
         passes.add(total * Vector(mask / (mask.mean() + 1e-10) for mask in masks), 1 / count)

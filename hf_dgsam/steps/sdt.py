@@ -1,6 +1,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from transformers import TrainerCallback
+
 from ..callbacks.masking import OTHER_DOMAINS_GRADIENT, GradientMaskingCallback
 from ..engine.part import Plan
 from ..engine.passes import Passes
@@ -38,7 +40,7 @@ class SDT(StepRule):
             intervals = list(lengths.items())
         return {"intervals": intervals, "load_other_domains": self.masking}
 
-    def callbacks(self) -> list[Any]:
+    def callbacks(self) -> list[TrainerCallback]:
         return [GradientMaskingCallback()] if self.masking else []
 
     def step(self, passes: Passes) -> None:

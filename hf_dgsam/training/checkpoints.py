@@ -3,47 +3,62 @@
 import json
 import logging
 import re
-import shutil
 import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from safetensors import SafetensorError, safe_open
+from transformers import PreTrainedModel
 
+from ..common.compat import keys_left_unsaved
 from ..common.state_files import load_state, read_outline, save_state
-from ..errors import UsageError, first_few, require
-from ..models.export import is_peft_model
+from ..errors import first_few, require
+from ..models.adapters import is_peft_model
 
 logger = logging.getLogger(__name__)
 
 SHARED_STATE = "dg_state"
-RUN_FILES = (
-    "model*.safetensors",
-    "model.safetensors.index.json",
-    "adapter_model.safetensors",
-    "adapter_config.json",
-    "pytorch_model.bin",
-    "all_results.json",
-    "results.json",
-)
 
 
 def _rank_state(rank: int) -> str:
     return f"dg_state_rank{rank}"
 
 
-def save_extras(folder: Path, args: Any, shared: dict[str, Any], local: dict[str, Any]) -> None:
-    save_state(folder / _rank_state(args.process_index), local)
-    if args.should_save:
-        save_state(folder / SHARED_STATE, shared)
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
-def load_extras(folder: Path, rank: int) -> tuple[dict[str, Any], dict[str, Any]]:
-    return load_state(folder / SHARED_STATE), load_state(folder / _rank_state(rank))
+@dataclass(frozen=True)
+class ExtraState:
+    """The objects whose state a checkpoint holds beside the stock files, by name."""
+
+    rank: int
+    shared: Mapping[str, Stateful]
+    """Alike on all ranks."""
+    local: Mapping[str, Stateful]
+
+    def save(self, folder: Path, header: dict[str, Any] | None) -> None:
+        """Only the rank that is given the `header` writes the shared state."""
+        save_state(folder / _rank_state(self.rank), {name: each.state_dict() for name, each in self.local.items()})
+        if header is not None:
+            shared = {name: each.state_dict() for name, each in self.shared.items()}
+            save_state(folder / SHARED_STATE, header | {"callbacks": shared})
+
+    def load(self, folder: Path) -> None:
+        local, shared = load_state(folder / _rank_state(self.rank)), load_state(folder / SHARED_STATE)["callbacks"]
+        for name, each in self.local.items():
+            each.load_state_dict(local[name])
+        for name in self.shared.keys() & shared.keys():
+            self.shared[name].load_state_dict(shared[name])
 
 
-def step_of(folder: Path) -> int:
-    return read_outline(folder / SHARED_STATE)["step"]
+def read_header(folder: Path) -> dict[str, Any]:
+    """The run's `signature`, the `step`, and whether the run had `stopped` early."""
+    return read_outline(folder / SHARED_STATE)
 
 
 def list_checkpoints(output_dir: Path) -> list[Path]:
@@ -117,7 +132,7 @@ def set_aside(folders: list[Path]) -> None:
         folder.rename(target)
 
 
-def require_same_run(folder: Path, signature: dict[str, Any], model: Any) -> None:
+def require_same_run(folder: Path, signature: dict[str, Any], model: PreTrainedModel) -> None:
     stored, signature = read_outline(folder / SHARED_STATE)["signature"], json.loads(json.dumps(signature))
     differences = [
         f"{key} was {was!r} and is now {signature.get(key)!r}"
@@ -131,7 +146,7 @@ def require_same_run(folder: Path, signature: dict[str, Any], model: Any) -> Non
     _require_every_tensor(folder, model)
 
 
-def _require_every_tensor(folder: Path, model: Any) -> None:
+def _require_every_tensor(folder: Path, model: PreTrainedModel) -> None:
     """`Trainer` loads non-strictly, and would go on with whatever tensors it missed."""
     stored: dict[str, list[int]] = {}
     for path in _weight_files(folder):
@@ -145,30 +160,9 @@ def _require_every_tensor(folder: Path, model: Any) -> None:
         live = model.state_dict()
     # A tied tensor is stored under only one of its names.
     loaded = {tensor.data_ptr() for name, tensor in live.items() if stored.get(name) == list(tensor.shape)}
-    ignored = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    ignored = keys_left_unsaved(model)
     missed = [name for name, tensor in live.items() if tensor.data_ptr() not in loaded and name not in ignored]
     require(
         not missed,
         f"{folder} is of another model: it has no matching {first_few(missed, 5)}. Use the model it was trained with.",
     )
-
-
-def earlier_run(output_dir: Path) -> list[Path]:
-    return [*list_checkpoints(output_dir), *(path for pattern in RUN_FILES for path in output_dir.glob(pattern))]
-
-
-def require_no_earlier_run(output_dir: Path) -> None:
-    require(not output_dir.is_file(), f"output_dir {output_dir} is a file. Give a folder.")
-    if found := earlier_run(output_dir):
-        raise UsageError(
-            f"{output_dir} holds an earlier run ({first_few([path.name for path in found], 3)}). Choose another "
-            "output_dir, continue with resume_from_checkpoint, or replace it with overwrite_output_dir."
-        )
-
-
-def remove_earlier_run(output_dir: Path) -> None:
-    for path in earlier_run(output_dir):
-        if path.is_dir():
-            shutil.rmtree(path)
-        else:
-            path.unlink()

@@ -1,187 +1,140 @@
-"""One call of `DGTrainer.train`: where it starts from, and what it holds while it lasts."""
+"""What one call of `DGTrainer.train` sets up, saves and takes down."""
 
-import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from accelerate.utils import broadcast_object_list, send_to_device
-from transformers import EarlyStoppingCallback, TrainerCallback
-from transformers.trainer_callback import ExportableState
+from accelerate import Accelerator
+from accelerate.utils import send_to_device
+from torch import Tensor, nn
+from transformers import EarlyStoppingCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..callbacks.base import DGCallback, Run
+from ..data.rows import RowsByDomain
 from ..engine.batches import Inputs, can_join, join
-from ..engine.passes import GradientEngine
-from ..errors import UsageError, require
-from ..evaluation.loop import score_domains
+from ..engine.updates import GradientEngine
+from ..evaluation.metrics import Scores
 from ..inputs.loaders import TrainingRows
 from ..models.batchnorm import synchronize_statistics
-from ..models.conv_folding import tune
+from ..models.conv_folding import speed_up_convolutions
 from . import checkpoints
-
-if TYPE_CHECKING:
-    from ..trainer import DGTrainer
-
-logger = logging.getLogger(__name__)
+from .plan import RunPlan
+from .resume import restore_stock_state, signature
 
 
-class Lifecycle(TrainerCallback):
-    """Runs before every other callback but the stock flow control."""
+class TrainingHooks(TrainerCallback):
+    """Runs before every other callback but the stock flow control. `stack` closes when `train` ends."""
 
-    run: Run
+    shared: Run
 
-    def __init__(self, trainer: "DGTrainer", resume: Any, stack: ExitStack, check_output_dir: bool) -> None:
-        self.trainer, self._stack = trainer, stack
-        self.signature = trainer.setup.signature(trainer)
-        self.checkpoint = self._choose_start(resume) if resume or check_output_dir else None
-        self._shared: dict[str, Any] = {}
-        self._local: dict[str, Any] = {}
-        if self.checkpoint is not None:
-            self._shared, self._local = checkpoints.load_extras(self.checkpoint, trainer.args.process_index)
+    def __init__(
+        self,
+        run: RunPlan,
+        accelerator: Accelerator,
+        callbacks: Sequence[TrainerCallback],
+        score: Callable[[RowsByDomain], Scores],
+        checkpoint: Path | None,
+        stack: ExitStack,
+    ) -> None:
+        self._run, self._accelerator, self._callbacks, self._score = run, accelerator, callbacks, score
+        self._checkpoint, self._stack = checkpoint, stack
+        self._signature = signature(run)
+        header = checkpoints.read_header(checkpoint) if checkpoint else None
+        self.finished = header is not None and (header["stopped"] or header["step"] >= run.plan.updates)
+        """Whether the checkpoint has made its last update already."""
+        self.live_scores: Scores | None = None
+        self.checkpoint_being_saved: Path | None = None
         self._next_epoch = 0
 
     @property
-    def finished(self) -> bool:
-        """Whether the checkpoint has made its last update already."""
-        return bool(self._shared) and (
-            self._shared["stopped"] or self._shared["step"] >= self.trainer.setup.plan.updates
-        )
+    def _own_callbacks(self) -> list[DGCallback]:
+        return [each for each in self._callbacks if isinstance(each, DGCallback)]
 
     @property
-    def callbacks(self) -> list[DGCallback]:
-        return [each for each in self.trainer.callback_handler.callbacks if isinstance(each, DGCallback)]
+    def _extra_state(self) -> checkpoints.ExtraState:
+        method = self._run.method
+        local = {"rule": method.rule, "objective": method.objective}
+        return checkpoints.ExtraState(self._run.args.process_index, {c.title: c for c in self._own_callbacks}, local)
 
-    def _choose_start(self, resume: Any) -> Path | None:
-        """The first rank decides, so that no rank looks at a folder that another is changing."""
-        decision: list[Any] = [None]
-        if self.trainer.is_world_process_zero():
-            try:
-                if resume:
-                    decision[0] = self._find_checkpoint(resume)
-                else:
-                    self._claim_output_dir()
-            except UsageError as error:
-                decision[0] = error
-        (result,) = broadcast_object_list(decision)
-        if isinstance(result, UsageError):
-            raise result
-        return result
-
-    def _claim_output_dir(self) -> None:
-        output_dir = Path(self.trainer.args.output_dir)
-        if self.trainer.args.overwrite_output_dir:
-            base = Path(self.trainer.prepared.base_model or "no base model").resolve()
-            doomed = [path.resolve() for path in checkpoints.earlier_run(output_dir)]
-            require(
-                not any(base == path or (base == path.parent and path.suffix != ".json") for path in doomed),
-                f"overwrite_output_dir would delete {base}, the model that this run starts from. Use a new output_dir.",
-            )
-            checkpoints.remove_earlier_run(output_dir)
-        checkpoints.require_no_earlier_run(output_dir)
-
-    def _find_checkpoint(self, resume: Any) -> Path:
-        output_dir = Path(self.trainer.args.output_dir)
-        skipped: list[Path] = []
-        if resume is True:
-            folder, skipped = checkpoints.newest_complete(output_dir)
-            if folder is None:
-                raise UsageError(f"{output_dir} holds no complete checkpoint. Train without resume_from_checkpoint.")
-        else:
-            folder = Path(resume)
-            fault = checkpoints.find_fault(folder)
-            require(
-                fault is None, f"Cannot resume from {folder}: {fault}. Give a complete checkpoint-N folder, or true."
-            )
-            if folder.resolve().parent != output_dir.resolve():
-                self._claim_output_dir()
-        checkpoints.require_same_run(folder, self.signature, self.trainer.model)
-        step, updates = checkpoints.step_of(folder), self.trainer.setup.plan.updates
-        require(
-            step <= updates,
-            f"{folder} is at update {step}, beyond this run's {updates}. Raise max_steps, or use a new output_dir.",
-        )
-        checkpoints.set_aside(skipped)
-        logger.info("Resuming from %s.", folder)
-        return folder
-
-    def save(self, folder: Path) -> None:
-        trainer, method = self.trainer, self.trainer.method
-        patience_ran_out = any(
-            each.early_stopping_patience_counter >= each.early_stopping_patience
-            for each in trainer.callback_handler.callbacks
-            if isinstance(each, EarlyStoppingCallback)
-        )
-        shared = {
-            "signature": self.signature,
-            "step": trainer.state.global_step,
-            "stopped": patience_ran_out or bool(method.averaging and method.averaging.stopped),
-            "scaler": trainer.accelerator.scaler is not None,
-            "callbacks": {each.title: each.state_dict() for each in self.callbacks},
-        }
-        local = {"rule": method.rule.state_dict(), "objective": method.objective.state_dict()}
-        checkpoints.save_extras(folder, trainer.args, shared, local)
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        trainer = self.trainer
-        setup, method = trainer.setup, trainer.method
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        run, task = self._run, self._run.task
         if args.tune_model:
-            domains_in_a_batch = setup.plan.domains_per_step if setup.task.joins_domains else 1
-            multiple = domains_in_a_batch * setup.plan.per_domain_batch_size / setup.probe_rows
-            tune(setup.task, setup.probe_inputs, multiple, self._stack)
-        setup.task.hook_head(self._stack, args.head_dropout, method.objective.needs_features)
-        engine = GradientEngine(trainer.accelerator, setup.task, method.objective, setup.plan.domains, args.seed)
-        self.run = Run(engine, self._training_inputs)
-        for callback in self.callbacks:
-            callback.run = self.run
+            rows = run.plan.per_domain_batch_size * (run.plan.domains_per_step if task.joins_domains else 1)
+            speed_up_convolutions(task, run.trial.inputs, rows / run.trial.rows, self._stack)
+        task.hook_head(self._stack, args.head_dropout, run.method.objective.needs_features)
+        engine = GradientEngine(self._accelerator, task, run.method.objective, run.plan.domains, args.seed)
+        self.shared = Run(engine, self._training_inputs)
+        for callback in self._own_callbacks:
+            callback.run = self.shared
             self._stack.callback(callback.detach)
-        self._next_epoch = state.global_step // setup.sampler.updates_per_epoch
-        if self.checkpoint is not None:
-            self._restore(self.checkpoint, state)
+        self._next_epoch = state.global_step // run.sampler.updates_per_epoch
+        if self._checkpoint is not None:
+            self._extra_state.load(self._checkpoint)
+            restore_stock_state(self._checkpoint, state, self._callbacks, args.load_best_model_at_end)
 
-    def _restore(self, checkpoint: Path, state: Any) -> None:
-        method = self.trainer.method
-        method.rule.load_state_dict(self._local["rule"])
-        method.objective.load_state_dict(self._local["objective"])
-        stored = self._shared.pop("callbacks")
-        for callback in self.callbacks:
-            if callback.title in stored:
-                callback.load_state_dict(stored[callback.title])
-        for callback in self.trainer.callback_handler.callbacks:
-            exported = state.stateful_callbacks.get(type(callback).__name__)
-            if isinstance(callback, ExportableState) and isinstance(exported, dict):
-                vars(callback).update(exported.get("attributes", {}))  # such as early stopping's patience
-            elif isinstance(callback, ExportableState) and exported is None:
-                state.stateful_callbacks[type(callback).__name__] = callback.state()
-        if state.best_global_step:
-            # The stored path is stale, or another run's, if the folder was moved or copied.
-            best = checkpoint.with_name(f"checkpoint-{state.best_global_step}")
-            require(
-                best.is_dir() or not self.trainer.args.load_best_model_at_end,
-                f"The best checkpoint so far, {best}, is gone. Put it back, or turn load_best_model_at_end off.",
-            )
-            state.best_model_checkpoint = str(best) if best.is_dir() else None
-
-    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.trainer.setup.sampler.set_epoch(self._next_epoch)
+    def on_epoch_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._run.sampler.set_epoch(self._next_epoch)
         self._next_epoch += 1
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def step(self, model: nn.Module, batch: Mapping[str, Any], micro_batches: int, rate_fraction: float) -> Tensor:
+        """Hand one micro-batch to the step rule, and return its share of the logged loss."""
+        run = self._run
+        run.task.train()
+        on_device = send_to_device(batch["blocks"], run.args.device, non_blocking=run.args.dataloader_pin_memory)
+        with self.shared.engine.micro_batch(
+            model,
+            {domain: run.pipeline.finish(block) for domain, block in on_device.items()},
+            list(batch["domains"]),
+            update=batch["update"],
+            micro_batches=micro_batches,
+            learning_rate_fraction=rate_fraction,
+        ) as passes:
+            for callback in self._own_callbacks:
+                callback.before_passes(passes)
+            run.method.rule.step(passes)
+        return passes.reported_loss()
+
+    def save_extra_state(self, folder: Path, step: int) -> None:
+        averaging = self._run.method.averaging
+        patience_ran_out = any(
+            each.early_stopping_patience_counter >= each.early_stopping_patience
+            for each in self._callbacks
+            if isinstance(each, EarlyStoppingCallback)
+        )
+        header = {
+            "signature": self._signature,
+            "step": step,
+            "stopped": patience_ran_out or bool(averaging and averaging.stopped),
+            "scaler": self._accelerator.scaler is not None,
+        }
+        self._extra_state.save(folder, header if self._run.args.should_save else None)
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        self.checkpoint_being_saved = None
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         """Score the live weights while the model still holds them."""
-        trainer = self.trainer
-        synchronize_statistics(trainer.setup.task.live_batchnorm)
-        if trainer.method.averaging and trainer.eval_dataset is not None and len(trainer.eval_dataset):
-            trainer.scores["live_eval"], _ = score_domains(trainer, trainer.eval_dataset)
+        run = self._run
+        synchronize_statistics(run.task.live_batchnorm)
+        if run.method.averaging and run.eval_dataset is not None and len(run.eval_dataset):
+            self.live_scores = self._score(run.eval_dataset)
 
     def _training_inputs(self) -> Iterator[Inputs]:
         """Augmented source batches, with the domains joined where their shapes allow."""
-        trainer, setup = self.trainer, self.trainer.setup
-        rows = TrainingRows(setup.reader, setup.sampler.seed)
+        run = self._run
+        rows = TrainingRows(run.reader, run.sampler.seed)
         # A small data set has nothing new to tell after a few epochs.
-        for batch in islice(setup.sampler.pooled().batches_from(0), max(20, 2 * len(setup.sampler))):
-            blocks = send_to_device(rows.__getitems__(batch)["blocks"], trainer.args.device)
-            finished = [trainer.preparation.finish(block) for block in blocks.values()]
+        for batch in islice(run.sampler.pooled().batches_from(0), max(20, 2 * len(run.sampler))):
+            blocks = send_to_device(rows.__getitems__(batch)["blocks"], run.args.device)
+            finished = [run.pipeline.finish(block) for block in blocks.values()]
             if can_join(finished):
                 yield join(finished)
             else:

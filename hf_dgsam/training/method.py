@@ -1,20 +1,20 @@
 """A method is a step rule, an objective and a kind of averaging. This puts them together, or says why not."""
 
-import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from ..callbacks import AVERAGING, AveragingCallback, GradientMaskingCallback
+from transformers import TrainerCallback, TrainingArguments
+
+from ..callbacks import AveragingCallback, GradientMaskingCallback
 from ..callbacks.diagnostics import HeadGradientCallback
 from ..callbacks.warm_start import WarmStartCallback
 from ..common.options import MethodOptions
-from ..engine.part import Part, Plan, build_part
-from ..errors import require, unknown
-from ..objectives import OBJECTIVES, Objective
-from ..steps import STEP_RULES, StepRule
-
-logger = logging.getLogger(__name__)
+from ..engine.part import Part, Plan
+from ..errors import require
+from ..objectives import Objective
+from ..registry import GivenParts, build_parts
+from ..steps import StepRule
 
 
 @dataclass
@@ -23,12 +23,13 @@ class Method:
     objective: Objective
     averaging: AveragingCallback | None
     extras: list[Part]
+    as_built: list[object] = field(default_factory=list)
 
     @property
     def parts(self) -> list[Part]:
         return [self.rule, self.objective, *self.extras, *([self.averaging] if self.averaging else [])]
 
-    def callbacks(self) -> list[Any]:
+    def callbacks(self) -> list[TrainerCallback]:
         return [*self.parts[2:], *(callback for part in self.parts for callback in part.callbacks())]
 
     def describe(self) -> dict[str, Any]:
@@ -42,7 +43,7 @@ class Method:
             "averaging_kwargs": self.averaging.settings() if self.averaging else {},
         }
 
-    def check(self, plan: Plan, args: Any, user_callbacks: Sequence[Any]) -> None:
+    def check(self, plan: Plan, args: TrainingArguments, user_callbacks: Sequence[Part]) -> None:
         rule, objective = self.rule, self.objective
         pair = f"{rule.title} cannot be combined with {objective.title}"
         require(
@@ -65,48 +66,20 @@ class Method:
                 part.check(plan)
         if self.averaging:
             self.averaging.check_arguments(args)
-        if len(plan.domains) == 1:
-            logger.warning("There is one source domain, %r, so %s has nothing to compare.", plan.domains[0], rule.title)
 
 
-def build_method(options: MethodOptions, method: Any = None, objective: Any = None, averaging: Any = None) -> Method:
-    """Parts that are given as objects take the place of those named in `options`."""
-    chosen_rule = options.method if method is None else method
-    rule_options: Any = options.method_kwargs
-    if options.rho is not None and isinstance(chosen_rule, str) and chosen_rule in STEP_RULES:
-        if "rho" in STEP_RULES[chosen_rule]().settings():
-            require(
-                (rule_options or {}).get("rho", options.rho) == options.rho,
-                "rho and method_kwargs give different radii. Set only one of them.",
-            )
-            rule_options = {**(rule_options or {}), "rho": options.rho}
-        elif method is None and not getattr(options, "_told_about_rho", False):
-            options._told_about_rho = True  # type: ignore[attr-defined]
-            logger.warning("%s has no radius, so rho has no effect.", chosen_rule)
-    rule = _part("method", STEP_RULES, StepRule, chosen_rule, rule_options)
+def build_method(
+    options: MethodOptions, given: GivenParts, user_callbacks: Sequence[Part], earlier: Method | None
+) -> Method:
+    """The method that the settings describe. If that is the `earlier` one, its objects are kept."""
+    averagers = [each for each in user_callbacks if isinstance(each, AveragingCallback)]
     require(
-        options.rho is None or getattr(rule, "rho", options.rho) == options.rho,
-        f"rho={options.rho} differs from that of the {rule.title} object. Set it on the object only.",
+        len(averagers) + ((given.averaging or options.averaging) is not None) <= 1,
+        "Averaging is set twice. Give it in one place: as `averaging`, or as a callback.",
     )
-
-    chosen_objective = options.objective if objective is None else objective
-    chosen_averaging = averaging or options.averaging or rule.default_averaging
+    given = given._replace(averaging=averagers[0]) if averagers else given
     extras: list[Part] = [WarmStartCallback(options.warm_start_steps)] if options.warm_start_steps else []
     extras += [HeadGradientCallback()] if options.log_head_gradients else []
-    return Method(
-        rule,
-        _part("objective", OBJECTIVES, Objective, chosen_objective, options.objective_kwargs) or Objective(),
-        _part("averaging", AVERAGING, AveragingCallback, chosen_averaging, options.averaging_kwargs),
-        extras,
-    )
-
-
-def _part(kind: str, registry: dict[str, Any], base: type, chosen: Any, options: Any) -> Any:
-    optional = kind != "method"
-    if isinstance(chosen, base) or (optional and chosen in (None, "none")):
-        require(not options, f"{kind}_kwargs is set, but {kind} is not the name of anything that takes it. Name one.")
-        return chosen if isinstance(chosen, base) else None
-    require(isinstance(chosen, str), f"{kind} must be a name or an instance of {base.__name__}, not {chosen!r}.")
-    if chosen not in registry:
-        raise unknown(kind, chosen, ["none"] * optional + list(registry))
-    return build_part(kind, registry, chosen, options)
+    method = Method(*build_parts(options, given), extras)
+    method.as_built = [given, *((part.title, part.settings()) for part in method.parts)]
+    return earlier if earlier is not None and earlier.as_built == method.as_built else method

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from tests import stand_ins
@@ -231,3 +233,11 @@ def test_checkpoints_that_cannot_resume_are_not_set_aside(train):
     train("--save_only_model", "--max_steps", 2)
     assert "save_only_model" in train("--resume_from_checkpoint", "true", status=2).err
     assert Path("run/checkpoint-2").is_dir()
+
+
+def test_a_failed_checkpoint_gives_a_short_message(train, monkeypatch):
+    def save(*_):
+        raise RuntimeError("[enforce fail at inline_container.cc:672] . unexpected pos 64 vs 0")
+
+    monkeypatch.setattr(torch, "save", save)
+    assert re.search(r"error: Could not write to run/checkpoint-3, whose disk has .* MiB free", train(status=2).err)

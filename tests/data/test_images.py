@@ -12,7 +12,7 @@ from torchvision.transforms import functional
 
 from hf_dgsam import load_domain_dataset
 from hf_dgsam.data import images
-from hf_dgsam.inputs import transforms
+from hf_dgsam.inputs import pixel_operations, transforms
 from hf_dgsam.models.vision import ImageFormat
 
 RAMP = np.linspace(0, 1, 256).reshape(16, 16)
@@ -91,7 +91,7 @@ def photo():
 @pytest.mark.parametrize("name", ["brightness", "contrast", "saturation", "hue"])
 def test_colour_operations_equal_torchvisions(name, change, photo):
     expected = getattr(functional, f"adjust_{name}")(photo, change if name == "hue" else 1 + change)
-    difference = np.abs(getattr(transforms, name)(np.asarray(photo), change).astype(int) - np.asarray(expected))
+    difference = np.abs(getattr(pixel_operations, name)(np.asarray(photo), change).astype(int) - np.asarray(expected))
     assert difference.mean() < 1 and difference.max() <= 12
 
 

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import TrainerCallback
 
-from hf_dgsam.evaluation.metrics import PerDomainMetric, flatten, summarize
+from hf_dgsam.evaluation.metrics import flatten, summarize
+from hf_dgsam.evaluation.task_metrics import PerDomainMetric
 from tests import reference
 from tests.helpers import Net, flat, make_trainer, vector_data
 

@@ -41,14 +41,23 @@ def test_every_recipe_trains_on_a_stand_in(path, models, data_dir, cli):
     small += ["--method_kwargs", "{intervals: 1}"] * sdt + ["--warm_start_steps", 1] * ("warm_start_steps" in recipe)
     cli("train", path, "--model_name_or_path", models["vit" if "vit" in path.stem else "timm"], *small)
     result = json.loads(Path(recipe["output_dir"], "results.json").read_text())
-    assert result["recipe"]["method"] in path.stem and list(result["final"]["test"]) == [recipe["test_domain"]]
+    assert result["recipe"]["method"] in path.stem.split("_") and list(result["final"]["test"]) == [
+        recipe["test_domain"]
+    ]
+
+
+def ancestors(path):
+    parents = read_mapping(path).get("extends", [])
+    for parent in [parents] if isinstance(parents, str) else parents:
+        yield (path.parent / parent).resolve()
+        yield from ancestors(path.parent / parent)
 
 
 def test_every_other_file_is_extended_by_a_recipe():
-    text = "".join(path.read_text() for path in RUNNABLE)
-    assert len(RUNNABLE) == 26 and all(
-        check_fields(read_recipe(path)) and path.name in text + "protocol.yaml" for path in set(FILES) - set(RUNNABLE)
-    )
+    assert len(RUNNABLE) == 26
+    extended = {parent for path in RUNNABLE for parent in ancestors(path)}
+    assert {path.resolve() for path in set(FILES) - set(RUNNABLE)} <= extended
+    assert all(check_fields(read_recipe(path)) for path in FILES)
 
 
 @pytest.mark.parametrize(("name", "methods"), [("pacs_cpu", 4), ("pacs_papers", 4)])

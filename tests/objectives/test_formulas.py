@@ -1,8 +1,8 @@
 from itertools import count
 
-import numpy as np
 import pytest
 import torch
+from scipy import stats
 from torch.testing import assert_close
 
 from tests import reference as ref
@@ -16,13 +16,22 @@ def check(trainer, direction, **options):
     assert (expected - plain).abs().max() > 1e-6
 
 
-def mixtures(batches, update, micro_batch=0):
-    """Each domain's (blend, own labels, partner's labels, λ). λ is drawn from (seed, update, micro-batch, domain)."""
+def record_inputs(trainer):
+    """A list that gains the model's input on each forward pass."""
+    seen = []
+    trainer.model.body.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    return seen
+
+
+def mixtures(batches, blends):
+    """Each domain's (blend, own labels, partner's labels, λ). λ is solved for from what the model was given."""
     order, mixed = list(batches), {}
     for domain, partner in zip(order, order[1:] + order[:1], strict=True):
-        share = np.random.default_rng([42, update, micro_batch, domain]).beta(2.0, 2.0)
-        (x, y), (x2, y2) = batches[domain], batches[partner]
-        mixed[domain] = (share * x + (1 - share) * x2, y, y2, share)
+        (x, y), (x2, y2), blend = batches[domain], batches[partner], blends.pop(0)
+        share = ((blend - x2) * (x - x2)).sum() / (x - x2).square().sum()
+        assert 0 < share < 1
+        assert_close(blend, share * x + (1 - share) * x2, rtol=0, atol=1e-12)
+        mixed[domain] = (blend, y, y2, share)
     return mixed
 
 
@@ -51,16 +60,23 @@ def test_sam_ascends_the_whole_objective():
 
 @pytest.mark.parametrize("accumulation", [1, 2])
 def test_mixup(accumulation):
-    calls = count()
-
     def direction(theta, batches):
-        return (
-            sum(ref.grad(mixed_loss, theta, m) for m in mixtures(batches, *divmod(next(calls), accumulation)).values())
-            / 3
-        )
+        return sum(ref.grad(mixed_loss, theta, each) for each in mixtures(batches, blends).values()) / 3
 
     settings = {"objective": "mixup", "objective_kwargs": {"alpha": 2.0}, "gradient_accumulation_steps": accumulation}
-    check(trained(data=double_data(), method="erm", **settings), direction, accumulation=accumulation)
+    blends = record_inputs(trainer := make_trainer(data=double_data(), method="erm", **settings))
+    trainer.train()
+    check(trainer, direction, accumulation=accumulation)
+
+
+def test_mixup_draws_a_fresh_share_from_the_beta_distribution():
+    settings = {"objective_kwargs": {"alpha": 2.0}, "gradient_accumulation_steps": 2, "max_steps": 50}
+    blends = record_inputs(trainer := make_trainer(data=double_data(), method="erm", objective="mixup", **settings))
+    trainer.train()
+    batches = ref.micro_batches(vector_data(), gradient_accumulation_steps=2)
+    shares = [each[3].item() for _ in range(100) for each in mixtures(next(batches), blends).values()]
+    assert len({round(share, 9) for share in shares}) == 300
+    assert stats.kstest(shares, "beta", (2, 2)).pvalue > 0.01 > stats.kstest(shares, "uniform").pvalue
 
 
 def vrex(theta, batches, weight):
@@ -98,11 +114,16 @@ def test_groupdro():
 
 
 def test_dgsam_with_mixup_takes_s_plus_one_passes():
+    def direction(theta, batches):
+        mixed = mixtures(batches, blends)
+        assert torch.equal(blends.pop(0), next(iter(mixed.values()))[0]), "the last pass repeats the first blend"
+        return ref.dgsam(theta, mixed, term=mixed_loss)
+
     trainer = make_trainer(data=double_data(), objective="mixup", objective_kwargs={"alpha": 2.0})
-    calls, updates = count_calls(trainer.model), count()
+    blends = record_inputs(trainer)
     trainer.train()
-    assert len(calls) == 3 * 4
-    check(trainer, lambda theta, batches: ref.dgsam(theta, mixtures(batches, next(updates)), term=mixed_loss))
+    assert len(blends) == 3 * 4
+    check(trainer, direction)
 
 
 def test_dgsam_with_coral_takes_s_plus_one_passes():

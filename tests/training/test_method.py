@@ -105,3 +105,10 @@ def test_fsdp_from_the_launcher_is_refused(monkeypatch):
 
 def test_the_token_is_never_printed():
     assert "hf_secret" not in repr(DGConfig("out", hub_token="hf_secret"))
+
+
+def test_planning_again_keeps_the_parts_and_repeats_no_notice(caplog):
+    trainer = make_trainer(data=vector_data([9]), averaging="swa")
+    averaging = trainer.method.averaging
+    trainer.train()
+    assert averaging.outcome["applied"] and caplog.text.count("nothing to compare") == 1

@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...common.names import loose_key
+from ...common.text_files import read_text
 from ...errors import UsageError, require
 from ..categories import read_values
 from ..columns import arrow_column
 from ..raw import RawData, new_fingerprint
-from .delimited import decode
 from .folders import Entry, Listing, is_clutter, list_folder
 
 logger = logging.getLogger(__name__)
@@ -124,7 +124,7 @@ def _follow_list_files(benchmark: Benchmark, listing: Listing, data_dir: Path) -
         match = LIST_FILE.fullmatch(path.name)
         if not match or not benchmark.domain_named(match[1]) or bool(match[3]) != (benchmark.name == "pacs"):
             continue
-        for number, line in enumerate(decode(path).splitlines(), start=1):
+        for number, line in enumerate(read_text(path).splitlines(), start=1):
             if line.strip():
                 parts = line.strip().rpartition(" ")[0].replace("\\", "/").split("/")[-3:]
                 require(len(parts) == 3, f"{path}, row {number}: expected '<domain>/<class>/<file> <label>'.")

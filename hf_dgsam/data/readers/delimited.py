@@ -1,56 +1,18 @@
 """CSV and TSV files in whatever encoding and dialect they come."""
 
-import codecs
 import csv
 import io
-import logging
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from ...common.text_files import read_text
 from ...errors import UsageError, require
-
-logger = logging.getLogger(__name__)
 
 DELIMITERS = ",;\t|"
 HEADER_SEARCH_ROWS = 50
 Row = tuple[int, list[str]]
-
-
-def decode(path: Path) -> str:
-    content = path.read_bytes()
-    head = content[:4096]
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif head.count(0) > len(head) // 8:
-        encoding = "utf-16-le" if head[1::2].count(0) > head[0::2].count(0) else "utf-16-be"
-    else:
-        encoding = "utf-8-sig"
-    try:
-        return content.decode(encoding).rstrip("\x1a")
-    except UnicodeDecodeError as error:
-        # Valid multi-byte characters elsewhere mean damaged UTF-8, which Windows-1252 would turn into nonsense.
-        if encoding == "utf-8-sig" and _is_mostly_single_byte(content):
-            try:
-                text = content.decode("cp1252").rstrip("\x1a")
-            except UnicodeDecodeError:
-                pass
-            else:
-                logger.warning("%s is not UTF-8, so it is read as Windows-1252.", path.name)
-                return text
-        line = content[: error.start].count(b"\n") + 1
-        raise UsageError(
-            f"{path}, row {line}: the text is not in one known encoding. Save the file as UTF-8."
-        ) from None
-
-
-def _is_mostly_single_byte(content: bytes) -> bool:
-    text = content.decode("utf-8", errors="replace")
-    broken = text.count("\ufffd")
-    return len(text) - len(text.encode("ascii", errors="ignore")) - broken < broken
 
 
 def _rows(text: str, delimiter: str, quoting: Any, strict: bool) -> Iterator[Row]:
@@ -68,7 +30,7 @@ def _rows(text: str, delimiter: str, quoting: Any, strict: bool) -> Iterator[Row
 
 def read_delimited(path: Path, header_score: Callable[[list[str]], int]) -> tuple[list[Row], str]:
     """Numbered rows, and the delimiter: the one under which some early row looks most like the header."""
-    text = decode(path)
+    text = read_text(path)
     require("\0" not in text, f"{path} is not a text table. If it is a workbook, save it as .xlsx or .csv.")
     csv.field_size_limit(2**31 - 1)
 

@@ -11,10 +11,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...common.names import find_name, loose_key, tidy
+from ...common.text_files import read_text
 from ...errors import UsageError, require
 from ..raw import ColumnNames, RawData, dataset_from
 from .archives import require_sane_size
-from .delimited import HEADER_SEARCH_ROWS, Row, decode, read_delimited
+from .delimited import HEADER_SEARCH_ROWS, Row, read_delimited
 from .numbers import ambiguity_message, ambiguous_number, parse_number
 
 logger = logging.getLogger(__name__)
@@ -155,7 +156,7 @@ def _cell_text(cell: Any) -> str:
 
 
 def _read_json(path: Path, names: ColumnNames) -> RawData:
-    text = decode(path)
+    text = read_text(path)
     is_array = text.lstrip().startswith("[")
     records: dict[int, Any] = {}
     for number, line in enumerate([text] if is_array else re.split(r"\r\n|\n|\r", text), start=1):

@@ -5,7 +5,7 @@ import datasets
 import pytest
 
 from hf_dgsam import leave_one_domain_out, load_domain_dataset
-from hf_dgsam.data.provenance import read_notes
+from hf_dgsam.data.provenance import read_provenance
 from hf_dgsam.data.readers.benchmarks import BENCHMARKS
 from tests.stand_ins import write_images
 
@@ -62,7 +62,7 @@ def test_any_hub_id_goes_through_load_dataset(monkeypatch):
     )
     monkeypatch.setattr(datasets, "load_dataset", lambda name, *args: real({"owner/data": repository}[name], *args))
     data = load_domain_dataset("owner/data")
-    assert len(data) == 6 and read_notes(data)["hub_id"] == "owner/data"
+    assert len(data) == 6 and read_provenance(data)["hub_id"] == "owner/data"
     assert len(load_domain_dataset("owner/data", split="test")) == 2
 
 
@@ -95,7 +95,7 @@ def test_list_files_say_which_images_belong_but_not_their_class(name, suffix):
         Path(f"disk/{domain}_test{suffix}.txt").write_text("\r\n".join([*lines, f"{domain}/train/1.png 1", ""]))
     data = load_domain_dataset(name, data_dir="disk")
     assert data["label"][:] == [0, 1, 1] * len(domains) and data.features["label"].names == ["ice cream", "train"]
-    assert len(read_notes(data)["excluded"]) == 3 * len(domains)
+    assert len(read_provenance(data)["excluded"]) == 3 * len(domains)
 
 
 def test_without_a_download_the_error_says_what_to_fetch():

@@ -10,7 +10,7 @@ from PIL import Image
 
 from hf_dgsam import load_domain_dataset
 from hf_dgsam.data import verify
-from hf_dgsam.data.provenance import read_notes
+from hf_dgsam.data.provenance import read_provenance
 
 CLEAN = ["a/cat/1.jpg", "a/dog/1.jpg", "b/cat/1.jpg", "b/dog/1.jpg"]
 CLEAN_ROWS = [("a", "cat"), ("a", "dog"), ("b", "cat"), ("b", "dog")]
@@ -48,13 +48,13 @@ def test_one_label_map_for_all_domains():
 def test_clutter_is_ignored():
     clutter = [".DS_Store", "__MACOSX/a/cat/1.jpg", "a/cat/._1.jpg", "a/cat/Thumbs.db", "a/@eaDir/x/1.jpg"]
     source = make([*CLEAN, *clutter, "a/cat/.ipynb_checkpoints/1.jpg", "a/cat/1.jpg.json"])
-    assert rows(source) == CLEAN_ROWS and read_notes(load_domain_dataset(source))["excluded"] == []
+    assert rows(source) == CLEAN_ROWS and read_provenance(load_domain_dataset(source))["excluded"] == []
 
 
 def test_strays_are_reported_and_subfolders_belong_to_their_class(caplog):
     source = make([*CLEAN, "stray.jpg", "a/stray.jpg", "b/dog/puppies/1.jpg", "b/dog/2.heic"])
     assert rows(source) == [*CLEAN_ROWS, ("b", "dog")]
-    assert {entry["path"] for entry in read_notes(load_domain_dataset(source))["excluded"]} == {
+    assert {entry["path"] for entry in read_provenance(load_domain_dataset(source))["excluded"]} == {
         "stray.jpg",
         "a/stray.jpg",
         "b/dog/2.heic",
@@ -162,9 +162,9 @@ def test_an_unreadable_file_is_named_or_skipped_and_counted(damage):
     with pytest.raises(ValueError, match=r"b/dog/bad\.jpg.*skip_unreadable"):
         load_domain_dataset(source)
     assert rows(source, skip_unreadable=True) == CLEAN_ROWS
-    assert [entry["path"] for entry in read_notes(load_domain_dataset(source, skip_unreadable=True))["excluded"]] == [
-        "b/dog/bad.jpg"
-    ]
+    assert [
+        entry["path"] for entry in read_provenance(load_domain_dataset(source, skip_unreadable=True))["excluded"]
+    ] == ["b/dog/bad.jpg"]
 
 
 def test_only_changed_files_are_checked_again_and_none_is_modified(monkeypatch):
@@ -193,4 +193,6 @@ def test_a_stray_image_does_not_decide_the_layout():
         [*(path.replace("/", f"/{split}/", 1) for split in ("Train", "test") for path in CLEAN), "a/Train/preview.jpg"]
     )
     assert rows(source) == sorted(CLEAN_ROWS * 2)
-    assert [entry["path"] for entry in read_notes(load_domain_dataset(source))["excluded"]] == ["a/Train/preview.jpg"]
+    assert [entry["path"] for entry in read_provenance(load_domain_dataset(source))["excluded"]] == [
+        "a/Train/preview.jpg"
+    ]

@@ -1,0 +1,67 @@
+"""Every private name of another library that this package relies on. Each has a test that shows when it changes."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import datasets
+import pyarrow as pa
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+BatchNorm = _BatchNorm
+
+foreach_add, foreach_add_ = torch._foreach_add, torch._foreach_add_
+foreach_mul, foreach_mul_ = torch._foreach_mul, torch._foreach_mul_
+foreach_sub, foreach_sign = torch._foreach_sub, torch._foreach_sign
+foreach_copy_, foreach_lerp_ = torch._foreach_copy_, torch._foreach_lerp_
+
+
+def selected_rows(dataset: datasets.Dataset) -> pa.Array | None:
+    """The rows of `dataset.data` that `select` has kept. The public way round takes seconds on a large data set."""
+    return None if dataset._indices is None else dataset._indices.column(0).combine_chunks()
+
+
+def with_description(dataset: datasets.Dataset, description: str) -> datasets.Dataset:
+    """A copy that shares the rows. `Dataset.info` has no setter."""
+    dataset = copy.copy(dataset)
+    dataset._info = copy.copy(dataset.info)
+    dataset.info.description = description
+    return dataset
+
+
+def is_compiled(model: object) -> bool:
+    return hasattr(model, "_orig_mod")
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def keys_left_unsaved(model: nn.Module) -> list[str]:
+    """The tensors that `save_pretrained` leaves out on purpose."""
+    return list(getattr(model, "_keys_to_ignore_on_save", None) or ())
+
+
+@contextmanager
+def without_accelerates_autocast(model: nn.Module) -> Iterator[None]:
+    """After mixed-precision training, Accelerate's autocast is still wrapped round `forward`."""
+    attributes = vars(model)
+    wrapped = attributes.get("forward") if "_original_forward" in attributes else None
+    if wrapped:
+        attributes["forward"] = attributes["_original_forward"]
+    try:
+        yield
+    finally:
+        if wrapped:
+            attributes["forward"] = wrapped
+
+
+class CountsTokensOfBlocks:
+    """Makes `include_num_input_tokens_seen` look inside the blocks of a grouped batch. `Trainer` has no public hook."""
+
+    def _track_num_input_tokens(self, inputs: Mapping[str, Any]) -> None:
+        for domain in inputs["domains"]:
+            super()._track_num_input_tokens(inputs["blocks"][domain])  # type: ignore[misc]

@@ -1,0 +1,88 @@
+"""The properties that a setting can declare, and those of the stock `TrainingArguments`."""
+
+import enum
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import require
+
+
+class Trait(enum.Flag):
+    NONE = 0
+    FIXED = enum.auto()
+    """A checkpoint resumes only with the same value."""
+    PREPARES = enum.auto()
+    """It shapes the model or its inputs, so it cannot change once the trainer is built."""
+    PROTOCOL = enum.auto()
+    """Runs that differ in it go into separate tables of a report."""
+    BOOKKEEPING = enum.auto()
+    """Runs that differ only in it share a row of a report."""
+    LOCAL = enum.auto()
+    """It concerns one machine or account, and is never uploaded."""
+    NAMES_DATA = enum.auto()
+    """It names a domain or the data set, so `hide_domain_names` keeps it out of uploads."""
+    UNRECORDED = enum.auto()
+    """It is written to no file."""
+    VERBATIM = enum.auto()
+    """Its value in YAML is text, even if it looks like a number."""
+
+
+FIXED, PREPARES, PROTOCOL, BOOKKEEPING, LOCAL, NAMES_DATA, UNRECORDED, VERBATIM = Trait
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A setting's traits and, for a number, its range: from `low` up to but not including `below`."""
+
+    traits: Trait = Trait.NONE
+    low: float | None = None
+    below: float = math.inf
+
+    def check_range(self, name: str, value: float | None) -> None:
+        if self.low is not None and value is not None:
+            bounds = f"{self.low} or more" if self.below == math.inf else f"at least {self.low} and below {self.below}"
+            require(self.low <= value < self.below, f"{name} must be {bounds}, not {value}.")
+
+
+def option(
+    default: Any, text: str, traits: Trait = Trait.NONE, *, low: float | None = None, below: float = math.inf
+) -> Any:
+    """A dataclass field with its help text and its properties."""
+    return field(default=default, metadata={"help": text, "setting": Setting(traits, low, below)})
+
+
+# A name that ends in * stands for a family, unless a member has an entry of its own.
+STOCK_SETTINGS = {
+    "seed": Setting(FIXED | BOOKKEEPING, low=0),
+    "data_seed": Setting(FIXED | BOOKKEEPING, low=0),
+    "per_device_train_batch_size": Setting(low=1),
+    "per_device_eval_batch_size": Setting(BOOKKEEPING, low=1),
+    "gradient_accumulation_steps": Setting(FIXED, low=1),
+    "learning_rate": Setting(FIXED, low=0),
+    "weight_decay": Setting(FIXED, low=0),
+    "max_grad_norm": Setting(FIXED),
+    "lr_scheduler_type": Setting(FIXED),
+    "warmup_steps": Setting(FIXED),
+    "label_smoothing_factor": Setting(FIXED),
+    "adam_beta1": Setting(FIXED),
+    "adam_beta2": Setting(FIXED),
+    "adam_epsilon": Setting(FIXED),
+    "metric_for_best_model": Setting(NAMES_DATA),
+    "output_dir": Setting(LOCAL | BOOKKEEPING),
+    "push_to_hub": Setting(LOCAL | BOOKKEEPING),
+    "hub_token": Setting(LOCAL | BOOKKEEPING | UNRECORDED),
+    "hub_*": Setting(LOCAL | BOOKKEEPING),
+    "run_name": Setting(LOCAL | BOOKKEEPING | VERBATIM),
+    "project": Setting(LOCAL | BOOKKEEPING),
+    "trackio_*": Setting(LOCAL | BOOKKEEPING),
+    "report_to": Setting(LOCAL | BOOKKEEPING),
+    "use_cpu": Setting(LOCAL | BOOKKEEPING),
+    "disable_tqdm": Setting(LOCAL | BOOKKEEPING),
+    "dataloader_*": Setting(BOOKKEEPING),
+    "logging_*": Setting(BOOKKEEPING),
+    "log_*": Setting(BOOKKEEPING),
+    "save_*": Setting(BOOKKEEPING),
+    "resume_from_checkpoint": Setting(UNRECORDED),
+    "local_rank": Setting(UNRECORDED),
+}

@@ -1,0 +1,33 @@
+"""Averaging tensors over the ranks."""
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from ..common.compat import foreach_copy_
+
+
+class Ranks:
+    def __init__(self, accelerator: Accelerator) -> None:
+        self._accelerator = accelerator
+        self.count: int = accelerator.num_processes
+
+    def mean(self, tensor: Tensor) -> Tensor:
+        return self._accelerator.reduce(tensor.detach(), "sum") / self.count
+
+    def average_in_place(self, tensors: list[Tensor]) -> None:
+        if self.count > 1:
+            flat = torch.cat([tensor.reshape(-1) for tensor in tensors]).div_(self.count)
+            torch.distributed.all_reduce(flat)
+            pieces = flat.split([tensor.numel() for tensor in tensors])
+            foreach_copy_(tensors, [piece.view(t.shape) for piece, t in zip(pieces, tensors, strict=True)])
+
+    def average_gradients(self, parameters: list[nn.Parameter]) -> None:
+        """A parameter keeps no gradient only if no rank has one for it."""
+        if self.count == 1:
+            return
+        used = torch.tensor([float(p.grad is not None) for p in parameters], device=self._accelerator.device)
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+        self.average_in_place([*gradients, used])
+        for parameter, gradient, share in zip(parameters, gradients, used.tolist(), strict=True):
+            parameter.grad = gradient if share else None

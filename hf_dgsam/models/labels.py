@@ -1,0 +1,61 @@
+"""The names of a model's outputs."""
+
+import logging
+
+import transformers
+from transformers import PreTrainedModel
+
+from ..common.names import spelling_key
+from ..errors import first_few, require
+from .adapters import without_adapter
+
+logger = logging.getLogger(__name__)
+
+
+def label_names(model: PreTrainedModel) -> list[str] | None:
+    """The names of a Transformers model's outputs, unless they are placeholders."""
+    id2label = getattr(getattr(model, "config", model), "id2label", None) or {}
+    names = [str(id2label[index]) for index in sorted(id2label)]
+    return None if names == [f"LABEL_{index}" for index in range(len(names))] else names
+
+
+def set_label_names(config: transformers.PreTrainedConfig, names: list[str]) -> None:
+    config.id2label = dict(enumerate(names))
+    config.label2id = {name: index for index, name in enumerate(names)}
+    if hasattr(config, "label_names"):  # timm's copy, which is the one that gets saved
+        config.label_names = list(names)
+
+
+def name_outputs(model: PreTrainedModel, classes: list[str]) -> None:
+    """Give a user's model object the data's class names, refusing one whose outputs mean something else."""
+    config = getattr(model, "config", None)
+    if (
+        not isinstance(config, transformers.PreTrainedConfig)
+        or "Classification" not in type(without_adapter(model)).__name__
+    ):
+        return
+    fix = f"Pass the model's id instead of the object, or load it with num_labels={len(classes)} and matching id2label."
+    require(
+        config.num_labels >= len(classes),
+        f"The model has {config.num_labels} outputs for {len(classes)} classes. {fix}",
+    )
+    stored = label_names(model) or []
+    if config.num_labels == len(classes) and set(map(spelling_key, stored)) != set(map(spelling_key, classes)):
+        numbers_only = classes == [str(index) for index in range(len(classes))]
+        if not (stored and numbers_only):
+            set_label_names(config, classes)
+    if config.num_labels > len(classes):
+        logger.warning("The model has %d outputs for %d classes. %s", config.num_labels, len(classes), fix)
+    if set(map(spelling_key, classes)) <= set(map(spelling_key, stored)):
+        require_same_numbering(stored, classes)
+
+
+def require_same_numbering(outputs: list[str] | None, classes: list[str] | None) -> None:
+    """Refuse data whose label numbers mean other classes than a model's outputs. Unrelated names prove nothing."""
+    known, given = ([spelling_key(name) for name in names or []] for names in (outputs, classes))
+    require(
+        known[: len(given)] == given or not set(known) & set(given),
+        f"The model numbers its classes ({first_few(outputs or [])}) in another order than the data "
+        f"({first_few(classes or [])}). Renumber the data with Dataset.align_labels_with_mapping, or use the "
+        "command line, which matches them by name.",
+    )

@@ -1,0 +1,51 @@
+"""Finding a model's image processor or tokenizer, and the limits that it sets."""
+
+import logging
+from typing import Any, TypeAlias
+
+import transformers
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from ..errors import UsageError, require
+from .loading import load_processor
+from .vision import ImageFormat, image_format
+
+logger = logging.getLogger(__name__)
+
+Processor: TypeAlias = transformers.BaseImageProcessor | transformers.PreTrainedTokenizerBase
+
+
+def base_model_name(model: PreTrainedModel) -> str | None:
+    return getattr(getattr(model, "config", None), "name_or_path", None) or None
+
+
+def image_format_of(model: PreTrainedModel, processor: Processor | None, size: int | None) -> ImageFormat:
+    return image_format(
+        model, processor or getattr(model, "dg_processor", None) or _own_processor(base_model_name(model)), size
+    )
+
+
+def _own_processor(base_model: str | None) -> Any:
+    try:
+        return load_processor(base_model, "image") if base_model else None
+    except UsageError:
+        logger.warning(
+            "%s has no image processor, so ImageNet's normalisation is used. Pass processing_class if that is wrong.",
+            base_model,
+        )
+        return None
+
+
+def padding_tokenizer(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, base_model: str | None) -> Any:
+    require(tokenizer or base_model, "The data holds raw text. Pass the model's tokenizer as processing_class.")
+    tokenizer = tokenizer or load_processor(str(base_model), "text")
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    if hasattr(model, "config") and getattr(model.config, "pad_token_id", None) is None:
+        model.config.pad_token_id = tokenizer.pad_token_id
+    return tokenizer
+
+
+def longest_input(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> int | None:
+    positions = getattr(getattr(model, "config", None), "max_position_embeddings", None)
+    return min(positions, tokenizer.model_max_length) if tokenizer is not None and positions else None

@@ -1,0 +1,56 @@
+"""From the names in the settings to a step rule, an objective and a kind of averaging."""
+
+from typing import Any, NamedTuple
+
+from .callbacks import AVERAGING, AveragingCallback
+from .common.options import MethodOptions
+from .engine.part import build_part
+from .errors import require, unknown
+from .objectives import OBJECTIVES, Objective
+from .steps import STEP_RULES, StepRule
+
+
+class GivenParts(NamedTuple):
+    """Objects, or names, that take the place of those in the settings."""
+
+    rule: StepRule | str | None = None
+    objective: Objective | str | None = None
+    averaging: AveragingCallback | str | None = None
+
+
+def has_radius(name: str) -> bool:
+    return name in STEP_RULES and "rho" in STEP_RULES[name]().settings()
+
+
+def build_parts(options: MethodOptions, given: GivenParts) -> tuple[StepRule, Objective, AveragingCallback | None]:
+    chosen_rule = options.method if given.rule is None else given.rule
+    rule_options: Any = options.method_kwargs
+    if options.rho is not None and isinstance(chosen_rule, str) and has_radius(chosen_rule):
+        require(
+            (rule_options or {}).get("rho", options.rho) == options.rho,
+            "rho and method_kwargs give different radii. Set only one of them.",
+        )
+        rule_options = {**(rule_options or {}), "rho": options.rho}
+    rule = _part("method", STEP_RULES, StepRule, chosen_rule, rule_options)
+    require(
+        options.rho is None or getattr(rule, "rho", options.rho) == options.rho,
+        f"rho={options.rho} differs from that of the {rule.title} object. Set it on the object only.",
+    )
+    chosen_objective = options.objective if given.objective is None else given.objective
+    chosen_averaging = given.averaging or options.averaging or rule.default_averaging
+    return (
+        rule,
+        _part("objective", OBJECTIVES, Objective, chosen_objective, options.objective_kwargs) or Objective(),
+        _part("averaging", AVERAGING, AveragingCallback, chosen_averaging, options.averaging_kwargs),
+    )
+
+
+def _part(kind: str, registry: dict[str, Any], base: type, chosen: Any, options: Any) -> Any:
+    optional = kind != "method"
+    if isinstance(chosen, base) or (optional and chosen in (None, "none")):
+        require(not options, f"{kind}_kwargs is set, but {kind} is not the name of anything that takes it. Name one.")
+        return chosen if isinstance(chosen, base) else None
+    require(isinstance(chosen, str), f"{kind} must be a name or an instance of {base.__name__}, not {chosen!r}.")
+    if chosen not in registry:
+        raise unknown(kind, chosen, ["none"] * optional + list(registry))
+    return build_part(kind, registry, chosen, options)

@@ -1,0 +1,86 @@
+"""Making a `RunRecord` from a run's plan and its outcome."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import TrainerState
+
+from ..data.provenance import read_provenance
+from ..evaluation.metrics import Scores
+from ..models.adapters import is_peft_model, without_adapter
+from ..models.labels import label_names
+from ..results.record import RunRecord
+from .plan import RunPlan
+
+PIPELINE_TAGS = {"ForImageClassification": "image-classification", "ForSequenceClassification": "text-classification"}
+
+
+def record_run(
+    run: RunPlan, state: TrainerState, scores: Mapping[str, Scores], run_fields: Mapping[str, Any]
+) -> RunRecord:
+    """`run_fields` are the recipe's fields that `DGConfig` lacks."""
+    model, provenance, rows = run.task.model, read_provenance(run.train_dataset), run.domains.counts()
+    recipe, regression = _resolved_recipe(run, run_fields), run.plan.model.task == "regression"
+    unwrapped = without_adapter(model)
+    return RunRecord(
+        recipe=recipe,
+        made_by_recipe=bool(run_fields),
+        scores=dict(scores),
+        source_rows=rows,
+        held_out=list(
+            dict.fromkeys([*recipe.get("test_domain", []), *(d for d in scores.get("test", {}) if d not in rows)])
+        ),
+        updates=state.global_step,
+        devices=run.args.world_size,
+        weights=_describe_weights(run, state),
+        averaging=run.method.averaging.outcome if run.method.averaging else None,
+        citations=[part.citation for part in run.method.parts if part.citation],
+        labels=None if regression else label_names(unwrapped) or None,
+        pipeline_tag=next((tag for suffix, tag in PIPELINE_TAGS.items() if suffix in type(unwrapped).__name__), None),
+        regression=regression,
+        is_adapter=is_peft_model(model) and not run.args.merge_adapter,
+        base_model=run.prepared.base_model,
+        base_weights=run.prepared.base_weights,
+        dataset_source=provenance.get("source"),
+        dataset_id=provenance.get("hub_id"),
+    )
+
+
+def _resolved_recipe(run: RunPlan, run_fields: Mapping[str, Any]) -> dict[str, Any]:
+    provenance, method = read_provenance(run.train_dataset), run.method.describe()
+    recipe = {
+        "model_name_or_path": run.prepared.base_model,
+        "dataset_name": provenance.get("source"),
+        "test_domain": provenance.get("held_out"),
+        **run.args.changed_fields(),
+        **run_fields,
+        **method,
+        "rho": method["method_kwargs"].pop("rho", None),
+        "seed": run.args.seed,
+        "per_domain_batch_size": run.plan.per_domain_batch_size,
+        "freeze_batchnorm": run.task.freeze_batchnorm,
+        "image_size": run.image_size,
+    }
+    return json.loads(
+        json.dumps({key: value for key, value in recipe.items() if value not in (None, {}, [])}, default=str)
+    )
+
+
+def _describe_weights(run: RunPlan, state: TrainerState) -> str:
+    averaging = run.method.averaging
+    last = f"The weights after the last update ({state.global_step})"
+    if averaging and averaging.outcome.get("applied"):
+        note = f"; {averaging.outcome['note']}" if averaging.outcome["note"] else ""
+        unit = "segments" if averaging.name == "swad" else "updates"
+        return (
+            f"The {averaging.title.upper()} average of {averaging.outcome['count']} {unit}, in a run of "
+            f"{state.global_step} updates{note}."
+        )
+    if averaging and averaging.outcome:
+        return f"{last}. Nothing was averaged: {averaging.outcome['note']}."
+    if run.args.load_best_model_at_end and state.best_model_checkpoint:
+        return (
+            f"The checkpoint with the best validation score, at update {state.best_global_step} of {state.global_step}."
+        )
+    return f"{last}."

@@ -1,0 +1,118 @@
+"""Where a call of `train` starts: afresh, or from a checkpoint of the same run."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from accelerate.utils import broadcast_object_list
+from transformers import TrainerCallback, TrainerState
+from transformers.trainer_callback import ExportableState
+
+from ..common.options import values_with_trait
+from ..common.settings import FIXED
+from ..data.columns import fingerprint, read_domains
+from ..errors import UsageError, require
+from . import checkpoints
+from .output_dir import make_way
+from .plan import RunPlan
+
+logger = logging.getLogger(__name__)
+
+Decision = TypeVar("Decision")
+ADAPTER_SETTINGS = ("r", "lora_alpha", "lora_dropout", "use_rslora")
+
+
+def signature(run: RunPlan) -> dict[str, Any]:
+    """What a checkpoint must share with this run to be resumed."""
+    args, plan, validation = run.args, run.plan, run.eval_dataset
+    adapter = getattr(run.task.model, "active_peft_config", None)
+    return {
+        **run.method.describe(),
+        **values_with_trait(args, FIXED),
+        "world_size": args.world_size,
+        "lr_scheduler_kwargs": args.lr_scheduler_kwargs or None,
+        "base model's weights": run.prepared.base_weights,
+        "adapter": {key: getattr(adapter, key) for key in ADAPTER_SETTINGS if hasattr(adapter, key)},
+        "optim": args.optim.value.removesuffix("_fused"),
+        "source domains": run.domains.counts(),
+        "training data": fingerprint(run.train_dataset, run.domains),
+        "validation data": None
+        if validation is None or isinstance(validation, Mapping)
+        else fingerprint(validation, read_domains(validation, args.domain_column)),
+        "per_domain_batch_size": plan.per_domain_batch_size,
+        "domains_per_step": plan.domains_per_step,
+        "intervals": run.sampler.intervals,
+        "freeze_batchnorm": run.task.freeze_batchnorm,
+        "image_size": run.image_size,
+        # A run may be extended, unless its length decides when averaging starts.
+        "max_steps": plan.updates if 0 < getattr(run.method.averaging, "start", 0) < 1 else None,
+    }
+
+
+def choose_start(run: RunPlan, resume: bool | str | os.PathLike[str] | None) -> Path | None:
+    """The checkpoint to resume, if any."""
+    return on_first_rank(lambda: _find_checkpoint(run, resume) if resume else _make_way(run), run.args.process_index)
+
+
+def on_first_rank(decide: Callable[[], Decision], rank: int) -> Decision:
+    """Every rank gets the first one's result or refusal, so that none looks at a folder that another is changing."""
+    decision: list[Any] = [None]
+    if rank == 0:
+        try:
+            decision[0] = decide()
+        except UsageError as error:
+            decision[0] = error
+    (result,) = broadcast_object_list(decision)
+    if isinstance(result, UsageError):
+        raise result
+    return result
+
+
+def _make_way(run: RunPlan) -> None:
+    make_way(Path(run.args.output_dir), run.args.overwrite_output_dir, run.prepared.base_model)
+
+
+def _find_checkpoint(run: RunPlan, resume: bool | str | os.PathLike[str]) -> Path:
+    output_dir = Path(run.args.output_dir)
+    skipped: list[Path] = []
+    if isinstance(resume, bool):
+        folder, skipped = checkpoints.newest_complete(output_dir)
+        if folder is None:
+            raise UsageError(f"{output_dir} holds no complete checkpoint. Train without resume_from_checkpoint.")
+    else:
+        folder = Path(resume)
+        fault = checkpoints.find_fault(folder)
+        require(fault is None, f"Cannot resume from {folder}: {fault}. Give a complete checkpoint-N folder, or true.")
+        if folder.resolve().parent != output_dir.resolve():
+            _make_way(run)
+    checkpoints.require_same_run(folder, signature(run), run.task.model)
+    step, updates = checkpoints.read_header(folder)["step"], run.plan.updates
+    require(
+        step <= updates,
+        f"{folder} is at update {step}, beyond this run's {updates}. Raise max_steps, or use a new output_dir.",
+    )
+    checkpoints.set_aside(skipped)
+    logger.info("Resuming from %s.", folder)
+    return folder
+
+
+def restore_stock_state(
+    checkpoint: Path, state: TrainerState, callbacks: Sequence[TrainerCallback], needs_best: bool
+) -> None:
+    """Restore what `Trainer` stores but does not restore by itself."""
+    for callback in callbacks:
+        exported = state.stateful_callbacks.get(type(callback).__name__)
+        if isinstance(callback, ExportableState) and isinstance(exported, dict):
+            vars(callback).update(exported.get("attributes", {}))  # such as early stopping's patience
+        elif isinstance(callback, ExportableState) and exported is None:
+            state.stateful_callbacks[type(callback).__name__] = callback.state()
+    if state.best_global_step:
+        # The stored path is stale, or another run's, if the folder was moved or copied.
+        best = checkpoint.with_name(f"checkpoint-{state.best_global_step}")
+        require(
+            best.is_dir() or not needs_best,
+            f"The best checkpoint so far, {best}, is gone. Put it back, or turn load_best_model_at_end off.",
+        )
+        state.best_model_checkpoint = str(best) if best.is_dir() else None

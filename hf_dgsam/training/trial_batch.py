@@ -1,0 +1,56 @@
+"""Running the model once before training, to learn what it is and to refuse early what cannot work."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import send_to_device
+
+from ..common.randomness import forked_random
+from ..data.columns import read_labels
+from ..data.rows import Rows
+from ..errors import UsageError
+from ..inputs.collate import RowReader
+from ..models.facts import ModelFacts, find_facts
+from ..models.forward import Task
+
+TRIAL_ROWS = 4
+
+
+@dataclass(frozen=True)
+class TrialBatch:
+    inputs: Mapping[str, Any]
+    rows: int
+    facts: ModelFacts
+    subjects: tuple[object, ...]
+    """The objects that the facts are about."""
+
+
+def run_trial_batch(
+    task: Task, reader: RowReader, dataset: Rows, device: torch.device, earlier: TrialBatch | None
+) -> TrialBatch:
+    """The model does not run again if the `earlier` trial was of the very same objects."""
+    subjects = (task.model, dataset, reader.pipeline.collator, task.loss_func, task.label_smoothing)
+    if earlier is not None and all(now is then for now, then in zip(subjects, earlier.subjects, strict=True)):
+        return replace(earlier, facts=earlier.facts.as_of_now(task.model))
+    rows = _varied_rows(len(dataset), read_labels(dataset))
+    with forked_random(device):
+        try:
+            inputs = send_to_device(dict(reader.read_finished(rows)), device)
+            return TrialBatch(inputs, len(rows), find_facts(task, inputs), subjects)
+        except UsageError:
+            raise
+        except (IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+            raise UsageError(
+                f"The model could not compute a loss on {len(rows)} training rows ({type(error).__name__}: {error}). "
+                "Check that the columns, the collator and image_size suit its forward method."
+            ) from error
+
+
+def _varied_rows(rows: int, labels: np.ndarray | None) -> list[int]:
+    """Of several classes, because a class-weighted loss looks like a plain one on a single class."""
+    if labels is None or len(firsts := np.unique(labels, return_index=True)[1]) < 2:
+        firsts = np.arange(rows)
+    return firsts[np.unique(np.linspace(0, len(firsts) - 1, TRIAL_ROWS, dtype=int))].tolist()
