@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .common.version import VERSION
+
 if TYPE_CHECKING:
     from .callbacks import GradientMaskingCallback, SWACallback, SWADCallback
     from .config import DGConfig
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
     from .steps import StepRule
     from .trainer import DGTrainer
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "DGConfig",
     "DGTrainer",

@@ -40,7 +40,7 @@ class StockDefault(int):
 
 @dataclass(repr=False)
 class DGConfig(MethodOptions, TrainingArguments):
-    """`TrainingArguments`, plus the method and the handling of domains. See docs/configuration.md."""
+    """`TrainingArguments`, plus the method and the handling of domains. `configuration.md` lists the fields."""
 
     per_device_train_batch_size: int = field(
         default=StockDefault(8), metadata={"help": "Split over the domains, unless per_domain_batch_size is set."}

@@ -1,10 +1,11 @@
 """From the names in the settings to a step rule, an objective and a kind of averaging."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .callbacks import AVERAGING, AveragingCallback
 from .common.options import MethodOptions
-from .engine.part import build_part
+from .engine.part import Part, build_part
 from .errors import require, unknown
 from .objectives import OBJECTIVES, Objective
 from .steps import STEP_RULES, StepRule
@@ -45,7 +46,7 @@ def build_parts(options: MethodOptions, given: GivenParts) -> tuple[StepRule, Ob
     )
 
 
-def _part(kind: str, registry: dict[str, Any], base: type, chosen: Any, options: Any) -> Any:
+def _part(kind: str, registry: Mapping[str, type[Part]], base: type[Part], chosen: Any, options: Any) -> Any:
     optional = kind != "method"
     if isinstance(chosen, base) or (optional and chosen in (None, "none")):
         require(not options, f"{kind}_kwargs is set, but {kind} is not the name of anything that takes it. Name one.")

@@ -32,7 +32,7 @@ from .hub.card import build_card
 from .hub.publish import Destination
 from .hub.redact import redact
 from .inputs.collate import InputPipeline, RowReader
-from .inputs.loaders import PlainRows, make_loader, training_loader
+from .inputs.loaders import MicroBatch, PlainRows, make_loader, training_loader
 from .inputs.prepare import example_rows, pipeline_for_scoring, prepare
 from .inputs.raw_columns import Collator
 from .models.batchnorm import evaluation_mode, synchronize_statistics
@@ -221,7 +221,7 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
     # Training
 
     def train(self, resume_from_checkpoint: bool | str | None = None, trial: Any = None, **kwargs: Any) -> TrainOutput:
-        """As in `Trainer`. `resume_from_checkpoint=True` takes the newest complete checkpoint."""
+        """Train, as in `Trainer`. `resume_from_checkpoint=True` takes the newest complete checkpoint."""
         self.scores, self._plan_is_stale = {}, True
         in_search = trial is not None and not resume_from_checkpoint  # each trial gets a folder of its own
         checkpoint = None if in_search else choose_start(self.setup, resume_from_checkpoint)
@@ -258,7 +258,7 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
         # Trainer would make one more update after the checkpoint of a finished run.
         return (0 if self._hooks and self._hooks.finished else epochs, *rest)
 
-    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+    def training_step(self, model: nn.Module, inputs: MicroBatch, num_items_in_batch: int | None = None) -> Tensor:
         if self._hooks is None:
             raise RuntimeError("training_step runs only inside train().")
         if callable(getattr(self.optimizer, "train", None)):
@@ -309,7 +309,12 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> dict[str, float]:
-        """Metrics for each domain, and their unweighted means."""
+        """Metrics for each domain, and their unweighted means.
+
+        Args:
+            eval_dataset: Rows with a domain column, or a dictionary of data sets by domain.
+            metric_key_prefix: Use `"test"` for the held-out split, which is refused under `"eval"`.
+        """
         if isinstance(eval_dataset, str):
             eval_dataset = {eval_dataset: self.eval_dataset[eval_dataset]}
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset

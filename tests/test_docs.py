@@ -1,6 +1,7 @@
 """Runs the manual's Python on stand-ins, and checks its commands, links and tables against the code."""
 
 import re
+import runpy
 import shlex
 import shutil
 from dataclasses import fields
@@ -86,3 +87,8 @@ def test_the_published_table_follows_from_the_committed_results(cli):
     """These files are also the stored format 1, which every later release must read."""
     table = cli("report", REPOSITORY / "results/pacs_cpu", "--format", "markdown").out.split("\n\n")[1]
     assert "missing" not in table and table in (REPOSITORY / "docs/results.md").read_text(encoding="utf-8")
+
+
+def test_the_api_reference_follows_the_docstrings():
+    page = runpy.run_path(str(REPOSITORY / "docs/write_api.py"))["page"]()
+    assert page == (REPOSITORY / "docs/api.md").read_text(encoding="utf-8"), "run python docs/write_api.py"

@@ -8,6 +8,8 @@ import pytest
 
 from hf_dgsam import DGConfig, DGTrainer, leave_one_domain_out, load_domain_dataset, measure_sharpness
 
+pytestmark = pytest.mark.slow
+
 
 def test_resnet_18_learns_pacs(real_data, downloaded, cli):
     flags = ["--model_name_or_path", downloaded("timm/resnet18.a1_in1k"), "--dataset_name", real_data / "pacs-mini"]

@@ -11,7 +11,7 @@ import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch.nn.utils import get_total_norm
-from transformers import TrainerControl, TrainerState, TrainingArguments
+from transformers import PreTrainedModel, TrainerControl, TrainerState, TrainingArguments
 
 from ..common.compat import foreach_lerp_
 from ..common.state_files import load_state, save_state
@@ -42,7 +42,7 @@ class Mean:
 
 
 class AveragingCallback(DGCallback):
-    """Subclasses say which weights count (`observe`, `evaluated`) and what comes of them (`result`)."""
+    """The base of weight averaging. A subclass writes `reset`, `observe`, `result` and, if it is gated, `evaluated`."""
 
     needs_evaluation = False
     stopped = False
@@ -67,7 +67,7 @@ class AveragingCallback(DGCallback):
         """Called with the live weights' validation loss in each source domain."""
 
     def result(self) -> tuple[Mean, str]:
-        """The average, and what the user should know about it: above all, why it is empty."""
+        """The average, and a note for the user, such as why it is empty."""
         raise NotImplementedError
 
     def check(self, plan: Plan) -> None:
@@ -88,7 +88,12 @@ class AveragingCallback(DGCallback):
         )
 
     def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: Any = None, **kwargs: Any
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        model: PreTrainedModel = None,
+        **kwargs: Any,
     ) -> None:
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._training, self.outcome = True, {}
@@ -139,7 +144,12 @@ class AveragingCallback(DGCallback):
             save_state(self._own_file(args, state), self.state_dict())
 
     def on_train_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: Any = None, **kwargs: Any
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        model: PreTrainedModel = None,
+        **kwargs: Any,
     ) -> None:
         self._training = False
         mean, note = self.result()
@@ -223,7 +233,7 @@ class SWACallback(AveragingCallback):
 
 
 class EMACallback(AveragingCallback):
-    """A mean in which each update counts `decay` times as much as the next."""
+    """An exponential moving average of the weights, normalised so that its coefficients sum to 1."""
 
     name = "ema"
     citation = "Polyak and Juditsky. Acceleration of Stochastic Approximation by Averaging. 1992."

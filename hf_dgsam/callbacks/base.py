@@ -1,6 +1,5 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from transformers import TrainerCallback
 
@@ -17,7 +16,7 @@ class Run:
 
     engine: GradientEngine
     training_inputs: Callable[[], Iterator[Inputs]]
-    validation: dict[str, dict[str, Any]] = field(default_factory=dict)
+    validation: dict[str, dict[str, float]] = field(default_factory=dict)
     """Scores by domain, from the evaluation that `on_evaluate` announces. Empty if that was not the validation set."""
 
 

@@ -11,7 +11,7 @@ PREFIX = "head_gradient/"
 
 
 class HeadGradientCallback(DGCallback):
-    """Logs how far the domains agree about the final linear layer (SDT, section 4.3)."""
+    """Logs the variance and inner products of the domains' gradients in the final linear layer (SDT, section 4.3)."""
 
     def check(self, plan: Plan) -> None:
         plan.model.require_own_head("log_head_gradients", "turn it off")

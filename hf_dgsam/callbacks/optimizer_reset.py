@@ -4,7 +4,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 
 class OptimizerResetCallback(TrainerCallback):
-    """Forgets the optimizer's moments just before one update, counted from 0."""
+    """Clears the optimizer's state just before one update, counted from 0."""
 
     def __init__(self, update: int) -> None:
         self.update = update

@@ -4,8 +4,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from .. import __version__
 from ..common.options import DataOptions, MethodOptions, RunOptions
+from ..common.version import VERSION
 from ..errors import UsageError
 
 # These take any recipe field as a flag, and the fields' types are known only once Transformers is imported.
@@ -52,7 +52,7 @@ def _add_model_flags(parser: argparse.ArgumentParser, *, several: bool = False) 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hf-dgsam", description="Train models for domains that they never saw.")
-    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, text: str, **options: Any) -> argparse.ArgumentParser:

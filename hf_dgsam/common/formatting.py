@@ -15,7 +15,7 @@ def percent(value: float | None) -> str:
 
 
 def markdown_text(text: object) -> str:
-    """Shown as written, even inside a table cell."""
+    """Text escaped for Markdown, table cells included."""
     plain = " ".join(str(text).split()).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return re.sub(r"([\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", plain)
 
@@ -33,6 +33,6 @@ def latex_text(text: str) -> str:
 
 
 def csv_cell(value: object) -> object:
-    """An apostrophe keeps a spreadsheet from running text as a formula."""
+    """The value, with a leading apostrophe if a spreadsheet would run it as a formula."""
     is_formula = isinstance(value, str) and value.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{value}" if is_formula and not re.fullmatch(r"[-+]?[0-9.]+", str(value)) else value

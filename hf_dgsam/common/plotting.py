@@ -11,8 +11,8 @@ def new_figure(width: float, height: float) -> Figure:
     return Figure(figsize=(width, height), dpi=100, layout="constrained")
 
 
-def plain(text: str) -> str:
-    """Matplotlib would read text between dollar signs as a formula."""
+def plot_text(text: str) -> str:
+    """Text escaped for Matplotlib, which reads what stands between dollar signs as a formula."""
     return text.replace("$", r"\$")
 
 

@@ -15,11 +15,14 @@ from .options import has_trait
 from .settings import VERBATIM
 from .text_files import read_text
 
+Fields = dict[str, Any]
+"""A recipe's values, by the name of the setting."""
+
 TRUE, FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
 
 def _keep_as_text(node: Any) -> None:
-    """A domain called 1.10 is not the number 1.1."""
+    """Keep a scalar, or a list's items, as text, so that a domain called 1.10 does not become 1.1."""
     for item in node.value if isinstance(node, yaml.SequenceNode) else [node]:
         if item.tag.endswith((":float", ":int", ":bool")):
             item.tag = "tag:yaml.org,2002:str"
@@ -73,7 +76,7 @@ def parse_yaml(text: str, origin: object) -> Any:
         raise UsageError(f"{where}: {getattr(error, 'problem', None) or error}. Correct the YAML.") from None
 
 
-def read_mapping(path: Path) -> dict[str, Any]:
+def read_mapping(path: Path) -> Fields:
 
     require(path.is_file(), f"There is no file {path}.")
     content = parse_yaml(read_text(path), path)
@@ -81,21 +84,21 @@ def read_mapping(path: Path) -> dict[str, Any]:
     return {str(key): value for key, value in content.items()}
 
 
-def read_recipe(path: Path, _including: tuple[Path, ...] = ()) -> dict[str, Any]:
+def read_recipe(path: Path, _including: tuple[Path, ...] = ()) -> Fields:
     require(path.resolve() not in _including, f"{path} extends itself. Remove one `extends`.")
     return with_parents(read_mapping(path), path, _including)
 
 
-def with_parents(fields: dict[str, Any], path: Path, including: tuple[Path, ...] = ()) -> dict[str, Any]:
+def with_parents(fields: Fields, path: Path, including: tuple[Path, ...] = ()) -> Fields:
     """`extends` names recipes, relative to this one, whose fields it starts from. Later ones win."""
     parents = fields.get("extends") or []
-    merged: dict[str, Any] = {}
+    merged: Fields = {}
     for parent in parents if isinstance(parents, list) else [parents]:
         merged |= read_recipe(path.parent / str(parent), (*including, path.resolve()))
     return merged | {key: value for key, value in fields.items() if key != "extends"}
 
 
-def convert_fields(values: Mapping[str, Any], annotations: Mapping[str, Any]) -> dict[str, Any]:
+def convert_fields(values: Mapping[str, Any], annotations: Mapping[str, Any]) -> Fields:
     """Bring values from YAML, or text from the command line, to their fields' types."""
     for name in values:
         if name not in annotations:

@@ -55,7 +55,7 @@ def read_values(raw: RawData, column: str) -> Values:
 
 
 def encode_names(values: Values, kind: str, merge: bool, order: Callable[[str], Any]) -> Encoded:
-    """Spellings of one name become one, under the most frequent."""
+    """Number the names. With `merge`, spellings of one name become one, under the most frequent spelling."""
     counts = np.bincount(values.ids, minlength=len(values.texts))
     spellings: dict[str, list[int]] = defaultdict(list)
     for place, text in enumerate(values.texts):

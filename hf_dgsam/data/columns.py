@@ -53,7 +53,7 @@ def arrow_column(dataset: datasets.Dataset, name: str, field: str | None = None)
 
 
 def domain_column_of(dataset: datasets.Dataset, column: str) -> str:
-    """`load_domain_dataset` renames the user's column to `domain`; both names then work."""
+    """The column that holds the domains. After `load_domain_dataset` has renamed it, its old name still works."""
     if column not in dataset.column_names and read_provenance(dataset).get("domain_column") == column:
         column = "domain"
     if column not in dataset.column_names:
@@ -134,7 +134,7 @@ def undecoded(dataset: datasets.Dataset) -> datasets.Dataset:
 
 
 def fingerprint(dataset: Rows, domains: Domains) -> str:
-    """Changes with any row's domain or label, or with a sample of the inputs; but not when the files move."""
+    """A hash of every row's domain and label and of a sample of the inputs. It does not depend on paths."""
     digest = hashlib.sha256(repr((domains.names, class_names(dataset))).encode() + domains.ids.astype("<i4").tobytes())
     if (labels := read_labels(dataset)) is not None:
         digest.update(labels.astype("<f8").tobytes())

@@ -39,7 +39,7 @@ class RawData:
 
 
 def new_fingerprint() -> str:
-    """Spares `datasets` from hashing a large table, to name a cache that is never used."""
+    """A random fingerprint, so that `datasets` does not hash a large table."""
     return uuid.uuid4().hex[:16]
 
 

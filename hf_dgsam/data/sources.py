@@ -16,9 +16,9 @@ from .provenance import with_provenance
 from .raw import ColumnNames, RawData
 from .readers import tables
 from .readers.archives import unpack
-from .readers.benchmarks import BENCHMARKS, Benchmark, harmonize, in_folder_order, read_benchmark_folder
+from .readers.benchmarks import BENCHMARKS, Benchmark, in_folder_order, read_benchmark_folder, standardize_benchmark
 from .readers.folders import is_clutter, list_folder, list_images
-from .standardize import Rules, standardize
+from .standardize import ReadingRules, standardize
 
 logger = logging.getLogger(__name__)
 
@@ -55,14 +55,14 @@ def load_domain_dataset(
         merge_names: Treat names that differ only in case, spacing or Unicode form as one.
     """
     names = ColumnNames(domain_column, label_column, text_column, image_column)
-    rules = Rules(task, merge_names, check_images, skip_unreadable)
+    rules = ReadingRules(task, merge_names, check_images, skip_unreadable)
     return load_source(source, names, rules, data_dir=data_dir, config_name=config_name, split=split)
 
 
 def load_source(
     source: Source,
     names: ColumnNames,
-    rules: Rules,
+    rules: ReadingRules,
     *,
     data_dir: str | os.PathLike[str] | None = None,
     config_name: str | None = None,
@@ -98,7 +98,9 @@ def load_source(
     return with_provenance(standardize(raw, names, rules), source=name, hub_id=name)
 
 
-def _load_benchmark(benchmark: Benchmark, data_dir: Path | None, rules: Rules, split: str | None) -> datasets.Dataset:
+def _load_benchmark(
+    benchmark: Benchmark, data_dir: Path | None, rules: ReadingRules, split: str | None
+) -> datasets.Dataset:
     if data_dir is not None and data_dir.is_file():
         data_dir = unpack(data_dir)
     if data_dir is not None and not _is_parquet_repository(data_dir):
@@ -108,7 +110,7 @@ def _load_benchmark(benchmark: Benchmark, data_dir: Path | None, rules: Rules, s
         require(repository, f"No download of {benchmark.name} is known. {benchmark.how_to_get_it()}")
         stored = _load_repository(str(repository), None, f" Or use a copy on disk. {benchmark.how_to_get_it()}")
         raw = RawData(_join_splits(stored, split), str(repository))
-    harmonize(benchmark, raw)
+    standardize_benchmark(benchmark, raw)
     dataset = standardize(raw, ColumnNames(image="image"), rules)
     dataset = dataset if raw.from_folders else in_folder_order(dataset)
     return with_provenance(dataset, source=benchmark.name, hub_id=benchmark.hub_id)

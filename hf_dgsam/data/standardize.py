@@ -25,14 +25,14 @@ SAMPLE_ROWS = 200
 
 
 @dataclass(frozen=True)
-class Rules:
+class ReadingRules:
     task: str | None = None
     merge_names: bool = True
     check_images: bool = True
     skip_unreadable: bool = False
 
 
-def standardize(raw: RawData, names: ColumnNames, rules: Rules) -> datasets.Dataset:
+def standardize(raw: RawData, names: ColumnNames, rules: ReadingRules) -> datasets.Dataset:
     require(len(raw.dataset), f"{raw.origin} has no rows.")
     raw.dataset = raw.dataset.with_format(None)
     found = _find_columns(raw, names)
@@ -107,10 +107,10 @@ def _image_paths(raw: RawData, column: str) -> list[str] | None:
     for row, path in enumerate(written):
         if not isinstance(path, str) or not path.strip():
             raise UsageError(f"{raw.where(row)}: {column!r} holds no image path. Fill it in, or remove the row.")
-    return [path if "\\" not in path and path == path.strip() else _as_meant(raw, path) for path in written]
+    return [path if "\\" not in path and path == path.strip() else _tidied_path(raw, path) for path in written]
 
 
-def _as_meant(raw: RawData, path: str) -> str:
+def _tidied_path(raw: RawData, path: str) -> str:
     return path if os.path.exists(os.path.join(raw.folder or "", path)) else path.strip().replace("\\", "/")
 
 
@@ -125,7 +125,7 @@ def _require_one_label_per_image(raw: RawData, paths: list[str], labels: pa.Arra
             )
 
 
-def _checked_images(raw: RawData, paths: list[str], rules: Rules) -> tuple[pa.Array, np.ndarray]:
+def _checked_images(raw: RawData, paths: list[str], rules: ReadingRules) -> tuple[pa.Array, np.ndarray]:
     folder = os.path.abspath(raw.folder or ".")
     files = [os.path.join(folder, path) for path in paths]
     readable = np.ones(len(files), dtype=bool)

@@ -15,7 +15,7 @@ Inputs = Mapping[str, Any]
 
 @dataclass
 class Batches:
-    """Every domain's block of rows, and the means to run the model on them."""
+    """What an objective is given: every domain's block of rows, and a way to run the model on them."""
 
     blocks: dict[int, Inputs]
     domains: list[int]
@@ -43,6 +43,7 @@ class Batches:
         return output
 
     def labels(self, domain: int) -> Tensor:
+        """The labels of a domain's block."""
         return self.blocks[domain][self.task.label_key]
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
@@ -50,7 +51,7 @@ class Batches:
         return self.task.loss_from_logits(logits, labels)
 
     def random(self, domain: int) -> np.random.Generator:
-        """A generator that starts afresh, and alike, on every pass over this block."""
+        """A generator that gives the same numbers on every pass over this block."""
         return np.random.default_rng([*self.seed, domain])
 
     def _joined_output(self, domain: int) -> Output:

@@ -27,7 +27,7 @@ class Plan:
 
 
 class Part:
-    """One of the choices that make up a method. Its constructor's arguments are its settings."""
+    """A step rule, an objective or a callback of a method. Its constructor's arguments are its settings."""
 
     name: ClassVar[str] = ""
     citation: ClassVar[str] = ""
@@ -38,7 +38,7 @@ class Part:
         return vars(type(self)).get("name") or type(self).__name__
 
     def settings(self) -> dict[str, Any]:
-        """Shown on the model card, and compared on resume."""
+        """The constructor's arguments by name. They are shown on the model card, and compared on resume."""
         values = {key: getattr(self, key) for key in _arguments(type(self)) if hasattr(self, key)}
         return {
             key: value for key, value in values.items() if isinstance(value, int | float | str | list | tuple | None)
@@ -56,7 +56,7 @@ class Part:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what `state_dict` gave. Tensors arrive on the CPU."""
+        """Restore what `state_dict` returned. Tensors arrive on the CPU."""
 
     def require_range(self, key: str, low: float = 0, high: float = math.inf) -> None:
         value = getattr(self, key)

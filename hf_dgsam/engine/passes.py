@@ -40,9 +40,9 @@ class Workspace:
 
 
 class Passes:
-    """A step rule's means to take gradients, to move the weights for a while, and to hand in its direction.
+    """What a step rule is given for one micro-batch: it takes gradients, perturbs the weights, and adds its direction.
 
-    Gradients are plain: unscaled, of this micro-batch alone, and local to this rank.
+    Gradients are unscaled, of this micro-batch alone, and local to this rank.
     """
 
     def __init__(self, space: Workspace, batches: Batches, learning_rate_fraction: float) -> None:

@@ -44,9 +44,11 @@ class Vector:
         return get_total_norm(self.tensors)
 
     def norm(self) -> Tensor:
+        """The Euclidean norm over all tensors."""
         return self._norm
 
     def dot(self, other: "Vector") -> Tensor:
+        """The inner product over all tensors."""
         return torch.stack([(a * b).sum() for a, b in zip(self.tensors, other.tensors, strict=True)]).sum()
 
     def orthogonal_to(self, other: "Vector") -> "Vector":

@@ -9,7 +9,7 @@ from typing import Any
 import datasets
 import numpy as np
 
-from ..common.plotting import new_figure, plain, save_figure
+from ..common.plotting import new_figure, plot_text, save_figure
 from ..data.columns import arrow_column, class_names, read_domains, read_labels, undecoded
 from ..data.images import image_bytes, read_image
 from ..data.provenance import read_provenance
@@ -90,12 +90,12 @@ def draw_contact_sheet(dataset: datasets.Dataset, size: int, path: Path) -> None
     for (domain, rows), axes in zip(shown, figure.subplots(len(shown), 2 * SHEET_SAMPLES, squeeze=False), strict=True):
         for axis in axes:
             axis.set(xticks=[], yticks=[], frame_on=False)
-        axes[0].set_ylabel(plain(domain))
+        axes[0].set_ylabel(plot_text(domain))
         for place, index in enumerate(rng.permutation(rows)[:SHEET_SAMPLES]):
             row = stored[int(index)]
             image, label = read_image(row["image"]), classes[row["label"]] if classes else str(row.get("label", ""))
             views = ((label, pipeline.resize(image)), ("augmented", pipeline.augment(image, rng)))
             for axis, (caption, pixels) in zip(axes[2 * place :], views, strict=False):
                 axis.imshow(pixels)
-                axis.set_title(plain(caption)[:24], fontsize=9)
+                axis.set_title(plot_text(caption)[:24], fontsize=9)
     save_figure(figure, path)

@@ -14,7 +14,7 @@ from ..results.store import selection_score
 
 
 class HistoryCallback(DGCallback):
-    """It only writes held-out scores down. Neither the trainer nor any other callback sees them."""
+    """Records validation scores and, on request, held-out ones, which no other callback or log sees."""
 
     name = "history"
 
@@ -26,7 +26,7 @@ class HistoryCallback(DGCallback):
 
     @property
     def seconds_per_update(self) -> float | None:
-        """The median, which leaves out the updates that an evaluation or a save delayed."""
+        """The median time of an update. Unlike the mean, it ignores evaluations and saves."""
         return statistics.median(self._seconds) if self._seconds else None
 
     def on_step_begin(

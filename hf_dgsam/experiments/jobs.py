@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..common.names import match_name
-from ..common.recipe_files import read_mapping, with_parents
+from ..common.recipe_files import Fields, read_mapping, with_parents
 from ..data.columns import read_domains
 from ..errors import require, unknown
 from ..results.selection import SELECTION_RULES
@@ -41,7 +41,7 @@ SET_PER_JOB = ("test_domain", "seed", "output_dir", "sweep_job")
 class Job:
     name: str
     folder: Path
-    fields: dict[str, Any]
+    fields: Fields
 
     @property
     def finished(self) -> bool:
@@ -57,10 +57,10 @@ class Sweep:
     output_dir: Path
     jobs: list[Job]
     keep_weights: bool
-    slurm: dict[str, Any]
+    slurm: Fields
 
 
-def read_sweep(path: Path, overrides: dict[str, Any]) -> Sweep:
+def read_sweep(path: Path, overrides: Fields) -> Sweep:
     """`overrides` are recipe fields for every job; `output_dir` among them moves the whole sweep."""
     spec, overrides = read_mapping(path), dict(overrides)
     for key in spec:
@@ -121,12 +121,12 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _common_fields(spec: dict[str, Any], path: Path) -> dict[str, Any]:
+def _common_fields(spec: Fields, path: Path) -> Fields:
     recipe = spec.get("recipe") or {}
     return with_parents(recipe if isinstance(recipe, dict) else {"extends": recipe}, path)
 
 
-def _methods(spec: dict[str, Any], path: Path) -> dict[str, dict[str, Any]]:
+def _methods(spec: Fields, path: Path) -> dict[str, Fields]:
     methods: Any = spec.get("methods")
     if isinstance(methods, list | str):
         methods = {str(name): {"method": name} for name in _as_list(methods)}
@@ -141,7 +141,7 @@ def _methods(spec: dict[str, Any], path: Path) -> dict[str, dict[str, Any]]:
     }
 
 
-def _domains(fields: dict[str, Any], known: dict[str, list[str]]) -> list[str]:
+def _domains(fields: Fields, known: dict[str, list[str]]) -> list[str]:
     recipe = build_recipe({key: value for key, value in fields.items() if "." not in key})
     key = repr((recipe.options.dataset_name, recipe.options.data_dir, recipe.config.domain_column))
     if key not in known:
@@ -149,7 +149,7 @@ def _domains(fields: dict[str, Any], known: dict[str, list[str]]) -> list[str]:
     return known[key]
 
 
-def _trials(search: dict[str, Any], seed: int, name: str) -> Iterator[dict[str, Any]]:
+def _trials(search: Fields, seed: int, name: str) -> Iterator[Fields]:
     """Every point of the grid, times the random draws. As in DomainBed, draws differ by seed but not by domain."""
     grid, space, count = search["grid"] or {}, search["random"] or {}, search["trials"]
     require(isinstance(grid, dict) and isinstance(space, dict), f"{name}: grid and random must map fields to values.")
@@ -193,7 +193,7 @@ def _draw(key: str, rule: Any, seed: int, draw: int) -> Any:
     return round(value) if type(low) is type(high) is int and high > 1 else float(f"{value:.4g}")
 
 
-def _merged(fields: dict[str, Any], trial: dict[str, Any]) -> dict[str, Any]:
+def _merged(fields: Fields, trial: Fields) -> Fields:
     """A key such as `objective_kwargs.gamma` sets one entry of a mapping."""
     merged = dict(fields)
     for key, value in trial.items():
@@ -204,9 +204,9 @@ def _merged(fields: dict[str, Any], trial: dict[str, Any]) -> dict[str, Any]:
 
 def _job(
     output_dir: Path,
-    fields: dict[str, Any],
-    trial: dict[str, Any],
-    place: dict[str, Any],
+    fields: Fields,
+    trial: Fields,
+    place: Fields,
     seed: int,
     held_out: list[str],
 ) -> Job:

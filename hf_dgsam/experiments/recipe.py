@@ -2,28 +2,31 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import datasets
 
 from ..common.options import DataOptions, RunOptions
-from ..common.recipe_files import convert_fields
+from ..common.recipe_files import Fields, convert_fields
 from ..config import DGConfig
 from ..data.raw import ColumnNames
 from ..data.sources import load_source
-from ..data.standardize import Rules
+from ..data.standardize import ReadingRules
 from ..errors import UsageError, require, unknown
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
 
 
 @dataclass
 class Recipe:
     options: RunOptions
     config: DGConfig
-    run_fields: dict[str, Any]
+    run_fields: Fields
     """The fields of `options` that were set."""
 
 
-def check_fields(values: Mapping[str, Any]) -> dict[str, Any]:
+def check_fields(values: Mapping[str, Any]) -> Fields:
     annotations = {each.name: each.type for kind in (DGConfig, RunOptions) for each in fields(kind) if each.init}
     return convert_fields(values, annotations)
 
@@ -54,14 +57,14 @@ def load_data(options: DataOptions, domain_column: str, *, optional_columns: boo
     return load_source(
         str(options.dataset_name),
         ColumnNames(domain_column, options.label_column, options.text_column, options.image_column, optional_columns),
-        Rules(options.task, options.merge_names, options.check_images, options.skip_unreadable),
+        ReadingRules(options.task, options.merge_names, options.check_images, options.skip_unreadable),
         data_dir=options.data_dir,
         config_name=options.dataset_config_name,
         split=options.dataset_split,
     )
 
 
-def lora_config(options: RunOptions) -> Any:
+def lora_config(options: RunOptions) -> "LoraConfig | None":
     if options.lora_r is None:
         return None
     from peft import LoraConfig

@@ -5,9 +5,9 @@ from typing import Any
 
 import datasets
 
-from .. import __version__
 from ..common.files import without_local_paths, write_json, write_text
 from ..common.recipe_files import dump_yaml
+from ..common.version import VERSION
 from ..config import DGConfig
 from ..data.columns import fingerprint, read_domains
 from ..data.provenance import read_provenance
@@ -130,7 +130,7 @@ class Experiment:
     def _write_files(self, training: dict[str, Any], oracle: dict[str, Any]) -> None:
         record = self.trainer.run_record()
         excluded, rows = read_provenance(self.dataset)["excluded"], self.rows()
-        write_text(self.output_dir / "recipe.yaml", f"# {SIGNATURE} {__version__}.\n{dump_yaml(record.recipe)}")
+        write_text(self.output_dir / "recipe.yaml", f"# {SIGNATURE} {VERSION}.\n{dump_yaml(record.recipe)}")
         summary = {
             "seconds_per_update": self.history.seconds_per_update,
             "updates": record.updates,
@@ -149,7 +149,7 @@ class Experiment:
         }
         result = {
             "format_version": store.FORMAT_VERSION,
-            "package_version": __version__,
+            "package_version": VERSION,
             **self._identity(),
             "averaging": record.averaging,
             **summary,

@@ -7,8 +7,8 @@ from typing import Any
 
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
-from .. import __version__
 from ..common.formatting import markdown_table, markdown_text, number
+from ..common.version import VERSION
 from ..evaluation.metrics import summarize
 from ..results.record import RunRecord
 
@@ -54,12 +54,12 @@ def build_card(run: RunRecord, repo_id: str, **user: Any) -> ModelCard:
         reproduce=_reproduce(run),
         limits=_limits(run),
         citations=map(markdown_text, run.citations),
-        versions=f"hf_dgsam {__version__}, Transformers {version('transformers')} and PyTorch {version('torch')}",
+        versions=f"hf_dgsam {VERSION}, Transformers {version('transformers')} and PyTorch {version('torch')}",
     )
 
 
 def _split_name(run: RunRecord, prefix: str, domain: str) -> str:
-    """A test score is a held-out score only if its domain did not train."""
+    """How to label a score. A test score counts as held out only if its domain did not train."""
     seen = any(name in run.source_rows for name in ([domain] if domain in run.scores[prefix] else run.scores[prefix]))
     return "test, not held out" if prefix == "test" and seen else SPLITS[prefix]
 

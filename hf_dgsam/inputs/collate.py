@@ -20,7 +20,7 @@ from .transforms import ImagePipeline
 
 @dataclass(frozen=True)
 class InputPipeline:
-    """How to prepare any split for one model."""
+    """How rows become one model's inputs: its image pipeline or tokenizer, and the collator."""
 
     arguments: list[str]
     domain_column: str = "domain"
@@ -44,6 +44,8 @@ class InputPipeline:
 
 
 class RowReader:
+    """Reads and collates rows of one data set through an `InputPipeline`."""
+
     def __init__(self, dataset: Rows, pipeline: InputPipeline) -> None:
         self.pipeline = pipeline
         raw = raw_modality(dataset, pipeline.collator, pipeline.arguments)

@@ -1,7 +1,7 @@
 """Data sets for `DataLoader` that read a whole batch in one go."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -13,6 +13,15 @@ from .collate import RowReader
 from .sampler import DomainGroupedBatchSampler, GroupedBatch
 
 AUGMENTATION = 4
+
+
+class MicroBatch(TypedDict):
+    """What the training loader yields."""
+
+    blocks: dict[int, dict[str, Any]]
+    domains: list[int]
+    """Those of the blocks that train, in the update's order."""
+    update: int
 
 
 class PlainRows(Dataset[Any]):
@@ -29,13 +38,13 @@ class PlainRows(Dataset[Any]):
 
 
 class TrainingRows(PlainRows):
-    """One micro-batch, as separately collated blocks. Domains travel beside the inputs, never inside them."""
+    """Reads one micro-batch as separately collated blocks, with their domains in a separate entry."""
 
     def __init__(self, reader: RowReader, seed: int) -> None:
         super().__init__(reader)
         self.seed = seed
 
-    def __getitems__(self, batch: GroupedBatch) -> dict[str, Any]:  # type: ignore[override]
+    def __getitems__(self, batch: GroupedBatch) -> MicroBatch:  # type: ignore[override]
         size = len(batch) // len(batch.blocks)
         blocks = {}
         for number, block in enumerate(batch.blocks):

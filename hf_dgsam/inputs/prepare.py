@@ -69,7 +69,7 @@ def prepare(
     *,
     trains: bool,
 ) -> PreparedModel:
-    """`dataset` is any split, or None. `model` is an object, a Hub id or a folder."""
+    """Load the model if it is an id or folder, and adapt it to `dataset`: head, image size, tokenizer and adapter."""
     new_modules: list[str] = []
     base_weights = None
     require(

@@ -19,7 +19,7 @@ def has_transform(dataset: Rows) -> bool:
 
 
 def first_row(dataset: Rows) -> Mapping[str, Any]:
-    """Stored images stand in as blank ones, so that nothing is decoded."""
+    """The first row, with a blank image in the place of each stored one, so that nothing is decoded."""
     if isinstance(dataset, datasets.Dataset) and not has_transform(dataset):
         images = [name for name, feature in dataset.features.items() if isinstance(feature, datasets.Image)]
         return undecoded(dataset)[0] | dict.fromkeys(images, Image.new("RGB", (32, 32)))

@@ -21,7 +21,7 @@ def has_pretrained_statistics(model: nn.Module) -> bool:
 
 @contextmanager
 def evaluation_mode(model: nn.Module) -> Iterator[None]:
-    """Afterwards each module is back in its own mode, which `model.train()` would not give."""
+    """Evaluation mode inside the block. Afterwards each module has its earlier mode again."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:

@@ -57,7 +57,7 @@ def _still_gives(expected: Tensor, task: Task, inputs: Mapping[str, Any], device
 
 
 def _is_plain(module: Any, kind: type) -> bool:
-    """Subclasses and hooks may do anything, so they are left alone."""
+    """Whether a module is exactly of this kind, with no hook or custom `forward`."""
     hooked = has_forward_hooks(module) or "forward" in vars(module)
     return type(module) is kind and not hooked and getattr(module, "padding_mode", "zeros") == "zeros"
 

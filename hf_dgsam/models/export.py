@@ -13,7 +13,7 @@ from .processors import Processor
 def export_model(
     model: PreTrainedModel, processor: Processor | None, folder: Path, *, checkpoint: bool, merge_adapter: bool
 ) -> None:
-    """A checkpoint keeps the tensor names of the live model, because `Trainer` reloads it without renaming."""
+    """Save a model and its processor. A checkpoint keeps the live tensor names, since `Trainer` does not rename."""
     folder.mkdir(parents=True, exist_ok=True)
     if is_peft_model(model) and merge_adapter and not checkpoint and not model.active_peft_config.is_prompt_learning:
         model = copy.deepcopy(model).merge_and_unload()

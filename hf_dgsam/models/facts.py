@@ -1,4 +1,4 @@
-"""Learning what a model is from one forward pass, since no attribute tells it for all models."""
+"""Finding a model's head, task and kind of loss from one forward pass."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager

@@ -44,6 +44,7 @@ class Task:
     freeze_batchnorm: bool = True
     joins_domains: bool = False
     head: Any = None
+    """The final `nn.Linear`, or None if the model ends otherwise."""
     _features: Tensor | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -60,7 +61,7 @@ class Task:
             layer.training = False  # not eval(): timm's BatchNorm layers hold dropout
 
     def forward(self, model: nn.Module, inputs: Mapping[str, Any]) -> Output:
-        """`model` is the task's model, possibly inside DDP or `torch.compile`."""
+        """The loss and logits of one batch. `model` is the task's model, possibly inside DDP or `torch.compile`."""
         loss, outputs = self.compute_loss(model, dict(inputs))  # a copy, because Trainer pops the labels
         features, self._features = self._features, None
         if features is not None:
@@ -76,7 +77,7 @@ class Task:
         return functional.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
 
     def hook_head(self, stack: ExitStack, dropout: float, keep_features: bool) -> None:
-        """A hook and not a wrapper, so that the saved model keeps its tensor names."""
+        """Apply dropout to the head's input, or keep that input. A hook leaves the model's tensor names unchanged."""
 
         def before_head(head: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             features = functional.dropout(inputs[0], dropout, head.training) if dropout else inputs[0]
@@ -89,7 +90,7 @@ class Task:
 
     @contextmanager
     def statistics_paused(self, paused: bool) -> Iterator[None]:
-        """Live BatchNorm goes on normalising with the batch, but remembers nothing of it."""
+        """While `paused`, live BatchNorm normalises with batch statistics but does not update its running ones."""
         layers = self.live_batchnorm if paused else []
         for layer in layers:
             layer.track_running_stats = False

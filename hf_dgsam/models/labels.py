@@ -51,7 +51,7 @@ def name_outputs(model: PreTrainedModel, classes: list[str]) -> None:
 
 
 def require_same_numbering(outputs: list[str] | None, classes: list[str] | None) -> None:
-    """Refuse data whose label numbers mean other classes than a model's outputs. Unrelated names prove nothing."""
+    """Refuse data that numbers the model's classes differently. Data with no class name in common passes."""
     known, given = ([spelling_key(name) for name in names or []] for names in (outputs, classes))
     require(
         known[: len(given)] == given or not set(known) & set(given),

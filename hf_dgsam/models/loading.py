@@ -18,7 +18,7 @@ from .labels import label_names, set_label_names
 
 @contextmanager
 def _loading(name: str) -> Iterator[None]:
-    """Our own checks take the place of the load report, and of the library's long errors."""
+    """Silence the load report, which our own checks replace, and shorten the library's errors."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
@@ -62,7 +62,7 @@ def load_for_training(name: str, modality: str, classes: list[str] | None) -> tu
 def _adapt_stored_head(
     model: nn.Module, heads: tuple[str, ...], stored: list[str], wanted: list[str], fresh: set[str]
 ) -> None:
-    """A head of the right size is loaded whatever its outputs mean: reorder it by name, or start it afresh."""
+    """Reorder a loaded head by class name or, if its classes are others, initialise it again."""
     layers = {
         name: module
         for name, module in model.named_modules()
@@ -81,7 +81,7 @@ def _adapt_stored_head(
 
 
 def weights_digest(model: nn.Module, new_modules: list[str]) -> str:
-    """Tells pretrained models of one architecture apart, wherever their files lie, from a sample of each tensor."""
+    """A hash of a sample of each pretrained tensor, to tell checkpoints of one architecture apart."""
     digest = hashlib.sha256()
     for name, parameter in model.named_parameters():
         if name.rpartition(".")[0] not in new_modules:

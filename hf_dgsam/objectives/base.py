@@ -22,9 +22,11 @@ class Objective(Part):
     min_rows_per_domain: ClassVar[int] = 1
 
     def domain_loss(self, batches: Batches, domain: int) -> Tensor:
+        """One domain's term of the loss."""
         return batches.forward(domain).loss
 
     def joint_loss(self, batches: Batches) -> Tensor:
+        """The loss of all the update's domains. By default, the mean of `domain_loss`."""
         return torch.stack([self.domain_loss(batches, domain) for domain in batches.domains]).mean()
 
     @property

@@ -24,7 +24,7 @@ def _distance(first: Moments, second: Moments) -> Tensor:
 
 @dataclass
 class CORAL(Objective):
-    """Pulls the means and covariances of the domains' features together."""
+    """Penalises the distance between the domains' feature means and covariances."""
 
     name = "coral"
     citation = "Sun and Saenko. Deep CORAL: Correlation Alignment for Deep Domain Adaptation. 2016."

@@ -10,7 +10,7 @@ from .base import Objective
 
 @dataclass
 class GroupDRO(Objective):
-    """Shifts weight toward the domains whose loss stays high."""
+    """Weights the domains' losses, and raises a domain's weight exponentially with its loss."""
 
     name = "groupdro"
     citation = "Sagawa et al. Distributionally Robust Neural Networks for Group Shifts. 2020."

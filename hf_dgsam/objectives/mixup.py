@@ -11,7 +11,7 @@ from .base import Objective
 
 @dataclass
 class Mixup(Objective):
-    """Blends each domain's rows with those of the next domain in the update's order."""
+    """Trains on convex combinations of each domain's rows with those of the next domain in the update."""
 
     name = "mixup"
     citation = "Yan et al. Improve Unsupervised Domain Adaptation with Mixup Training. 2020."

@@ -45,7 +45,7 @@ class VREx(AnnealedPenalty):
 
 @dataclass
 class IRM(AnnealedPenalty):
-    """Penalises each domain's wish to rescale the logits."""
+    """The IRMv1 penalty: the squared gradient of a domain's loss with respect to a scale on the logits."""
 
     name = "irm"
     citation = "Arjovsky et al. Invariant Risk Minimization. 2019."

@@ -12,7 +12,7 @@ from .base import Objective
 
 @dataclass
 class RSC(Objective):
-    """Hides the most telling features of the rows that lean on them most."""
+    """Zeroes the features with the largest gradient, in the rows whose confidence then falls most."""
 
     name = "rsc"
     citation = "Huang et al. Self-Challenging Improves Cross-Domain Generalization. 2020."

@@ -8,7 +8,8 @@ from typing import Any
 from ..common.options import MethodOptions, RunOptions, has_trait, values_with_trait
 from ..common.settings import BOOKKEEPING, PROTOCOL
 from ..errors import require
-from .selection import Candidate
+from .selection import Candidate, Checkpoint
+from .store import Result
 
 PROTOCOL_DEFAULTS = values_with_trait(RunOptions(), PROTOCOL) | values_with_trait(MethodOptions(), PROTOCOL)
 
@@ -35,8 +36,8 @@ class Group:
         return ["+".join(names) for names in self.held_out]
 
 
-def group_results(results: list[dict[str, Any]]) -> list[Group]:
-    by_protocol: dict[str, list[dict[str, Any]]] = defaultdict(list)
+def group_results(results: list[Result]) -> list[Group]:
+    by_protocol: dict[str, list[Result]] = defaultdict(list)
     for result in results:
         if result["final"]["test"]:
             settings = _fixed_settings(result)
@@ -55,14 +56,14 @@ def group_results(results: list[dict[str, Any]]) -> list[Group]:
     return [_group(json.loads(protocol), members) for protocol, members in sorted(by_protocol.items())]
 
 
-def _fixed_settings(result: dict[str, Any]) -> dict[str, Any]:
+def _fixed_settings(result: Result) -> dict[str, Any]:
     flat = {"world_size": result["world_size"]}
     for key, value in result["recipe"].items():
         if not has_trait(key, BOOKKEEPING):
             flat |= (
                 {f"{key}.{inner}": item for inner, item in value.items()} if isinstance(value, dict) else {key: value}
             )
-    searched = {key.replace("method_kwargs.rho", "rho") for key in _place(result).get("searched", {})}
+    searched = {key.replace("method_kwargs.rho", "rho") for key in _sweep_place(result).get("searched", {})}
     # What a searched field decides is searched with it.
     searched |= {f"{key}_kwargs" for key in searched} | (
         {"per_domain_batch_size"} if "per_device_train_batch_size" in searched else set()
@@ -70,35 +71,35 @@ def _fixed_settings(result: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in flat.items() if not {key, key.partition(".")[0]} & searched}
 
 
-def _place(result: dict[str, Any]) -> dict[str, Any]:
+def _sweep_place(result: Result) -> dict[str, Any]:
     return result["recipe"].get("sweep_job") or {}
 
 
-def _kept_best(result: dict[str, Any]) -> bool:
+def _kept_best(result: Result) -> bool:
     return bool(result["recipe"].get("load_best_model_at_end"))
 
 
-def _views(result: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
-    """A run with averaging gives two rows, if the held-out scores of its live weights were recorded."""
+def _checkpoints_by_row(result: Result) -> dict[str, list[Checkpoint]]:
+    """A run's checkpoints by row name. With averaging there are two rows, if the live weights were scored."""
     recipe, history = result["recipe"], result["history"]
-    name = _place(result).get("name") or " + ".join(filter(None, (recipe["method"], recipe.get("objective"))))
+    name = _sweep_place(result).get("name") or " + ".join(filter(None, (recipe["method"], recipe.get("objective"))))
     live = {name: history} if any("test" in entry for entry in history) else {}
     if result["averaging"]:
         return live | {f"{name} + {result['averaging']['kind']}": [result["final"]]}
     return live or {name: [result["final"]]}
 
 
-def _group(protocol: dict[str, Any], results: list[dict[str, Any]]) -> Group:
+def _group(protocol: dict[str, Any], results: list[Result]) -> Group:
     rows: dict[tuple[str, str], Row] = {}
     seeds: set[int] = set()
     columns: set[tuple[str, ...]] = set()
     for result in results:
-        place, seed, held_out = _place(result), result["recipe"]["seed"], tuple(result["recipe"]["test_domain"])
+        place, seed, held_out = _sweep_place(result), result["recipe"]["seed"], tuple(result["recipe"]["test_domain"])
         seeds |= {seed, *place.get("seeds", [])}
         columns |= {(domain,) for domain in place["test_domains"]} if place else {held_out}
         settings = {key: value for key, value in _fixed_settings(result).items() if key not in PROTOCOL_DEFAULTS}
         trial = json.dumps(place.get("searched", {}), sort_keys=True)
-        for name, checkpoints in _views(result).items():
+        for name, checkpoints in _checkpoints_by_row(result).items():
             own = settings | {
                 "checkpoint": "best" if checkpoints is result["history"] or _kept_best(result) else "last"
             }
@@ -123,11 +124,11 @@ def _group(protocol: dict[str, Any], results: list[dict[str, Any]]) -> Group:
                 checkpoints == [result["final"]] and not (result["averaging"] or {"applied": True})["applied"]
             )
     ordered = [rows[key] for key in sorted(rows, key=lambda key: (key[0].partition(" ")[0] != "erm", key))]
-    _tell_apart(ordered)
+    _add_differences_to_names(ordered)
     return Group(protocol, ordered, sorted(seeds), sorted(columns))
 
 
-def _tell_apart(rows: list[Row]) -> None:
+def _add_differences_to_names(rows: list[Row]) -> None:
     namesakes: dict[str, list[Row]] = defaultdict(list)
     for row in rows:
         namesakes[row.name].append(row)

@@ -5,7 +5,7 @@ import io
 from pathlib import Path
 
 from ..common.formatting import PERCENTAGES, csv_cell, latex_text, markdown_table, markdown_text
-from ..common.plotting import new_figure, plain, save_figure
+from ..common.plotting import new_figure, plot_text, save_figure
 from .report import Estimate, Table
 from .selection import SELECTION_RULES
 
@@ -110,7 +110,7 @@ def plot(tables: list[Table], path: Path) -> None:
     height = sum(1.6 + 0.3 * len(table.lines) for table in tables)
     figure = new_figure(2 + 2.2 * columns, height)
     for table, panel in zip(tables, figure.subfigures(len(tables), 1, squeeze=False)[:, 0], strict=True):
-        panel.suptitle(plain(f"{title(table)} Bars: standard error."), fontsize=9, wrap=True)
+        panel.suptitle(plot_text(f"{title(table)} Bars: standard error."), fontsize=9, wrap=True)
         axes = panel.subplots(1, len(table.domains) + 1, sharey=True)
         for place, (name, axis) in enumerate(zip([*table.domains, "average"], axes, strict=True)):
             for height, line in enumerate(table.lines):
@@ -118,7 +118,9 @@ def plot(tables: list[Table], path: Path) -> None:
                     axis.errorbar(
                         value.mean * _scale(table), -height, xerr=(value.error or 0) * _scale(table), fmt="o", capsize=3
                     )
-            axis.set(title=plain(name), xlabel=table.metric)
+            axis.set(title=plot_text(name), xlabel=table.metric)
             axis.grid(alpha=0.3)
-        axes[0].set_yticks([-height for height in range(len(table.lines))], [plain(line.name) for line in table.lines])
+        axes[0].set_yticks(
+            [-height for height in range(len(table.lines))], [plot_text(line.name) for line in table.lines]
+        )
     save_figure(figure, path)

@@ -9,6 +9,7 @@ from ..errors import require, unknown
 from ..evaluation.metrics import WORST
 from .grouping import Group, Row, group_results
 from .selection import SELECTION_RULES, select
+from .store import Result
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Table:
 
 
 def build_report(
-    results: list[dict[str, Any]], selection: str = "validation", metric: str | None = None, baseline: str = "erm"
+    results: list[Result], selection: str = "validation", metric: str | None = None, baseline: str = "erm"
 ) -> list[Table]:
     """One table for each protocol among the results."""
     if selection not in SELECTION_RULES:
@@ -91,16 +92,16 @@ def _line(row: Row, group: Group, selection: str, metric: str) -> Line:
                 seconds += [choice[0].seconds_per_update] if choice[0].seconds_per_update else []
 
     domains = group.columns
-    cells = {d: _over_seeds([values[d, seed] for seed in group.seeds if (d, seed) in values]) for d in domains}
+    cells = {d: _mean_over_seeds([values[d, seed] for seed in group.seeds if (d, seed) in values]) for d in domains}
     whole_seeds = [seed for seed in group.seeds if all((domain, seed) in values for domain in domains)]
-    average = _over_seeds([fmean(values[domain, seed] for domain in domains) for seed in whole_seeds])
+    average = _mean_over_seeds([fmean(values[domain, seed] for domain in domains) for seed in whole_seeds])
     means = [cell.mean for cell in cells.values() if cell]
     complete = len(means) == len(domains)
     worst, spread = (WORST.get(metric, min)(means), pstdev(means)) if complete else (None, None)
     return Line(row.name, values, cells, average, worst, spread, median(seconds) if seconds else None)
 
 
-def _over_seeds(values: list[float]) -> Estimate | None:
+def _mean_over_seeds(values: list[float]) -> Estimate | None:
     """With DomainBed's standard error, from the population SD, so that it can stand beside published ones."""
     if not values:
         return None

@@ -20,7 +20,7 @@ Checkpoint = dict[str, Any]
 
 @dataclass(frozen=True)
 class Candidate:
-    """One run, seen either through its live checkpoints or through its finished model."""
+    """One run as selection sees it: either its live checkpoints or its finished model."""
 
     trial: str
     seed: int

@@ -9,6 +9,9 @@ from typing import Any
 from ..common.files import check_format
 from ..errors import UsageError, require
 
+Result = dict[str, Any]
+"""The content of one `results.json`."""
+
 FORMAT_VERSION = 1
 FILE_NAME = "results.json"
 
@@ -21,7 +24,7 @@ def selection_score(validation: Mapping[str, Any]) -> float:
     return value if "accuracy" in validation else -value
 
 
-def read_result(path: Path) -> dict[str, Any]:
+def read_result(path: Path) -> Result:
     try:
         result = json.loads(path.read_text(encoding="utf-8"))
     except (OSError, ValueError) as error:
@@ -33,7 +36,7 @@ def read_result(path: Path) -> dict[str, Any]:
     return result
 
 
-def read_results(sources: Iterable[Path]) -> list[dict[str, Any]]:
+def read_results(sources: Iterable[Path]) -> list[Result]:
     paths: dict[Path, None] = {}
     for source in sources:
         found = [source] if source.is_file() else sorted(source.rglob(FILE_NAME))

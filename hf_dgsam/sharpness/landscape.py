@@ -25,7 +25,7 @@ from ..models.processors import Processor
 
 
 class Landscape:
-    """Methods take the domains to average over. Vectors are flat, over all trainable parameters."""
+    """The loss, gradient and Hessian products of a mean over domains. Vectors are flat, over trainable parameters."""
 
     def __init__(
         self,

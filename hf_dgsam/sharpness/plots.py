@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
-from ..common.plotting import new_figure, plain, save_figure
+from ..common.plotting import new_figure, plot_text, save_figure
 
 Records = dict[str, dict[str, Any]]
 KERNEL_WIDTH = 0.01
@@ -33,8 +33,8 @@ def plot_density(records: Records, path: Path) -> None:
             ("(aggregated)", record["aggregated"], {"color": "black", "linestyle": "--"}),
         ]:
             heights = density(each["eigenvalues"], each["weights"], grid, KERNEL_WIDTH * span)
-            axis.semilogy(grid, heights.clip(min=1e-9 / span), label=plain(f" {name}"), linewidth=1, **style)
-        axis.set(title=plain(model), xlabel="eigenvalue of the Hessian")
+            axis.semilogy(grid, heights.clip(min=1e-9 / span), label=plot_text(f" {name}"), linewidth=1, **style)
+        axis.set(title=plot_text(model), xlabel="eigenvalue of the Hessian")
     axes[0].set_ylabel("density")
     axes[-1].legend(fontsize=8)
     save_figure(figure, path)
@@ -54,7 +54,7 @@ def plot_surfaces(records: Records, path: Path) -> None:
         steps = record["surface"]["steps"]
         for axis, (domain, grid) in zip(row, grids[model], strict=True):
             contours = axis.contourf(steps, steps, grid, levels=levels)
-            axis.set_title(plain(f"{model}: {domain}"), fontsize=10)
+            axis.set_title(plot_text(f"{model}: {domain}"), fontsize=10)
     figure.supxlabel("random direction 1", fontsize=10)
     figure.supylabel("random direction 2", fontsize=10)
     figure.colorbar(contours, ax=axes, label="rise in loss")
@@ -67,8 +67,8 @@ def plot_perturbations(records: Records, path: Path) -> None:
     for row, (model, record) in zip(axes, records.items(), strict=True):
         for axis, (kind, rises) in zip(row, record["perturbation"].items(), strict=True):
             for domain, values in rises.items():
-                axis.plot(values, marker="o", label=plain(f" {domain}"))
-            axis.set_title(plain(f"{model}: {kind} ascents"), fontsize=10)
+                axis.plot(values, marker="o", label=plot_text(f" {domain}"))
+            axis.set_title(plot_text(f"{model}: {kind} ascents"), fontsize=10)
             axis.xaxis.set_major_locator(MaxNLocator(integer=True))
         row[0].set_ylabel("rise in loss")
     figure.supxlabel("ascents of length ρ (domain-wise: in the legend's order)", fontsize=10)

@@ -15,7 +15,7 @@ SURFACE = 4
 
 
 def _direction(landscape: Landscape, number: int) -> Tensor:
-    """Each filter is as long as the model's own, so that a rescaled model looks no flatter. Biases stay put."""
+    """A random direction with filter normalisation: each filter has the norm of the model's own. Biases are 0."""
     direction = landscape.random(SURFACE, number)
     for name, piece in landscape.split(direction).items():
         if piece.ndim < 2:

@@ -8,7 +8,7 @@ from .base import StepRule
 
 @dataclass
 class ANDMask(StepRule):
-    """Steps only in the components on whose sign the domains agree."""
+    """Zeroes the components of the gradient on whose sign the domains disagree."""
 
     name = "andmask"
     citation = "Parascandolo et al. Learning Explanations That Are Hard to Vary. 2021."

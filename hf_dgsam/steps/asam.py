@@ -9,7 +9,7 @@ from .base import SharpnessAwareRule
 
 @dataclass
 class ASAM(SharpnessAwareRule):
-    """SAM in a ball that is stretched by each weight's size."""
+    """SAM with the perturbation scaled by each weight's magnitude."""
 
     name = "asam"
     citation = (

@@ -7,7 +7,7 @@ from .base import SharpnessAwareRule
 
 @dataclass
 class DGSAM(SharpnessAwareRule):
-    """One ascent per domain, each from where the last ended, reusing the ascents' gradients for the step."""
+    """One ascent per domain, each from where the last ended. The step is the sum of the ascents' gradients."""
 
     name = "dgsam"
     citation = (

@@ -6,7 +6,7 @@ from .base import SharpnessAwareRule
 
 @dataclass
 class DISAM(SharpnessAwareRule):
-    """SAM whose ascent avoids directions that spread the domains' losses apart."""
+    """SAM whose ascent follows the mean loss minus a multiple of the variance of the domains' losses."""
 
     name = "disam"
     citation = "Zhang et al. Domain-Inspired Sharpness-Aware Minimization Under Domain Shifts. 2024."

@@ -6,7 +6,7 @@ from .base import SharpnessAwareRule
 
 @dataclass
 class GAM(SharpnessAwareRule):
-    """Seeks a small gradient norm in the neighbourhood, by finite differences over four gradients."""
+    """Penalises the largest gradient norm near the weights, by finite differences over four gradients."""
 
     name = "gam"
     citation = (

@@ -15,7 +15,7 @@ PAPER_INTERVALS = ((0, 100), (1000, 200), (4000, 400))
 
 @dataclass
 class SDT(StepRule):
-    """Trains one domain at a time, and shrinks the head's weights on which the other domains disagree."""
+    """Trains one domain at a time, and shrinks the head weights whose gradient's sign differs in the other domains."""
 
     name = "sdt"
     citation = "Anonymous. SDT: Specific Domain Training in Domain Generalization. Under review."

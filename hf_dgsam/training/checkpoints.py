@@ -124,7 +124,7 @@ def newest_complete(output_dir: Path, *, quiet: bool = False) -> tuple[Path | No
 
 
 def set_aside(folders: list[Path]) -> None:
-    """Keep broken checkpoints, but where `save_total_limit` does not count them and no save writes into them."""
+    """Rename broken checkpoints, so that `save_total_limit` does not count them and no save writes into them."""
     for folder in folders:
         target = folder.with_name(f"_incomplete-{folder.name}")
         while target.exists():
@@ -147,7 +147,7 @@ def require_same_run(folder: Path, signature: dict[str, Any], model: PreTrainedM
 
 
 def _require_every_tensor(folder: Path, model: PreTrainedModel) -> None:
-    """`Trainer` loads non-strictly, and would go on with whatever tensors it missed."""
+    """Refuse a checkpoint that lacks one of the model's tensors, which `Trainer` would skip with a warning."""
     stored: dict[str, list[int]] = {}
     for path in _weight_files(folder):
         with safe_open(path, "pt") as file:

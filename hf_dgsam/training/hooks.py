@@ -1,6 +1,6 @@
 """What one call of `DGTrainer.train` sets up, saves and takes down."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
@@ -16,7 +16,7 @@ from ..data.rows import RowsByDomain
 from ..engine.batches import Inputs, can_join, join
 from ..engine.updates import GradientEngine
 from ..evaluation.metrics import Scores
-from ..inputs.loaders import TrainingRows
+from ..inputs.loaders import MicroBatch, TrainingRows
 from ..models.batchnorm import synchronize_statistics
 from ..models.conv_folding import speed_up_convolutions
 from . import checkpoints
@@ -82,7 +82,7 @@ class TrainingHooks(TrainerCallback):
         self._run.sampler.set_epoch(self._next_epoch)
         self._next_epoch += 1
 
-    def step(self, model: nn.Module, batch: Mapping[str, Any], micro_batches: int, rate_fraction: float) -> Tensor:
+    def step(self, model: nn.Module, batch: MicroBatch, micro_batches: int, rate_fraction: float) -> Tensor:
         """Hand one micro-batch to the step rule, and return its share of the logged loss."""
         run = self._run
         run.task.train()

@@ -1,4 +1,4 @@
-"""A method is a step rule, an objective and a kind of averaging. This puts them together, or says why not."""
+"""A method is a step rule, an objective and a kind of averaging. This combines them, and checks that they fit."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -33,7 +33,7 @@ class Method:
         return [*self.parts[2:], *(callback for part in self.parts for callback in part.callbacks())]
 
     def describe(self) -> dict[str, Any]:
-        """As the fields of a recipe."""
+        """The parts' names and settings, as the fields of a recipe."""
         return {
             "method": self.rule.title,
             "method_kwargs": self.rule.settings(),

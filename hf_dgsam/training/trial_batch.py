@@ -50,7 +50,7 @@ def run_trial_batch(
 
 
 def _varied_rows(rows: int, labels: np.ndarray | None) -> list[int]:
-    """Of several classes, because a class-weighted loss looks like a plain one on a single class."""
+    """A few rows of different classes. On a single class, a class-weighted loss would look like a plain one."""
     if labels is None or len(firsts := np.unique(labels, return_index=True)[1]) < 2:
         firsts = np.arange(rows)
     return firsts[np.unique(np.linspace(0, len(firsts) - 1, TRIAL_ROWS, dtype=int))].tolist()

@@ -28,6 +28,7 @@ def launch(*words):
     )
 
 
+@pytest.mark.slow
 def test_two_ranks_under_torchrun():
     done = launch(
         "torch.distributed.run",
@@ -51,6 +52,7 @@ def test_two_ranks_under_torchrun():
         assert {key: torch.load(f"metrics-{rank}.pt")[key] for key in scores} == scores
 
 
+@pytest.mark.slow
 def test_the_command_line_under_accelerate_launch(models, image_folder):
     flags = [
         "--model_name_or_path",

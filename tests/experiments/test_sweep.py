@@ -39,6 +39,7 @@ def figures(folder, selection="validation"):
     return {line.name: line.values for line in table.lines}
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_gives_the_table_of_an_unbroken_one(write_sweep, cli, in_process):
     path = write_sweep(
         methods=["dgsam"], seeds=[0, 1], recipe={"max_steps": 24, "save_steps": 4, "eval_steps": 4, "averaging": "swa"}
@@ -62,6 +63,7 @@ def test_a_killed_sweep_gives_the_table_of_an_unbroken_one(write_sweep, cli, in_
     assert not list(Path("sweep").rglob("*.safetensors"))
 
 
+@pytest.mark.slow
 def test_submitits_local_executor(write_sweep, cli):
     cli("sweep", write_sweep(keep_weights=True), "--launcher", "submitit-local")
     assert list(figures("sweep")) == ["erm"]

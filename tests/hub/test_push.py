@@ -1,13 +1,16 @@
 import json
+import os
 import re
 import shlex
 import subprocess
 import sys
 from pathlib import Path
+from statistics import fmean
 
 import huggingface_hub
 import pytest
 import torch
+import transformers
 from huggingface_hub import ModelCard
 from peft import LoraConfig
 from PIL import Image
@@ -191,6 +194,7 @@ json.dump(outputs, open("outputs.json", "w"))
 """
 
 
+@pytest.mark.slow
 def test_stock_pipeline_gives_the_trainers_predictions(hub, models, image_folder, text_table):
     images, texts = load_domain_dataset(image_folder), load_domain_dataset(text_table)
     lora = {"peft_config": LoraConfig(r=2, target_modules="all-linear")}
@@ -234,3 +238,28 @@ def test_a_later_push_removes_an_adapter_that_would_be_loaded_instead(hub, model
     trainer.push_to_hub()
     card = hub.files["README.md"].decode()
     assert "| test, not held out | photo |" in card and "| held out |" not in card and "unmeasured" in card
+
+
+@pytest.mark.slow
+def test_the_main_job_on_real_input(real_data, downloaded, request):
+    """ViT-B/16, DGSAM and PACS under `accelerate launch`, to a pushed model that a stock pipeline serves."""
+    name, data = downloaded("google/vit-base-patch16-224"), real_data / "pacs-mini"
+    base = Path(huggingface_hub.hf_hub_download(name, "config.json")).parent
+    hub = request.getfixturevalue("hub")  # only now, since it takes the real Hub's place
+    command = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "1", "-m", "hf_dgsam", "train"]
+    flags = "--method dgsam --test_domain photo --max_steps 4 --per_domain_batch_size 4 --image_size 64 --learning_rate 2e-5"
+    flags += (
+        " --validation_fraction 0.02 --save_strategy no --output_dir run --push_to_hub --hub_model_id someone/model"
+    )
+    done = subprocess.run(
+        [*command, *flags.split(), "--model_name_or_path", base, "--dataset_name", data],
+        env=os.environ | {"HF_TOKEN": TOKEN, "HF_HUB_DISABLE_XET": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    files = sorted(data.glob("photo/*/*"))
+    served = transformers.pipeline("image-classification", model=download(hub))(list(map(str, files)), batch_size=32)
+    accuracy = fmean(each[0]["label"] == file.parent.name for each, file in zip(served, files, strict=True))
+    # The processor's resize may differ by one level in a pixel, which can turn a near tie.
+    assert accuracy == pytest.approx(json.loads(Path("pushed/all_results.json").read_text())["test_accuracy"], abs=0.01)

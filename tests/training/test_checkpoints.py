@@ -25,6 +25,7 @@ SAVING = {
 }
 
 
+@pytest.mark.slow
 def test_a_killed_process_resumes_to_identical_weights(models, image_folder):
     command = [sys.executable, "-m", "tests.training.kill_and_resume", models["vit"], str(image_folder)]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(REPOSITORY)}, capture_output=True, text=True)

@@ -17,7 +17,7 @@ UTF8_FLAG = 0x800
 
 
 def require_sane_size(archive: zipfile.ZipFile, path: Path) -> int:
-    """The unpacked size. `zipfile` never yields more than an entry declares."""
+    """Refuse an archive that would unpack beyond the limit, and return its unpacked size."""
     size = sum(member.file_size for member in archive.infolist())
     limit = min(MAX_UNPACKED_BYTES, max(ALWAYS_ALLOWED_BYTES, MAX_COMPRESSION * path.stat().st_size))
     require(

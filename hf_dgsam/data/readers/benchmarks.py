@@ -138,7 +138,7 @@ def _follow_list_files(benchmark: Benchmark, listing: Listing, data_dir: Path) -
     listing.entries = sorted([*listed, *(entry for entry in listing.entries if entry.domain not in covered)])
 
 
-def harmonize(benchmark: Benchmark, raw: RawData) -> None:
+def standardize_benchmark(benchmark: Benchmark, raw: RawData) -> None:
     """Give every copy the same names and, where file names are known, DomainBed's order of rows."""
     dataset = raw.dataset
     columns = {}

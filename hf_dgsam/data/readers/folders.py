@@ -1,4 +1,4 @@
-"""Folders of `<domain>/<class>/<file>`. No name is special to us, so a class may be called `train`."""
+"""Reading folders laid out as `<domain>/<class>/<file>`."""
 
 import filecmp
 import os
@@ -123,7 +123,7 @@ def _mostly_deeper(images: list[Parts], class_level: int) -> bool:
 
 
 def _count_wrappers(images: list[Parts]) -> int:
-    """Single folders around the data, as an archive leaves. One whose images lie two levels down is a domain."""
+    """The number of single folders that wrap the domains, as unpacking an archive leaves."""
     depth = 0
     while True:
         inside = [parts for parts in images if len(parts) > depth + 1]
@@ -140,7 +140,7 @@ def _has_extra_level(group: list[Parts], level: int) -> bool:
 
 
 def _without_copies(listing: Listing, group: list[Parts], level: int) -> Iterator[Parts]:
-    """A folder called `full` repeats the files of other splits."""
+    """The files, less those that are copies of one in a split folder called `full`."""
 
     def key(parts: Parts) -> tuple[str, int]:
         path = listing.root.joinpath(*parts)

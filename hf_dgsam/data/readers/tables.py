@@ -79,7 +79,11 @@ def _from_rows(path: Path, header: list[str], rows: list[Row], names: ColumnName
     arrays = {}
     for name, values in columns.items():
         arrays[name] = pa.array(values, pa.string()) if name in as_text else _typed(values)
-        if name not in as_text and pa.types.is_string(arrays[name].type) and (row := _odd_one_out(values)) is not None:
+        if (
+            name not in as_text
+            and pa.types.is_string(arrays[name].type)
+            and (row := _first_non_number(values)) is not None
+        ):
             logger.warning(
                 "%s, row %d: %r is not a number, so the column %r is read as text.",
                 path,
@@ -97,8 +101,8 @@ def _text_columns(present: list[str], names: ColumnNames) -> set[str | None]:
     return {find_name(name, present) for name in (names.domain, names.label, names.text or "text", names.image) if name}
 
 
-def _odd_one_out(values: list[str]) -> int | None:
-    """The first word in a column that mostly holds numbers."""
+def _first_non_number(values: list[str]) -> int | None:
+    """The row of the first non-number in a column that mostly holds numbers."""
     given = [row for row, value in enumerate(values) if value.strip().lower() not in MISSING_NUMBER]
     words = [row for row in given if parse_number(values[row]) is None]
     return words[0] if 0 < 2 * len(words) < len(given) else None
