@@ -1,140 +1,122 @@
-"""Training loops to compare. All use Adam, frozen BatchNorm and images that are already tensors."""
+"""Training loops to compare, each with its usual loader and DomainBed's augmentation. All use Adam."""
 
+import math
+import os
 import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from typing import Any
 
-import timm
+import datasets
 import torch
-from transformers import (
-    PrinterCallback,
-    Trainer,
-    TrainerCallback,
-    TrainingArguments,
-    ViTConfig,
-    ViTForImageClassification,
-)
+from PIL import Image
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, RandomSampler
+from torchvision import transforms
+from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
 from hf_dgsam import DGConfig, DGTrainer
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-CLASSES = 7
-Pause = Callable[[], None]
+from .turns import Clock
+from .workload import DEVICE, Workload
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+WORKERS = max(1, (os.cpu_count() or 1) - 2)
 
 
-class FrozenStatistics(torch.nn.Module):
-    def __init__(self, name: str) -> None:
-        super().__init__()
-        self.network = timm.create_model(name, num_classes=CLASSES, zero_init_last=False)
-        for name, parameter in self.network.named_parameters():
-            if name.endswith(("bn2.weight", "bn3.weight")):
-                parameter.data.fill_(0.3)  # keeps random weights' activations in range
-
-    def train(self, mode: bool = True) -> "FrozenStatistics":
-        super().train(mode)
-        for module in self.modules():
-            if isinstance(module, torch.nn.BatchNorm2d):
-                module.eval()
-        return self
-
-    def forward(self, pixel_values: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
-        logits = self.network(pixel_values)
-        return {"loss": torch.nn.functional.cross_entropy(logits, labels), "logits": logits}
+def domainbed_transform(size: int) -> Callable[[Image.Image], Tensor]:
+    geometry = [transforms.RandomResizedCrop(size, scale=(0.7, 1.0)), transforms.RandomHorizontalFlip()]
+    colours = [transforms.ColorJitter(0.3, 0.3, 0.3, 0.3), transforms.RandomGrayscale()]
+    return transforms.Compose([*geometry, *colours, transforms.ToTensor(), transforms.Normalize(MEAN, STD)])
 
 
-class _AfterUpdate(TrainerCallback):
-    def __init__(self, pause: Pause) -> None:
-        self.pause = pause
+class PilRows(Dataset):
+    def __init__(self, rows: list[dict], size: int) -> None:
+        self.rows, self.transform = rows, domainbed_transform(size)
 
-    def on_step_end(self, *_: object, **__: object) -> None:
-        self.pause()
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> dict:
+        row = self.rows[index]
+        return {"pixel_values": self.transform(Image.open(row["image"]).convert("RGB")), "labels": row["label"]}
 
 
-@dataclass
-class Workload:
-    model_name: str
-    rows_per_domain: int
-    image_size: int = 224
-    domains: int = 3
-    domains_per_step: int = 3
-    bf16: bool = False
+def joined_batches(work: Workload, clock: Clock) -> Iterator[dict[str, Tensor]]:
+    """As in DomainBed: an endless loader for each domain, whose blocks are joined on the device."""
+    loaders = []
+    for domain in range(work.domains_per_step):
+        rows = PilRows([row for row in work.rows() if row["domain"] == domain], work.image_size)
+        sampler = RandomSampler(rows, replacement=True, num_samples=10**9)
+        workers = math.ceil(WORKERS / work.domains_per_step)
+        loaders.append(iter(DataLoader(rows, work.rows_per_domain, sampler=sampler, num_workers=workers)))
+    while True:
+        with clock.waiting():
+            blocks = [next(loader) for loader in loaders]
+        yield {key: torch.cat([block[key].to(DEVICE) for block in blocks]) for key in blocks[0]}
 
-    def model(self) -> torch.nn.Module:
-        if self.model_name == "vit":
-            return ViTForImageClassification(ViTConfig(image_size=self.image_size, num_labels=CLASSES)).to(DEVICE)
-        return FrozenStatistics(self.model_name).to(DEVICE)
 
-    def rows(self) -> list[dict]:
-        images = torch.randn(8, 3, self.image_size, self.image_size)
-        count = 20 * self.domains * self.rows_per_domain
-        return [
-            {"pixel_values": images[i % 8], "labels": i % CLASSES, "domain": i % self.domains} for i in range(count)
-        ]
+def loss_of(model: nn.Module, batch: dict[str, Tensor], work: Workload) -> Tensor:
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=work.bf16):
+        return model(**batch).loss
 
-    def _joined_batch(self, rows: list[dict]) -> dict[str, torch.Tensor]:
-        rows = rows[: self.domains_per_step * self.rows_per_domain]
-        pixels, labels = (
-            torch.stack([row["pixel_values"] for row in rows]),
-            torch.tensor([row["labels"] for row in rows]),
-        )
-        return {"pixel_values": pixels.to(DEVICE), "labels": labels.to(DEVICE)}
 
-    def _settings(self, folder: str) -> dict:
+def domainbed_erm(work: Workload, clock: Clock) -> None:
+    model = work.model().train()
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-5)
+    for batch in joined_batches(work, clock):
+        loss = loss_of(model, batch, work)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        loss.item()
+        clock.end_update()
+
+
+def library_sam(work: Workload, clock: Clock) -> None:
+    from pytorch_optimizer import SAM
+
+    model = work.model().train()
+    optimizer = SAM(model.parameters(), torch.optim.Adam, rho=0.05, lr=1e-5)
+    for batch in joined_batches(work, clock):
+        loss_of(model, batch, work).backward()
+        optimizer.first_step(zero_grad=True)
+        loss_of(model, batch, work).backward()
+        optimizer.second_step(zero_grad=True)
+        clock.end_update()
+
+
+def train_timed(
+    kind: type[Trainer], arguments: type[TrainingArguments], work: Workload, clock: Clock, rows: Any, **settings: Any
+) -> None:
+    class Timed(kind):
+        def get_batch_samples(self, *args: Any) -> Any:
+            with clock.waiting():
+                return super().get_batch_samples(*args)
+
+    class AfterUpdate(TrainerCallback):
+        def on_step_end(self, *_: object, **__: object) -> None:
+            clock.end_update()
+
+    with tempfile.TemporaryDirectory() as folder:
         quiet = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True, "use_cpu": DEVICE == "cpu"}
-        return {
-            "output_dir": folder,
-            "max_steps": 8000,
-            "learning_rate": 1e-5,
-            "max_grad_norm": 0,
-            "bf16": self.bf16,
-            **quiet,
-        }
+        args = arguments(folder, max_steps=8000, learning_rate=1e-5, bf16=work.bf16, **quiet, **settings)
+        trainer = Timed(work.model(), args, train_dataset=rows, callbacks=[AfterUpdate()])
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
 
-    def domainbed_erm(self, pause: Pause) -> None:
-        model, rows = self.model().train(), self.rows()
-        optimizer = torch.optim.Adam(model.parameters(), lr=1e-5)
-        while True:
-            loss = model(**self._joined_batch(rows))["loss"]
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            loss.item()
-            pause()
 
-    def library_sam(self, pause: Pause) -> None:
-        from pytorch_optimizer import SAM
+def stock_trainer(work: Workload, clock: Clock) -> None:
+    settings = {"per_device_train_batch_size": work.batch_size, "dataloader_num_workers": WORKERS}
+    train_timed(Trainer, TrainingArguments, work, clock, PilRows(work.rows(), work.image_size), **settings)
 
-        model, rows = self.model().train(), self.rows()
-        optimizer = SAM(model.parameters(), torch.optim.Adam, rho=0.05, lr=1e-5)
-        while True:
-            batch = self._joined_batch(rows)
-            model(**batch)["loss"].backward()
-            optimizer.first_step(zero_grad=True)
-            model(**batch)["loss"].backward()
-            optimizer.second_step(zero_grad=True)
-            pause()
 
-    def stock_trainer(self, pause: Pause) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            batch = self.domains_per_step * self.rows_per_domain
-            args = TrainingArguments(per_device_train_batch_size=batch, **self._settings(folder))
-            Trainer(self.model(), args, train_dataset=self.rows(), callbacks=[_AfterUpdate(pause)]).train()
-
-    def ours(self, method: str, **settings: object) -> Callable[[Pause], None]:
-        def run(pause: Pause) -> None:
-            with tempfile.TemporaryDirectory() as folder:
-                args = DGConfig(
-                    method=method,
-                    averaging="none",
-                    per_domain_batch_size=self.rows_per_domain,
-                    domains_per_step=self.domains_per_step,
-                    freeze_batchnorm=True,
-                    coupled_weight_decay=True,
-                    **self._settings(folder),
-                    **settings,
-                )
-                trainer = DGTrainer(self.model(), args, train_dataset=self.rows(), callbacks=[_AfterUpdate(pause)])
-                trainer.remove_callback(PrinterCallback)
-                trainer.train()
-
-        return run
+def ours(method: str, work: Workload, clock: Clock, ready_tensors: bool = False, **settings: Any) -> None:
+    """Default settings, but for the batch and for averaging, which is off."""
+    if ready_tensors:
+        pixels = torch.randn(3, work.image_size, work.image_size)
+        rows = [{"pixel_values": pixels, "labels": row["label"], "domain": row["domain"]} for row in work.rows()]
+    else:
+        rows = datasets.Dataset.from_list(work.rows()).cast_column("image", datasets.Image())
+    settings |= {"per_domain_batch_size": work.rows_per_domain, "domains_per_step": work.domains_per_step}
+    settings |= {"method": method, "averaging": "none", "freeze_batchnorm": True, "image_size": work.image_size}
+    train_timed(DGTrainer, DGConfig, work, clock, rows, **settings)

@@ -4,8 +4,8 @@ import io
 import os
 import tempfile
 import time
+import timeit
 import tracemalloc
-from collections.abc import Callable
 from pathlib import Path
 
 import cv2
@@ -14,39 +14,21 @@ import numpy as np
 import pyarrow as pa
 import torch
 from PIL import Image
-from sklearn.datasets import load_sample_image
-from torchvision import transforms
 
 from hf_dgsam import DGConfig, DGTrainer, leave_one_domain_out, load_domain_dataset
 from hf_dgsam.data.images import read_image
 from hf_dgsam.inputs.transforms import ImagePipeline
 from hf_dgsam.models.vision import ImageFormat
 
-from .contenders import FrozenStatistics
-from .timing import interleave, report
-
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-
-
-def _photo(side: int) -> bytes:
-    Image.fromarray(load_sample_image("china.jpg")).resize((side, side)).save(content := io.BytesIO(), format="JPEG")
-    return content.getvalue()
+from .contenders import MEAN, STD, domainbed_transform
+from .turns import ratio
+from .workload import Workload, photo
 
 
 def augmentation(rounds: int) -> None:
     """From a JPEG of PACS's size to normalised batches of 32, on one core."""
-    content, rng = _photo(227), np.random.default_rng(0)
-    ours = ImagePipeline(ImageFormat(224, MEAN, STD))
-    theirs = transforms.Compose(
-        [
-            transforms.RandomResizedCrop(224, scale=(0.7, 1.0)),
-            transforms.RandomHorizontalFlip(),
-            transforms.ColorJitter(0.3, 0.3, 0.3, 0.3),
-            transforms.RandomGrayscale(),
-            transforms.ToTensor(),
-            transforms.Normalize(MEAN, STD),
-        ]
-    )
+    content = photo(rng := np.random.default_rng(0))
+    ours, theirs = ImagePipeline(ImageFormat(224, MEAN, STD)), domainbed_transform(224)
 
     def our_batch() -> None:
         ours.normalize(
@@ -56,20 +38,12 @@ def augmentation(rounds: int) -> None:
     def their_batch() -> None:
         torch.stack([theirs(Image.open(io.BytesIO(content)).convert("RGB")) for _ in range(32)])
 
-    def endlessly(batch: Callable[[], None]) -> Callable[[Callable[[], None]], None]:
-        def run(pause: Callable[[], None]) -> None:
-            torch.set_num_threads(1)
-            while True:
-                batch()
-                pause()
-
-        return run
-
     threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     cv2.setNumThreads(0)
-    seconds = interleave({"DomainBed's": endlessly(their_batch), "ours": endlessly(our_batch)}, 5 * rounds)
+    seconds = [[timeit.timeit(batch, number=5) for batch in (their_batch, our_batch)] for _ in range(1 + rounds)]
     torch.set_num_threads(threads)
-    report("Augmenting 32 images on one core", seconds, [("DomainBed's", "ours")])
+    print(f"\nAugmenting on one core, DomainBed's time / ours: {ratio(*zip(*seconds[1:], strict=True))}", flush=True)
 
 
 def _first_batch(dataset: datasets.Dataset, model: torch.nn.Module, folder: str) -> float:
@@ -88,9 +62,9 @@ def _first_batch(dataset: datasets.Dataset, model: torch.nn.Module, folder: str)
 
 def scale() -> None:
     print("\nFrom a loaded data set, through the split and DGTrainer, to the first batch")
-    model = FrozenStatistics("resnet18")
+    model = Workload("resnet18", Path(), 1, bf16=False).model()
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "image.jpg").write_bytes(_photo(32))
+        Path(folder, "image.jpg").write_bytes(photo(np.random.default_rng(0), 32))
         for rows in (586_575, 5_865_750):
             paths = pa.repeat(str(Path(folder, "image.jpg")), rows)
             images = pa.StructArray.from_arrays([pa.nulls(rows, pa.binary()), paths], ["bytes", "path"])
@@ -116,7 +90,7 @@ def scale() -> None:
 def folder_reload() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["HF_DGSAM_CACHE"] = str(Path(folder, "cache"))
-        content = _photo(227)
+        content = photo(np.random.default_rng(0))
         for number in range(9991):
             path = Path(folder, "data", f"domain_{number % 4}", f"class_{number % 7}", f"{number}.jpg")
             path.parent.mkdir(parents=True, exist_ok=True)

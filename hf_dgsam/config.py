@@ -31,6 +31,7 @@ UNSUPPORTED = {
     "bf16_full_eval": "It stores the weights in half precision. Use bf16, which also applies to evaluation",
     "ignore_data_skip": "Skipping data on resume costs nothing here, and is needed for an exact resume. Turn it off",
 }
+COMPILER_GRAPH_CHOICES = ("reduce-overhead", "max-autotune", "cudagraphs")
 LAUNCHER_SWITCHES = {"ACCELERATE_USE_FSDP": "fsdp", "ACCELERATE_USE_DEEPSPEED": "deepspeed"}
 
 
@@ -50,6 +51,7 @@ class DGConfig(MethodOptions, TrainingArguments):
     def __post_init__(self) -> None:
         self._given = {name for name, default in _defaults(self).items() if _differs(getattr(self, name), default)}
         self._parse_mappings()
+        self._parse_join_domains()
         self._check_ranges()
         self._refuse_unsupported()
         build_parts(self, GivenParts())  # so that a misspelt option fails before any data is loaded
@@ -99,6 +101,13 @@ class DGConfig(MethodOptions, TrainingArguments):
                 except ValueError:
                     raise UsageError(f'{name} must be JSON such as {{"key": 1}}, not {text!r}.') from None
 
+    def _parse_join_domains(self) -> None:
+        """The field is typed as text so that `HfArgumentParser` takes `auto`."""
+        choices: dict[str, Any] = {"auto": "auto", "true": True, "false": False}
+        if (word := str(self.join_domains).lower()) not in choices:
+            raise unknown("join_domains", self.join_domains, choices)
+        self.join_domains = choices[word]
+
     def _check_ranges(self) -> None:
         check_ranges(self)
         require(
@@ -114,6 +123,16 @@ class DGConfig(MethodOptions, TrainingArguments):
         launched = [name for key, name in LAUNCHER_SWITCHES.items() if os.environ.get(key, "").lower() in ("1", "true")]
         for name, reason in UNSUPPORTED.items():
             require(not getattr(self, name, None) and name not in launched, f"{name} is not supported. {reason}.")
+        compiler = (
+            self.torch_compile_mode or os.environ.get("ACCELERATE_DYNAMO_MODE"),
+            self.torch_compile_backend or os.environ.get("ACCELERATE_DYNAMO_BACKEND"),
+        )
+        for choice in filter(None, compiler):
+            require(
+                choice.lower() not in COMPILER_GRAPH_CHOICES,
+                f"torch.compile's {choice!r} replays CUDA graphs that overwrite the gradients which a step rule keeps. "
+                "Use torch_compile_mode default or max-autotune-no-cudagraphs with Inductor, and set cuda_graphs.",
+            )
         optimizer = str(getattr(self.optim, "value", self.optim))
         require(
             "lomo" not in optimizer and "layerwise" not in optimizer,
@@ -131,6 +150,8 @@ class DGConfig(MethodOptions, TrainingArguments):
         self.max_grad_norm: float = self.max_grad_norm or 0.0
         # Each block's loss is its own mean, whatever the number of ranks.
         self.average_tokens_across_devices = False
+        # It reads the loss twice per micro-batch, to hide a fault that we report.
+        self.logging_nan_inf_filter = False
         if self.greater_is_better is None and (self.metric_for_best_model or "").endswith(("mse", "_std")):  # type: ignore[has-type]
             self.greater_is_better = False
         if self.hub_strategy != "end":

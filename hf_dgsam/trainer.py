@@ -4,11 +4,12 @@ import logging
 import math
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from huggingface_hub import CommitInfo
 from safetensors import SafetensorError
 from torch import Tensor, nn
@@ -103,6 +104,7 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
         self._method_callbacks: list[TrainerCallback] = []
         self._plan: RunPlan | None = None
         self._plan_is_stale = True
+        self._operations_per_input: int | None = None
         self._make_hooks: Callable[[], TrainingHooks] | None = None
         self._hooks: TrainingHooks | None = None
         super().__init__(
@@ -215,6 +217,10 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
         batches = BatchSampler(SequentialSampler(rows), self.args.per_device_eval_batch_size, drop_last=False)
         return self.accelerator.prepare(make_loader(rows, batches, self.args))
 
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[MicroBatch], Any]:
+        with self._hooks.data_wait.waiting() if self._hooks else nullcontext():
+            return super().get_batch_samples(*args, **kwargs)
+
     def get_total_train_batch_size(self, args: DGConfig) -> int:
         return self.setup.rows_per_update
 
@@ -222,7 +228,7 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
 
     def train(self, resume_from_checkpoint: bool | str | None = None, trial: Any = None, **kwargs: Any) -> TrainOutput:
         """Train, as in `Trainer`. `resume_from_checkpoint=True` takes the newest complete checkpoint."""
-        self.scores, self._plan_is_stale = {}, True
+        self.scores, self._plan_is_stale, self._operations_per_input = {}, True, None
         in_search = trial is not None and not resume_from_checkpoint  # each trial gets a folder of its own
         checkpoint = None if in_search else choose_start(self.setup, resume_from_checkpoint)
         with ExitStack() as stack:
@@ -245,6 +251,8 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
             output.metrics["averaging_applied"] = self.method.averaging.outcome["applied"]
         if hooks and hooks.finished:
             del output.metrics["train_loss"]  # no update was made, so it would read 0
+        elif hooks:
+            output.metrics["data_wait_fraction"] = hooks.data_wait.fraction
         if self.pushes_after_training and trial is None:
             self._validate_for_card()
             self.push_to_hub()
@@ -280,8 +288,14 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
             return self.compute_loss(model, inputs, return_outputs=True, num_items_in_batch=count)
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
-        blocks = [inputs["blocks"][domain] for domain in inputs["domains"]] if "blocks" in inputs else [inputs]
-        return sum(map(super().floating_point_ops, blocks))
+        if "blocks" not in inputs:
+            return super().floating_point_ops(inputs)
+        name, blocks = getattr(self.model, "main_input_name", "input_ids"), map(inputs["blocks"].get, inputs["domains"])
+        if self._operations_per_input is None:  # once, because Trainer walks the model to count its weights
+            self._operations_per_input = super().floating_point_ops({name: torch.empty(1)})
+        return self._operations_per_input * sum(
+            block[name].numel() for block in blocks if isinstance(block.get(name), Tensor)
+        )
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if self._hooks is not None and "loss" in logs:
@@ -327,6 +341,7 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
             require_unseen(dataset, self.setup.plan.domains)
         started = time.time()
         if self._hooks is not None:
+            self._hooks.shared.engine.settle()
             synchronize_statistics(self.setup.task.live_batchnorm)
         if callable(getattr(self.optimizer, "eval", None)):
             self.optimizer.eval()
@@ -363,6 +378,7 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
         """Save the model and its processor. The arguments are not pickled, since they may hold a token."""
         folder = Path(output_dir or self.args.output_dir)
         if self._hooks is not None and _internal_call and folder.name.startswith("checkpoint-"):
+            self._hooks.shared.engine.settle()
             self._hooks.checkpoint_being_saved = folder
             if self.args.should_save:
                 self._export(folder, checkpoint=True)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch.testing import assert_close
+from transformers import TrainerCallback
 
 from hf_dgsam.steps import STEP_RULES
 from tests import reference
@@ -52,3 +53,50 @@ def test_tuning_changes_no_update(models, image_splits):
             trained(models["resnet"], image_splits["train"], tune_model=on, **ON_GPU) for on in (True, False)
         )
     assert_close(flat(tuned.model), flat(plain.model), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("method", [name for name in STEP_RULES if name != "sdt"])
+def test_replayed_updates_equal_the_formulas(method, compiled):
+    torch.compiler.reset()
+    model = trained(method=method, cuda_graphs=True, torch_compile=compiled, **ON_GPU).model
+    assert_close(flat(model), reference.descend(getattr(reference, method), vector_data()), rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"bf16": True}, {"fp16": True}, {"method": "sdt"}, {"warm_start_steps": 1}], ids=str
+)
+@pytest.mark.parametrize("kind", ["vit", "resnet"])
+def test_replayed_passes_follow_plain_ones(kind, settings, models, image_splits):
+    start = flat(make_trainer(models[kind], image_splits["train"]).model)
+    settings = settings | {"learning_rate": 0.01, "max_steps": 8, **ON_GPU}
+    replayed, plain = (
+        flat(trained(models[kind], image_splits["train"], cuda_graphs=on, **settings).model) for on in (True, False)
+    )
+    assert (replayed - plain).norm() < 0.1 * (plain - start).norm()
+
+
+@pytest.mark.parametrize(
+    "settings", [{"method": "dgsam"}, {"method": "erm"}, {"method": "sdt"}, {"cuda_graphs": True}], ids=str
+)
+def test_an_update_never_waits_for_the_device(settings, models, image_splits):
+    class Strict(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            torch.cuda.set_sync_debug_mode("error" if 2 <= state.global_step < 5 else "default")
+
+    usual = {"optim": "adamw_torch_fused", "bf16": True, "max_grad_norm": 1.0, "averaging": "swa", "max_steps": 6}
+    try:
+        trainer = trained(
+            models["vit"], image_splits["train"], {"callbacks": [Strict()]}, **usual, **settings, **ON_GPU
+        )
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert trainer.state.global_step == 6
+
+
+def test_a_bad_update_that_is_read_late_changes_no_weight():
+    rows = [row | {"x": [torch.nan] * 4} if row["domain"] == "d1" else row for row in vector_data()]
+    trainer = make_trainer(data=rows, optim="adamw_torch_fused", **ON_GPU)
+    with pytest.raises(FloatingPointError, match=r"step 1, on domain 'd1'\."):
+        trainer.train()
+    assert trainer.state.global_step == 1 and torch.equal(flat(trainer.model), flat(Net()))

@@ -1,9 +1,11 @@
 """Weight averaging. It only watches the weights; when training ends, the model becomes the average."""
 
+import copy
 import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +37,11 @@ class Mean:
         if not self.tensors:
             self.tensors = [t.to(torch.promote_types(t.dtype, torch.float32), copy=True) for t in tensors]
             return
-        # A mean that came from a checkpoint is still on the CPU.
-        self.tensors = [own.to(new.device) for own, new in zip(self.tensors, tensors, strict=True)]
-        tensors = [new.to(own.dtype) for own, new in zip(self.tensors, tensors, strict=True)]
+        if self.tensors[0].device != tensors[0].device:  # as when it has come from a checkpoint
+            self.tensors = [own.to(new.device) for own, new in zip(self.tensors, tensors, strict=True)]
+        tensors = [
+            new if new.dtype == own.dtype else new.to(own.dtype) for own, new in zip(self.tensors, tensors, strict=True)
+        ]
         foreach_lerp_(self.tensors, tensors, count / self.count if share is None else share)
 
 
@@ -50,7 +54,7 @@ class AveragingCallback(DGCallback):
 
     def __init__(self) -> None:
         self.outcome: dict[str, Any] = {}
-        self._parameters: list[nn.Parameter] = []
+        self._parameters: list[Tensor] = []
         self._live_batchnorm: list[nn.Module] = []
         self._training = self._overflowed = False
         self.reset()
@@ -117,14 +121,15 @@ class AveragingCallback(DGCallback):
     def on_pre_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        if self.run is not None:
-            self._overflowed = self.engine.update_skipped
-        elif args.fp16:
+        if self.run is None and args.fp16:
             self._overflowed = not get_total_norm([p.grad for p in self._parameters if p.grad is not None]).isfinite()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        if not self._overflowed:
-            self.observe([parameter.detach() for parameter in self._parameters], state, control)
+        observe = partial(torch.no_grad()(self.observe), self._parameters, copy.copy(state), control)
+        if self.run is not None:
+            self.engine.if_finite(observe)
+        elif not self._overflowed:
+            observe()
         if self.needs_evaluation and state.global_step >= state.max_steps and args.eval_strategy != "epoch":
             control.should_evaluate = True
 

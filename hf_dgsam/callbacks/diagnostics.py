@@ -1,3 +1,4 @@
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,10 +24,12 @@ class HeadGradientCallback(DGCallback):
     def on_pre_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        if self.engine.update_skipped:
-            return
         per_domain = [tensors for key, tensors in self.engine.averages.items() if key.startswith(PREFIX)]
         gradients = torch.stack([torch.cat([tensor.flatten() for tensor in tensors]) for tensors in per_domain])
         products = gradients @ gradients.T
-        self.engine.log("head_gradient_variance", gradients.var(dim=0, correction=0).sum())
-        self.engine.log("head_gradient_inner_product", products.sum() - products.trace())
+        values = {
+            "variance": gradients.var(dim=0, correction=0).sum(),
+            "inner_product": products.sum() - products.trace(),
+        }
+        for name, value in values.items():
+            self.engine.if_finite(partial(self.engine.log, f"head_gradient_{name}", value))

@@ -1,3 +1,4 @@
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ class GradientMaskingCallback(DGCallback):
     ) -> None:
         engine = self.engine
         self._before_step = []
-        if engine.update_skipped or len(engine.domains) == 1:
+        if len(engine.domains) == 1:
             return
         require(OTHER_DOMAINS_GRADIENT in engine.averages, 'GradientMaskingCallback needs method="sdt" with masking.')
         for parameter, others in zip(engine.task.head_parameters, engine.averages[OTHER_DOMAINS_GRADIENT], strict=True):
@@ -37,10 +38,11 @@ class GradientMaskingCallback(DGCallback):
                 continue
             # By signs, since the product of two tiny gradients can round to zero.
             spurious = gradient.sign() * others.sign() <= 0
+            # What is not finite stays so, and the optimizer then skips the update.
             gradient.copy_(torch.where(spurious, weight.sign() * gradient.abs(), gradient))
             self._before_step.append((parameter, weight.clone(), spurious))
         masks = torch.cat([spurious.flatten() for _, _, spurious in self._before_step])
-        engine.log("masked_fraction", masks.float().mean())
+        engine.if_finite(partial(engine.log, "masked_fraction", masks.float().mean()))
 
     def on_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any

@@ -3,7 +3,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from transformers import TrainerControl, TrainerState
+from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from .averaging import AveragingCallback, Mean
 
@@ -47,6 +47,11 @@ class SWADCallback(AveragingCallback):
         self._open.add(weights)
         if not self._queue:
             control.should_evaluate = True  # evaluation 0 follows the very first update
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        super().on_step_end(args, state, control, **kwargs)
+        if self.run is not None and not self._queue:
+            self.engine.settle()  # `observe` must ask for the first evaluation in time
 
     def evaluated(self, losses: list[float], control: TrainerControl) -> None:
         if self.stopped or not self._open.count:

@@ -24,11 +24,13 @@ def run(arguments: Namespace) -> None:
     shorten_progress(trainer)
     if trainer.is_world_process_zero():
         _print_plan(experiment)
-    experiment.run()
+    metrics = experiment.run()
     if trainer.is_world_process_zero():
         if trainer.scores:
             print_scores({SPLIT_NAMES[prefix]: scores for prefix, scores in trainer.scores.items()})
         print(f"\n{trainer.run_record().weights}\nSaved in {experiment.output_dir}.")
+        if "data_wait_fraction" in metrics:
+            print(f"Waiting for data took {metrics['data_wait_fraction']:.0%} of the training time.")
         if trainer.args.push_to_hub:
             print(f"Pushed to {trainer.hub_model_id}.")
 

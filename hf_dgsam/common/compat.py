@@ -16,6 +16,7 @@ BatchNorm = _BatchNorm
 foreach_add, foreach_add_ = torch._foreach_add, torch._foreach_add_
 foreach_mul, foreach_mul_ = torch._foreach_mul, torch._foreach_mul_
 foreach_sub, foreach_sign = torch._foreach_sub, torch._foreach_sign
+foreach_addcmul_, foreach_zero_ = torch._foreach_addcmul_, torch._foreach_zero_
 foreach_copy_, foreach_lerp_ = torch._foreach_copy_, torch._foreach_lerp_
 
 

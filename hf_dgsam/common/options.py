@@ -64,6 +64,12 @@ class MethodOptions:
         False, "Leave the names of the domains and the data out of all uploads.", BOOKKEEPING
     )
     overwrite_output_dir: bool = option(False, "Replace an earlier run in output_dir.", UNRECORDED)
+    join_domains: str = option(
+        "auto",
+        "Take a pooled gradient in one batch if the loss is the same. auto: on accelerators, or with live BatchNorm.",
+        FIXED,
+    )
+    cuda_graphs: bool = option(False, "Replay each pass as a CUDA graph. It has not yet run on a GPU.", BOOKKEEPING)
 
 
 @dataclass
@@ -119,7 +125,7 @@ class RunOptions(DataOptions):
 
 
 SETTINGS: dict[str, Setting] = STOCK_SETTINGS | {
-    each.name: each.metadata["setting"] for kind in (RunOptions, MethodOptions) for each in fields(kind)
+    each.name: each.metadata["help"].setting for kind in (RunOptions, MethodOptions) for each in fields(kind)
 }
 
 

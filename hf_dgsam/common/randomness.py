@@ -1,5 +1,6 @@
 """Keeping side work (loading, probing, evaluating) out of the training's random streams."""
 
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,3 +24,9 @@ def forked_random(device: torch.device | None = None, seed: int | None = None) -
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+def host_random_state(device: torch.device) -> bytes:
+    """Changes when the host draws a random number. On a CPU, torch's generator counts as the device's."""
+    of_torch = b"" if device.type == "cpu" else torch.get_rng_state().numpy().tobytes()
+    return pickle.dumps((random.getstate(), np.random.get_state(), of_torch))

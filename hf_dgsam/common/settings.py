@@ -45,11 +45,19 @@ class Setting:
             require(self.low <= value < self.below, f"{name} must be {bounds}, not {value}.")
 
 
+class Help(str):
+    """A help text that carries its setting. `HfArgumentParser` refuses a field with any further metadata."""
+
+    setting: Setting
+
+
 def option(
     default: Any, text: str, traits: Trait = Trait.NONE, *, low: float | None = None, below: float = math.inf
 ) -> Any:
     """A dataclass field with its help text and its properties."""
-    return field(default=default, metadata={"help": text, "setting": Setting(traits, low, below)})
+    described = Help(text)
+    described.setting = Setting(traits, low, below)
+    return field(default=default, metadata={"help": described})
 
 
 # A name that ends in * stands for a family, unless a member has an entry of its own.

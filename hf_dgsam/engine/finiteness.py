@@ -22,3 +22,26 @@ class Witnesses:
 
     def first_suspects(self) -> list[int]:
         return next((domains for domains, value in self._values if not value.isfinite()), [])
+
+
+class Readback:
+    """Brings a flag from the device to the host. Where `can_lag`, starting the copy makes nothing wait."""
+
+    @staticmethod
+    def can_lag(device: torch.device) -> bool:
+        return device.type == "cuda"
+
+    def __init__(self, flag: Tensor) -> None:
+        self._on_host = flag.to("cpu", non_blocking=flag.is_cuda)
+        self._arrival = torch.cuda.current_stream(flag.device).record_event() if flag.is_cuda else None
+
+    def value(self) -> bool:
+        if self._arrival is not None:
+            self._arrival.synchronize()  # waits for this copy alone, and not for the work queued since
+        return bool(self._on_host.numpy())
+
+
+def can_skip_on_device(optimizer: torch.optim.Optimizer) -> bool:
+    """Fused Adam leaves weights and moments alone if its `found_inf` is set, as it does for a `GradScaler`."""
+    is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+    return is_adam and all(group.get("fused") for group in optimizer.param_groups)

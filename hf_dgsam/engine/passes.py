@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from torch import Tensor
+from torch.nn.utils import get_total_norm
 
 from ..common.compat import foreach_mul_
 from ..models.forward import Task
@@ -15,6 +16,7 @@ from .batches import Batches, LossOfBatches, can_join
 from .finiteness import Witnesses
 from .logs import RunningLogs
 from .reduction import Ranks
+from .replay import Replayer
 from .vectors import EPSILON, Vector, add_scaled
 from .weights import Weights, gradients_set_aside
 
@@ -30,6 +32,7 @@ class Workspace:
     weights: Weights
     ranks: Ranks
     logs: RunningLogs
+    replayer: Replayer | None
     reduced_by_ddp: list[str]
     witnesses: Witnesses = field(default_factory=Witnesses)
     averages: dict[str, list[Tensor]] = field(default_factory=dict)
@@ -76,24 +79,31 @@ class Passes:
 
         `combine` turns the domains' losses into the loss instead. `synchronize` averages the result over ranks.
         """
-        with gradients_set_aside(self.parameters):
-            self._backward(domain, 1.0, combine=combine)
-            self._used.update(index for index, parameter in enumerate(self.parameters) if parameter.grad is not None)
-            tensors = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]
-        if synchronize and self._space.accelerator.num_processes > 1:
-            self._used.update(range(len(tensors)))  # another rank may have used what this one did not
-            self._space.ranks.average_in_place(tensors)
-        return self._checked(tensors, self.last_domains)
+        vector, used = self._space.weights.take_gradient(lambda: self._backward(domain, 1.0, combine=combine))
+        self._used.update(used)
+        if synchronize and self._space.ranks.count > 1:
+            self._used.update(range(len(self.parameters)))  # another rank may have used what this one did not
+            self._space.ranks.average_in_place(vector.flats)
+        return self._checked(vector, self.last_domains)
 
-    def head_gradient(self, domain: int) -> Vector:
-        """The gradient of the task's own loss in the final linear layer: evaluation mode, no backbone graph."""
-        task = self._space.task
+    def head_gradient(self, domain: int, *more: int) -> Vector:
+        """The gradient in the final linear layer of the task's own loss, averaged over the given domains.
+
+        The model runs in evaluation mode, and builds no graph below that layer.
+        """
+        space, domains = self._space, [domain, *more]
+        task = space.task
+        joined = bool(more) and not task.live_batchnorm and self._can_join(domains)
+        batches = replace(
+            self._batches, domains=domains, model=task.model, joined=joined, losses={}, _joined_outputs={}
+        )
         with task.head_only() as head, gradients_set_aside(head):
-            loss = task.forward(task.model, self._batches.blocks[domain]).loss
-            self._space.witnesses.add([domain], loss.detach())
-            (loss * self._space.loss_scale()).backward(inputs=head)
+            losses = [batches.forward(each).loss for each in domains]
+            (torch.stack(losses).mean() * space.loss_scale()).backward(inputs=head)
             tensors = [torch.zeros_like(p) if p.grad is None else p.grad for p in head]
-        return self._checked(tensors, [domain])
+        for each, loss in batches.losses.items():
+            space.witnesses.add([each], loss)
+        return self._checked(Vector(tensors), domains)
 
     def perturb(self, direction: Vector, factor: float | Tensor = 1.0) -> None:
         """Move the weights by factor * direction, until `restore` or the end of the step."""
@@ -111,7 +121,7 @@ class Passes:
         """Add weight * direction to the gradient that the optimizer will get."""
         self._require_unfinished()
         factor = self._space.loss_scale() * (weight / self._batches.micro_batches)
-        self._space.weights.add_to_gradient(direction, factor, self._used)
+        self._space.weights.add_to_gradient(direction, factor, sorted(self._used))
 
     def finish(self, domain: int | None = None, weight: float = 1.0) -> None:
         """`add(gradient(domain), weight)` as the step's last act, overlapped with the reduction over ranks."""
@@ -121,8 +131,8 @@ class Passes:
     def average(self, key: str, vector: Vector) -> None:
         """Leave `vector`, averaged over micro-batches and ranks, in `engine.averages[key]` for a callback."""
         if key not in self._space.averages:
-            self._space.averages[key] = [torch.zeros_like(tensor) for tensor in vector.tensors]
-        add_scaled(self._space.averages[key], vector.tensors, 1 / self._batches.micro_batches)
+            self._space.averages[key] = [torch.zeros_like(tensor) for tensor in vector.borrowed]
+        add_scaled(self._space.averages[key], vector, 1 / self._batches.micro_batches)
 
     def reported_loss(self) -> Tensor:
         """This micro-batch's share of the logged loss: the mean over each domain's first pass."""
@@ -142,10 +152,12 @@ class Passes:
         self.last_domains = domains
         # DDP reduces only the parameters that were trainable when it wrapped the model.
         reduce = last and space.accelerator.sync_gradients and self.names == space.reduced_by_ddp
-        # Live BatchNorm must see all domains in one batch, or it would normalise each domain by itself.
-        joined = domain is None and space.task.joins_domains and can_join([self._batches.blocks[d] for d in domains])
+        joined = domain is None and self._can_join(domains)
 
-        if combine is not None:
+        if space.replayer is not None and combine is None:
+            for group in [domains] if joined else [[each] for each in domains]:
+                self._replay(space.replayer, group, weight * len(group) / len(domains))
+        elif combine is not None:
             with self._pass(domains, joined, reduce=False) as batches:
                 losses = torch.stack([objective.domain_loss(batches, each) for each in domains])
                 self._differentiate(batches, domains, combine(losses), weight, reported=losses.mean())
@@ -157,6 +169,17 @@ class Passes:
             for each in domains:
                 with self._pass([each], False, reduce=reduce and each == domains[-1]) as batches:
                     self._differentiate(batches, [each], objective.domain_loss(batches, each), weight / len(domains))
+
+    def _can_join(self, domains: list[int]) -> bool:
+        return self._space.task.joins_domains and can_join([self._batches.blocks[each] for each in domains])
+
+    def _replay(self, replayer: Replayer, domains: list[int], weight: float) -> None:
+        with self._pass(domains, len(domains) > 1, reduce=False) as batches:
+            losses, gradient, used = replayer.run(replace(batches, domains=domains), self._space.loss_scale())
+            batches.losses.update(zip(domains, losses, strict=True))
+            self._note_losses(batches, domains, losses.mean())
+            self._space.weights.add_to_gradient(gradient, weight, used)
+            self._note_gradient(domains)
 
     @contextmanager
     def _pass(self, domains: list[int], joined: bool, *, reduce: bool) -> Iterator[Batches]:
@@ -170,30 +193,36 @@ class Passes:
     def _differentiate(
         self, batches: Batches, domains: list[int], loss: Tensor, weight: float, reported: Tensor | None = None
     ) -> None:
+        self._note_losses(batches, domains, loss.detach(), reported)
+        if self.reduced:
+            loss = loss * self._space.witnesses.one_or_nan()
+        (loss * weight * self._space.loss_scale()).backward()
+        self._note_gradient(domains)
+
+    def _note_losses(self, batches: Batches, domains: list[int], loss: Tensor, reported: Tensor | None = None) -> None:
         space = self._space
         for domain, value in batches.losses.items():
             space.witnesses.add([domain], value)
-        space.witnesses.add(domains, loss.detach())
+        space.witnesses.add(domains, loss)
         if not batches.repeated:
-            self._losses.append((loss if reported is None else reported).detach())
+            self._losses.append(loss if reported is None else reported.detach())
             for domain, value in batches.losses.items():
                 space.logs.add(f"loss_{space.domains[domain]}", value)
-        if self.reduced:
-            loss = loss * space.witnesses.one_or_nan()
-        (loss * weight * space.loss_scale()).backward()
+
+    def _note_gradient(self, domains: list[int]) -> None:
         # NaN flows back to the first layer, so one small sum tells which domain brought it.
         if (first := self.parameters[0].grad) is not None and not self.reduced:
-            space.witnesses.add(domains, first.sum())
+            self._space.witnesses.add(domains, first.sum())
 
-    def _checked(self, tensors: list[Tensor], domains: list[int]) -> Vector:
-        scaled = self._space.accelerator.scaler is not None
-        if scaled:
-            foreach_mul_(tensors, 1 / self._space.loss_scale())
-        vector = Vector(tensors)
-        self._space.witnesses.add(domains, vector.norm())
-        if scaled:
-            # Training goes on after an overflow, so it must not reach BatchNorm through a perturbation.
-            return Vector(tensor.nan_to_num_(0.0, 0.0, 0.0) for tensor in tensors)
+    def _checked(self, vector: Vector, domains: list[int]) -> Vector:
+        if self._space.accelerator.scaler is None:
+            self._space.witnesses.add(domains, vector.norm())
+            return vector
+        foreach_mul_(vector.flats, 1 / self._space.loss_scale())
+        self._space.witnesses.add(domains, get_total_norm(vector.borrowed))
+        # Training goes on after an overflow, so it must not reach BatchNorm through a perturbation.
+        for tensor in vector.flats:
+            tensor.nan_to_num_(0.0, 0.0, 0.0)
         return vector
 
     def _require_unfinished(self) -> None:

@@ -1,8 +1,10 @@
 """Averaging tensors over the ranks."""
 
+from collections.abc import Sequence
+
 import torch
 from accelerate import Accelerator
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..common.compat import foreach_copy_
 
@@ -13,6 +15,8 @@ class Ranks:
         self.count: int = accelerator.num_processes
 
     def mean(self, tensor: Tensor) -> Tensor:
+        if self.count == 1:
+            return tensor.detach()
         return self._accelerator.reduce(tensor.detach(), "sum") / self.count
 
     def average_in_place(self, tensors: list[Tensor]) -> None:
@@ -22,12 +26,14 @@ class Ranks:
             pieces = flat.split([tensor.numel() for tensor in tensors])
             foreach_copy_(tensors, [piece.view(t.shape) for piece, t in zip(pieces, tensors, strict=True)])
 
-    def average_gradients(self, parameters: list[nn.Parameter]) -> None:
+    def average_gradients(self, parameters: Sequence[Tensor]) -> None:
         """A parameter keeps no gradient only if no rank has one for it."""
         if self.count == 1:
             return
-        used = torch.tensor([float(p.grad is not None) for p in parameters], device=self._accelerator.device)
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+        used = torch.ones(len(parameters), device=self._accelerator.device)
+        if unused := [place for place, parameter in enumerate(parameters) if parameter.grad is None]:
+            used[unused] = 0
         self.average_in_place([*gradients, used])
-        for parameter, gradient, share in zip(parameters, gradients, used.tolist(), strict=True):
-            parameter.grad = gradient if share else None
+        for place, share in zip(unused, used[unused].tolist() if unused else [], strict=True):
+            parameters[place].grad = gradients[place] if share else None

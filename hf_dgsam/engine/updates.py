@@ -1,7 +1,12 @@
-"""`GradientEngine`: turns what a step rule hands in for each micro-batch into one checked gradient per update."""
+"""`GradientEngine`: turns what a step rule hands in for each micro-batch into one checked gradient per update.
 
-from collections.abc import Iterator
+Whether an update was finite is decided on the device. Where the optimizer can skip a bad one by itself, the host reads
+that verdict one update later, when the device has plenty of work queued, and before the optimizer steps again.
+"""
+
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 import torch
 from accelerate import Accelerator
@@ -11,31 +16,75 @@ from torch.nn.utils import get_total_norm
 from ..errors import NonFiniteError
 from ..models.forward import Task
 from .batches import Batches, Inputs, LossOfBatches
-from .finiteness import Witnesses
+from .finiteness import Readback, Witnesses, can_skip_on_device
 from .logs import RunningLogs
 from .passes import Passes, Workspace
 from .reduction import Ranks
+from .replay import Replayer
 from .weights import Weights
 
 # A scaler halves its scale on each overflow, so after this many in a row the scale is not the cause.
 MAX_OVERFLOWS_IN_A_ROW = 40
 
 
+@dataclass
+class UnreadUpdate:
+    number: int
+    is_bad: Readback
+    witnesses: Witnesses
+    last_domains: list[int]
+    if_finite: list[Callable[[], None]] = field(default_factory=list)
+
+
 class GradientEngine:
-    def __init__(self, accelerator: Accelerator, task: Task, objective: LossOfBatches, domains: list[str], seed: int):
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        optimizer: torch.optim.Optimizer,
+        task: Task,
+        objective: LossOfBatches,
+        domains: list[str],
+        seed: int,
+        cuda_graphs: bool,
+    ) -> None:
         self.task, self.domains = task, domains
-        self._accelerator, self._seed = accelerator, seed
-        self.weights, ranks = Weights(task.model), Ranks(accelerator)
-        logs = RunningLogs(ranks, accelerator.device)
-        self._space = Workspace(accelerator, task, objective, domains, self.weights, ranks, logs, self.weights.names)
-        self.log, self.take_logs = logs.add, logs.take
-        self.update_skipped = False
+        self._accelerator, self._optimizer, self._seed = accelerator, optimizer, seed
+        self._weights, self._ranks = Weights(task.model), Ranks(accelerator)
+        self._logs = RunningLogs(self._ranks, accelerator.device)
+        replayer = Replayer(self._weights, objective) if cuda_graphs else None
+        self._space = Workspace(
+            accelerator, task, objective, domains, self._weights, self._ranks, self._logs, replayer, self._weights.names
+        )
+        self.log = self._logs.add
+        skips_by_itself = accelerator.scaler is not None or can_skip_on_device(optimizer)
+        self._reads_late = skips_by_itself and Readback.can_lag(accelerator.device)
+        self._unread: UnreadUpdate | None = None
         self._micro_batch = self._overflows_in_a_row = 0
 
     @property
     def averages(self) -> dict[str, list[Tensor]]:
         """What `Passes.average` was given on this update, averaged over micro-batches and ranks."""
         return self._space.averages
+
+    @property
+    def update_skipped(self) -> bool:
+        """Whether the latest update overflowed. This waits for the device, which `if_finite` does not."""
+        self.settle()
+        return self._overflows_in_a_row > 0
+
+    def if_finite(self, action: Callable[[], None]) -> None:
+        """Do this once the latest update is known to be finite, and before the weights change again."""
+        if self._unread is not None:
+            self._unread.if_finite.append(action)
+        elif not self._overflows_in_a_row:
+            action()
+
+    def take_logs(self) -> dict[str, float]:
+        self.settle()
+        return self._logs.take()
+
+    def close(self) -> None:
+        vars(self._optimizer).pop("found_inf", None)
 
     @contextmanager
     def micro_batch(
@@ -51,9 +100,9 @@ class GradientEngine:
         """Whatever happens in the block, the weights are afterwards what they were before it."""
         if self._micro_batch == 0:
             self._space.averages, self._space.witnesses = {}, Witnesses()
-        self.weights.refresh()
+        self._weights.refresh()
         seed = (self._seed, update, self._micro_batch)
-        batches = Batches(blocks, domains, update, micro_batches, self._space.ranks.mean, seed, self.task, model)
+        batches = Batches(blocks, domains, update, micro_batches, self._ranks.mean, seed, self.task, model)
         passes = Passes(self._space, batches, learning_rate_fraction)
         try:
             yield passes
@@ -65,36 +114,50 @@ class GradientEngine:
             self._finish_update(passes)
 
     def _finish_update(self, passes: Passes) -> None:
-        parameters = passes.parameters
+        parameters, witnesses = passes.parameters, self._space.witnesses
         if not passes.reduced:
-            if all(parameter.grad is None for parameter in parameters):
+            first = next((p.grad for p in parameters if p.grad is not None), None)
+            if first is None:
                 raise RuntimeError("The step rule gave no gradient. It must call passes.add() or passes.finish().")
-            next(p.grad for p in parameters if p.grad is not None).mul_(self._space.witnesses.one_or_nan())
-            self._space.ranks.average_gradients(parameters)
+            first.mul_(witnesses.one_or_nan())
+            self._ranks.average_gradients(parameters)
         for tensors in self.averages.values():
-            self._space.ranks.average_in_place(tensors)
+            self._ranks.average_in_place(tensors)
 
-        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         # The gradient is the same on every rank by now, so they all decide alike.
-        self.update_skipped = not get_total_norm(gradients).isfinite().item()
-        self._overflows_in_a_row = self._overflows_in_a_row + 1 if self.update_skipped else 0
+        gradients = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
+        is_bad = ~get_total_norm(gradients).isfinite()
         if self._accelerator.scaler is not None:
-            self.log("skipped_fraction", float(self.update_skipped))
-        if not self.update_skipped:
-            return
-        if self._accelerator.scaler is not None and self._overflows_in_a_row < MAX_OVERFLOWS_IN_A_ROW:
-            gradients[0].fill_(torch.nan)  # the norm alone may have overflowed, which the scaler would not see
-            return
-        for parameter in parameters:
-            parameter.grad = None
-        raise NonFiniteError(
-            f"The loss or its gradient is not finite at step {passes.update + 1}, on domain {self._culprit(passes)}. "
-            "The weights are those of the step before. Look for NaN in that domain's inputs and labels, "
-            "or lower learning_rate or rho."
-        )
+            gradients[0].masked_fill_(is_bad, torch.nan)  # the norm alone may have overflowed, unseen by the scaler
+        elif self._reads_late:
+            vars(self._optimizer)["found_inf"] = is_bad.float()
+        self.settle()
+        self._unread = UnreadUpdate(passes.update + 1, Readback(is_bad), witnesses, passes.last_domains)
+        if not self._reads_late:
+            self.settle()
 
-    def _culprit(self, passes: Passes) -> str:
+    def settle(self) -> None:
+        """Read the verdict on the latest update, and act on it. Whatever evaluates or saves must call this first."""
+        update, self._unread = self._unread, None
+        if update is None:
+            return
+        is_bad, scaled = update.is_bad.value(), self._accelerator.scaler is not None
+        self._overflows_in_a_row = self._overflows_in_a_row + 1 if is_bad else 0
+        if scaled:
+            self.log("skipped_fraction", is_bad)
+        if not is_bad:
+            for action in update.if_finite:
+                action()
+        elif not scaled or self._overflows_in_a_row >= MAX_OVERFLOWS_IN_A_ROW:
+            self.task.model.zero_grad()
+            raise NonFiniteError(
+                f"The loss or its gradient is not finite at step {update.number}, on domain {self._culprit(update)}. "
+                "The weights are those of the step before. Look for NaN in that domain's inputs and labels, "
+                "or lower learning_rate or rho."
+            )
+
+    def _culprit(self, update: UnreadUpdate) -> str:
         suspects = torch.zeros(len(self.domains), device=self._accelerator.device)
-        suspects[self._space.witnesses.first_suspects()] = 1
-        domains = self._space.ranks.mean(suspects).nonzero().flatten().tolist() or passes.last_domains
+        suspects[update.witnesses.first_suspects()] = 1
+        domains = self._ranks.mean(suspects).nonzero().flatten().tolist() or update.last_domains
         return " or ".join(repr(self.domains[domain]) for domain in domains)

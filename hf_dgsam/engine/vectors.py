@@ -1,47 +1,75 @@
 """Arithmetic on all of a model's parameters as if they were one vector."""
 
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from ..common.compat import foreach_add, foreach_add_, foreach_mul, foreach_sub
+from ..common.compat import foreach_add, foreach_add_, foreach_addcmul_, foreach_mul, foreach_sub
+from .buffers import Buffer, BufferPool
 
 EPSILON = 1e-12
-
-
-def add_scaled(targets: list[Tensor], tensors: list[Tensor], factor: float | Tensor) -> None:
-    """targets += factor * tensors, without making an accelerator wait for the host."""
-    if isinstance(factor, Tensor) and factor.device.type != "cpu":
-        foreach_add_(targets, foreach_mul(tensors, factor))
-    else:
-        foreach_add_(targets, tensors, alpha=float(factor))
 
 
 class Vector:
     """One tensor per trainable parameter. Operators return new vectors; `*` between two is elementwise."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self.tensors = list(tensors)
+        self.borrowed = list(tensors)
+        """The tensors, for code that keeps none of them longer than it keeps this vector."""
+        self.buffer: Buffer | None = None
+        self._pool: BufferPool | None = None
+        self._return: weakref.finalize | None = None
+
+    @classmethod
+    def from_pool(cls, pool: BufferPool) -> "Vector":
+        """A vector of any content, whose storage is reused once nothing refers to it."""
+        buffer = pool.take()
+        vector = cls(buffer.views)
+        vector.buffer, vector._pool, vector._return = buffer, pool, weakref.finalize(vector, pool.give_back, buffer)
+        return vector
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The tensors. They may be kept, so their storage is not reused."""
+        if self._return is not None:
+            self._return.detach()
+        return self.borrowed
 
     def __add__(self, other: "Vector") -> "Vector":
-        return Vector(foreach_add(self.tensors, other.tensors))
+        return self._elementwise(torch.add, foreach_add, other)
 
     def __sub__(self, other: "Vector") -> "Vector":
-        return Vector(foreach_sub(self.tensors, other.tensors))
+        return self._elementwise(torch.sub, foreach_sub, other)
 
     def __mul__(self, factor: "Vector | Tensor | float") -> "Vector":
-        if isinstance(factor, Vector):
-            return Vector(foreach_mul(self.tensors, factor.tensors))
-        return Vector(foreach_mul(self.tensors, factor))
+        return self._elementwise(torch.mul, foreach_mul, factor)
 
     __rmul__ = __mul__
 
+    def _elementwise(
+        self, on_flat: Callable[..., Tensor], on_lists: Callable[..., Any], other: "Vector | Tensor | float"
+    ) -> "Vector":
+        if self.buffer is None or self._pool is None or (isinstance(other, Vector) and other._pool is not self._pool):  # noqa: SLF001
+            return Vector(on_lists(self.borrowed, other.borrowed if isinstance(other, Vector) else other))
+        result = Vector.from_pool(self._pool)
+        operands = other.flats if isinstance(other, Vector) else [other] * len(self.flats)
+        for own, operand, out in zip(self.flats, operands, result.flats, strict=True):
+            on_flat(own, operand, out=out)
+        return result
+
+    @property
+    def flats(self) -> list[Tensor]:
+        """The fewest tensors that hold all elements, for elementwise work in place."""
+        return self.borrowed if self.buffer is None else self.buffer.flats
+
     @cached_property
     def _norm(self) -> Tensor:
-        return get_total_norm(self.tensors)
+        return get_total_norm(self.borrowed)  # by tensor, since one long float32 sum loses digits on a CPU
 
     def norm(self) -> Tensor:
         """The Euclidean norm over all tensors."""
@@ -49,9 +77,26 @@ class Vector:
 
     def dot(self, other: "Vector") -> Tensor:
         """The inner product over all tensors."""
-        return torch.stack([(a * b).sum() for a, b in zip(self.tensors, other.tensors, strict=True)]).sum()
+        products = self * other
+        if products.buffer is not None:
+            products.buffer.clear_gaps()
+        return torch.stack([each.sum() for each in products.flats]).sum()
 
     def orthogonal_to(self, other: "Vector") -> "Vector":
         """This vector without its component along `other`."""
         length = other.norm() + EPSILON
         return self - other * (self.dot(other) / length / length)
+
+
+@torch.no_grad()
+def add_scaled(
+    targets: Sequence[Tensor], vector: Vector, factor: float | Tensor, places: Sequence[int] | None = None
+) -> None:
+    """targets += factor * vector, or its tensors at `places`. A factor that is a tensor is never read by the host."""
+    if isinstance(factor, Tensor) and factor.device.type != "cpu":
+        vector, factor = vector * factor, 1.0  # the fused kernels take no factor from the device
+    tensors = vector.borrowed if places is None else [vector.borrowed[place] for place in places]
+    if isinstance(factor, Tensor):
+        foreach_addcmul_(list(targets), tensors, [factor] * len(tensors))
+    else:
+        foreach_add_(list(targets), tensors, alpha=factor)

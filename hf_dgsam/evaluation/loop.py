@@ -4,10 +4,12 @@ Whole batches are dealt to the ranks, with no padding, so the result is the same
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
+import torch
 from accelerate.utils import convert_to_fp32, gather_object
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -18,7 +20,7 @@ from ..data.columns import class_names, read_domains
 from ..data.rows import Rows, RowsByDomain
 from ..errors import UsageError, require
 from ..inputs.collate import RowReader
-from ..inputs.loaders import PlainRows, chunks, make_loader
+from ..inputs.loaders import chunks, scoring_batches
 from ..models.facts import guess_task
 from ..models.forward import find_logits
 from ..models.labels import require_same_numbering
@@ -34,11 +36,14 @@ class BatchResult:
     number: int
     domain: str
     rows: int
-    loss: float
     task: str | None
-    predictions: np.ndarray | None
-    references: np.ndarray | None
+    values: Any
+    """The loss and then, for a known task, the predictions and the labels: in one piece, to be moved at once."""
     for_user: dict[str, Any]
+
+    @property
+    def loss(self) -> float:
+        return float(self.values[0])
 
 
 @dataclass(frozen=True)
@@ -76,6 +81,7 @@ class Evaluator:
         return scores
 
     def _run_batches(self, dataset: Rows, rows: Mapping[str, np.ndarray]) -> Iterator[BatchResult]:
+        """This rank's share. Results stay on the device until a domain is complete."""
         args = self.args
         batches = [
             (domain, chunk)
@@ -83,24 +89,41 @@ class Evaluator:
             for chunk in chunks(indices, args.per_device_eval_batch_size)
         ]
         numbers = range(args.process_index, len(batches), args.world_size)
-        loader = make_loader(PlainRows(self.reader_for(dataset)), [batches[n][1] for n in numbers], args)
-        hidden = args.disable_tqdm or args.process_index > 0
-        for number, inputs in zip(
-            numbers, tqdm(loader, "Evaluating", leave=False, disable=hidden, delay=1), strict=True
-        ):
-            loss, logits, labels = self.predict(inputs)
-            if loss is None:
-                raise UsageError("No loss could be computed, since the rows lack their labels. Add the labels.")
-            logits = convert_to_fp32(logits)
-            main = find_logits(logits)
-            task = guess_task(main, labels)
-            predictions = references = None
-            if task and main is not None:
-                predictions = (main.argmax(dim=1) if task == "classification" else main.flatten()).cpu().numpy()
-                references = labels.flatten().cpu().numpy()
-            domain, indices = batches[number]
-            for_user = self.user_metrics.keep(inputs, loss.repeat(len(indices)), logits, labels)
-            yield BatchResult(number, domain, len(indices), loss.item(), task, predictions, references, for_user)
+        loader = scoring_batches(self.reader_for(dataset), [batches[n][1] for n in numbers], args)
+        progress = tqdm(
+            loader,
+            "Evaluating",
+            len(numbers),
+            leave=False,
+            disable=args.disable_tqdm or args.process_index > 0,
+            delay=1,
+        )
+        results = (
+            self._run_batch(number, *batches[number], inputs) for number, inputs in zip(numbers, progress, strict=True)
+        )
+        for _, of_domain in groupby(results, lambda result: result.domain):
+            yield from _on_host(list(of_domain))
+
+    def _run_batch(self, number: int, domain: str, rows: list[int], inputs: dict[str, Any]) -> BatchResult:
+        loss, logits, labels = self.predict(inputs)
+        if loss is None:
+            raise UsageError("No loss could be computed, since the rows lack their labels. Add the labels.")
+        logits = convert_to_fp32(logits)
+        main = find_logits(logits)
+        task, values = guess_task(main, labels), [loss.reshape(1)]
+        if task and main is not None:
+            values += [main.argmax(dim=1) if task == "classification" else main.flatten(), labels.flatten()]
+        for_user = self.user_metrics.keep(inputs, loss.repeat(len(rows)), logits, labels)
+        precision = torch.promote_types(loss.dtype, torch.float32)  # which holds class numbers up to 2**24
+        return BatchResult(
+            number, domain, len(rows), task, torch.cat([each.to(precision) for each in values]), for_user
+        )
+
+
+def _on_host(results: list[BatchResult]) -> Iterator[BatchResult]:
+    together = torch.cat([result.values for result in results]).cpu().numpy()
+    pieces = np.split(together, np.cumsum([len(result.values) for result in results])[:-1])
+    return (replace(result, values=values) for result, values in zip(results, pieces, strict=True))
 
 
 def _task_metrics(results: list[BatchResult]) -> Scores:
@@ -109,9 +132,8 @@ def _task_metrics(results: list[BatchResult]) -> Scores:
     tasks = {result.task for result in results}
     if len(tasks) > 1 or (task := tasks.pop()) is None:
         return {}
-    predictions, references = (
-        np.concatenate([getattr(r, key) for r in results]) for key in ("predictions", "references")
-    )
+    pairs = np.concatenate([result.values[1:].reshape(2, -1) for result in results], axis=1)
+    predictions, references = pairs.astype(int) if task == "classification" else pairs
     domains = [result.domain for result in results for _ in range(result.rows)]
     return PerDomainMetric(task).compute(
         predictions=predictions.tolist(), references=references.tolist(), domains=domains

@@ -29,7 +29,8 @@ class UserMetrics:
             kept["losses"] = losses
         if "inputs" in self.args.include_for_metrics:
             kept["inputs"] = inputs if self.args.batch_eval_metrics else inputs[self.main_input_name]
-        return send_to_device(kept, "cpu")
+        # The copy has arrived by the time that the domain's own results have.
+        return send_to_device(kept, "cpu", non_blocking=losses.is_cuda)
 
     def compute(self, batches: list[dict[str, Any]]) -> dict[str, Any]:
         """One domain's metrics, from what `keep` gave for its batches."""

@@ -77,7 +77,8 @@ class Experiment:
         parts = {"test": self.splits["test"], "oracle": self._oracle_rows}
         return {name: self.trainer.score(rows) for name, rows in parts.items() if len(rows)}
 
-    def run(self) -> None:
+    def run(self) -> dict[str, Any]:
+        """Returns the metrics of training."""
         trainer = self.trainer
         if self.resume is True and checkpoints.newest_complete(self.output_dir, quiet=True)[0] is None:
             self._start_afresh()
@@ -92,6 +93,7 @@ class Experiment:
             self._write_files(training.metrics, oracle)
         if trainer.args.push_to_hub:
             trainer.push_to_hub()
+        return training.metrics
 
     def finished_before(self) -> dict[str, Any] | None:
         """The stored result, if this very run is asked to resume and has nothing left to do."""

@@ -1,5 +1,6 @@
 """From row numbers to a model's inputs: the user's transform or ours, then the collator."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -67,6 +68,19 @@ class RowReader:
             dataset = dataset.select_columns([*self.keys, *prepared])
             dataset = undecoded(dataset) if prepared else dataset
         self.dataset = dataset
+
+    @property
+    def runs_only_our_code(self) -> bool:
+        """Whether images or text are read with no transform or collator of the user's, so that threads are safe."""
+        is_stored = isinstance(self.dataset, datasets.Dataset) and not has_transform(self.dataset)
+        is_stock = self.collator is default_data_collator or type(self.collator) is DataCollatorWithPadding
+        return is_stored and is_stock and (self.images or self.pipeline.tokenizer) is not None
+
+    def with_own_tokenizer(self) -> "RowReader":
+        """A reader for another thread. A tokenizer changes its settings as it runs, so it cannot be shared."""
+        reader = copy.copy(self)
+        reader.tokenizer = copy.deepcopy(self.tokenizer)
+        return reader
 
     def read(self, indices: Sequence[int], seeds: Sequence[Sequence[int]] | None = None) -> Any:
         """Collated inputs, still to be `finish`ed. With a seed for each row, images are augmented."""

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
@@ -34,11 +35,15 @@ class ImagePipeline:
 
     def normalize(self, pixels: Tensor) -> Tensor:
         """From 8-bit [..., height, width, 3] to the model's [..., 3, height, width]."""
-        mean, std = (
-            torch.tensor(values).to(pixels.device)[:, None, None] for values in (self.format.mean, self.format.std)
-        )
+        mean, std = _statistics_on(self.format, pixels.device)
         channels_first = pixels.movedim(-1, -3).to(torch.float32, memory_format=torch.contiguous_format)
         return channels_first.div_(255).sub_(mean).div_(std)
+
+
+@cache
+def _statistics_on(images: ImageFormat, device: torch.device) -> Tensor:
+    """Cached, because each copy to a device makes the host wait."""
+    return torch.tensor([images.mean, images.std], device=device)[..., None, None]
 
 
 def random_crop_box(width: int, height: int, rng: np.random.Generator) -> tuple[int, int, int, int]:

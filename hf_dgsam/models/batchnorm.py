@@ -27,6 +27,7 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
+        model.train(modes[0][1])  # for modules whose own `train` undoes what their `eval` did
         for module, mode in modes:
             module.training = mode
 

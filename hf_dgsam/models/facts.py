@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..common.randomness import forked_random
 from ..errors import require
 from .batchnorm import evaluation_mode
 from .forward import Output, Task
@@ -97,7 +98,8 @@ def find_facts(task: Task, inputs: Mapping[str, Any]) -> ModelFacts:
 
 
 def _same(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and torch.allclose(first.double(), second.double(), 1e-5, 1e-6, equal_nan=True)
+    first, second = (each.cpu().double() for each in (first, second))  # not every device has float64
+    return first.shape == second.shape and torch.allclose(first, second, 1e-5, 1e-6, equal_nan=True)
 
 
 def _loss_follows(task: Task, output: Output, labels: Any) -> bool:
@@ -105,3 +107,18 @@ def _loss_follows(task: Task, output: Output, labels: Any) -> bool:
         return _same(task.loss_from_logits(output.logits, labels), output.loss)
     except (AttributeError, IndexError, KeyError, RuntimeError, TypeError):
         return False  # the user's loss function reads more than the logits
+
+
+def joining_keeps_the_loss(task: Task, inputs: Mapping[str, Any]) -> bool:
+    """Whether, in training mode too, a row's logits ignore the other rows and the loss follows from the logits."""
+    if not all(isinstance(value, Tensor) and value.ndim and len(value) > 1 for value in inputs.values()):
+        return False
+    with_other_last_row = {key: torch.cat([value[:-1], value[:1]]) for key, value in inputs.items()}
+    outputs = []
+    with evaluation_mode(task.model), torch.no_grad():
+        task.train()
+        for each in (inputs, with_other_last_row):
+            with forked_random(inputs[task.label_key].device):  # the same dropout both times
+                outputs.append(task.forward(task.model, each))
+    first, second = outputs
+    return _loss_follows(task, first, inputs[task.label_key]) and _same(first.logits[:-1], second.logits[:-1])

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,23 +50,39 @@ class Task:
     def __post_init__(self) -> None:
         layers = batchnorm_layers(self.model)
         self.frozen_batchnorm, self.live_batchnorm = (layers, []) if self.freeze_batchnorm else ([], layers)
+        # The modules' own attribute dictionaries, through which a mode is read or set without a walk.
+        self._module_states = [vars(module) for module in self.model.modules()]
+        self._graph_starts_at_head = False
+        self._training_modes: list[bool] = []
+        self._evaluation_modes: list[bool] = []
 
     @property
     def head_parameters(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.head.parameters() if parameter.requires_grad]
 
     def train(self) -> None:
-        self.model.train()
-        for layer in self.frozen_batchnorm:
-            layer.training = False  # not eval(): timm's BatchNorm layers hold dropout
+        """Training mode, but for frozen BatchNorm. The model is walked only if a module's mode has changed."""
+        if self._modes() != self._training_modes:
+            self.model.train()
+            for layer in self.frozen_batchnorm:
+                layer.training = False  # not eval(): timm's BatchNorm layers hold dropout
+            self._training_modes = self._modes()
+
+    def _modes(self) -> list[bool]:
+        return [state["training"] for state in self._module_states]
+
+    def _set_modes(self, modes: list[bool]) -> None:
+        for state, mode in zip(self._module_states, modes, strict=True):
+            state["training"] = mode
 
     def forward(self, model: nn.Module, inputs: Mapping[str, Any]) -> Output:
         """The loss and logits of one batch. `model` is the task's model, possibly inside DDP or `torch.compile`."""
-        loss, outputs = self.compute_loss(model, dict(inputs))  # a copy, because Trainer pops the labels
+        with torch.no_grad() if self._graph_starts_at_head else nullcontext():
+            loss, outputs = self.compute_loss(model, dict(inputs))  # a copy, because Trainer pops the labels
         features, self._features = self._features, None
         if features is not None:
             features = features.to(torch.promote_types(features.dtype, torch.float32))
-        return Output(loss.mean(), find_logits(outputs, loss), features)
+        return Output(loss.mean() if loss.ndim else loss, find_logits(outputs, loss), features)
 
     def loss_from_logits(self, logits: Tensor, labels: Tensor) -> Tensor:
         if self.loss_func is not None:
@@ -102,18 +118,23 @@ class Task:
 
     @contextmanager
     def head_only(self) -> Iterator[list[nn.Parameter]]:
-        """Evaluation mode, with a graph through the head alone."""
-        head = self.head_parameters
-        in_head = {id(parameter) for parameter in head}
-        backbone = [
-            p.requires_grad_(False) for p in self.model.parameters() if p.requires_grad and id(p) not in in_head
-        ]
-        try:
+        """Evaluation mode, in which `forward` builds a graph from the head on, and none below it."""
+        if not self._evaluation_modes:
             with evaluation_mode(self.model):
-                yield head
-        finally:
-            for parameter in backbone:
-                parameter.requires_grad_(True)
+                self._evaluation_modes = self._modes()
+        modes = self._modes()
+
+        def start_graph(*_: object) -> None:
+            torch.set_grad_enabled(True)
+
+        with self.head.register_forward_pre_hook(start_graph):
+            self._set_modes(self._evaluation_modes)
+            self._graph_starts_at_head = True
+            try:
+                yield self.head_parameters
+            finally:
+                self._graph_starts_at_head = False
+                self._set_modes(modes)
 
 
 def forward_arguments(model: PreTrainedModel) -> list[str]:

@@ -23,7 +23,7 @@ class ANDMask(StepRule):
         total = votes = passes.weights * 0.0
         for domain in passes.domains:
             gradient = passes.gradient(domain)
-            total, votes = total + gradient, votes + Vector(foreach_sign(gradient.tensors))
+            total, votes = total + gradient, votes + Vector(foreach_sign(gradient.borrowed))
         count = len(passes.domains)
         masks = [(vote.abs() / count >= self.tau).to(vote.dtype) for vote in votes.tensors]
         passes.add(total * Vector(mask / (mask.mean() + 1e-10) for mask in masks), 1 / count)

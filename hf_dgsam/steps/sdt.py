@@ -47,6 +47,5 @@ class SDT(StepRule):
         (active,) = passes.domains
         passes.log("active_domain", active, latest=True)
         if self.masking and passes.other_domains:
-            first, *rest = (passes.head_gradient(domain) for domain in passes.other_domains)
-            passes.average(OTHER_DOMAINS_GRADIENT, sum(rest, first) * (1 / len(passes.other_domains)))
+            passes.average(OTHER_DOMAINS_GRADIENT, passes.head_gradient(*passes.other_domains))
         passes.finish(active)

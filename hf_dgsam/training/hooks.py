@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
+from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from transformers import EarlyStoppingCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -16,10 +17,11 @@ from ..data.rows import RowsByDomain
 from ..engine.batches import Inputs, can_join, join
 from ..engine.updates import GradientEngine
 from ..evaluation.metrics import Scores
-from ..inputs.loaders import MicroBatch, TrainingRows
+from ..inputs.loaders import MicroBatch, PrefetchedRows, TrainingRows, to_device
 from ..models.batchnorm import synchronize_statistics
 from ..models.conv_folding import speed_up_convolutions
 from . import checkpoints
+from .data_wait import DataWait
 from .plan import RunPlan
 from .resume import restore_stock_state, signature
 
@@ -46,6 +48,7 @@ class TrainingHooks(TrainerCallback):
         """Whether the checkpoint has made its last update already."""
         self.live_scores: Scores | None = None
         self.checkpoint_being_saved: Path | None = None
+        self.data_wait = DataWait()
         self._next_epoch = 0
 
     @property
@@ -66,7 +69,15 @@ class TrainingHooks(TrainerCallback):
             rows = run.plan.per_domain_batch_size * (run.plan.domains_per_step if task.joins_domains else 1)
             speed_up_convolutions(task, run.trial.inputs, rows / run.trial.rows, self._stack)
         task.hook_head(self._stack, args.head_dropout, run.method.objective.needs_features)
-        engine = GradientEngine(self._accelerator, task, run.method.objective, run.plan.domains, args.seed)
+        optimizer = kwargs["optimizer"]
+        while isinstance(optimizer, AcceleratedOptimizer):
+            optimizer = optimizer.optimizer
+        engine = GradientEngine(
+            self._accelerator, optimizer, task, run.method.objective, run.plan.domains, args.seed, args.cuda_graphs
+        )
+        self._stack.callback(engine.close)
+        if isinstance(rows_ahead := getattr(kwargs["train_dataloader"], "dataset", None), PrefetchedRows):
+            self._stack.callback(rows_ahead.close)
         self.shared = Run(engine, self._training_inputs)
         for callback in self._own_callbacks:
             callback.run = self.shared
@@ -86,7 +97,7 @@ class TrainingHooks(TrainerCallback):
         """Hand one micro-batch to the step rule, and return its share of the logged loss."""
         run = self._run
         run.task.train()
-        on_device = send_to_device(batch["blocks"], run.args.device, non_blocking=run.args.dataloader_pin_memory)
+        on_device = to_device(batch["blocks"], run.args)
         with self.shared.engine.micro_batch(
             model,
             {domain: run.pipeline.finish(block) for domain, block in on_device.items()},
@@ -99,6 +110,9 @@ class TrainingHooks(TrainerCallback):
                 callback.before_passes(passes)
             run.method.rule.step(passes)
         return passes.reported_loss()
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        self.data_wait.end_update()
 
     def save_extra_state(self, folder: Path, step: int) -> None:
         averaging = self._run.method.averaging
@@ -123,6 +137,8 @@ class TrainingHooks(TrainerCallback):
     ) -> None:
         """Score the live weights while the model still holds them."""
         run = self._run
+        self.shared.engine.settle()
+        self.data_wait.advise(args.dataloader_num_workers)
         synchronize_statistics(run.task.live_batchnorm)
         if run.method.averaging and run.eval_dataset is not None and len(run.eval_dataset):
             self.live_scores = self._score(run.eval_dataset)

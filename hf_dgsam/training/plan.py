@@ -10,7 +10,9 @@ import torch
 from ..config import DGConfig, StockDefault
 from ..data.columns import Domains, read_domains, read_labels
 from ..data.rows import Rows, RowsByDomain
+from ..engine import cuda_graph
 from ..engine.part import Part, Plan
+from ..engine.replay import refusal
 from ..errors import require, unknown
 from ..evaluation.metrics import expected_keys
 from ..inputs.collate import InputPipeline, RowReader
@@ -22,6 +24,8 @@ from ..models.forward import Task
 from .held_out import require_clean_validation, require_not_held_out
 from .method import Method
 from .trial_batch import TrialBatch, run_trial_batch
+
+SMALLEST_BF16_RADIUS = 0.01
 
 
 @dataclass(frozen=True)
@@ -66,21 +70,48 @@ def plan_run(request: RunRequest, earlier: RunPlan | None) -> RunPlan:
     require_trainable(task.model)
     require_sound_checkpointing(task.model, args)
     domains, reader = read_domains(dataset, args.domain_column), RowReader(dataset, request.pipeline)
-    trial = run_trial_batch(task, reader, dataset, args.device, earlier.trial if earlier else None)
+    trial = run_trial_batch(
+        task, reader, dataset, args.device, _wants_to_join(args, task), earlier.trial if earlier else None
+    )
     facts = trial.facts
     task.head = None if facts.head_name is None else task.model.get_submodule(facts.head_name)
-    task.joins_domains = bool(task.live_batchnorm) and facts.loss_follows_from_logits
+    task.joins_domains = trial.can_join
     require(not args.head_dropout or task.head, "head_dropout needs a model that ends in an nn.Linear. Set it to 0.")
 
     plan = _count_updates(request, domains, facts)
     sampler = _make_sampler(request, domains, plan)
     request.method.check(plan, args, request.user_callbacks)
     sampler.require_every_domain_trains(plan.updates, domains.names)
+    if args.cuda_graphs:
+        _check_replay(request, reader)
     validated = _check_validation(request, plan)
     notices = list(_notices(request, plan, validated))
     return RunPlan(
         **vars(request), plan=plan, domains=domains, sampler=sampler, reader=reader, trial=trial, notices=notices
     )
+
+
+def _wants_to_join(args: DGConfig, task: Task) -> bool:
+    """One large batch keeps an accelerator busy, and lets live BatchNorm see all domains. A CPU prefers small ones."""
+    if args.join_domains == "auto":
+        return args.device.type != "cpu" or bool(task.live_batchnorm)
+    return bool(args.join_domains)
+
+
+def _check_replay(request: RunRequest, reader: RowReader) -> None:
+    args, objective = request.args, request.method.objective
+    reasons = {
+        "it is not on a CUDA device": not cuda_graph.CudaGraph.works_on(args.device),
+        "DDP's hooks cannot be captured, so it needs a single process": args.world_size > 1,
+        f"the objective {objective.title} runs Python on every pass": not objective.is_plain,
+        "live BatchNorm counts some passes and not others; set freeze_batchnorm": request.task.live_batchnorm,
+        "activation checkpointing saves and restores random states on the host": args.gradient_checkpointing
+        or getattr(args, "activation_checkpointing", False),
+        "raw text is padded to another length in each block; tokenize it to one length": reader.tokenizer is not None,
+    }
+    for reason, applies in reasons.items():
+        if applies:
+            raise refusal(reason)
 
 
 def _count_updates(request: RunRequest, domains: Domains, facts: ModelFacts) -> Plan:
@@ -140,7 +171,13 @@ def _check_validation(request: RunRequest, plan: Plan) -> list[str]:
 def _notices(request: RunRequest, plan: Plan, validated: list[str]) -> Iterator[str]:
     args, task = request.args, request.task
     if task.live_batchnorm and not task.joins_domains:
-        yield "With this loss, live BatchNorm normalises each domain's block by itself. Consider freeze_batchnorm."
+        cause = "With this loss" if args.join_domains else "With join_domains off"
+        yield f"{cause}, live BatchNorm normalises each domain's block by itself. Consider freeze_batchnorm."
+    elif args.join_domains is True and not task.joins_domains:
+        yield "join_domains has no effect: with this model and loss, one batch would not give the blocks' mean loss."
+    radii = [value for key, value in request.method.rule.settings().items() if key in ("rho", "rho_prime") and value]
+    if args.mixed_precision == "bf16" and radii and min(radii) <= SMALLEST_BF16_RADIUS:
+        yield f"Under bf16, an ascent of radius {min(radii)} is largely rounding noise. Use fp16 or a larger radius."
     total, rows = args.per_device_train_batch_size, plan.per_domain_batch_size
     if (
         args.per_domain_batch_size is None

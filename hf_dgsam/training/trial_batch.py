@@ -13,7 +13,7 @@ from ..data.columns import read_labels
 from ..data.rows import Rows
 from ..errors import UsageError
 from ..inputs.collate import RowReader
-from ..models.facts import ModelFacts, find_facts
+from ..models.facts import ModelFacts, find_facts, joining_keeps_the_loss
 from ..models.forward import Task
 
 TRIAL_ROWS = 4
@@ -24,22 +24,27 @@ class TrialBatch:
     inputs: Mapping[str, Any]
     rows: int
     facts: ModelFacts
+    can_join: bool
+    """Whether joining the domains was asked for, and gives the loss that it should."""
     subjects: tuple[object, ...]
     """The objects that the facts are about."""
 
 
 def run_trial_batch(
-    task: Task, reader: RowReader, dataset: Rows, device: torch.device, earlier: TrialBatch | None
+    task: Task, reader: RowReader, dataset: Rows, device: torch.device, wants_to_join: bool, earlier: TrialBatch | None
 ) -> TrialBatch:
     """The model does not run again if the `earlier` trial was of the very same objects."""
-    subjects = (task.model, dataset, reader.pipeline.collator, task.loss_func, task.label_smoothing)
+    subjects = (task.model, dataset, reader.pipeline.collator, task.loss_func, task.label_smoothing, wants_to_join)
     if earlier is not None and all(now is then for now, then in zip(subjects, earlier.subjects, strict=True)):
         return replace(earlier, facts=earlier.facts.as_of_now(task.model))
     rows = _varied_rows(len(dataset), read_labels(dataset))
     with forked_random(device):
         try:
             inputs = send_to_device(dict(reader.read_finished(rows)), device)
-            return TrialBatch(inputs, len(rows), find_facts(task, inputs), subjects)
+            facts = find_facts(task, inputs)
+            joins = wants_to_join and facts.loss_follows_from_logits
+            joins = joins and (bool(task.live_batchnorm) or joining_keeps_the_loss(task, inputs))
+            return TrialBatch(inputs, len(rows), facts, joins, subjects)
         except UsageError:
             raise
         except (IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:

@@ -15,7 +15,10 @@ def scripted(callback, losses, updates_between=1):
     """After update t the weight is the t-th unit vector, so the average shows each update's share."""
     updates = len(losses) * updates_between
     model = torch.nn.Linear(updates, 1, bias=False)
-    callback.run = Run(SimpleNamespace(update_skipped=False, task=SimpleNamespace(live_batchnorm=[])), lambda: iter(()))
+    engine = SimpleNamespace(
+        if_finite=lambda action: action(), settle=lambda: None, task=SimpleNamespace(live_batchnorm=[])
+    )
+    callback.run = Run(engine, lambda: iter(()))
     arguments = (
         SimpleNamespace(eval_strategy="steps"),
         state := TrainerState(max_steps=updates),

@@ -19,6 +19,9 @@ def test_foreach_operations():
     compat.foreach_lerp_(a, b, 0.5)
     compat.foreach_copy_(b, a)
     assert b[0].tolist() == [9, 20.5]
+    compat.foreach_addcmul_(a, b, [torch.tensor(2.0)])
+    compat.foreach_zero_(b)
+    assert (a[0].tolist(), b[0].tolist()) == ([27, 61.5], [0, 0])
 
 
 def test_batchnorm_covers_every_kind():

@@ -2,6 +2,7 @@
 
 import gc
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.testing import assert_close
 from transformers import TrainerCallback
 
+from hf_dgsam.engine.finiteness import Readback
 from hf_dgsam.objectives import OBJECTIVES
 from hf_dgsam.steps import STEP_RULES
 from tests import reference
@@ -26,8 +28,8 @@ def assert_ranks_agree(model):
 
 
 def equals_one_process():
-    for method in [name for name in STEP_RULES if name != "sdt"]:
-        trainer = trained(data=DATA, method=method, gradient_accumulation_steps=2)
+    for method, joined in product([name for name in STEP_RULES if name != "sdt"], (False, True)):
+        trainer = trained(data=DATA, method=method, join_domains=joined, gradient_accumulation_steps=2)
         assert trainer.args.world_size == dist.get_world_size() == 2
         expected = reference.descend(getattr(reference, method), DATA, accumulation=2, ranks=2)
         assert_close(flat(trainer.model), expected, rtol=0, atol=1e-11)
@@ -94,10 +96,13 @@ def reduces_once_per_update():
 
 
 def an_overflow_on_one_rank_skips_on_both():
-    for method in ("dgsam", "gam"):
+    for method, late in product(("dgsam", "gam", "sam"), (False, True)):
+        Readback.can_lag = staticmethod(lambda device, late=late: late)
         path, calls = Trajectory(), []
         trainer = use_scaler(
-            make_trainer(Net(dtype=torch.float32), DATA, {"callbacks": [path]}, method=method, fp16=True)
+            make_trainer(
+                Net(dtype=torch.float32), DATA, {"callbacks": [path]}, method=method, fp16=True, join_domains=late
+            )
         )
 
         def overflow_once(module, inputs, output, calls=calls):
@@ -108,6 +113,15 @@ def an_overflow_on_one_rank_skips_on_both():
         trainer.train()
         assert torch.equal(path.weights[1], path.weights[0]) and not torch.equal(path.weights[2], path.weights[1])
         assert_ranks_agree(trainer.model)
+
+
+def a_bad_update_on_one_rank_stops_both_when_read_late():
+    Readback.can_lag = staticmethod(lambda device: True)
+    trainer = make_trainer(data=DATA, optim="adamw_torch_fused")
+    trainer.model.head.register_forward_hook(lambda _, __, output: output * torch.inf if dist.get_rank() else None)
+    with pytest.raises(FloatingPointError, match="step 1"):
+        trainer.train()
+    assert trainer.state.global_step == 1 and torch.equal(flat(trainer.model), flat(Net()))
 
 
 def evaluates_uneven_domains():
@@ -133,6 +147,7 @@ if __name__ == "__main__":
     resumes_exactly()
     reduces_once_per_update()
     an_overflow_on_one_rank_skips_on_both()
+    a_bad_update_on_one_rank_stops_both_when_read_late()
     evaluates_uneven_domains()
     refuses_on_every_rank()
     Path(f"passed-{dist.get_rank()}").touch()

@@ -4,6 +4,7 @@ import pytest
 import torch
 from peft import LoraConfig
 from torch.testing import assert_close
+from transformers import TrainerCallback
 
 from hf_dgsam.steps import STEP_RULES
 from tests import reference
@@ -179,3 +180,35 @@ def test_compiling_changes_no_update(settings, models, image_splits):
     )
     assert hasattr(compiled.model_wrapped, "_orig_mod")
     assert_close(flat(compiled.model), flat(eager.model), rtol=0, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("joined", [False, True])
+def test_inductor_serves_every_rule_and_compiles_only_in_the_first_update(joined):
+    class NoMoreCompiling(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            torch.compiler.set_stance("fail_on_recompile")
+
+    extra = {"eval_dataset": vector_data(), "callbacks": [NoMoreCompiling()]}
+    for method in STEP_RULES:
+        torch.compiler.reset()
+        settings = {"method": method, "join_domains": joined, "eval_strategy": "steps", "eval_steps": 2, "max_steps": 4}
+        try:
+            compiled = trained(trainer=extra, torch_compile=True, **settings)
+        finally:
+            torch.compiler.set_stance("default")
+        assert compiled.args.torch_compile_backend == "inductor" and hasattr(compiled.model_wrapped, "_orig_mod")
+        assert_close(
+            flat(compiled.model),
+            flat(trained(trainer={"eval_dataset": vector_data()}, **settings).model),
+            rtol=0,
+            atol=1e-9,
+        )
+
+
+@pytest.mark.parametrize(
+    ("settings", "warns"), [({"rho": 0.01, "bf16": True}, True), ({"bf16": True}, False), ({"rho": 0.01}, False)]
+)
+def test_a_small_radius_under_bf16_gets_a_warning(settings, warns, caplog):
+    make_trainer(Net(dtype=torch.float32), **settings)
+    assert ("largely rounding noise" in caplog.text) == warns

@@ -247,10 +247,9 @@ def test_the_main_job_on_real_input(real_data, downloaded, request):
     base = Path(huggingface_hub.hf_hub_download(name, "config.json")).parent
     hub = request.getfixturevalue("hub")  # only now, since it takes the real Hub's place
     command = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "1", "-m", "hf_dgsam", "train"]
-    flags = "--method dgsam --test_domain photo --max_steps 4 --per_domain_batch_size 4 --image_size 64 --learning_rate 2e-5"
-    flags += (
-        " --validation_fraction 0.02 --save_strategy no --output_dir run --push_to_hub --hub_model_id someone/model"
-    )
+    flags = "--method dgsam --test_domain photo --max_steps 4 --per_domain_batch_size 4 --image_size 48"
+    flags += " --validation_fraction 0.02 --save_strategy no --output_dir run"
+    flags += " --push_to_hub --hub_model_id someone/model"
     done = subprocess.run(
         [*command, *flags.split(), "--model_name_or_path", base, "--dataset_name", data],
         env=os.environ | {"HF_TOKEN": TOKEN, "HF_HUB_DISABLE_XET": "1"},
