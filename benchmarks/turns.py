@@ -1,4 +1,4 @@
-"""Contenders take turns, so that a drift of the machine hits all alike. Each has a process, and so a heap, of its own."""
+"""Contenders take turns, so that a drift of the machine hits all alike. Each has its own process and heap."""
 
 import multiprocessing
 import resource

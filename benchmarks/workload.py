@@ -52,7 +52,8 @@ class Workload:
         return self.domains_per_step * self.rows_per_domain
 
     def describe(self) -> str:
-        return f"{NAMES[self.model_name]}, {self.domains_per_step} × {self.rows_per_domain}, {'bf16' if self.bf16 else 'float32'}"
+        precision = "bf16" if self.bf16 else "float32"
+        return f"{NAMES[self.model_name]}, {self.domains_per_step} × {self.rows_per_domain}, {precision}"
 
     def model(self) -> nn.Module:
         torch.manual_seed(0)
@@ -63,7 +64,9 @@ class Workload:
                 DEVICE
             )
         basic = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
-        model = FrozenResNet(ResNetConfig(num_labels=CLASSES, **(basic if self.model_name == "resnet18" else {})))
+        model = FrozenResNetForImageClassification(
+            ResNetConfig(num_labels=CLASSES, **(basic if self.model_name == "resnet18" else {}))
+        )
         for name, parameter in model.named_parameters():
             if name.endswith("normalization.weight"):
                 parameter.data.fill_(0.7)  # keeps random weights' activations in range
@@ -78,8 +81,10 @@ class Workload:
         ]
 
 
-class FrozenResNet(ResNetForImageClassification):
-    def train(self, mode: bool = True) -> "FrozenResNet":
+class FrozenResNetForImageClassification(ResNetForImageClassification):
+    """Transformers chooses the loss by the end of the class name."""
+
+    def train(self, mode: bool = True) -> "FrozenResNetForImageClassification":
         """BatchNorm's statistics are frozen for every contender."""
         super().train(mode)
         for module in self.modules():
