@@ -52,11 +52,12 @@ def updates(arguments: argparse.Namespace) -> None:
         contenders["Our DGSAM, replayed"] = partial(ours, "dgsam", cuda_graphs=True)
         contenders["Our DGSAM, compiled"] = partial(ours, "dgsam", torch_compile=True)
         contenders["Our DGSAM, compiled and replayed"] = partial(ours, "dgsam", torch_compile=True, cuda_graphs=True)
+    contenders = {name: each for name, each in contenders.items() if not any(word in name.split() for word in arguments.without)}
     measured = {}
     for model in arguments.models:
         work = Workload(model, arguments.data, arguments.rows, arguments.precision == "bf16")
         measured |= compare({name: (each, work) for name, each in contenders.items()}, arguments, 30 if ON_GPU else 1)
-    print_table(measured, ["DomainBed's ERM", "Stock Trainer", "Our ERM"])
+    print_table(measured, [name for name in ("DomainBed's ERM", "Stock Trainer", "Our ERM") if name in contenders])
 
 
 def loader(arguments: argparse.Namespace) -> None:
@@ -64,6 +65,7 @@ def loader(arguments: argparse.Namespace) -> None:
     work = Workload("small_vit", arguments.data, 8, bf16=False, threads=max(1, torch.get_num_threads() - 1))
     entries = {
         "Our ERM, ready tensors": (partial(ours, "erm", ready_tensors=True), work),
+        "Our ERM, real images, no threads": (partial(ours, "erm", threads=False), work),
         "Our ERM, real images": (partial(ours, "erm"), work),
     }
     print_table(compare(entries, arguments, 20), ["Our ERM, ready tensors"])
@@ -96,6 +98,7 @@ def main(words: list[str] | None = None) -> None:
     parser.add_argument("--precision", choices=["bf16", "float32"], default="bf16")
     parser.add_argument("--rounds", type=int, default=7, help="Timed turns of each contender, after two to warm up.")
     parser.add_argument("--graphs", action="store_true", help="Add DGSAM with cuda_graphs and with torch_compile.")
+    parser.add_argument("--without", nargs="+", default=[], metavar="WORD", help="Leave out contenders, such as SAM.")
     arguments = parser.parse_args(words)
     device = torch.cuda.get_device_name() if ON_GPU else f"{os.cpu_count()} {platform.machine()} cores"
     print(f"{device}, torch {torch.__version__}, {arguments.rounds} rounds: median (lowest–highest)", flush=True)

@@ -110,13 +110,14 @@ def stock_trainer(work: Workload, clock: Clock) -> None:
     train_timed(Trainer, TrainingArguments, work, clock, PilRows(work.rows(), work.image_size), **settings)
 
 
-def ours(method: str, work: Workload, clock: Clock, ready_tensors: bool = False, **settings: Any) -> None:
+def ours(method: str, work: Workload, clock: Clock, ready_tensors: bool = False, threads: bool = True, **settings: Any) -> None:
     """Default settings, but for the batch and for averaging, which is off."""
     if ready_tensors:
         pixels = torch.randn(3, work.image_size, work.image_size)
         rows = [{"pixel_values": pixels, "labels": row["label"], "domain": row["domain"]} for row in work.rows()]
     else:
         rows = datasets.Dataset.from_list(work.rows()).cast_column("image", datasets.Image())
+        rows = rows if threads else rows.with_transform(dict)  # a user's transform runs in the main thread
     settings |= {"per_domain_batch_size": work.rows_per_domain, "domains_per_step": work.domains_per_step}
     settings |= {"method": method, "averaging": "none", "freeze_batchnorm": True, "image_size": work.image_size}
     train_timed(DGTrainer, DGConfig, work, clock, rows, **settings)

@@ -59,6 +59,7 @@ class Workload:
         torch.manual_seed(0)
         if "vit" in self.model_name:
             small = {"hidden_size": 192, "num_attention_heads": 3, "intermediate_size": 768, "patch_size": 56}
+            small["num_hidden_layers"] = 4
             sizes = small if self.model_name == "small_vit" else {}
             return ViTForImageClassification(ViTConfig(image_size=self.image_size, num_labels=CLASSES, **sizes)).to(
                 DEVICE

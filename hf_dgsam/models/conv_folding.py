@@ -26,7 +26,7 @@ MIN_ACTIVATIONS_PER_WEIGHT = 1.0
 MIN_INPUTS_PER_WEIGHT = 0.2
 
 
-def speed_up_convolutions(task: Task, inputs: Mapping[str, Any], batch_multiple: float, stack: ExitStack) -> None:
+def speed_up_convolutions(task: Task, inputs: Mapping[str, Any], batch_multiple: float, stack: ExitStack, fold: bool) -> None:
     """Tune the model until `stack` closes. A training batch is `batch_multiple` times as large as `inputs`."""
     convolutions: list[Any] = [module for module in task.model.modules() if _is_plain(module, nn.Conv2d)]
     if len(convolutions) < 2:
@@ -37,7 +37,7 @@ def speed_up_convolutions(task: Task, inputs: Mapping[str, Any], batch_multiple:
         with forked_random(device):
             expected, folds = _find_folds(task, inputs, convolutions, batch_multiple)
         for convolution in convolutions:
-            norm = folds.get(convolution)
+            norm = folds.get(convolution) if fold else None
             _replace_forward(patches, convolution, partial(_convolve, convolution, norm))
             if norm is not None:
                 _replace_forward(patches, norm, partial(_normalize_unless_folded, norm))

@@ -67,7 +67,9 @@ class TrainingHooks(TrainerCallback):
         run, task = self._run, self._run.task
         if args.tune_model:
             rows = run.plan.per_domain_batch_size * (run.plan.domains_per_step if task.joins_domains else 1)
-            speed_up_convolutions(task, run.trial.inputs, rows / run.trial.rows, self._stack)
+            # Folding doubles the operator calls, which an accelerator waits for unless they are fused or replayed.
+            fold = args.device.type == "cpu" or args.cuda_graphs or args.torch_compile
+            speed_up_convolutions(task, run.trial.inputs, rows / run.trial.rows, self._stack, fold)
         task.hook_head(self._stack, args.head_dropout, run.method.objective.needs_features)
         optimizer = kwargs["optimizer"]
         while isinstance(optimizer, AcceleratedOptimizer):
