@@ -52,7 +52,9 @@ def updates(arguments: argparse.Namespace) -> None:
         contenders["Our DGSAM, replayed"] = partial(ours, "dgsam", cuda_graphs=True)
         contenders["Our DGSAM, compiled"] = partial(ours, "dgsam", torch_compile=True)
         contenders["Our DGSAM, compiled and replayed"] = partial(ours, "dgsam", torch_compile=True, cuda_graphs=True)
-    contenders = {name: each for name, each in contenders.items() if not any(word in name.split() for word in arguments.without)}
+    contenders = {
+        name: each for name, each in contenders.items() if not any(word in name.split() for word in arguments.without)
+    }
     measured = {}
     for model in arguments.models:
         work = Workload(model, arguments.data, arguments.rows, arguments.precision == "bf16")

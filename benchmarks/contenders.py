@@ -110,7 +110,9 @@ def stock_trainer(work: Workload, clock: Clock) -> None:
     train_timed(Trainer, TrainingArguments, work, clock, PilRows(work.rows(), work.image_size), **settings)
 
 
-def ours(method: str, work: Workload, clock: Clock, ready_tensors: bool = False, threads: bool = True, **settings: Any) -> None:
+def ours(
+    method: str, work: Workload, clock: Clock, ready_tensors: bool = False, threads: bool = True, **settings: Any
+) -> None:
     """Default settings, but for the batch and for averaging, which is off."""
     if ready_tensors:
         pixels = torch.randn(3, work.image_size, work.image_size)

@@ -55,7 +55,9 @@ class MethodOptions:
     max_length: int | None = option(
         None, "Tokens kept of each text. Default: as many as the model takes.", FIXED | PREPARES | PROTOCOL, low=1
     )
-    tune_model: bool = option(True, "Run convolutions channels-last, with frozen BatchNorm folded in.", BOOKKEEPING)
+    tune_model: bool = option(
+        True, "Run convolutions channels-last, fold frozen BatchNorm in, and keep freed CPU memory.", BOOKKEEPING
+    )
     log_head_gradients: bool = option(
         False, "Log the variance and inner products of the domains' head gradients.", BOOKKEEPING
     )

@@ -21,7 +21,7 @@ from .logs import RunningLogs
 from .passes import Passes, Workspace
 from .reduction import Ranks
 from .replay import Replayer
-from .weights import Weights
+from .weights import Weights, should_pool_gradients
 
 # A scaler halves its scale on each overflow, so after this many in a row the scale is not the cause.
 MAX_OVERFLOWS_IN_A_ROW = 40
@@ -49,7 +49,10 @@ class GradientEngine:
     ) -> None:
         self.task, self.domains = task, domains
         self._accelerator, self._optimizer, self._seed = accelerator, optimizer, seed
-        self._weights, self._ranks = Weights(task.model), Ranks(accelerator)
+        self._weights, self._ranks = (
+            Weights(task.model, cuda_graphs or should_pool_gradients(accelerator.device)),
+            Ranks(accelerator),
+        )
         self._logs = RunningLogs(self._ranks, accelerator.device)
         replayer = Replayer(self._weights, objective) if cuda_graphs else None
         self._space = Workspace(

@@ -12,7 +12,8 @@ from .vectors import Vector, add_scaled
 
 
 class Weights:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, pools_gradients: bool) -> None:
+        self._pools_gradients = pools_gradients
         self._all = list(model.named_parameters())
         self._trains: list[bool] = []
         self._perturbed = False
@@ -60,14 +61,20 @@ class Weights:
 
     def take_gradient(self, backward: Callable[[], None]) -> tuple[Vector, list[int]]:
         """What `backward` adds to the gradients, and the places of those it reached. `.grad` stays as it is."""
-        vector = Vector.from_pool(self.pool)
-        earlier_sum, self._sum = self._sum, vector.buffer
+        vector = Vector.from_pool(self.pool) if self._pools_gradients else None
+        earlier_sum, self._sum = self._sum, vector and vector.buffer
         try:
             with gradients_set_aside(self.parameters):
                 backward()
                 gradients = {place: p.grad for place, p in enumerate(self.parameters) if p.grad is not None}
         finally:
             self._sum = earlier_sum
+        if vector is None:
+            tensors = (
+                gradients[place] if place in gradients else torch.zeros_like(p)
+                for place, p in enumerate(self.parameters)
+            )
+            return Vector(tensors), list(gradients)
         views = vector.borrowed
         if elsewhere := [place for place, gradient in gradients.items() if gradient is not views[place]]:
             foreach_copy_([views[place] for place in elsewhere], [gradients[place] for place in elsewhere])
@@ -87,3 +94,8 @@ def gradients_set_aside(parameters: Sequence[Tensor]) -> Iterator[None]:
     finally:
         for parameter, gradient in zip(parameters, accumulated, strict=True):
             parameter.grad = gradient
+
+
+def should_pool_gradients(device: torch.device) -> bool:
+    """On a CPU a gradient fits into the memory that its activations free, so a buffer would only raise the peak."""
+    return device.type != "cpu"

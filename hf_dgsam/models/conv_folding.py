@@ -26,7 +26,9 @@ MIN_ACTIVATIONS_PER_WEIGHT = 1.0
 MIN_INPUTS_PER_WEIGHT = 0.2
 
 
-def speed_up_convolutions(task: Task, inputs: Mapping[str, Any], batch_multiple: float, stack: ExitStack, fold: bool) -> None:
+def speed_up_convolutions(
+    task: Task, inputs: Mapping[str, Any], batch_multiple: float, stack: ExitStack, fold: bool
+) -> None:
     """Tune the model until `stack` closes. A training batch is `batch_multiple` times as large as `inputs`."""
     convolutions: list[Any] = [module for module in task.model.modules() if _is_plain(module, nn.Conv2d)]
     if len(convolutions) < 2:

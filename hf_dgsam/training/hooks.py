@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import EarlyStoppingCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..callbacks.base import DGCallback, Run
+from ..common.allocator import keeping_freed_memory
 from ..data.rows import RowsByDomain
 from ..engine.batches import Inputs, can_join, join
 from ..engine.updates import GradientEngine
@@ -65,6 +66,8 @@ class TrainingHooks(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         run, task = self._run, self._run.task
+        if args.tune_model and args.device.type == "cpu":
+            self._stack.enter_context(keeping_freed_memory())
         if args.tune_model:
             rows = run.plan.per_domain_batch_size * (run.plan.domains_per_step if task.joins_domains else 1)
             # Folding doubles the operator calls, which an accelerator waits for unless they are fused or replayed.

@@ -4,16 +4,32 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from torch import nn
+from torch.testing import assert_close
 from transformers import Trainer, TrainerCallback, TrainingArguments, ViTConfig, ViTForImageClassification
 
 from benchmarks.counts import Counts
 from hf_dgsam import StepRule
-from hf_dgsam.engine import buffers
+from hf_dgsam.engine import buffers, updates
 from hf_dgsam.steps import STEP_RULES
-from tests import stand_ins
-from tests.helpers import Net, flat, make_trainer, trained
+from tests import reference, stand_ins
+from tests.helpers import Net, flat, make_trainer, trained, vector_data
 
 DEFAULTS = {"max_steps": 4, "bf16": True, "optim": "adamw_torch_fused", "max_grad_norm": 1.0, "logging_strategy": "no"}
+
+
+@pytest.fixture(autouse=True, params=["cpu", "accelerator"])
+def storage(request, monkeypatch):
+    monkeypatch.setattr(updates, "should_pool_gradients", lambda device: request.param == "accelerator")
+
+
+@pytest.mark.parametrize("method", [name for name in STEP_RULES if name != "sdt"])
+def test_either_storage_gives_the_formula(method):
+    model = Net()
+    model.unused = nn.Linear(2, 2, dtype=torch.float32)
+    trained(model, method=method, gradient_accumulation_steps=2)
+    expected = reference.descend(getattr(reference, method), vector_data(), accumulation=2)
+    assert_close(flat(model)[: len(expected)], expected, rtol=0, atol=1e-11)
 
 
 def deep_vit():
