@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test quick-test lint benchmark
+.PHONY: install demo test quick-test test-lowest lint benchmark
 
 install: $(VENV)/.installed
 
@@ -19,6 +19,13 @@ test: install
 
 quick-test: install
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
+
+# The oldest releases that pyproject.toml allows, in an environment of their own.
+test-lowest: install
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-lowest
+	$(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable ".[dev]"
+	.venv-lowest/bin/pytest -n 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@ import copy
 import json
 import logging
 import os
+from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any
 
@@ -11,13 +12,14 @@ from transformers import TrainingArguments
 from .common.options import MethodOptions, check_ranges, has_trait
 from .common.settings import UNRECORDED
 from .errors import UsageError, require, unknown
+from .models.checks import CHECKPOINTING
 from .registry import GivenParts, build_parts, has_radius
 
 logger = logging.getLogger(__name__)
 
 SHARDED = (
     "shards the weights and gradients, so norms and perturbations would cover only a part. Use DDP, with LoRA or "
-    "activation_checkpointing to save memory"
+    f"{CHECKPOINTING} to save memory"
 )
 UNSUPPORTED = {
     "fsdp": f"FSDP {SHARDED}",
@@ -87,6 +89,14 @@ class DGConfig(MethodOptions, TrainingArguments):
             if not has_trait(name, UNRECORDED) and (name in self._given or value != self._initial[name])
         }
 
+    def precision_fields(self) -> dict[str, bool]:
+        """The mixed precision in effect as a recipe's field, since the launcher may have set it."""
+        return (
+            {self.mixed_precision: True}
+            if self.mixed_precision == "bf16" or (self.mixed_precision == "fp16" and not self.use_cpu)
+            else {}
+        )
+
     def rows_per_domain(self, domains_per_step: int) -> int:
         if self.per_domain_batch_size is not None:
             return self.per_domain_batch_size
@@ -100,6 +110,8 @@ class DGConfig(MethodOptions, TrainingArguments):
                     setattr(self, name, json.loads(text))
                 except ValueError:
                     raise UsageError(f'{name} must be JSON such as {{"key": 1}}, not {text!r}.') from None
+            value = getattr(self, name)
+            require(isinstance(value, Mapping | None), f'{name} must be a mapping like {{"key": 1}}, not {value!r}.')
 
     def _parse_join_domains(self) -> None:
         """The field is typed as text so that `HfArgumentParser` takes `auto`."""

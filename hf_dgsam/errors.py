@@ -9,7 +9,7 @@ class UsageError(ValueError):
 
 
 class NonFiniteError(FloatingPointError):
-    """A loss or a gradient was NaN or infinite."""
+    """A loss, a gradient or a model's output was NaN or infinite."""
 
 
 class PushError(OSError):
@@ -23,6 +23,13 @@ class SaveError(OSError):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UsageError(message)
+
+
+def not_finite_outputs(rows: str) -> NonFiniteError:
+    return NonFiniteError(
+        f"The model gives no finite output or loss for {rows}, so a score or a prediction would mean nothing. Look for "
+        "NaN in the inputs, or train again with a lower learning_rate or rho."
+    )
 
 
 def unknown(kind: str, given: object, valid: Iterable[str]) -> UsageError:

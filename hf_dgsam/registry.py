@@ -1,5 +1,6 @@
 """From the names in the settings to a step rule, an objective and a kind of averaging."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,12 @@ from .errors import require, unknown
 from .objectives import OBJECTIVES, Objective
 from .steps import STEP_RULES, StepRule
 
+REGISTRIES: dict[str, Mapping[str, type[Part]]] = {
+    "method": STEP_RULES,
+    "objective": OBJECTIVES,
+    "averaging": AVERAGING,
+}
+
 
 class GivenParts(NamedTuple):
     """Objects, or names, that take the place of those in the settings."""
@@ -19,8 +26,14 @@ class GivenParts(NamedTuple):
     averaging: AveragingCallback | str | None = None
 
 
+def options_of(kind: str, name: object) -> dict[str, Any]:
+    """The types of a registered part's options, by name. Empty for any other name."""
+    part = REGISTRIES[kind].get(str(name))
+    return {} if part is None else {key: each.annotation for key, each in inspect.signature(part).parameters.items()}
+
+
 def has_radius(name: str) -> bool:
-    return name in STEP_RULES and "rho" in STEP_RULES[name]().settings()
+    return "rho" in options_of("method", name)
 
 
 def build_parts(options: MethodOptions, given: GivenParts) -> tuple[StepRule, Objective, AveragingCallback | None]:

@@ -3,18 +3,18 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from huggingface_hub import CommitInfo
+from huggingface_hub import CommitInfo, ModelCard
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
-from transformers import Trainer, TrainerCallback, TrainerControl, set_seed
+from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, set_seed
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from .callbacks import AveragingCallback
@@ -25,8 +25,8 @@ from .data.columns import class_names
 from .data.rows import Rows, RowsByDomain
 from .engine.part import Part
 from .errors import require
-from .evaluation.loop import Evaluator, Prediction
-from .evaluation.metrics import Scores, flatten
+from .evaluation.loop import Evaluation, Evaluator, Prediction
+from .evaluation.metrics import Scores, flatten, remarks_on, stated_direction
 from .evaluation.user_metrics import UserMetrics
 from .hub import publish
 from .hub.card import build_card
@@ -36,6 +36,7 @@ from .inputs.collate import InputPipeline, RowReader
 from .inputs.loaders import MicroBatch, PlainRows, make_loader, training_loader
 from .inputs.prepare import example_rows, pipeline_for_scoring, prepare
 from .inputs.raw_columns import Collator
+from .models.adapters import is_peft_model
 from .models.batchnorm import evaluation_mode, synchronize_statistics
 from .models.export import export_model
 from .models.forward import Task
@@ -45,13 +46,15 @@ from .objectives import Objective
 from .registry import GivenParts
 from .results.record import RunRecord
 from .steps import StepRule
+from .training import checkpoints
 from .training.held_out import require_not_held_out, require_unseen
 from .training.hooks import TrainingHooks
 from .training.method import Method, build_method
 from .training.optimizer import coupled_adam, learning_rate_fraction
+from .training.output_dir import RunFolder
 from .training.plan import RunPlan, RunRequest, plan_run
-from .training.recording import record_run
-from .training.resume import choose_start
+from .training.recording import guessing_warning, record_run
+from .training.resume import choose_start, claimed
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -69,6 +72,7 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
     """
 
     method: Method
+    model: PreTrainedModel
 
     def __init__(
         self,
@@ -104,6 +108,10 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
         self._method_callbacks: list[TrainerCallback] = []
         self._plan: RunPlan | None = None
         self._plan_is_stale = True
+        self._holds_output_dir = False
+        self._guessing: set[str] = set()
+        self._own_metric_names: Collection[str] = ()
+        self._told: set[str] = set()
         self._operations_per_input: int | None = None
         self._make_hooks: Callable[[], TrainingHooks] | None = None
         self._hooks: TrainingHooks | None = None
@@ -181,10 +189,14 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
             self.compute_metrics is not None,
         )
         self._plan, self._plan_is_stale = plan_run(request, earlier), False
-        for notice in self._plan.notices:
-            if earlier is None or notice not in earlier.notices:
-                logger.warning(notice)
+        self._tell(self._plan.notices)
         return self._plan
+
+    def _tell(self, notices: Iterable[str]) -> None:
+        for notice in notices:
+            if notice not in self._told:
+                self._told.add(notice)
+                logger.warning(notice)
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
         self.prepared, self._plan_is_stale = self._prepare(super().call_model_init(trial)), True
@@ -230,8 +242,11 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
         """Train, as in `Trainer`. `resume_from_checkpoint=True` takes the newest complete checkpoint."""
         self.scores, self._plan_is_stale, self._operations_per_input = {}, True, None
         in_search = trial is not None and not resume_from_checkpoint  # each trial gets a folder of its own
-        checkpoint = None if in_search else choose_start(self.setup, resume_from_checkpoint)
+        if self.model is None and not in_search:  # a search has released it
+            self.model = self.model_wrapped = self.call_model_init(trial).to(self.args.device)
         with ExitStack() as stack:
+            stack.enter_context(nullcontext() if in_search else self.holding_output_dir())
+            checkpoint = None if in_search else choose_start(self.setup, resume_from_checkpoint, self.processor_to_save)
             self._make_hooks = lambda: TrainingHooks(
                 self.setup, self.accelerator, self.callback_handler.callbacks, self.score, checkpoint, stack
             )
@@ -246,7 +261,7 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
                 self.pop_callback(TrainingHooks)
         if hooks and hooks.live_scores:
             self.scores["live_eval"] = hooks.live_scores
-            output.metrics.update(flatten(hooks.live_scores, "live_eval"))
+            output.metrics.update(self._flat(hooks.live_scores, "live_eval"))
         if self.method.averaging:
             output.metrics["averaging_applied"] = self.method.averaging.outcome["applied"]
         if hooks and hooks.finished:
@@ -257,6 +272,28 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
             self._validate_for_card()
             self.push_to_hub()
         return output
+
+    @contextmanager
+    def holding_output_dir(self) -> Iterator[None]:
+        """Refuse other runs in `output_dir`. `train` does this by itself; a script may hold it for longer."""
+        held = self._holds_output_dir
+        with nullcontext() if held else claimed(self.args.output_dir, self.args.process_index):
+            self._holds_output_dir = True
+            try:
+                yield
+            finally:
+                self._holds_output_dir = held
+
+    def hyperparameter_search(
+        self, hp_space: Any = None, compute_objective: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """As in `Trainer`: by default the objective is `eval_loss` or, with `compute_metrics`, the sum of its means."""
+
+        def usual_objective(metrics: dict[str, float]) -> float:
+            own = [metrics[f"eval_{name}"] for name in self._own_metric_names if f"eval_{name}" in metrics]
+            return sum(own) if own else metrics["eval_loss"]
+
+        return super().hyperparameter_search(hp_space, compute_objective or usual_objective, *args, **kwargs)
 
     def set_initial_training_values(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         epochs, *rest = super().set_initial_training_values(*args, **kwargs)
@@ -306,7 +343,12 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
 
     def score(self, dataset: RowsByDomain, ignore_keys: list[str] | None = None) -> Scores:
         """Each domain's metrics. Unlike `evaluate`, this logs nothing and tells no callback."""
+        return self._evaluation(dataset, ignore_keys).scores
 
+    def _flat(self, scores: Scores, prefix: str) -> dict[str, float]:
+        return flatten(scores, prefix, stated_direction(self.args.metric_for_best_model, self.args.greater_is_better))
+
+    def _evaluation(self, dataset: RowsByDomain, ignore_keys: list[str] | None) -> Evaluation:
         def predict(inputs: dict[str, Any]) -> Prediction:
             with self.accelerator.autocast():
                 return self.prediction_step(self.model, inputs, self.args.prediction_loss_only, ignore_keys)
@@ -336,25 +378,30 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
             dataset is not None, "There is nothing to evaluate. Pass a data set, or give the trainer an eval_dataset."
         )
         if metric_key_prefix.startswith("eval"):
-            require_not_held_out(dataset)
+            require_not_held_out(dataset, self.train_dataset, self.args.domain_column)
         elif self.train_dataset is not None:
-            require_unseen(dataset, self.setup.plan.domains)
+            require_unseen(dataset, lambda: self.setup.plan.domains)
         started = time.time()
         if self._hooks is not None:
             self._hooks.shared.engine.settle()
             synchronize_statistics(self.setup.task.live_batchnorm)
         if callable(getattr(self.optimizer, "eval", None)):
             self.optimizer.eval()
-        scores = self.score(dataset, ignore_keys)
+        scores, is_guessing, self._own_metric_names = self._evaluation(dataset, ignore_keys)
+        self._tell(remarks_on(scores))
         if self._hooks is None:
             self.scores[metric_key_prefix] = scores
+            self._guessing.discard(metric_key_prefix)
+            if is_guessing and self.state.global_step:
+                self._guessing.add(metric_key_prefix)
+                self._tell([guessing_warning(metric_key_prefix)])
         else:
             validates = dataset is self.eval_dataset and metric_key_prefix == "eval"
             self._hooks.shared.validation = scores if validates else {}
 
         rows = sum(map(len, dataset.values())) if isinstance(dataset, Mapping) else len(dataset)
         steps = math.ceil(rows / (self.args.per_device_eval_batch_size * self.args.world_size))
-        metrics = flatten(scores, metric_key_prefix) | speed_metrics(metric_key_prefix, started, rows, steps)
+        metrics = self._flat(scores, metric_key_prefix) | speed_metrics(metric_key_prefix, started, rows, steps)
         self.log(metrics)
         self.control: TrainerControl = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
@@ -363,16 +410,19 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
 
     def run_record(self) -> RunRecord:
         """What has happened so far: the resolved recipe, the scores, and which weights the model holds."""
-        return record_run(self.setup, self.state, self.scores, self.run_fields)
+        return record_run(self.setup, self.state, self.scores, self._guessing, self.run_fields)
 
     @property
     def processor_to_save(self) -> Processor | None:
         return self.processing_class or getattr(self.data_collator, "tokenizer", None)
 
-    def _export(self, folder: Path, checkpoint: bool = False) -> None:
+    def export(self, folder: Path, checkpoint: bool = False) -> None:
+        """Write the model and its processor into an empty folder."""
         export_model(
             self.model, self.processor_to_save, folder, checkpoint=checkpoint, merge_adapter=self.args.merge_adapter
         )
+        if is_peft_model(self.model):
+            (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank card
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the model and its processor. The arguments are not pickled, since they may hold a token."""
@@ -380,13 +430,14 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
         if self._hooks is not None and _internal_call and folder.name.startswith("checkpoint-"):
             self._hooks.shared.engine.settle()
             self._hooks.checkpoint_being_saved = folder
+            checkpoints.begin(folder)
             if self.args.should_save:
-                self._export(folder, checkpoint=True)
+                self.export(folder, checkpoint=True)
             if not self.args.save_only_model:
                 self._hooks.save_extra_state(folder, self.state.global_step)
         elif self.args.should_save:
-            with explaining_failed_writes(folder):
-                self._export(folder)
+            with explaining_failed_writes(folder), RunFolder(folder).publishing(guarded=False) as staging:
+                self.export(staging)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save")
 
@@ -395,11 +446,19 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
         if self.is_world_process_zero():
             self.hub_model_id = publish.open_repository(Destination.of(self.args, token, private))
 
+    def save_metrics(self, split: str, metrics: dict[str, float], combined: bool = True) -> None:
+        super().save_metrics(split, metrics, combined)
+        if combined and self.is_world_process_zero():
+            RunFolder(self.args.output_dir).adopt("all_results.json")
+
+    def model_card(self, **card_fields: Any) -> ModelCard:
+        record = redact(self.run_record(), self.args.hide_domain_names)
+        return build_card(record, self.hub_model_id or Destination.of(self.args).name, **card_fields)
+
     def create_model_card(self, **card_fields: Any) -> None:
         if self.is_world_process_zero():
-            record = redact(self.run_record(), self.args.hide_domain_names)
-            card = build_card(record, self.hub_model_id or Destination.of(self.args).name, **card_fields)
-            write_text(Path(self.args.output_dir, "README.md"), str(card))
+            with RunFolder(self.args.output_dir).publishing(guarded=False) as staging:
+                write_text(staging / "README.md", str(self.model_card(**card_fields)))
 
     def _validate_for_card(self) -> None:
         if "eval" not in self.scores and self.eval_dataset is not None and len(self.eval_dataset):
@@ -422,9 +481,10 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
             return None
         self.callback_handler.on_push_begin(self.args, self.state, self.control)
         output_dir, destination = Path(self.args.output_dir), Destination.of(self.args, token, private, revision)
-        if self.hub_model_id is None:
+        destination = replace(destination, name=self.hub_model_id or destination.name)
+        if self.hub_model_id is None or destination.private is not None:
             advice = f"The model is saved in {output_dir}. Then call push_to_hub() again."
             self.hub_model_id = publish.open_repository(destination, advice)
         record = redact(self.run_record(), self.args.hide_domain_names)
-        folder = publish.stage(output_dir, self._export, record, build_card(record, self.hub_model_id, **card_fields))
+        folder = publish.stage(output_dir, self.export, record, build_card(record, self.hub_model_id, **card_fields))
         return publish.upload(folder, self.hub_model_id, destination, commit_message)

@@ -5,6 +5,7 @@ import os
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["HF_DATASETS_DISABLE_PROGRESS_BARS"] = "1"
 
+import json
 import subprocess
 from pathlib import Path
 
@@ -110,3 +111,47 @@ def in_process(monkeypatch):
         )
 
     monkeypatch.setattr(subprocess, "run", run)
+
+
+@pytest.fixture
+def train(cli, models, image_folder):
+    def run(*flags, status=0):
+        base = ["--model_name_or_path", models["vit"], "--dataset_name", image_folder, "--output_dir", "run"]
+        return cli("train", *base, "--max_steps", 3, "--per_domain_batch_size", 2, *flags, status=status)
+
+    return run
+
+
+@pytest.fixture
+def write_sweep(models, image_folder):
+    def write(**spec):
+        recipe = {"model_name_or_path": models["vit"], "dataset_name": str(image_folder), "per_domain_batch_size": 2}
+        recipe |= {"max_steps": 4, "eval_strategy": "steps", "eval_steps": 2, "learning_rate": 0.01, "use_cpu": True}
+        spec = {
+            "output_dir": "sweep",
+            "methods": ["erm"],
+            "test_domains": ["photo"],
+            **spec,
+            "recipe": recipe | spec.get("recipe", {}),
+        }
+        Path("sweep.yaml").write_text(json.dumps(spec))
+        return Path("sweep.yaml")
+
+    return write
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    import huggingface_hub
+
+    from tests.hub.stand_in_hub import StandInHub
+
+    server = StandInHub()
+    monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_TOKEN_PATH", "no-token")
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    yield server
+    server.shutdown()
+    server.server_close()

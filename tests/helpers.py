@@ -1,5 +1,6 @@
 """A small float64 network and data for it, and a short way to a trainer."""
 
+import json
 import tempfile
 from pathlib import Path
 
@@ -111,3 +112,7 @@ class Trajectory(TrainerCallback):
 
     def on_step_end(self, args, state, control, model=None, **kwargs):
         self.weights.append(flat(model))
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text(encoding="utf-8"))

@@ -1,5 +1,8 @@
 """A script written for `Trainer` keeps working, and the held-out domain stays out."""
 
+import inspect
+import re
+from contextlib import nullcontext
 from pathlib import Path
 
 import datasets
@@ -325,3 +328,67 @@ def test_scoring_a_saved_model_keeps_its_head(models, image_splits):
             DGTrainer(model, config(), eval_dataset=no_dogs).evaluate()
     with pytest.raises(ValueError, match="would delete"):
         trained("saved", image_splits["train"], output_dir="saved", overwrite_output_dir=True)
+
+
+@pytest.mark.parametrize("own_metric", [False, True])
+def test_hyperparameter_search_runs_every_trial_with_a_sound_objective(own_metric):
+    extra = {
+        "eval_dataset": vector_data(seed=1),
+        "compute_metrics": (lambda p: {"top": float(p.predictions.max())}) if own_metric else None,
+    }
+    trainer = DGTrainer(model_init=lambda: Net(), args=config(), train_dataset=vector_data(), **extra)
+    best = trainer.hyperparameter_search(
+        lambda trial: {"rho": trial.suggest_float("rho", *[0.5 / (1 + trial.number)] * 2)}, n_trials=3
+    )
+    values = [
+        trained(trainer=extra, rho=rho).evaluate()["eval_top" if own_metric else "eval_loss"]
+        for rho in (0.5, 0.25, 0.5 / 3)
+    ]
+    assert best.objective == pytest.approx(min(values)) and best.run_id == str(np.argmin(values))
+    assert trainer.train().global_step == 3
+
+
+def test_nothing_on_the_device_is_float64(models, image_splits):
+    """Apple's GPUs have none."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    from hf_dgsam import measure_sharpness
+
+    class NoDoubles(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            assert getattr(result, "dtype", None) != torch.float64, function
+            return result
+
+    with NoDoubles():
+        for settings in ({"method": "sdt"}, {"method": "sam", "objective": "groupdro", "join_domains": True}):
+            trainer = trained(
+                models["vit"],
+                image_splits["train"],
+                {"eval_dataset": image_splits["validation"]},
+                logging_steps=1,
+                **settings,
+            )
+        assert trainer.evaluate()["eval_loss"] > 0
+        measure_sharpness(trainer.model, image_splits["test"], max_rows=1, probes=1, lanczos_steps=2, ascent_steps=1)
+
+
+def test_advice_names_an_argument_that_exists(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
+    with pytest.raises(ValueError) as refusal:
+        config()
+    assert re.search(r"(\w+) to save memory", str(refusal.value))[1] in inspect.signature(TrainingArguments).parameters
+
+
+@pytest.mark.parametrize(
+    ("settings", "refused"),
+    [
+        ({}, True),
+        ({"method": "erm"}, False),
+        ({"method": "erm", "objective": "mixup"}, True),
+        ({"freeze_batchnorm": True}, False),
+    ],
+)
+def test_live_batchnorm_needs_two_rows_in_a_pass(settings, refused):
+    with pytest.raises(ValueError, match="per_domain_batch_size to 2") if refused else nullcontext():
+        make_trainer(Net(batchnorm=True), per_domain_batch_size=1, **settings).train()

@@ -98,7 +98,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     sweep.add_argument("--dry_run", "--dry-run", action="store_true", help="List the jobs, and run none.")
     sweep.add_argument("--launcher", choices=["local", "slurm", "submitit-local"], default="local")
-    sweep.add_argument("--workers", type=int, help="Jobs at a time on this machine. Default: one per GPU.")
+    sweep.add_argument("--workers", type=int, help="Jobs at a time. Default: one per local GPU, or as Slurm allows.")
 
     report = command("report", "Make a table from the results of runs or sweeps.")
     report.add_argument("results", type=Path, nargs="+", help="Folders to search for results.json.")

@@ -1,5 +1,6 @@
 from argparse import Namespace
 
+from ..common.files import writing_output
 from ..common.formatting import number
 from ..errors import require
 from ..experiments.audit import SHORTCUT_THRESHOLD, audit, describe_rows, draw_contact_sheet
@@ -35,7 +36,8 @@ def run(arguments: Namespace) -> None:
             "recognising the domain."
         )
     if "image" in dataset.column_names:
-        draw_contact_sheet(dataset, arguments.image_size, arguments.contact_sheet)
+        with writing_output(arguments.contact_sheet):
+            draw_contact_sheet(dataset, arguments.image_size, arguments.contact_sheet)
         print(f"\nWhat the model will see: {arguments.contact_sheet}")
 
 

@@ -1,6 +1,6 @@
 from argparse import Namespace
 
-from ..common.files import write_text
+from ..common.files import write_text, writing_output
 from ..errors import require
 from ..results import render
 from ..results.report import build_report
@@ -17,7 +17,8 @@ def run(arguments: Namespace) -> None:
     if arguments.output:
         chosen = SUFFIXES.get(arguments.output.suffix, "") if chosen == "terminal" else chosen
         require(chosen, "Give --format markdown, latex or csv for this --output.")
-        write_text(arguments.output, WRITERS[chosen](tables))
+        with writing_output(arguments.output):
+            write_text(arguments.output, WRITERS[chosen](tables))
     elif chosen in WRITERS:
         print(WRITERS[chosen](tables), end="")
     else:
@@ -25,4 +26,5 @@ def run(arguments: Namespace) -> None:
             print_table(*render.cells(table), title=render.title(table))
             print("", *render.notes(table), sep="\n")
     if arguments.plot:
-        render.plot(tables, arguments.plot)
+        with writing_output(arguments.plot):
+            render.plot(tables, arguments.plot)

@@ -12,8 +12,10 @@ def run(arguments: Namespace) -> int:
     def progress() -> str:
         return f"{sum(job.finished for job in sweep.jobs)} of {len(sweep.jobs)} jobs are finished."
 
-    def report(job: Job) -> None:
-        outcome = "finished" if job.finished else f"FAILED, see {job.folder / LOG_NAME}"
+    def report(job: Job, failure: str | None) -> None:
+        outcome = (
+            "finished" if job.finished else f"FAILED: {failure}" if failure else f"FAILED, see {job.folder / LOG_NAME}"
+        )
         print(f"{job.describe()}: {outcome}. {progress()}", flush=True)
 
     if arguments.dry_run:

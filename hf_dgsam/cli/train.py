@@ -2,7 +2,7 @@ from argparse import Namespace
 
 from ..common.recipe_files import read_recipe
 from ..errors import first_few
-from ..experiments.recipe import build_recipe
+from ..experiments.recipe import build_recipe, override
 from ..experiments.run import Experiment
 from .printing import print_scores, quiet_libraries
 from .progress import shorten_progress
@@ -12,7 +12,7 @@ SPLIT_NAMES = {"live_eval": "validation, last live weights", "eval": "validation
 
 def run(arguments: Namespace) -> None:
     quiet_libraries()
-    recipe = build_recipe((read_recipe(arguments.file) if arguments.file else {}) | arguments.fields)
+    recipe = build_recipe(override(read_recipe(arguments.file) if arguments.file else {}, arguments.fields))
     experiment = Experiment(recipe)
     trainer = experiment.trainer
     if (stored := experiment.finished_before()) is not None:

@@ -33,6 +33,13 @@ def with_description(dataset: datasets.Dataset, description: str) -> datasets.Da
     return dataset
 
 
+def with_feature(dataset: datasets.Dataset, column: str, feature: object) -> datasets.Dataset:
+    """A copy whose column is decoded by another feature of the same storage. `cast_column` would lose a subclass."""
+    dataset = with_description(dataset, dataset.info.description)
+    dataset.info.features = datasets.Features({**dataset.features, column: feature})
+    return dataset
+
+
 def is_compiled(model: object) -> bool:
     return hasattr(model, "_orig_mod")
 
@@ -44,6 +51,12 @@ def has_forward_hooks(module: nn.Module) -> bool:
 def keys_left_unsaved(model: nn.Module) -> list[str]:
     """The tensors that `save_pretrained` leaves out on purpose."""
     return list(getattr(model, "_keys_to_ignore_on_save", None) or ())
+
+
+def forget_injected_adapter(model: Any) -> None:
+    """After its layers are merged. Otherwise `save_pretrained` would still write the adapter alone."""
+    model._hf_peft_config_loaded = False
+    del model.peft_config
 
 
 @contextmanager

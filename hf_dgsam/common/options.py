@@ -7,6 +7,7 @@ from .settings import (
     BOOKKEEPING,
     FIXED,
     LOCAL,
+    MAX_ROWS,
     NAMES_DATA,
     PREPARES,
     PROTOCOL,
@@ -35,6 +36,7 @@ class MethodOptions:
         None,
         "Rows per domain, device and micro-batch. Default: per_device_train_batch_size split, if set, else 16.",
         low=1,
+        below=MAX_ROWS,
     )
     domains_per_step: int | None = option(None, "Domains drawn for each update. Default: all.", low=1)
     class_balanced: bool = option(False, "Draw every class of a domain equally often.", FIXED)
@@ -47,7 +49,11 @@ class MethodOptions:
         False, "Adam with L2 on all parameters, as in the papers, instead of AdamW.", FIXED
     )
     image_size: int | None = option(
-        None, "Side of the images. Default: the processor's, else the model's.", PREPARES | PROTOCOL, low=1
+        None,
+        "Side of the images. Default: the processor's, else the model's.",
+        PREPARES | PROTOCOL,
+        low=1,
+        below=16_384,
     )
     random_crop: bool = option(True, "Augment images with a random resized crop.", FIXED | PREPARES)
     random_flip: bool = option(True, "Augment images with a horizontal flip.", FIXED | PREPARES)
@@ -93,6 +99,11 @@ class DataOptions:
     skip_unreadable: bool = option(False, "Leave out, and record, images that cannot be read.")
     check_images: bool = option(True, "Decode each image file once when loading.", BOOKKEEPING)
     merge_names: bool = option(True, "Treat names that differ only in case, spacing or Unicode form as one.")
+    encoding: str | None = option(None, "A text table's encoding, such as cp1251. Default: Unicode or Windows-1252.")
+    decimal_mark: str | None = option(None, "A point or a comma, in a table's numbers. Default: what the column shows.")
+    layout: str | None = option(
+        None, "A folder's levels, such as domain/split/class or */class/domain. Default: found."
+    )
 
 
 @dataclass
@@ -117,9 +128,11 @@ class RunOptions(DataOptions):
         "Also record held-out scores during training, for reports: none, improved (on validation) or all.",
         BOOKKEEPING,
     )
-    lora_r: int | None = option(None, "Train a LoRA adapter of this rank instead of the whole model.")
-    lora_alpha: float | None = option(None, "LoRA's scale. Default: lora_r.")
-    lora_dropout: float = option(0.0, "Dropout on the adapter's input.")
+    lora_r: int | None = option(
+        None, "Train a LoRA adapter of this rank instead of the whole model.", low=1, below=65_536
+    )
+    lora_alpha: float | None = option(None, "LoRA's scale. Default: lora_r.", low=0)
+    lora_dropout: float = option(0.0, "Dropout on the adapter's input.", low=0, below=1)
     lora_target_modules: list[str] | None = option(None, "The layers to adapt. Default: every linear one.")
     sweep_job: dict | None = option(
         None, "Set by `hf-dgsam sweep`: this run's place in the sweep.", BOOKKEEPING | LOCAL

@@ -1,6 +1,8 @@
 """Recipes as YAML: reading them safely, and checking their values against the fields' types."""
 
 import enum
+import itertools
+import json
 import re
 import types
 import typing
@@ -18,13 +20,14 @@ from .text_files import read_text
 Fields = dict[str, Any]
 """A recipe's values, by the name of the setting."""
 
+MAX_BYTES, MAX_VALUES, MAX_NESTING, MAX_EXTENDED = 2**20, 100_000, 20, 100
 TRUE, FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
 
 def _keep_as_text(node: Any) -> None:
     """Keep a scalar, or a list's items, as text, so that a domain called 1.10 does not become 1.1."""
     for item in node.value if isinstance(node, yaml.SequenceNode) else [node]:
-        if item.tag.endswith((":float", ":int", ":bool")):
+        if isinstance(item, yaml.ScalarNode) and item.tag.endswith((":float", ":int", ":bool")):
             item.tag = "tag:yaml.org,2002:str"
 
 
@@ -34,11 +37,15 @@ class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        seen = set()
+        seen: set[str] = set()
+        if not isinstance(node, yaml.MappingNode):
+            return super().construct_mapping(node, deep)  # which refuses it
         for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise yaml.MarkedYAMLError(problem="a key must be a name", problem_mark=key.start_mark)
             if key.value == "test_domains" or has_trait(str(key.value), VERBATIM):
                 _keep_as_text(value)
-            if isinstance(key.value, str) and key.value in seen:
+            if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value!r} is set twice", problem_mark=key.start_mark)
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
@@ -69,33 +76,75 @@ def dump_yaml(value: Any) -> str:
 
 def parse_yaml(text: str, origin: object) -> Any:
     try:
+        _require_modest_size(text, origin)
         return yaml.load(text, Loader=_Loader)
-    except yaml.YAMLError as error:
+    except UsageError:
+        raise
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # the last three come from tags
         mark = getattr(error, "problem_mark", None)
         where = f"{origin}, line {mark.line + 1}" if mark else origin
         raise UsageError(f"{where}: {getattr(error, 'problem', None) or error}. Correct the YAML.") from None
 
 
+def _require_modest_size(text: str, origin: object) -> None:
+    """Counts the values as they would be with every alias written out, without building any."""
+    values = 0
+    sizes: dict[str | None, tuple[int, int]] = {}
+    open_nodes: list[list[Any]] = []  # anchor, values before it, and the depth reached inside
+    for event in yaml.parse(text, Loader=_Loader):
+        size, depth = 1, 0
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_nodes.append([event.anchor, values, 0])
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before, inside = open_nodes.pop()
+            sizes[anchor], size, depth = (values - before, inside + 1), 0, inside + 1
+        elif isinstance(event, yaml.AliasEvent):
+            require(
+                all(event.anchor != node[0] for node in open_nodes), f"{origin}: an alias stands inside its own anchor."
+            )
+            size, depth = sizes.get(event.anchor, (1, 0))
+        values += size
+        if open_nodes:
+            open_nodes[-1][2] = max(open_nodes[-1][2], depth)
+        require(
+            len(open_nodes) + depth <= MAX_NESTING,
+            f"{origin} is nested beyond the limit of {MAX_NESTING} levels. Flatten it.",
+        )
+        require(
+            values <= MAX_VALUES,
+            f"{origin} holds more than the limit of {MAX_VALUES:,} values, aliases written out. Shorten it.",
+        )
+
+
 def read_mapping(path: Path) -> Fields:
 
     require(path.is_file(), f"There is no file {path}.")
+    require(path.stat().st_size <= MAX_BYTES, f"{path} is above the limit of 1 MiB for a recipe or a sweep file.")
     content = parse_yaml(read_text(path), path)
     require(isinstance(content, dict), f"{path} must hold `field: value` lines.")
     return {str(key): value for key, value in content.items()}
 
 
-def read_recipe(path: Path, _including: tuple[Path, ...] = ()) -> Fields:
-    require(path.resolve() not in _including, f"{path} extends itself. Remove one `extends`.")
-    return with_parents(read_mapping(path), path, _including)
+def read_recipe(path: Path) -> Fields:
+    return with_parents(read_mapping(path), path)
 
 
-def with_parents(fields: Fields, path: Path, including: tuple[Path, ...] = ()) -> Fields:
+def with_parents(fields: Fields, path: Path) -> Fields:
     """`extends` names recipes, relative to this one, whose fields it starts from. Later ones win."""
-    parents = fields.get("extends") or []
-    merged: Fields = {}
-    for parent in parents if isinstance(parents, list) else [parents]:
-        merged |= read_recipe(path.parent / str(parent), (*including, path.resolve()))
-    return merged | {key: value for key, value in fields.items() if key != "extends"}
+    files_read = itertools.count(1)
+
+    def resolve(fields: Fields, including: tuple[Path, ...]) -> Fields:
+        merged: Fields = {}
+        for name in convert("extends", fields.get("extends"), list[str] | None) or []:
+            parent = including[-1].parent / name
+            require(
+                parent.resolve() not in map(Path.resolve, including), f"{parent} extends itself. Remove one `extends`."
+            )
+            require(next(files_read) <= MAX_EXTENDED, f"{path} extends more than the limit of {MAX_EXTENDED} files.")
+            merged |= resolve(read_mapping(parent), (*including, parent))
+        return merged | {str(key): value for key, value in fields.items() if key != "extends"}
+
+    return resolve(fields, (path,))
 
 
 def convert_fields(values: Mapping[str, Any], annotations: Mapping[str, Any]) -> Fields:
@@ -103,10 +152,10 @@ def convert_fields(values: Mapping[str, Any], annotations: Mapping[str, Any]) ->
     for name in values:
         if name not in annotations:
             raise unknown("field", name, sorted(annotations))
-    return {name: _convert(name, value, annotations[name]) for name, value in values.items()}
+    return {name: convert(name, value, annotations[name]) for name, value in values.items()}
 
 
-def _convert(name: str, value: Any, annotation: Any) -> Any:
+def convert(name: str, value: Any, annotation: Any) -> Any:
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     kinds = [typing.get_origin(kind) or kind for kind in (typing.get_args(annotation) if is_union else [annotation])]
     takes_text = any(isinstance(kind, type) and issubclass(kind, str | enum.Enum) for kind in kinds)
@@ -120,21 +169,42 @@ def _convert(name: str, value: Any, annotation: Any) -> Any:
         value = parse_yaml(value, name)
     if isinstance(value, dict | list):
         require(type(value) in kinds, f"{name} cannot take {value!r}. Give {_expected(kinds)}.")
-        return [str(item) for item in value] if isinstance(value, list) else value
+        return _checked_collection(name, value, annotation)
+    require(
+        isinstance(value, str | int | float) and "\0" not in str(value),
+        f"{name} cannot take {value!r}. Give {_expected(kinds)}.",
+    )
     text = str(value).strip().lower()
     if bool in kinds and text in (*TRUE, *FALSE):
         return text in TRUE
     if (int in kinds or float in kinds) and not isinstance(value, bool):
         number = parse_yaml(text, name) if re.fullmatch(r"[-+.\de_]+", text) else None
         number = parse_yaml(number.replace("_", ""), name) if isinstance(number, str) else number
+        require(not isinstance(number, int | float) or abs(number) < 1e300, f"{name} is too large.")
         if isinstance(number, int) or (isinstance(number, float) and float in kinds):
             return number
         if isinstance(number, float) and number.is_integer():
             return int(number)
     if list in kinds and not takes_text:
-        return [str(value)]
+        return _checked_collection(name, [value], annotation)
     require(takes_text, f"{name} cannot take {value!r}. Give {_expected(kinds)}.")
     return text if isinstance(value, bool) else str(value)
+
+
+def _checked_collection(name: str, value: list[Any] | dict[Any, Any], annotation: Any) -> Any:
+    if isinstance(value, list):
+        whole_numbers = list[int] in (annotation, *typing.get_args(annotation))
+        return [convert(name, item, int) if whole_numbers else _item_text(name, item) for item in value]
+    try:
+        json.dumps(value, sort_keys=True)
+    except TypeError:
+        raise UsageError(f"{name} must map names to plain values: numbers, text, lists or mappings.") from None
+    return value
+
+
+def _item_text(name: str, item: Any) -> str:
+    require(isinstance(item, str | int | float), f"{name} must be a list of names, which {item!r} is not.")
+    return str(item)
 
 
 def _expected(kinds: list[Any]) -> str:

@@ -25,10 +25,12 @@ class Trait(enum.Flag):
     UNRECORDED = enum.auto()
     """It is written to no file."""
     VERBATIM = enum.auto()
-    """Its value in YAML is text, even if it looks like a number."""
+    """Its value is a name: text in YAML even if it looks like a number, and never cut like a path."""
+    NEEDS_DEVICE = enum.auto()
+    """It can be checked only on the machine that trains."""
 
 
-FIXED, PREPARES, PROTOCOL, BOOKKEEPING, LOCAL, NAMES_DATA, UNRECORDED, VERBATIM = Trait
+FIXED, PREPARES, PROTOCOL, BOOKKEEPING, LOCAL, NAMES_DATA, UNRECORDED, VERBATIM, NEEDS_DEVICE = Trait
 
 
 @dataclass(frozen=True)
@@ -60,23 +62,37 @@ def option(
     return field(default=default, metadata={"help": described})
 
 
+MAX_ROWS = 1_000_000
+
 # A name that ends in * stands for a family, unless a member has an entry of its own.
 STOCK_SETTINGS = {
-    "seed": Setting(FIXED | BOOKKEEPING, low=0),
+    "seed": Setting(FIXED | BOOKKEEPING, low=0, below=2**32),
     "data_seed": Setting(FIXED | BOOKKEEPING, low=0),
-    "per_device_train_batch_size": Setting(low=1),
+    "per_device_train_batch_size": Setting(low=1, below=MAX_ROWS),
     "per_device_eval_batch_size": Setting(BOOKKEEPING, low=1),
-    "gradient_accumulation_steps": Setting(FIXED, low=1),
+    "gradient_accumulation_steps": Setting(FIXED, low=1, below=100_000),
     "learning_rate": Setting(FIXED, low=0),
     "weight_decay": Setting(FIXED, low=0),
     "max_grad_norm": Setting(FIXED),
     "lr_scheduler_type": Setting(FIXED),
-    "warmup_steps": Setting(FIXED),
-    "label_smoothing_factor": Setting(FIXED),
-    "adam_beta1": Setting(FIXED),
-    "adam_beta2": Setting(FIXED),
-    "adam_epsilon": Setting(FIXED),
-    "metric_for_best_model": Setting(NAMES_DATA),
+    "warmup_steps": Setting(FIXED, low=0),
+    "label_smoothing_factor": Setting(FIXED, low=0, below=1),
+    "adam_beta1": Setting(FIXED, low=0, below=1),
+    "adam_beta2": Setting(FIXED, low=0, below=1),
+    "adam_epsilon": Setting(FIXED, low=0),
+    "optim_args": Setting(FIXED),
+    "optim_target_modules": Setting(FIXED),
+    "neftune_noise_alpha": Setting(FIXED),
+    "greater_is_better": Setting(FIXED),
+    "tf32": Setting(FIXED | NEEDS_DEVICE),
+    "bf16": Setting(NEEDS_DEVICE),
+    "fp16": Setting(NEEDS_DEVICE),
+    "ddp_backend": Setting(NEEDS_DEVICE),
+    "dataloader_num_workers": Setting(BOOKKEEPING, low=0, below=1024),
+    "eval_steps": Setting(low=0),
+    "save_steps": Setting(BOOKKEEPING, low=0),
+    "logging_steps": Setting(BOOKKEEPING, low=0),
+    "metric_for_best_model": Setting(FIXED | NAMES_DATA),
     "output_dir": Setting(LOCAL | BOOKKEEPING),
     "push_to_hub": Setting(LOCAL | BOOKKEEPING),
     "hub_token": Setting(LOCAL | BOOKKEEPING | UNRECORDED),

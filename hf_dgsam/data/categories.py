@@ -12,12 +12,15 @@ import numpy as np
 import pyarrow as pa
 
 from ..common.names import natural_key, spelling_key, tidy
-from ..errors import UsageError
+from ..errors import UsageError, require
 from .columns import arrow_column
-from .raw import RawData
-from .readers.numbers import ambiguity_message, ambiguous_number, parse_number
+from .raw import RawData, ReadingOptions
+from .readers.numbers import MISSING, DoubtfulNumber, is_number, parse_column
 
 logger = logging.getLogger(__name__)
+
+MOST_GRADES = 20
+"""More distinct numbers than this are measurements, among which a word is a mistake."""
 
 Encoded = tuple[pa.Array, Any]
 
@@ -75,23 +78,39 @@ def encode_names(values: Values, kind: str, merge: bool, order: Callable[[str], 
     )
 
 
-def encode_labels(raw: RawData, column: str, task: str | None, merge: bool) -> Encoded:
+def encode_domains(raw: RawData, column: str, merge: bool) -> Encoded:
     values = read_values(raw, column)
-    numbers = [parse_number(text) for text in values.texts]
+    known = set(values.texts)
+    if merge and not values.ordered:  # a spreadsheet's 1.0 is the 1 of other rows
+        values.texts = [
+            whole if (whole := re.sub(r"^([0-9]+)\.0$", r"\1", text)) in known else text for text in values.texts
+        ]
+    return encode_names(values, "domain", merge, str)
+
+
+def encode_labels(raw: RawData, column: str, options: ReadingOptions) -> Encoded:
+    values, task = read_values(raw, column), options.task
+    words = [place for place, text in enumerate(values.texts) if not is_number(text)]
+    holds_numbers = not values.ordered and 2 * len(words) < len(values.texts)
+    numbers: list[float | None] = [None] * len(values.texts)
+    if holds_numbers or task == "regression":
+        try:
+            numbers = parse_column(values.texts, options.decimal_mark, raw.comma_is_likely)
+        except DoubtfulNumber as doubt:
+            if task != "classification":
+                raise UsageError(f"{raw.where(values.first_row(doubt.place))}: {doubt}") from None
+    fractional = any(number is not None and not number.is_integer() for number in numbers)
     if task is None:
-        fractional = sum(number is not None and not number.is_integer() for number in numbers)
-        # A stray word among measurements is an error to report, not a reason to make hundreds of classes.
-        is_measure = fractional > 0 and 2 * numbers.count(None) < len(numbers) and not values.ordered
-        task = "regression" if is_measure else "classification"
-        reason = "has fractional values" if is_measure else "holds names or whole numbers"
+        task = "regression" if fractional else "classification"
+        if holds_numbers and not fractional:
+            _require_no_gap(raw, values, words)
+        reason = "has fractional values" if fractional else "holds names or whole numbers"
         logger.info("%r %s, so the task is %s. Set task to choose otherwise.", column, reason, task)
-    if None not in numbers and (place := ambiguous_number(values.texts, raw.decimal_comma)) is not None:
-        raise UsageError(f"{raw.where(values.first_row(place))}: {ambiguity_message(values.texts[place])}")
 
     if task == "classification":
-        if not values.ordered and all(number is not None and number.is_integer() for number in numbers):
-            values.texts = [re.sub(r"[.,]0+$", "", text.strip()) for text in values.texts]  # as spreadsheets write 1
-        return encode_names(values, "class", merge, natural_key)
+        if not fractional:
+            values.texts = _one_spelling_per_number(values.texts, numbers)
+        return encode_names(values, "class", options.merge_names, natural_key)
     for place, number in enumerate(numbers):
         if number is None or abs(number) > np.finfo(np.float32).max:
             raise UsageError(
@@ -99,3 +118,32 @@ def encode_labels(raw: RawData, column: str, task: str | None, merge: bool) -> E
                 'Correct it, or set task="classification".'
             )
     return pa.array(np.array(numbers, dtype=np.float64)[values.ids]), datasets.Value("float64")
+
+
+def _require_no_gap(raw: RawData, values: Values, words: list[int]) -> None:
+    """Among numbers, `NA` stands for a missing label. Among many, any word does."""
+    for place in words:
+        text = values.texts[place].strip()
+        is_gap = text.lower() in MISSING or text.startswith("#") or not any(map(str.isalnum, text))
+        require(
+            not is_gap and len(values.texts) <= MOST_GRADES,
+            f"{raw.where(values.first_row(place))}: the label {text!r} stands among numbers. Fill it in or remove the "
+            'row; if it is a class, set task="classification".',
+        )
+
+
+def _one_spelling_per_number(texts: list[str], numbers: list[float | None]) -> list[str]:
+    """`1`, `1.0` and `+1` are one class, under the first spelling. A leading zero makes another name."""
+    spellings: dict[float, str] = {}
+    result = []
+    for text, number in zip(texts, numbers, strict=True):
+        if number is not None:
+            text = (
+                re.sub(r"[.,]0+$", "", text.strip())
+                if abs(number) < 1000 or text.strip()[-2:] in (".0", ",0")
+                else text
+            )
+            if not re.match(r"0[0-9]", text) and abs(number) < 2**53:
+                text = spellings.setdefault(number, text)
+        result.append(text)
+    return result

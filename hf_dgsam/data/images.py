@@ -1,10 +1,12 @@
 """Turning any ordinary image into 8-bit RGB."""
 
 import io
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import datasets
 import numpy as np
 from PIL import Image
 
@@ -15,6 +17,10 @@ EXTENSIONS = frozenset(
 )
 # Pillow would hand PostScript to an interpreter, whatever the file is called.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
+END_OF_JPEG = b"\xff\xd9"
+REMARK, CORRECTED = "hf_dgsam remark", "hf_dgsam corrected"
+CUT_SHORT = "These files are cut short, and are decoded as far as they go"
+STRIP_PIXELS = 2**20
 ORIENTATION_TAG = 0x0112
 TRANSPOSITIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -27,20 +33,57 @@ TRANSPOSITIONS = {
 }
 
 
-def open_image(content: bytes) -> Image.Image:
+def is_image_name(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in EXTENSIONS
+
+
+def open_image(content: bytes, allow_truncated: bool = False) -> Image.Image:
+    """Its `info` holds a `REMARK` for the user, if there is one, and `CORRECTED` if stock decoding would differ."""
     if not content:
         raise OSError("the file is empty")
     Image.init()
     try:
-        image = Image.open(io.BytesIO(content), formats=[name for name in FORMATS if name in Image.OPEN])
+        image: Any = Image.open(io.BytesIO(content), formats=[name for name in FORMATS if name in Image.OPEN])
     except Image.UnidentifiedImageError:
         raise OSError("it is not an image in a supported format") from None
     except Image.DecompressionBombError:
         raise OSError(f"it has more than the limit of {MAX_PIXELS:,} pixels") from None
     if image.width * image.height > MAX_PIXELS:
         raise OSError(f"it has more than the limit of {MAX_PIXELS:,} pixels")
-    image.load()
+    has_pages = image.format != "MPO" and getattr(image, "is_animated", False)  # a camera's MPO holds only previews
+    is_turned_tiff = image.format == "TIFF" and _orientation(image) != 1  # `load` turns it, and forgets that it did
+    has_deep_colour = (
+        image.mode in ("RGB", "RGBA")
+        and any(";16" in str(tile.args) for tile in image.tile)
+        and image.format in ("PNG", "TIFF")
+    )
+    try:
+        image.load()
+    except OSError:
+        if not (allow_truncated and image.format == "JPEG"):
+            raise
+        image = open_image(content + END_OF_JPEG)
+        image.info |= {REMARK: CUT_SHORT, CORRECTED: True}
+    if has_deep_colour:
+        _redo_in_full_depth(image, content)
+    if has_pages:
+        image.info[REMARK] = "Only the first page or frame of these files is used"
+    if is_turned_tiff or has_deep_colour:
+        image.info[CORRECTED] = True
     return image
+
+
+def _redo_in_full_depth(image: Image.Image, content: bytes) -> None:
+    """Pillow keeps only the upper byte of 16-bit colour, which leaves 12-bit data all but black."""
+    import cv2
+
+    deep = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
+    if deep is None or deep.shape[:2] != (image.height, image.width):
+        raise OSError("its 16-bit colour cannot be decoded")
+    colours = Image.fromarray(_to_eight_bits(deep[..., 2::-1]))
+    if image.mode == "RGBA":
+        colours.putalpha(image.getchannel("A"))
+    image.paste(colours)
 
 
 def image_bytes(cell: Mapping[str, Any]) -> bytes:
@@ -48,11 +91,24 @@ def image_bytes(cell: Mapping[str, Any]) -> bytes:
     return cell["bytes"] or Path(cell["path"]).read_bytes()
 
 
-def read_image(cell: Any) -> Image.Image:
+def read_image(cell: Image.Image | Mapping[str, Any], allow_truncated: bool = False) -> Image.Image:
     """An image from a PIL image, or from the `bytes` or `path` of a `datasets` cell."""
-    if not isinstance(cell, Image.Image):
-        cell = open_image(image_bytes(cell))
-    return to_rgb(cell)
+    return to_rgb(cell if isinstance(cell, Image.Image) else open_image(image_bytes(cell), allow_truncated))
+
+
+class OurImage(datasets.Image):
+    """Makes `dataset[i]` decode as training does. It is stored as, and equal to, a plain `datasets.Image`."""
+
+    def decode_example(self, value: Mapping[str, Any], *args: Any, **kwargs: Any) -> Image.Image:
+        if not value["bytes"] and not os.path.isfile(value["path"] or ""):
+            return to_rgb(super().decode_example(value, *args, **kwargs))  # such as a URL
+        image = read_image(value, allow_truncated=True)
+        if image.format and not value["bytes"]:
+            image.filename = value["path"]  # type: ignore[attr-defined]  # so that `map` stores the path, and no copy
+        return image
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, datasets.Image) and (self.mode, self.decode) == (other.mode, other.decode)
 
 
 def _orientation(image: Image.Image) -> int | None:
@@ -71,13 +127,13 @@ def stock_decoding_is_right(image: Image.Image) -> bool:
     """Whether `datasets.Image(mode="RGB")` gives the same pixels as `to_rgb`."""
     if image.has_transparency_data and image.convert("RGBA").getchannel("A").getextrema() != (255, 255):
         return False
-    return not _is_deep(image) and _orientation(image) == 1
+    return not _is_deep(image) and CORRECTED not in image.info and _orientation(image) == 1
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
     transposition = TRANSPOSITIONS.get(_orientation(image) or 1)
     if _is_deep(image):
-        image = _to_eight_bits(image)
+        image = Image.fromarray(_to_eight_bits(np.asarray(image)))
     elif image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     if image.mode != "RGB":
@@ -88,14 +144,15 @@ def to_rgb(image: Image.Image) -> Image.Image:
     return image
 
 
-def _to_eight_bits(image: Image.Image) -> Image.Image:
+def _to_eight_bits(pixels: np.ndarray) -> np.ndarray:
     """Floats within [0, 1] keep their scale. Otherwise the image's own range is stretched from black to white."""
-    pixels = np.asarray(image, dtype=np.float64)
-    finite = pixels[np.isfinite(pixels)]
-    low, high = (finite.min(), finite.max()) if finite.size else (0.0, 1.0)
-    if image.mode == "F" and low >= 0 and high <= 1:
+    # In strips, since a large image in float64 would take gigabytes.
+    strips = np.array_split(pixels, min(len(pixels), 1 + pixels.size // STRIP_PIXELS))
+    ranges = [(finite.min(), finite.max()) for strip in strips if (finite := strip[np.isfinite(strip)]).size]
+    low, high = (float(np.min(ranges)), float(np.max(ranges))) if ranges else (0.0, 1.0)
+    if pixels.dtype.kind == "f" and low >= 0 and high <= 1:
         low, high = 0.0, 1.0
     elif low == high:
         low, high = 0.0, 65535.0
-    scaled = np.nan_to_num((pixels - low) / (high - low)).clip(0, 1)
-    return Image.fromarray(np.rint(scaled * 255).astype(np.uint8))
+    scaled = (np.nan_to_num((strip.astype(np.float64) - low) / (high - low)).clip(0, 1) for strip in strips)
+    return np.concatenate([np.rint(strip * 255).astype(np.uint8) for strip in scaled])

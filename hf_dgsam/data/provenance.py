@@ -14,10 +14,13 @@ MARK = "hf_dgsam:"
 
 
 def read_provenance(dataset: object) -> dict[str, Any]:
+    """Concatenating data sets joins their descriptions. The first one counts, but what any held out stays held out."""
     description = getattr(getattr(dataset, "info", None), "description", "") or ""
-    _, mark, facts = description.partition(MARK)
-    # Concatenating data sets joins their descriptions, with one set's facts on each line.
-    return json.loads(facts.split("\n")[0]) if mark else {}
+    each = [json.loads(facts.split("\n")[0]) for facts in description.split(MARK)[1:]]
+    if len(each) < 2:
+        return each[0] if each else {}
+    held_out = sorted({name for facts in each for name in facts.get("held_out", [])})
+    return each[0] | {"held_out": held_out, "is_held_out": any(facts.get("is_held_out") for facts in each)}
 
 
 def with_provenance(dataset: datasets.Dataset, **facts: Any) -> datasets.Dataset:

@@ -1,12 +1,14 @@
 """What every reader hands to `standardize`."""
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import datasets
 import pyarrow as pa
+
+from ..errors import require
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,32 @@ class ColumnNames:
     optional: bool = False
     """Whether the domain and the label may be absent, as for prediction."""
 
+    def chosen(self) -> list[str]:
+        """The arguments by which the user has named a column."""
+        usual = {"domain": "domain", "label": "label", "text": None, "image": None}
+        return [f"{role}_column" for role, name in usual.items() if getattr(self, role) not in (name, None, "image")]
+
+
+@dataclass(frozen=True)
+class ReadingOptions:
+    """The arguments of `load_domain_dataset` that are not column names."""
+
+    task: str | None = None
+    merge_names: bool = True
+    check_images: bool = True
+    skip_unreadable: bool = False
+    data_dir: Path | None = None
+    config_name: str | None = None
+    split: str | None = None
+    encoding: str | None = None
+    decimal_mark: str | None = None
+    layout: str | None = None
+
+    def require_only(self, source: str, *used: str) -> None:
+        """Refuse an argument that would mean nothing for this kind of source."""
+        for name in ("data_dir", "config_name", "split", "encoding", "decimal_mark", "layout"):
+            require(name in used or getattr(self, name) is None, f"{name} does not apply to {source}. Leave it out.")
+
 
 @dataclass
 class RawData:
@@ -30,12 +58,23 @@ class RawData:
     folder: Path | None = None
     """What relative image paths start from."""
     excluded: list[dict[str, str]] = field(default_factory=list)
-    decimal_comma: bool = False
-    """Whether a comma in a number is surely a decimal mark."""
+    comma_is_likely: bool = False
+    """Whether the file's dialect suggests decimal commas."""
     from_folders: bool = False
+    subfolders: Sequence[str] | None = None
+    """Each row's own start for its path, below `folder`, if the rows come from tables in several folders."""
+    allows_truncated: bool = False
 
     def where(self, row: int) -> str:
         return f"{self.origin}, {self.locate(int(row))}"
+
+    def keep_rows(self, rows: Sequence[int]) -> None:
+        locate, self.dataset = (
+            self.locate,
+            dataset_from(self.dataset.with_format("arrow")[list(rows)], self.dataset.info),
+        )
+        self.locate = lambda row: locate(rows[row])
+        self.subfolders = self.subfolders and [self.subfolders[row] for row in rows]
 
 
 def new_fingerprint() -> str:
@@ -43,5 +82,5 @@ def new_fingerprint() -> str:
     return uuid.uuid4().hex[:16]
 
 
-def dataset_from(table: pa.Table) -> datasets.Dataset:
-    return datasets.Dataset(table, fingerprint=new_fingerprint())
+def dataset_from(table: pa.Table, info: datasets.DatasetInfo | None = None) -> datasets.Dataset:
+    return datasets.Dataset(table, info, fingerprint=new_fingerprint())

@@ -1,28 +1,36 @@
 """`load_domain_dataset`: telling what a source is, and reading it."""
 
+import codecs
+import glob
 import logging
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import datasets
+import numpy as np
+import pyarrow.parquet as pq
 
-from ..common.names import loose_key
-from ..errors import UsageError, require, unknown
+from ..common.names import find_name, loose_key, match_name, spelling_key
+from ..errors import UsageError, first_few, require, unknown
+from .categories import read_values
 from .columns import require_indexable
+from .folder_source import read_folder
+from .images import is_image_name
 from .provenance import with_provenance
-from .raw import ColumnNames, RawData
-from .readers import tables
+from .raw import ColumnNames, RawData, ReadingOptions
 from .readers.archives import unpack
 from .readers.benchmarks import BENCHMARKS, Benchmark, in_folder_order, read_benchmark_folder, standardize_benchmark
-from .readers.folders import is_clutter, list_folder, list_images
-from .standardize import ReadingRules, standardize
+from .readers.folders import list_images
+from .readers.tables import SUFFIXES, read_tables
+from .standardize import standardize
 
 logger = logging.getLogger(__name__)
 
-Source: TypeAlias = str | os.PathLike[str] | datasets.Dataset | datasets.DatasetDict
+Source: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | datasets.Dataset | datasets.DatasetDict
 
 
 def load_domain_dataset(
@@ -39,109 +47,150 @@ def load_domain_dataset(
     skip_unreadable: bool = False,
     check_images: bool = True,
     merge_names: bool = True,
+    encoding: str | None = None,
+    decimal_mark: str | None = None,
+    layout: str | None = None,
 ) -> datasets.Dataset:
     """One data set with the inputs, `label` and `domain`.
 
     Args:
-        source: A benchmark's name, a folder or zip of `<domain>/<class>/<file>`, a table, a `save_to_disk` folder,
-            a Hub id, or a data set.
+        source: A benchmark's name, a folder or zip of `<domain>/<class>/<file>`, a table, several tables (as
+            a folder, list or glob), a `save_to_disk` folder, a Hub id, or a data set.
         label_column: None if the task has no label column.
         task: "classification" or "regression". By default, fractional labels mean regression.
         data_dir: Where a benchmark lies on disk; or, for a table, the folder that its image paths start from.
         config_name: The configuration of a Hub data set.
-        split: Take one split of a source that has several. By default all are joined.
+        split: Take one split, by its name, its folders or a `split` column. By default all are joined.
         skip_unreadable: Leave out, and record, images that cannot be read, instead of refusing them.
         check_images: Decode each image file once now, so that none can fail during training.
         merge_names: Treat names that differ only in case, spacing or Unicode form as one.
+        encoding: A text table's encoding, if it is neither Unicode nor Windows-1252.
+        decimal_mark: "." or ",", where a table's numbers leave that open.
+        layout: A folder's levels from the top down, such as "domain/split/class". `*` skips one.
     """
     names = ColumnNames(domain_column, label_column, text_column, image_column)
-    rules = ReadingRules(task, merge_names, check_images, skip_unreadable)
-    return load_source(source, names, rules, data_dir=data_dir, config_name=config_name, split=split)
+    folder = None if data_dir is None else Path(data_dir)
+    options = ReadingOptions(
+        task, merge_names, check_images, skip_unreadable, folder, config_name, split, encoding, decimal_mark, layout
+    )
+    return load_source(source, names, options)
 
 
-def load_source(
-    source: Source,
-    names: ColumnNames,
-    rules: ReadingRules,
-    *,
-    data_dir: str | os.PathLike[str] | None = None,
-    config_name: str | None = None,
-    split: str | None = None,
-) -> datasets.Dataset:
-    if rules.task not in (None, "classification", "regression"):
-        raise unknown("task", rules.task, ["classification", "regression"])
-    folder = None if data_dir is None else Path(data_dir).expanduser()
-    require(folder is None or folder.exists(), f"data_dir {folder} does not exist.")
+def load_source(source: Source, names: ColumnNames, options: ReadingOptions) -> datasets.Dataset:
+    options = _checked(options)
+    if isinstance(source, list | tuple):
+        require(
+            source and all(isinstance(each, str | os.PathLike) for each in source), "A list must hold paths of tables."
+        )
+        raw = read_tables([Path(each).expanduser() for each in source], names, options)
+        return with_provenance(_finish(raw, names, options), source=Path(raw.origin).resolve().name)
     if not isinstance(source, str | os.PathLike):
-        return standardize(RawData(_join_splits(source, split), "The data set", folder=folder), names, rules)
+        options.require_only("a data set", "data_dir", "split", "decimal_mark")
+        return _from_stored(source, "The data set", None, names, options)
 
     name, path = os.fspath(source), Path(source).expanduser()
     require(name, "The data source is empty. Give a folder, a table, a Hub id or a benchmark's name.")
     benchmark = BENCHMARKS.get(loose_key(name)) if isinstance(source, str) else None
-    if benchmark is not None and (folder is not None or not path.exists()):
-        return _load_benchmark(benchmark, folder, replace(rules, task="classification"), split)
+    if benchmark is not None and (options.data_dir is not None or not path.exists()):
+        return _load_benchmark(benchmark, names, options)
     if path.exists():
-        raw = _read_path(path, names, config_name, split)
-        raw.folder = folder or raw.folder
-        # A folder has no columns for the user to name.
-        names = ColumnNames(optional=names.optional) if raw.from_folders else names
-        rules = replace(rules, task=rules.task or "classification") if raw.from_folders else rules
-        return with_provenance(standardize(raw, names, rules), source=path.resolve().name)
+        return with_provenance(_load_path(path, names, options), source=path.resolve().name)
+    if matches := sorted(glob.glob(str(path), recursive=True)):
+        return load_source(matches, names, options)
     if (
         not re.fullmatch(r"[\w\-][\w.\-]*/[\w.\-]+", name)
-        or path.suffix.lower() in (*tables.SUFFIXES, ".zip")
+        or path.suffix.lower() in (*SUFFIXES, ".zip")
         or path.parent.is_dir()
     ):
         known = ", ".join(each.name for each in BENCHMARKS.values())
         raise UsageError(f"There is no file or folder {name!r}. Give a path, a Hub id (owner/name), or one of {known}.")
-    raw = RawData(_join_splits(_load_repository(name, config_name), split), name, folder=folder)
-    return with_provenance(standardize(raw, names, rules), source=name, hub_id=name)
+    options.require_only("a Hub data set", "data_dir", "split", "decimal_mark", "config_name")
+    dataset = _from_stored(_load_repository(name, options.config_name), name, None, names, options)
+    return with_provenance(dataset, source=name, hub_id=name)
 
 
-def _load_benchmark(
-    benchmark: Benchmark, data_dir: Path | None, rules: ReadingRules, split: str | None
-) -> datasets.Dataset:
-    if data_dir is not None and data_dir.is_file():
-        data_dir = unpack(data_dir)
-    if data_dir is not None and not _is_parquet_repository(data_dir):
-        raw = read_benchmark_folder(benchmark, data_dir)
+def _checked(options: ReadingOptions) -> ReadingOptions:
+    if options.task not in (None, "classification", "regression"):
+        raise unknown("task", options.task, ["classification", "regression"])
+    require(options.decimal_mark in (None, ".", ","), f"decimal_mark must be . or , and not {options.decimal_mark!r}.")
+    try:
+        encoding = options.encoding and codecs.lookup(options.encoding).name
+    except LookupError:
+        raise UsageError(f"Unknown encoding {options.encoding!r}. Give a name such as cp1251 or shift_jis.") from None
+    folder = options.data_dir and options.data_dir.expanduser()
+    require(folder is None or folder.exists(), f"data_dir {folder} does not exist.")
+    # Unreadable images cannot be skipped without a look at each.
+    return replace(
+        options, data_dir=folder, encoding=encoding, check_images=options.check_images or options.skip_unreadable
+    )
+
+
+def _load_benchmark(benchmark: Benchmark, names: ColumnNames, options: ReadingOptions) -> datasets.Dataset:
+    what, folder = f"the benchmark {benchmark.name}", options.data_dir
+    unusable = names.chosen() + ["task"] * (options.task == "regression")
+    require(not unusable, f"{first_few(unusable)} does not apply to {what}. Leave it out.")
+    folder = unpack(folder) if folder is not None and folder.is_file() else folder
+    if folder is not None and not _is_parquet_repository(folder):
+        options.require_only(f"{what} in a folder", "data_dir", "layout")
+        raw = read_benchmark_folder(benchmark, folder, options.layout)
     else:
-        repository = benchmark.hub_id if data_dir is None else str(data_dir)
+        options.require_only(what, "data_dir", "split")
+        repository = benchmark.hub_id if folder is None else str(folder)
         require(repository, f"No download of {benchmark.name} is known. {benchmark.how_to_get_it()}")
         stored = _load_repository(str(repository), None, f" Or use a copy on disk. {benchmark.how_to_get_it()}")
-        raw = RawData(_join_splits(stored, split), str(repository))
+        raw = RawData(_join_splits(stored, options.split), str(repository))
     standardize_benchmark(benchmark, raw)
-    dataset = standardize(raw, ColumnNames(image="image"), rules)
+    raw.allows_truncated = True  # as in DomainBed, or the split would not be the papers'
+    dataset = standardize(raw, ColumnNames(image="image"), replace(options, task="classification"))
     dataset = dataset if raw.from_folders else in_folder_order(dataset)
+    dataset = dataset if names.label else dataset.remove_columns("label")
     return with_provenance(dataset, source=benchmark.name, hub_id=benchmark.hub_id)
 
 
-def _read_path(path: Path, names: ColumnNames, config_name: str | None, split: str | None) -> RawData:
+def _load_path(path: Path, names: ColumnNames, options: ReadingOptions) -> datasets.Dataset:
     if path.is_file() and path.suffix.lower() == ".zip":
         path = unpack(path)
+    if path.is_file() and names.optional and is_image_name(path.name):
+        options.require_only("one image")
+        return _finish(list_images(path.parent, [(path.name,)]), names, options)
     if path.is_file():
-        require(
-            path.suffix.lower() in tables.SUFFIXES,
-            f"Cannot read {path}. Give a folder, a .zip, or a table ({', '.join(tables.SUFFIXES)}).",
-        )
-        return tables.read_table(path, names)
+        return _finish(read_tables([path], names, options), names, options)
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
-        return RawData(_join_splits(datasets.load_from_disk(str(path)), split), str(path), folder=path)
+        options.require_only("a saved data set", "data_dir", "split", "decimal_mark")
+        return _from_stored(datasets.load_from_disk(str(path)), str(path), path, names, options)
     if _is_parquet_repository(path):
-        return RawData(_join_splits(_load_repository(str(path), config_name), split), str(path), folder=path)
-    try:
-        return list_folder(path).raw()
-    except UsageError:
-        found = [
-            p for p in (*path.glob("*"), *path.glob("*/*")) if p.suffix.lower() in (".csv", ".tsv", ".xlsx", ".jsonl")
-        ]
-        found = [p for p in found if not any(map(is_clutter, p.relative_to(path).parts))]
-        if len(found) == 1:
-            logger.info("Reading the table %s, since the folder is not laid out by domain and class.", found[0].name)
-            return tables.read_table(found[0], names)
-        if names.optional:
-            return list_images(path)
-        raise
+        stations = sorted(path.glob("*.parquet"))
+        if len(stations) > 1 and not names.chosen() and not find_name("domain", pq.read_schema(stations[0]).names):
+            return _finish(read_tables(stations, names, options), names, options)
+        options.require_only("a folder of Parquet files", "data_dir", "split", "decimal_mark", "config_name")
+        return _from_stored(_load_repository(str(path), options.config_name), str(path), path, names, options)
+    return _finish(read_folder(path, names, options), names, options)
+
+
+def _from_stored(
+    stored: Any, origin: str, folder: Path | None, names: ColumnNames, options: ReadingOptions
+) -> datasets.Dataset:
+    """`split` names one of the stored splits or, if there is only one, a value of its `split` column."""
+    whole = _join_splits(stored, None) if not isinstance(stored, dict) or len(stored) == 1 else None
+    if whole is None or (isinstance(stored, dict) and not find_name("split", whole.column_names)):
+        whole, options = _join_splits(stored, options.split), replace(options, split=None)
+    return _finish(RawData(whole, origin, folder=options.data_dir or folder), names, options)
+
+
+def _finish(raw: RawData, names: ColumnNames, options: ReadingOptions) -> datasets.Dataset:
+    if raw.from_folders:  # whose reader has taken the split, and whose columns are ours
+        dataset = standardize(
+            raw, ColumnNames(optional=names.optional), replace(options, task=options.task or "classification")
+        )
+        return dataset if names.label else dataset.remove_columns("label")
+    if options.split is not None:
+        column = find_name("split", raw.dataset.column_names)
+        require(column, f"split is set, but {raw.origin} has no splits and no column 'split'. Leave it out.")
+        values = read_values(raw, str(column))
+        keys = [spelling_key(text) for text in values.texts]
+        wanted = match_name(options.split, sorted(set(keys)), "split")
+        raw.keep_rows(np.flatnonzero(np.array(keys)[values.ids] == wanted).tolist())
+    return standardize(raw, names, options)
 
 
 def _is_parquet_repository(folder: Path) -> bool:

@@ -2,14 +2,16 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 
 import datasets
 import numpy as np
 
-from ..common.names import match_name
+from ..common.names import match_name, spelling_key
 from ..errors import UsageError, first_few, require, unknown
 from .columns import arrow_column, read_domains
+from .leaks import find_leaks
 from .provenance import with_provenance
 
 logger = logging.getLogger(__name__)
@@ -66,13 +68,20 @@ def leave_one_domain_out(
         )
         if validation_fraction and not in_validation[rows].any():
             logger.warning("%r has too few rows or groups to give any to validation.", name)
-    if groups is not None:
-        groups.warn_if_shared(in_source, in_test)
 
     masks = {"train": in_source & ~in_validation, "validation": in_validation, "test": in_test}
+    warnings = (
+        []
+        if held_out_rows == "out"
+        else [*find_leaks(dataset, masks), *(groups.shared(in_source, in_test) if groups else [])]
+    )
+    for warning in warnings:
+        logger.warning(warning)
     return datasets.DatasetDict(
         {
-            split: with_provenance(_select(dataset, mask), held_out=sorted(held_out), is_held_out=split == "test")
+            split: with_provenance(
+                _select(dataset, mask), held_out=sorted(held_out), is_held_out=split == "test", warnings=warnings
+            )
             for split, mask in masks.items()
         }
     )
@@ -95,9 +104,21 @@ class _Groups:
         values = arrow_column(dataset, column)
         encoded = values.dictionary_encode(null_encoding="encode")
         self._names, self._ids = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
-        blank = [index for index, name in enumerate(self._names) if name is None or not str(name).strip()]
+        blank = [
+            index for index, name in enumerate(self._names) if name is None or name != name or not str(name).strip()
+        ]
         if len(rows := np.flatnonzero(np.isin(self._ids, blank))):
             raise UsageError(f"Row {rows[0]} has no {column!r} ({len(rows)} rows in all). Give every row a group.")
+        firsts: dict[str, int] = {}
+        merged = [
+            firsts.setdefault(re.sub(r"^([0-9]+)\.0$", r"\1", spelling_key(str(name))), place)
+            for place, name in enumerate(self._names)
+        ]
+        if variants := [name for place, name in enumerate(self._names) if merged[place] != place]:
+            logger.warning(
+                "Treating %s as other spellings of groups in %r.", first_few(list(map(repr, variants)), 5), column
+            )
+        self._ids = np.array(merged)[self._ids]
         self._decided = np.zeros(len(self._names), dtype=bool)
         self._validates = np.zeros(len(self._names), dtype=bool)
 
@@ -114,9 +135,8 @@ class _Groups:
         self._decided[groups] = True
         return rows[self._validates[ids]]
 
-    def warn_if_shared(self, in_source: np.ndarray, in_test: np.ndarray) -> None:
+    def shared(self, in_source: np.ndarray, in_test: np.ndarray) -> Iterator[str]:
         if len(shared := np.intersect1d(self._ids[in_source], self._ids[in_test])):
-            names = first_few([self._names[index] for index in shared])
-            logger.warning(
-                "These groups are in a source domain and in a held-out one, which flatters the test: %s.", names
-            )
+            # Their names may be patients', so they go to the log alone, and not into the results.
+            logger.warning("Groups on both sides: %s.", first_few([self._names[index] for index in shared]))
+            yield f"{len(shared)} groups are in a source domain and in a held-out one, which flatters the test."

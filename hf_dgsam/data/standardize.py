@@ -2,7 +2,7 @@
 
 import logging
 import os
-from dataclasses import dataclass
+import posixpath
 from typing import Any
 
 import datasets
@@ -10,46 +10,43 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..common.compat import with_feature
 from ..common.names import find_name
 from ..errors import UsageError, first_few, require
-from .categories import encode_labels, encode_names, read_values
-from .columns import arrow_column
-from .images import EXTENSIONS
+from .categories import encode_domains, encode_labels, read_values
+from .columns import arrow_column, undecoded
+from .images import OurImage, is_image_name, read_image
 from .provenance import with_provenance
-from .raw import ColumnNames, RawData, new_fingerprint
-from .verify import verify_images
+from .raw import ColumnNames, RawData, ReadingOptions, new_fingerprint
+from .verify import check_key, verify_images
 
 logger = logging.getLogger(__name__)
 
 SAMPLE_ROWS = 200
 
 
-@dataclass(frozen=True)
-class ReadingRules:
-    task: str | None = None
-    merge_names: bool = True
-    check_images: bool = True
-    skip_unreadable: bool = False
-
-
-def standardize(raw: RawData, names: ColumnNames, rules: ReadingRules) -> datasets.Dataset:
+def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> datasets.Dataset:
     require(len(raw.dataset), f"{raw.origin} has no rows.")
     raw.dataset = raw.dataset.with_format(None)
     found = _find_columns(raw, names)
     encoded: dict[str, tuple[pa.Array, Any]] = {}
     if "domain" in found:
-        encoded["domain"] = encode_names(read_values(raw, found["domain"]), "domain", rules.merge_names, str)
+        encoded["domain"] = encode_domains(raw, found["domain"], options.merge_names)
     if "label" in found and not pa.types.is_nested(raw.dataset.data.schema.field(found["label"]).type):
-        encoded["label"] = encode_labels(raw, found["label"], rules.task, rules.merge_names)
+        encoded["label"] = encode_labels(raw, found["label"], options)
     if "text" in found and "image" not in found:
         read_values(raw, found["text"])  # refuses blank text
     readable = None
     if "image" in found and (paths := _image_paths(raw, found["image"])) is not None:
         if "label" in encoded:
             _require_one_label_per_image(raw, paths, encoded["label"][0])
-        cells, readable = _checked_images(raw, paths, rules)
+        cells, readable = _checked_images(raw, paths, options)
         encoded["image"] = (cells, datasets.Image(mode="RGB"))
         encoded["path"] = (pa.array(paths), datasets.Value("string"))
+    elif "image" in found and options.skip_unreadable:
+        readable = _readable_stored_images(raw, found["image"])
+    is_relocated = options.data_dir is None or "path" in encoded or raw.allows_truncated
+    require(is_relocated, f"data_dir is set, but {raw.origin} holds no image paths to start there. Leave it out.")
 
     dataset = _assemble(raw.dataset, found, encoded)
     if readable is not None and not readable.all():
@@ -57,7 +54,10 @@ def standardize(raw: RawData, names: ColumnNames, rules: ReadingRules) -> datase
     if raw.excluded:
         examples = first_few([f"{entry['path']} ({entry['reason']})" for entry in raw.excluded], 5)
         logger.warning("Skipped %d files in %s: %s.", len(raw.excluded), raw.origin, examples)
-    return with_provenance(dataset, domain_column=names.domain, excluded=raw.excluded, is_held_out=False)
+    if isinstance(dataset.features.get("image"), datasets.Image):
+        dataset = with_feature(dataset, "image", OurImage(mode="RGB", decode=dataset.features["image"].decode))
+    facts = {"excluded": raw.excluded, "checked": check_key(raw.origin), "allows_truncated": raw.allows_truncated}
+    return with_provenance(dataset, domain_column=names.domain, is_held_out=False, held_out=[], warnings=[], **facts)
 
 
 def _find_columns(raw: RawData, names: ColumnNames) -> dict[str, str]:
@@ -92,7 +92,7 @@ def _holds_images(dataset: datasets.Dataset, column: str) -> bool:
     if getattr(dataset.features[column], "dtype", None) not in ("string", "large_string"):
         return False
     sample = [value for value in dataset.data.column(column)[:SAMPLE_ROWS].to_pylist() if value]
-    return 2 * sum(os.path.splitext(value.strip())[1].lower() in EXTENSIONS for value in sample) > len(sample)
+    return 2 * sum(is_image_name(value.strip()) for value in sample) > len(sample)
 
 
 def _image_paths(raw: RawData, column: str) -> list[str] | None:
@@ -107,6 +107,11 @@ def _image_paths(raw: RawData, column: str) -> list[str] | None:
     for row, path in enumerate(written):
         if not isinstance(path, str) or not path.strip():
             raise UsageError(f"{raw.where(row)}: {column!r} holds no image path. Fill it in, or remove the row.")
+    if raw.subfolders is not None:
+        written = [
+            posixpath.normpath(posixpath.join(start, path.strip()))
+            for start, path in zip(raw.subfolders, written, strict=True)
+        ]
     return [path if "\\" not in path and path == path.strip() else _tidied_path(raw, path) for path in written]
 
 
@@ -125,14 +130,14 @@ def _require_one_label_per_image(raw: RawData, paths: list[str], labels: pa.Arra
             )
 
 
-def _checked_images(raw: RawData, paths: list[str], rules: ReadingRules) -> tuple[pa.Array, np.ndarray]:
+def _checked_images(raw: RawData, paths: list[str], options: ReadingOptions) -> tuple[pa.Array, np.ndarray]:
     folder = os.path.abspath(raw.folder or ".")
     files = [os.path.join(folder, path) for path in paths]
     readable = np.ones(len(files), dtype=bool)
-    if rules.check_images:
-        verdicts = verify_images(files, raw.origin)
+    if options.check_images:
+        verdicts = verify_images(files, raw.origin, raw.allows_truncated)
         bad = [row for row, verdict in enumerate(verdicts) if verdict.problem]
-        if bad and (not rules.skip_unreadable or len(bad) == len(files)):
+        if bad and (not options.skip_unreadable or len(bad) == len(files)):
             places = {row: "" if raw.locate(row) == paths[row] else f"{raw.locate(row)}: " for row in bad}
             listed = first_few([f"{places[row]}{paths[row]} ({verdicts[row].problem})" for row in bad])
             raise UsageError(
@@ -141,8 +146,24 @@ def _checked_images(raw: RawData, paths: list[str], rules: ReadingRules) -> tupl
             )
         raw.excluded += [{"path": paths[row], "reason": f"unreadable: {verdicts[row].problem}"} for row in bad]
         readable[bad] = False
+        for remark in dict.fromkeys(verdict.remark for verdict in verdicts if verdict.remark):
+            concerned = [path for path, verdict in zip(paths, verdicts, strict=True) if verdict.remark == remark]
+            logger.warning("%s: %s.", remark, first_few(concerned, 5))
         files = [verdict.converted or file for file, verdict in zip(files, verdicts, strict=True)]
     return pa.StructArray.from_arrays([pa.nulls(len(files), pa.binary()), pa.array(files)], ["bytes", "path"]), readable
+
+
+def _readable_stored_images(raw: RawData, column: str) -> np.ndarray:
+    cells = (cell for batch in undecoded(raw.dataset.select_columns([column])).iter(256) for cell in batch[column])
+    readable = np.ones(len(raw.dataset), dtype=bool)
+    for row, cell in enumerate(cells):
+        try:
+            read_image(cell, raw.allows_truncated)
+        except Exception as error:  # decoders raise anything from SyntaxError to struct.error
+            readable[row] = False
+            raw.excluded.append({"path": (cell or {}).get("path") or raw.locate(row), "reason": f"unreadable: {error}"})
+    require(readable.any(), f"None of the images in {raw.origin} can be read.")
+    return readable
 
 
 def _assemble(

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tqdm.auto import tqdm
 
 from ..common.files import cache_folder, replacing, write_text
-from .images import open_image, stock_decoding_is_right, to_rgb
+from .images import CUT_SHORT, REMARK, open_image, stock_decoding_is_right, to_rgb
 
 logger = logging.getLogger(__name__)
 
@@ -25,17 +25,32 @@ class Verdict(NamedTuple):
     problem: str = ""
     converted: str = ""
     """A plain RGB copy in the cache, made where stock decoding would give wrong pixels to a user's own transform."""
+    remark: str = ""
+    was_truncated: bool = False
 
 
-def verify_images(paths: list[str], source: str) -> list[Verdict]:
-    """A verdict for each path. Files whose size and modification time are known are not read again."""
-    cache = (
-        cache_folder() / "checked-v1" / f"{hashlib.sha256(os.fsencode(os.path.abspath(source))).hexdigest()[:24]}.json"
-    )
+def check_key(source: str) -> str:
+    return hashlib.sha256(os.fsencode(os.path.abspath(source))).hexdigest()[:24]
+
+
+def content_digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def _cache_file(key: str) -> Path:
+    return cache_folder() / "checked-v2" / f"{key}.json"
+
+
+def known_verdicts(key: str) -> dict[str, Verdict]:
     try:
-        known = {path: Verdict(*entry) for path, entry in json.loads(cache.read_text()).items()}
+        return {path: Verdict(*entry) for path, entry in json.loads(_cache_file(key).read_text()).items()}
     except (OSError, ValueError, TypeError):
-        known = {}
+        return {}
+
+
+def verify_images(paths: list[str], source: str, allow_truncated: bool) -> list[Verdict]:
+    """A verdict for each path. Files whose size and modification time are known are not read again."""
+    cache, known = _cache_file(check_key(source)), known_verdicts(check_key(source))
     verdicts = {path: known[path] for path in paths if path in known and _is_current(path, known[path])}
     unchecked = [path for path in dict.fromkeys(paths) if path not in verdicts]
     if unchecked:
@@ -48,7 +63,8 @@ def verify_images(paths: list[str], source: str) -> list[Verdict]:
                     progress.update(len(chunk))
         finally:
             _remember(cache, verdicts)
-    return [verdicts[path] for path in paths]
+    cut_short = Verdict(0, 0, "", "image file is truncated")
+    return [cut_short if verdicts[path].was_truncated and not allow_truncated else verdicts[path] for path in paths]
 
 
 def _remember(cache: Path, verdicts: dict[str, Verdict]) -> None:
@@ -74,11 +90,14 @@ def _check(path: str) -> Verdict:
         return Verdict(0, 0, "", "the file is missing")
     try:
         status, content = os.stat(path), Path(path).read_bytes()
-        image = open_image(content)
+        image = open_image(content, allow_truncated=True)
+        remark = image.info.get(REMARK, "")
         plain = None if stock_decoding_is_right(image) else to_rgb(image)
     except Exception as error:  # decoders raise anything from SyntaxError to struct.error
         return Verdict(0, 0, "", getattr(error, "strerror", None) or str(error))
-    verdict = Verdict(status.st_size, status.st_mtime_ns, hashlib.sha256(content).hexdigest()[:32])
+    verdict = Verdict(
+        status.st_size, status.st_mtime_ns, content_digest(content), remark=remark, was_truncated=remark == CUT_SHORT
+    )
     if plain is None:
         return verdict
     copy = cache_folder() / "converted-v1" / f"{verdict.digest}.png"

@@ -62,7 +62,7 @@ class Weights:
     def take_gradient(self, backward: Callable[[], None]) -> tuple[Vector, list[int]]:
         """What `backward` adds to the gradients, and the places of those it reached. `.grad` stays as it is."""
         vector = Vector.from_pool(self.pool) if self._pools_gradients else None
-        earlier_sum, self._sum = self._sum, vector and vector.buffer
+        earlier_sum, self._sum = self._sum, None if vector is None else vector.buffer
         try:
             with gradients_set_aside(self.parameters):
                 backward()

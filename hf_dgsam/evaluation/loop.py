@@ -3,10 +3,11 @@
 Whole batches are dealt to the ranks, with no padding, so the result is the same for any number of ranks.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from transformers import TrainingArguments
 from ..common.randomness import forked_random
 from ..data.columns import class_names, read_domains
 from ..data.rows import Rows, RowsByDomain
-from ..errors import UsageError, require
+from ..errors import UsageError, not_finite_outputs, require
 from ..inputs.collate import RowReader
 from ..inputs.loaders import chunks, scoring_batches
 from ..models.facts import guess_task
@@ -26,6 +27,9 @@ from ..models.forward import find_logits
 from ..models.labels import require_same_numbering
 from .metrics import Scores
 from .user_metrics import UserMetrics
+
+GUESSING_MARGIN = 0.05
+"""A score within this share of a constant prediction's is no better than it."""
 
 Prediction = tuple[Tensor | None, Any, Any]
 """A batch's mean loss, logits and labels, as `Trainer.prediction_step` gives them."""
@@ -38,12 +42,20 @@ class BatchResult:
     rows: int
     task: str | None
     values: Any
-    """The loss and then, for a known task, the predictions and the labels: in one piece, to be moved at once."""
+    """The loss, the number of rows with broken outputs and, for a known task, the predictions and the labels."""
     for_user: dict[str, Any]
 
     @property
     def loss(self) -> float:
         return float(self.values[0])
+
+
+class Evaluation(NamedTuple):
+    scores: Scores
+    is_guessing: bool
+    """Whether a constant prediction would do as well."""
+    own_names: set[str]
+    """Of the metrics that `compute_metrics` gave."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +69,7 @@ class Evaluator:
     classes: list[str] | None
     user_metrics: UserMetrics
 
-    def score(self, dataset: RowsByDomain) -> Scores:
+    def score(self, dataset: RowsByDomain) -> Evaluation:
         results: list[BatchResult] = []
         parts = dataset.items() if isinstance(dataset, Mapping) else [(None, dataset)]
         with forked_random(self.args.device, seed=self.args.seed):
@@ -73,12 +85,18 @@ class Evaluator:
             by_domain: dict[str, list[BatchResult]] = {}
             for result in results:
                 by_domain.setdefault(result.domain, []).append(result)
+            own_names: set[str] = set()
+            broken = _domains_with_broken_outputs(by_domain)
             scores = _task_metrics(results)
             for domain, batches in by_domain.items():
                 loss = sum(batch.loss * batch.rows for batch in batches) / sum(batch.rows for batch in batches)
+                if domain in broken:  # the largest of NaN logits would still name a class
+                    scores[domain] = dict.fromkeys([*scores.get(domain, {}), "loss"], math.nan)
+                    continue
                 own_metrics = self.user_metrics.compute([batch.for_user for batch in batches])
+                own_names.update(own_metrics)
                 scores[domain] = {**scores.get(domain, {}), **own_metrics, "loss": loss}
-        return scores
+        return Evaluation(scores, not broken and _is_no_better_than_guessing(results), own_names)
 
     def _run_batches(self, dataset: Rows, rows: Mapping[str, np.ndarray]) -> Iterator[BatchResult]:
         """This rank's share. Results stay on the device until a domain is complete."""
@@ -110,7 +128,14 @@ class Evaluator:
             raise UsageError("No loss could be computed, since the rows lack their labels. Add the labels.")
         logits = convert_to_fp32(logits)
         main = find_logits(logits)
-        task, values = guess_task(main, labels), [loss.reshape(1)]
+        task = guess_task(main, labels)
+        # Of other tasks' logits, some may be minus infinity on purpose.
+        broken_rows = (
+            (~main.reshape(len(main), -1).amax(dim=1).isfinite()).sum()
+            if task and main is not None
+            else loss.new_zeros(())
+        )
+        values = [loss.reshape(1), broken_rows.reshape(1)]
         if task and main is not None:
             values += [main.argmax(dim=1) if task == "classification" else main.flatten(), labels.flatten()]
         for_user = self.user_metrics.keep(inputs, loss.repeat(len(rows)), logits, labels)
@@ -129,12 +154,43 @@ def _on_host(results: list[BatchResult]) -> Iterator[BatchResult]:
 def _task_metrics(results: list[BatchResult]) -> Scores:
     from .task_metrics import PerDomainMetric  # `evaluate` and scikit-learn are slow to import
 
-    tasks = {result.task for result in results}
-    if len(tasks) > 1 or (task := tasks.pop()) is None:
+    task, predictions, references = _predictions(results)
+    if task is None:
         return {}
-    pairs = np.concatenate([result.values[1:].reshape(2, -1) for result in results], axis=1)
-    predictions, references = pairs.astype(int) if task == "classification" else pairs
     domains = [result.domain for result in results for _ in range(result.rows)]
     return PerDomainMetric(task).compute(
         predictions=predictions.tolist(), references=references.tolist(), domains=domains
     )
+
+
+def _predictions(results: list[BatchResult]) -> tuple[str | None, np.ndarray, np.ndarray]:
+    tasks = {result.task for result in results}
+    task = tasks.pop() if len(tasks) == 1 else None
+    pairs = np.concatenate([result.values[2:].reshape(2, -1) for result in results], axis=1)
+    predictions, references = pairs.astype(int) if task == "classification" else pairs
+    return task, predictions, references
+
+
+def _domains_with_broken_outputs(by_domain: Mapping[str, list[BatchResult]]) -> list[str]:
+    """A few bad rows make their domain's scores NaN. If no row of a domain is sound, there is nothing to report."""
+    broken = []
+    for domain, batches in by_domain.items():
+        bad_rows = sum(int(batch.values[1]) for batch in batches)
+        if bad_rows == sum(batch.rows for batch in batches) or (
+            not bad_rows and all(math.isnan(b.loss) for b in batches)
+        ):
+            raise not_finite_outputs(f"any row of {domain!r}")
+        if bad_rows or any(math.isnan(batch.loss) for batch in batches):
+            broken.append(domain)
+    return broken
+
+
+def _is_no_better_than_guessing(results: list[BatchResult]) -> bool:
+    task, predictions, references = _predictions(results)
+    if task is None or len(classes := np.unique(references)) < 2:
+        return False
+    if task == "regression":
+        return bool(np.mean((predictions - references) ** 2) >= (1 - GUESSING_MARGIN) * references.var())
+    recall = np.bincount(references[(predictions == references)], minlength=classes.max() + 1)[classes[classes >= 0]]
+    counts = np.bincount(references[references >= 0])[classes[classes >= 0]]
+    return bool(np.mean(recall / counts) <= (1 + GUESSING_MARGIN) / len(counts))

@@ -1,40 +1,66 @@
 """Summaries of per-domain scores, and the flat keys under which they are logged."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from ..errors import first_few, not_finite_outputs
+
 Scores = dict[str, dict[str, Any]]
 """Metric values by domain."""
 
 TASK_METRICS = {"classification": ("accuracy", "balanced_accuracy", "macro_f1"), "regression": ("mse", "pearson")}
-WORST = {"accuracy": min, "balanced_accuracy": min, "macro_f1": min, "pearson": min, "mse": max, "loss": max}
+ERROR_WORDS = frozenset("loss error err mse mae rmse mape nll ece brier wer cer perplexity ppl std".split())  # noqa: SIM905
 STOCK_KEYS = ("runtime", "samples_per_second", "steps_per_second")
 
 
-def summarize(scores: Scores) -> dict[str, float]:
-    """Unweighted means over the domains; for the built-in metrics also the worst value and the population SD."""
+def lower_is_better(metric: str, stated: Mapping[str, bool] | None = None) -> bool:
+    """By what the user has `stated` of this metric, and otherwise by the last word of its name."""
+    return (stated or {}).get(metric, metric.lower().rpartition("_")[2] in ERROR_WORDS)
+
+
+def stated_direction(metric_for_best_model: str | None, greater_is_better: bool | None) -> dict[str, bool]:
+    """Whether lower is better, for the metric that chooses the best model."""
+    if not metric_for_best_model or greater_is_better is None:
+        return {}
+    name = metric_for_best_model.removeprefix("eval_").removeprefix("worst_")
+    return {} if name in ("loss", *chain(*TASK_METRICS.values())) else {name: not greater_is_better}
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not math.isnan(value)
+
+
+def undefined_metrics(scores: Scores) -> dict[str, list[str]]:
+    """For each numeric metric, the domains that cannot define it, though their outputs are finite."""
+    metrics = dict.fromkeys(
+        m for values in scores.values() for m, value in values.items() if isinstance(value, int | float)
+    )
+    sound = {domain: values for domain, values in scores.items() if _is_number(values.get("loss", 0))}
+    return {
+        metric: [domain for domain, values in sound.items() if not _is_number(values.get(metric))] for metric in metrics
+    }
+
+
+def summarize(scores: Scores, stated: Mapping[str, bool] | None = None) -> dict[str, float]:
+    """Each metric's unweighted mean, worst value and population SD, over the domains that define it."""
     summary = {}
-    for metric in dict.fromkeys(metric for values in scores.values() for metric in values):
-        values = [values.get(metric) for values in scores.values()]
-        if not all(isinstance(value, int | float) for value in values):
-            continue
-        # A correlation can be undefined in a small domain. Any other NaN is a fault, and must show.
-        numbers: list[Any] = [v for v in values if metric != "pearson" or v == v] or [math.nan]
+    for metric, left_out in undefined_metrics(scores).items():
+        values = [each.get(metric) for domain, each in scores.items() if domain not in left_out]
+        numbers: list[Any] = values if values and all(map(_is_number, values)) else [math.nan]
         summary[metric] = fmean(numbers)
-        if metric in WORST:
-            broken = math.isnan(summary[metric])
-            summary[f"worst_{metric}"] = math.nan if broken else WORST[metric](numbers)
-            summary[f"{metric}_std"] = float(np.std(numbers))
+        summary[f"worst_{metric}"] = (max if lower_is_better(metric, stated) else min)(numbers)
+        summary[f"{metric}_std"] = float(np.std(numbers)) if np.isfinite(numbers).all() else math.nan
     return summary
 
 
-def flatten(scores: Scores, prefix: str) -> dict[str, Any]:
+def flatten(scores: Scores, prefix: str, stated: Mapping[str, bool] | None = None) -> dict[str, Any]:
     """A domain whose keys would clash with others (one called `worst`, say) goes by `domain_<name>`."""
-    flat: dict[str, Any] = summarize(scores)
+    flat: dict[str, Any] = summarize(scores, stated)
     for domain, values in scores.items():
         label = domain
         while any(f"{label}_{metric}" in flat or f"{label}_{metric}" in STOCK_KEYS for metric in values):
@@ -46,3 +72,20 @@ def flatten(scores: Scores, prefix: str) -> dict[str, Any]:
 def expected_keys(domains: Iterable[str], task: str | None) -> list[str]:
     metrics = ("loss", *TASK_METRICS.get(task or "", ()))
     return list(flatten({domain: dict.fromkeys(metrics, 0.0) for domain in domains}, "eval"))
+
+
+def require_finite(scores: Scores) -> Scores:
+    """For scores that are to be reported as a result."""
+    for domain, values in scores.items():
+        if math.isnan(values["loss"]):
+            raise not_finite_outputs(f"some rows of {domain!r}")
+    return scores
+
+
+def remarks_on(scores: Scores) -> Iterator[str]:
+    for domain, values in scores.items():
+        if math.isnan(values["loss"]):
+            yield f"The model's outputs are not finite for some rows of {domain!r}, so its scores are NaN."
+    for metric, domains in undefined_metrics(scores).items():
+        if domains:
+            yield f"{metric} is undefined in {first_few(domains, 5)}, so the mean is over the other domains."

@@ -1,7 +1,5 @@
 """What is in a data set, and what could make a result on it misleading."""
 
-import hashlib
-from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,8 +8,9 @@ import datasets
 import numpy as np
 
 from ..common.plotting import new_figure, plot_text, save_figure
-from ..data.columns import arrow_column, class_names, read_domains, read_labels, undecoded
-from ..data.images import image_bytes, read_image
+from ..data.columns import arrow_column, class_names, group_rows, read_domains, read_labels, undecoded
+from ..data.images import read_image
+from ..data.leaks import content_ids
 from ..data.provenance import read_provenance
 from ..inputs.transforms import ImagePipeline
 from ..models.vision import ImageFormat
@@ -58,15 +57,8 @@ def audit(dataset: datasets.Dataset) -> Audit:
 
 def _duplicates(dataset: datasets.Dataset) -> list[list[int]]:
     """Groups of rows whose image files, or texts, are identical."""
-    column = next((name for name in ("image", "text") if name in dataset.column_names), None)
-    if column is None:
-        return []
-    rows_of: dict[bytes, list[int]] = defaultdict(list)
-    cells = (cell for batch in undecoded(dataset.select_columns([column])).iter(256) for cell in batch[column])
-    for row, cell in enumerate(cells):
-        content = image_bytes(cell) if isinstance(cell, dict) else repr(cell).encode()
-        rows_of[hashlib.sha256(content).digest()].append(row)
-    return [rows for rows in rows_of.values() if len(rows) > 1]
+    ids = content_ids(dataset)
+    return [] if ids is None else [rows.tolist() for rows in group_rows(ids, 0) if len(rows) > 1]
 
 
 def describe_rows(dataset: datasets.Dataset, groups: list[list[int]]) -> list[list[str]]:
@@ -93,7 +85,10 @@ def draw_contact_sheet(dataset: datasets.Dataset, size: int, path: Path) -> None
         axes[0].set_ylabel(plot_text(domain))
         for place, index in enumerate(rng.permutation(rows)[:SHEET_SAMPLES]):
             row = stored[int(index)]
-            image, label = read_image(row["image"]), classes[row["label"]] if classes else str(row.get("label", ""))
+            image, label = (
+                read_image(row["image"], allow_truncated=True),
+                classes[row["label"]] if classes else str(row.get("label", "")),
+            )
             views = ((label, pipeline.resize(image)), ("augmented", pipeline.augment(image, rng)))
             for axis, (caption, pixels) in zip(axes[2 * place :], views, strict=False):
                 axis.imshow(pixels)

@@ -15,6 +15,7 @@ from ..data.sources import load_domain_dataset
 from ..data.splits import leave_one_domain_out
 from ..evaluation.metrics import Scores
 from ..trainer import DGTrainer
+from ..training.output_dir import RunFolder
 
 ANGLES = (0, 15, 30, 45)
 HELD_OUT = "45_degrees"
@@ -64,6 +65,7 @@ def train_and_score(trainer: DGTrainer, held_out: datasets.Dataset) -> dict[str,
     trainer.train()
     trainer.evaluate()
     trainer.evaluate(held_out, metric_key_prefix="test")
-    trainer.save_model()
-    write_json(Path(trainer.args.output_dir, "all_results.json"), trainer.run_record().flat_scores())
+    with RunFolder(trainer.args.output_dir).publishing(guarded=True) as staging:
+        trainer.export(staging)
+        write_json(staging / "all_results.json", trainer.run_record().flat_scores())
     return trainer.scores

@@ -10,7 +10,7 @@ from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from ..callbacks.base import DGCallback
 from ..evaluation.metrics import summarize
-from ..results.store import selection_score
+from ..results.criterion import Criterion
 
 
 class HistoryCallback(DGCallback):
@@ -18,8 +18,11 @@ class HistoryCallback(DGCallback):
 
     name = "history"
 
-    def __init__(self, score_held_out: Callable[[], dict[str, Any]], when: str, has_validation: bool) -> None:
+    def __init__(
+        self, score_held_out: Callable[[], dict[str, Any]], when: str, has_validation: bool, criterion: Criterion
+    ) -> None:
         self._score_held_out, self._when, self._has_validation = score_held_out, when, has_validation
+        self._criterion = criterion
         self.entries: list[dict[str, Any]] = []
         self._seconds: list[float] = []
         self._last_step_end: float | None = None
@@ -44,13 +47,13 @@ class HistoryCallback(DGCallback):
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if self.run is None or not self.run.validation:
             return
-        validation = summarize(self.run.validation)
-        entry = {
-            "step": state.global_step,
-            "validation": {key: validation[key] for key in next(iter(self.run.validation.values()))},
-        }
-        best = max((selection_score(each["validation"]) for each in self.entries), default=-math.inf)
-        wanted = selection_score(validation) > best or control.should_training_stop
+        summary, score = summarize(self.run.validation), self._criterion.score
+        validation = {key: summary[key] for key in next(iter(self.run.validation.values()))}
+        validation |= self._criterion.values_in(self.run.validation)
+        entry: dict[str, Any] = {"step": state.global_step, "validation": validation}
+        # Entries that a first-release checkpoint brought along may lack the metric.
+        earlier = [score(each["validation"]) for each in self.entries if each["validation"].keys() >= validation.keys()]
+        wanted = score(validation) > max(earlier, default=-math.inf) or control.should_training_stop
         if self._when == "all" or (self._when == "improved" and wanted):
             entry |= self._score_held_out()
         self.entries.append(entry)

@@ -1,18 +1,24 @@
 """From a recipe's fields to the objects that a run needs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import datasets
+import torch
+from transformers import Trainer, get_scheduler
+from transformers.integrations import get_reporting_integration_callbacks
 
-from ..common.options import DataOptions, RunOptions
+from ..common.options import DataOptions, RunOptions, check_ranges, has_trait
 from ..common.recipe_files import Fields, convert_fields
+from ..common.settings import NEEDS_DEVICE
 from ..config import DGConfig
-from ..data.raw import ColumnNames
+from ..data.raw import ColumnNames, ReadingOptions
 from ..data.sources import load_source
-from ..data.standardize import ReadingRules
 from ..errors import UsageError, require, unknown
+from ..registry import REGISTRIES, options_of
+from ..training.notices import no_effect
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -26,15 +32,48 @@ class Recipe:
     """The fields of `options` that were set."""
 
 
+FIELD_TYPES = {each.name: each.type for kind in (DGConfig, RunOptions) for each in fields(kind) if each.init}
+PLACE_TYPES = {"name": str, "trials": int, "seeds": list[int], "test_domains": list[str], "searched": dict}
+REPLACED_BY = {"per_device_train_batch_size": "per_domain_batch_size", "num_train_epochs": "max_steps"}
+"""A later value of the first would be lost behind an earlier value of the second."""
+
+
 def check_fields(values: Mapping[str, Any]) -> Fields:
-    annotations = {each.name: each.type for kind in (DGConfig, RunOptions) for each in fields(kind) if each.init}
-    return convert_fields(values, annotations)
+    checked = convert_fields(values, FIELD_TYPES)
+    if place := checked.get("sweep_job"):
+        require(
+            convert_fields(place, PLACE_TYPES) == place and len(place) == len(PLACE_TYPES),
+            "sweep_job is set by `hf-dgsam sweep`. Leave it out.",
+        )
+    return checked
+
+
+def override(earlier: Fields, later: Fields) -> Fields:
+    """`later` wins, also over what belonged to the choices that it replaces."""
+    earlier, later = check_fields(earlier), check_fields(later)
+    for name, replaced in REPLACED_BY.items():
+        if name in later and replaced not in later:
+            earlier.pop(replaced, None)
+    return without_stale_options(earlier, later) | later
+
+
+def without_stale_options(earlier: Fields, later: Fields) -> Fields:
+    """`earlier`, less the options of a part that `later` replaces by one that does not take them."""
+    kept = dict(earlier)
+    for kind in REGISTRIES:
+        options = kept.get(f"{kind}_kwargs")
+        if kind in later and later[kind] != kept.get(kind) and isinstance(options, dict):
+            kept[f"{kind}_kwargs"] = {
+                key: value for key, value in options.items() if key in options_of(kind, later[kind])
+            }
+    return kept
 
 
 def build_recipe(values: Mapping[str, Any]) -> Recipe:
     values = check_fields(values)
     run_fields = {each.name: values.pop(each.name) for each in fields(RunOptions) if each.name in values}
     options = RunOptions(**run_fields)
+    check_ranges(options)
     for name in ("model_name_or_path", "dataset_name"):
         require(getattr(options, name), f"{name} is not set. Give --{name}, or a recipe that has it.")
     for name, valid in {"score_checkpoints": ["none", "improved", "all"], "held_out_rows": ["all", "in"]}.items():
@@ -45,23 +84,64 @@ def build_recipe(values: Mapping[str, Any]) -> Recipe:
         "LoRA's settings have no effect without lora_r. Set it.",
     )
     try:
-        return Recipe(options, DGConfig(**values), run_fields)
+        config = DGConfig(**values)
+        _try_stock_fields(config)
+        return Recipe(options, config, run_fields)
     except UsageError:
         raise
-    except (ValueError, TypeError, ImportError, FileNotFoundError) as error:
+    except (ValueError, TypeError, LookupError, AttributeError, ImportError, OSError, RuntimeError) as error:
         raise UsageError(str(error).strip()) from error  # Transformers' own checks of the stock fields
+
+
+def _try_stock_fields(config: DGConfig) -> None:
+    """`Trainer` would look at these only when training starts, and with a traceback."""
+    get_reporting_integration_callbacks(config.report_to)
+    if config.optim_args and not all(pair.count("=") == 1 for pair in config.optim_args.split(",")):
+        raise UsageError("optim_args must be key=value pairs, with commas between them.")
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=config.learning_rate)
+    get_scheduler(config.lr_scheduler_type, optimizer, 1, 10**6, config.lr_scheduler_kwargs or {})
+    if not config.optim_target_modules:
+        Trainer.get_optimizer_cls_and_kwargs(config)
+
+
+def build_recipe_for_another_machine(values: Mapping[str, Any]) -> Recipe:
+    """Checks all that does not depend on the device, as a login node must."""
+    values = check_fields(values)
+    return build_recipe({key: value for key, value in values.items() if not has_trait(key, NEEDS_DEVICE)})
+
+
+def idle_options(recipe: Recipe) -> Iterator[str]:
+    options, config = recipe.options, recipe.config
+    given = {
+        *(name for name, value in recipe.run_fields.items() if value != getattr(RunOptions, name)),
+        *config.changed_fields(),
+    }
+    causes = [
+        (not options.test_domain, "held_out_rows score_checkpoints", "no domain is held out"),
+        (not options.validation_fraction, "group_column", "validation_fraction is 0"),
+        (not config.push_to_hub, "hub_model_id hub_private_repo hub_revision", "push_to_hub is off"),
+    ]
+    return no_effect(given, causes)
 
 
 def load_data(options: DataOptions, domain_column: str, *, optional_columns: bool = False) -> datasets.Dataset:
     require(options.dataset_name, "dataset_name is not set. Give --dataset_name.")
-    return load_source(
-        str(options.dataset_name),
-        ColumnNames(domain_column, options.label_column, options.text_column, options.image_column, optional_columns),
-        ReadingRules(options.task, options.merge_names, options.check_images, options.skip_unreadable),
-        data_dir=options.data_dir,
-        config_name=options.dataset_config_name,
-        split=options.dataset_split,
+    names = ColumnNames(
+        domain_column, options.label_column, options.text_column, options.image_column, optional_columns
     )
+    reading = ReadingOptions(
+        options.task,
+        options.merge_names,
+        options.check_images,
+        options.skip_unreadable,
+        None if options.data_dir is None else Path(options.data_dir),
+        options.dataset_config_name,
+        options.dataset_split,
+        options.encoding,
+        options.decimal_mark,
+        options.layout,
+    )
+    return load_source(str(options.dataset_name), names, reading)
 
 
 def lora_config(options: RunOptions) -> "LoraConfig | None":

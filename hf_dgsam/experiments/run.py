@@ -1,28 +1,33 @@
 """One run from a recipe: load, split, train, score, save."""
 
+import logging
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import datasets
 
-from ..common.files import without_local_paths, write_json, write_text
+from ..common.files import explaining_failed_writes, write_json, write_text
 from ..common.recipe_files import dump_yaml
 from ..common.version import VERSION
 from ..config import DGConfig
 from ..data.columns import fingerprint, read_domains
 from ..data.provenance import read_provenance
 from ..data.splits import leave_one_domain_out
-from ..errors import require
-from ..evaluation.metrics import summarize
+from ..errors import UsageError, require
+from ..evaluation.metrics import Scores, require_finite, summarize
 from ..results import store
+from ..results.criterion import Criterion
+from ..results.record import public_recipe
+from ..results.store import Result
 from ..trainer import DGTrainer
 from ..training import checkpoints
-from ..training.output_dir import require_no_earlier_run
+from ..training.output_dir import DESCRIPTIONS, SCORES, SIGNATURE, RunFolder
+from ..training.resume import on_first_rank
 from .history import HistoryCallback
-from .recipe import Recipe, load_data, lora_config
+from .recipe import Recipe, idle_options, load_data, lora_config
 
-SIGNATURE = "Trained with hf_dgsam"
-"""Stands in the recipe and the card that a run writes."""
+logger = logging.getLogger(__name__)
 
 
 class Experiment:
@@ -32,9 +37,11 @@ class Experiment:
         self.options, config = recipe.options, recipe.config
         self.output_dir = Path(config.output_dir)
         self.resume = _resume_point(config)
-        if not self.resume and not config.overwrite_output_dir:
-            require_no_earlier_run(self.output_dir)
-        _require_no_files_of_the_users(self.output_dir)
+        self._folder = RunFolder(self.output_dir)
+        self._on_first_rank = partial(on_first_rank, rank=config.process_index)
+        self._on_first_rank(lambda: self._check_folder(bool(self.resume or config.overwrite_output_dir)))
+        for notice in idle_options(recipe):
+            logger.warning(notice)
 
         with config.main_process_first(desc="loading data"):
             self.dataset = load_data(self.options, config.domain_column)
@@ -47,7 +54,10 @@ class Experiment:
             "There are no validation rows to evaluate. Raise validation_fraction, or set eval_strategy to no.",
         )
 
-        self.history = HistoryCallback(self._score_held_out, self.options.score_checkpoints, validation is not None)
+        self._criterion = Criterion.of(config.changed_fields())
+        self.history = HistoryCallback(
+            self._score_held_out, self.options.score_checkpoints, validation is not None, self._criterion
+        )
         self.trainer = DGTrainer(
             model=self.options.model_name_or_path,
             args=config,
@@ -58,6 +68,12 @@ class Experiment:
         )
         self.trainer.run_fields = recipe.run_fields | {"test_domain": read_provenance(self.splits["test"])["held_out"]}
         self.trainer.pushes_after_training = False  # the card waits for the held-out scores
+
+    def _check_folder(self, may_hold_a_run: bool) -> None:
+        """Before the data is loaded. `train` looks again, once it holds the folder."""
+        if not may_hold_a_run:
+            self._folder.require_no_earlier_run()
+        self._folder.require_ours([self.output_dir / name for name in (*DESCRIPTIONS, *SCORES)])
 
     def _split(self, seed: int, held_out_rows: str) -> datasets.DatasetDict:
         options = self.options
@@ -80,72 +96,97 @@ class Experiment:
     def run(self) -> dict[str, Any]:
         """Returns the metrics of training."""
         trainer = self.trainer
-        if self.resume is True and checkpoints.newest_complete(self.output_dir, quiet=True)[0] is None:
-            self._start_afresh()
-        training = trainer.train(resume_from_checkpoint=self.resume)
-        trainer.save_model(_internal_call=True)
+        with trainer.holding_output_dir():
+            self.resume = self.resume and self._on_first_rank(self._resume_or_start_afresh)
+            training = trainer.train(resume_from_checkpoint=self.resume)
+            try:
+                oracle = self._score()
+            except UsageError as error:  # such as an unreadable held-out image, which must not cost the weights
+                trainer.save_model(_internal_call=True)
+                raise UsageError(f"{error} The model is saved in {self.output_dir}, without scores.") from error
+            if trainer.is_world_process_zero():
+                with self._folder.publishing(guarded=True) as staging, explaining_failed_writes(self.output_dir):
+                    trainer.export(staging)
+                    self._write_files(staging, training.metrics, oracle)
+            elif trainer.args.should_save:
+                trainer.save_model(_internal_call=True)
+            if trainer.args.push_to_hub:
+                trainer.push_to_hub()
+        return training.metrics
+
+    def _score(self) -> dict[str, Scores]:
+        """Leaves the scores with the trainer, but for the oracle's, which it returns."""
+        trainer = self.trainer
         if trainer.eval_dataset is not None:
             trainer.evaluate()
         if len(self.splits["test"]):
             trainer.evaluate(self.splits["test"], metric_key_prefix="test")
-        oracle = {"oracle": trainer.score(self._oracle_rows)} if len(self._oracle_rows) else {}
-        if trainer.is_world_process_zero():
-            self._write_files(training.metrics, oracle)
-        if trainer.args.push_to_hub:
-            trainer.push_to_hub()
-        return training.metrics
+        if not trainer.scores:  # the last update may have ruined the weights
+            require_finite(trainer.score(self.splits["train"].select(range(min(8, len(self.splits["train"]))))))
+        for scores in trainer.scores.values():
+            require_finite(scores)
+        return {"oracle": trainer.score(self._oracle_rows)} if len(self._oracle_rows) else {}
 
     def finished_before(self) -> dict[str, Any] | None:
         """The stored result, if this very run is asked to resume and has nothing left to do."""
+        return self._on_first_rank(self._stored_result)
+
+    def _stored_result(self) -> Result | None:
         path = self.output_dir / store.FILE_NAME
         if self.resume is not True or self.trainer.args.push_to_hub or not path.is_file():
             return None
         stored, now = store.read_result(path), self._identity()
         for record in (stored, now):
             record["recipe"] = {key: value for key, value in record["recipe"].items() if key != "output_dir"}
-        return stored if all(stored.get(key) == value for key, value in now.items()) else None
+        is_same = all(stored.get(key) == value for key, value in now.items())
+        return stored if is_same and not self._folder.foreign(self._folder.earlier_run()) else None
 
     def _identity(self) -> dict[str, Any]:
         record = self.trainer.run_record()
         return {
-            "recipe": without_local_paths(record.recipe),
+            "recipe": public_recipe(record.recipe),
             "data": fingerprint(self.dataset, read_domains(self.dataset, "domain")),
             "world_size": record.devices,
             # A folder's name does not say which model it holds.
             **({"base_weights": record.base_weights} if Path(str(record.base_model)).is_dir() else {}),
         }
 
-    def _start_afresh(self) -> None:
-        """There is nothing to resume. Only checkpoints whose saving was cut short may be moved out of the way."""
-        self.resume = False
-        folders = checkpoints.list_checkpoints(self.output_dir)
-        for folder in folders:
+    def _resume_or_start_afresh(self) -> bool | str:
+        """With nothing to resume, only what a kill has left unfinished may be moved out of the way."""
+        if self.resume is not True or checkpoints.newest_complete(self.output_dir, quiet=True)[0] is not None:
+            return self.resume
+        for folder in checkpoints.list_checkpoints(self.output_dir):
             require(
                 not checkpoints.was_saved_to_the_end(folder),
                 f"Cannot resume from {folder}: {checkpoints.find_fault(folder)}. Resuming needs save_only_model off, "
                 "and one output_dir that all hosts share. To start again, move that folder away.",
             )
-        self.trainer.accelerator.wait_for_everyone()
-        if self.trainer.is_world_process_zero():
-            checkpoints.set_aside(checkpoints.newest_complete(self.output_dir)[1])
+        checkpoints.set_aside(checkpoints.newest_complete(self.output_dir)[1])
+        if self._folder.was_cut_short():
+            logger.info(
+                "The run in %s was stopped as it finished, and has no checkpoint. Starting again.", self.output_dir
+            )
+            self._folder.remove_earlier_run(self.options.model_name_or_path)
+        return False
 
-    def _write_files(self, training: dict[str, Any], oracle: dict[str, Any]) -> None:
+    def _write_files(self, folder: Path, training: dict[str, Any], oracle: dict[str, Any]) -> None:
         record = self.trainer.run_record()
         excluded, rows = read_provenance(self.dataset)["excluded"], self.rows()
-        write_text(self.output_dir / "recipe.yaml", f"# {SIGNATURE} {VERSION}.\n{dump_yaml(record.recipe)}")
+        write_text(folder / "recipe.yaml", f"# {SIGNATURE} {VERSION}.\n{dump_yaml(record.recipe)}")
         summary = {
             "seconds_per_update": self.history.seconds_per_update,
             "updates": record.updates,
             "weights": record.weights,
             "rows": rows,
             "excluded": excluded,
+            "warnings": record.warnings,
         }
-        write_json(self.output_dir / "all_results.json", {**record.flat_scores(), **training, **summary})
-        self.trainer.create_model_card()
+        write_json(folder / "all_results.json", {**record.flat_scores(), **training, **summary})
+        write_text(folder / "README.md", str(self.trainer.model_card()))
 
         validation = record.scores.get("eval")
         final = {
-            "validation": summarize(validation) if validation else None,
+            "validation": summarize(validation) | self._criterion.values_in(validation) if validation else None,
             "test": record.scores.get("test"),
             **oracle,
         }
@@ -158,15 +199,7 @@ class Experiment:
             "history": self.history.entries,
             "final": final,
         }
-        write_json(self.output_dir / store.FILE_NAME, result)  # last, because it marks the run as finished
-
-
-def _require_no_files_of_the_users(output_dir: Path) -> None:
-    for path in (output_dir / "README.md", output_dir / "recipe.yaml"):
-        require(
-            not path.is_file() or SIGNATURE.encode() in path.read_bytes(),
-            f"The run would overwrite your {path}. Choose another output_dir, or rename that file.",
-        )
+        write_json(folder / store.FILE_NAME, result)
 
 
 def _resume_point(config: DGConfig) -> bool | str:

@@ -3,8 +3,10 @@
 import csv
 import json
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import datasets
 import numpy as np
 import torch
 from accelerate.utils import send_to_device
+from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
@@ -22,13 +25,13 @@ from ..config import DGConfig
 from ..data.columns import arrow_column, class_names, read_domains, read_labels
 from ..data.images import to_rgb
 from ..data.raw import new_fingerprint
-from ..errors import first_few, require
-from ..evaluation.metrics import Scores
+from ..errors import first_few, not_finite_outputs, require
+from ..evaluation.metrics import Scores, require_finite
 from ..inputs.loaders import chunks
 from ..inputs.raw_columns import modality_of
 from ..models.labels import label_names
 from ..models.loading import load_processor, load_trained
-from ..models.processors import Processor
+from ..models.processors import Processor, longest_input, padding_tokenizer
 from ..trainer import DGTrainer
 
 
@@ -37,6 +40,7 @@ class SavedModel:
     model: PreTrainedModel
     processor: Processor
     modality: str
+    max_length: int | None
 
     @classmethod
     def load(cls, name: str, dataset: datasets.Dataset) -> "SavedModel":
@@ -47,24 +51,52 @@ class SavedModel:
         model = load_trained(name, str(modality)).to(
             torch.accelerator.current_accelerator(check_available=True) or "cpu"
         )
-        return cls(model, load_processor(name, str(modality)), str(modality))
+        processor = load_processor(name, str(modality))
+        tokenizer = padding_tokenizer(model, processor, name) if modality == "text" else None
+        return cls(model, processor, str(modality), longest_input(model, tokenizer))
 
     @property
+    def is_multi_label(self) -> bool:
+        return self.model.config.problem_type == "multi_label_classification"
+
+    def describe_output(self, logits: Tensor) -> dict[str, Any]:
+        """One row's prediction and scores."""
+        outputs = self.outputs
+        if len(outputs) == 1 and not self.is_multi_label:
+            return {"prediction": logits.item()}
+        if self.model.config.problem_type == "regression":
+            return {f"prediction_{name}": value for name, value in zip(outputs, logits.tolist(), strict=True)}
+        scores = dict(
+            zip(outputs, (logits.sigmoid() if self.is_multi_label else logits.softmax(dim=0)).tolist(), strict=True)
+        )
+        best = outputs[int(logits.argmax())]
+        prediction = "|".join(name for name, score in scores.items() if score > 0.5) if self.is_multi_label else best
+        return {
+            "prediction": prediction,
+            "score": scores[best],
+            **{f"score_{name}": score for name, score in scores.items()},
+        }
+
+    @cached_property
     def outputs(self) -> list[str]:
-        return label_names(self.model) or [str(index) for index in range(self.model.config.num_labels)]
+        names = label_names(self.model) or [str(index) for index in range(self.model.config.num_labels)]
+        repeated = {name for name, count in Counter(names).items() if count > 1}  # ImageNet has two cranes
+        return [f"{name} ({index})" if name in repeated else name for index, name in enumerate(names)]
 
     def collate(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
         if self.modality == "image":
             inputs = self.processor([to_rgb(row["image"]) for row in rows], return_tensors="pt")
         else:
-            longest = min(self.processor.model_max_length, getattr(self.model.config, "max_position_embeddings", 512))
             texts = [row["text"] for row in rows]
-            inputs = self.processor(texts, truncation=True, max_length=longest, padding=True, return_tensors="pt")
+            inputs = self.processor(
+                texts, truncation=True, max_length=self.max_length, padding=True, return_tensors="pt"
+            )
         return {**inputs, **({"labels": torch.tensor([row["label"] for row in rows])} if "label" in rows[0] else {})}
 
     def with_own_labels(self, dataset: datasets.Dataset) -> datasets.Dataset:
         """The data with each class numbered as the model numbers the class of that name."""
         classes, labels, outputs = class_names(dataset), read_labels(dataset), self.outputs
+        require(not self.is_multi_label, "The model gives several labels to a row, so only `predict` can use it.")
         require(labels is not None, "The data has no single label per row. Set label_column.")
         require(
             (classes is None) == (len(outputs) == 1),
@@ -98,13 +130,13 @@ def evaluate_model(name: str, dataset: datasets.Dataset, batch_size: int) -> Sco
     with tempfile.TemporaryDirectory() as scratch:
         args = DGConfig(scratch, per_device_eval_batch_size=batch_size)
         trainer = DGTrainer(saved.model, args, data_collator=saved.collate)
-        return trainer.score(saved.with_own_labels(dataset))
+        return require_finite(trainer.score(saved.with_own_labels(dataset)))
 
 
 def predict_rows(name: str, dataset: datasets.Dataset, batch_size: int) -> Iterator[dict[str, Any]]:
     require(batch_size > 0, f"batch_size must be 1 or more, not {batch_size}.")
     saved = SavedModel.load(name, dataset)
-    outputs, known = saved.outputs, _known_columns(dataset)
+    known = _known_columns(dataset)
     inputs = dataset.select_columns([saved.modality])
     for rows in tqdm(chunks(range(len(dataset)), batch_size), "Predicting", leave=False, delay=1):
         with torch.inference_mode():
@@ -112,14 +144,13 @@ def predict_rows(name: str, dataset: datasets.Dataset, batch_size: int) -> Itera
                 **send_to_device(saved.collate([inputs[row] for row in rows]), saved.model.device)
             ).logits
         for row, values in zip(rows, logits, strict=True):
-            record = {"row": row, **{column: entries[row] for column, entries in known.items()}}
-            if len(outputs) == 1:
-                yield record | {"prediction": values.item()}
-                continue
-            scores = values.softmax(dim=0).tolist()
-            best = int(values.argmax())
-            per_class = {f"score_{label}": score for label, score in zip(outputs, scores, strict=True)}
-            yield record | {"prediction": outputs[best], "score": scores[best], **per_class}
+            if not values.isfinite().all():
+                raise not_finite_outputs(f"row {row}")
+            yield {
+                "row": row,
+                **{column: entries[row] for column, entries in known.items()},
+                **saved.describe_output(values),
+            }
 
 
 def _known_columns(dataset: datasets.Dataset) -> dict[str, list[Any]]:

@@ -1,5 +1,6 @@
 """Measuring the sharpness of saved models, and the file `sharpness.json`."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 import datasets
 
-from ..common.files import write_json
+from ..common.files import require_replaceable, write_json, writing_output
 from ..errors import require
 from ..sharpness.landscape import Landscape
 from ..sharpness.measure import measure_landscape
@@ -42,14 +43,30 @@ def measure_saved_models(
 ) -> Records:
     """`models` are folders or Hub ids, by the names under which to show them."""
     require(output_dir or not plots, "Plots need a folder. Give --output_dir.")
+    # Its plots may be from a release that left no receipts.
+    is_ours = output_dir is not None and _is_stored_sharpness(output_dir / FILE_NAME)
+    for name in [FILE_NAME, *(f"{plot}.png" for plot in plots)] if output_dir and not is_ours else []:
+        require_replaceable(Path(output_dir or "", name))
+    for plot in plots if is_ours else []:
+        path = Path(output_dir or "", f"{plot}.png")
+        if path.is_file() and b"Matplotlib" not in path.read_bytes()[:200]:
+            require_replaceable(path)
     records: Records = {}
     for name, source in models.items():
         records[name] = _measure(SavedModel.load(source, dataset), dataset, options, plots)
         if output_dir:  # after each model, since a later one may fail
             write_json(output_dir / FILE_NAME, {"format_version": FORMAT_VERSION, "models": records})
     for plot in plots:
-        PLOTS[plot](records, Path(output_dir or "", f"{plot}.png"))
+        with writing_output(path := Path(output_dir or "", f"{plot}.png"), known_as_ours=True):
+            PLOTS[plot](records, path)
     return records
+
+
+def _is_stored_sharpness(path: Path) -> bool:
+    try:
+        return json.loads(path.read_text(encoding="utf-8")).keys() == {"format_version", "models"}
+    except (OSError, ValueError, AttributeError):
+        return False
 
 
 def _measure(

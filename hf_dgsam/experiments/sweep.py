@@ -7,23 +7,28 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from typing import Any
 
 import torch
 
 from ..common.files import remove, write_text
 from ..common.recipe_files import dump_yaml
 from ..errors import UsageError, require
-from ..results.store import FILE_NAME
 from ..training import checkpoints
-from ..training.output_dir import earlier_run, remove_earlier_run
-from .jobs import Job, Sweep
+from ..training.output_dir import RunFolder
+from .jobs import JOB_FILE, MAX_JOBS, Job, Sweep
+from .sweep_index import write_index
 
 logger = logging.getLogger(__name__)
 
 LOG_NAME = "log.txt"
+MAX_ARRAY = 1000
+"""Slurm's usual MaxArraySize is 1001."""
+MAX_REQUEUES = 20
+Report = Callable[[Job, str | None], None]
+"""Told of each job that has ended, and of why it failed if its log cannot say."""
 
 
 def run_job(job: Job, keep_weights: bool, environment: dict[str, str] | None = None) -> bool:
@@ -34,15 +39,15 @@ def run_job(job: Job, keep_weights: bool, environment: dict[str, str] | None = N
         _lock(log.fileno())
         if not job.finished:
             if checkpoints.newest_complete(job.folder, quiet=True)[0] is None:
-                remove_earlier_run(job.folder)
-            write_text(job.folder / "job.yaml", dump_yaml(job.fields))
-            command = [sys.executable, "-m", "hf_dgsam", "train", str(job.folder / "job.yaml")]
+                remove(RunFolder(job.folder).earlier_run())  # the folder is this job's alone
+            write_text(job.folder / JOB_FILE, dump_yaml(job.fields))
+            command = [sys.executable, "-m", "hf_dgsam", "train", str(job.folder / JOB_FILE)]
             command += ["--resume_from_checkpoint", "true", "--disable_tqdm", "true"]
             code = subprocess.run(command, stdout=log, stderr=log, env=os.environ | (environment or {})).returncode
             if code in (-signal.SIGINT, 128 + signal.SIGINT):
                 raise KeyboardInterrupt
         if job.finished and not keep_weights:
-            _remove_weights(job.folder)
+            RunFolder(job.folder).remove_weights()
     return job.finished
 
 
@@ -54,11 +59,6 @@ def _lock(descriptor: int) -> None:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         except OSError:
             logger.debug("This file system has no locks.")
-
-
-def _remove_weights(folder: Path) -> None:
-    heavy = [*earlier_run(folder), *folder.glob("_*incomplete-checkpoint-*")]
-    remove(path for path in heavy if path.name not in (FILE_NAME, "all_results.json"))
 
 
 def _slots(workers: int | None) -> list[dict[str, str]]:
@@ -74,18 +74,53 @@ def _slots(workers: int | None) -> list[dict[str, str]]:
     ]
 
 
-def run_locally(sweep: Sweep, jobs: list[Job], workers: int | None, report: Callable[[Job], None]) -> None:
+class ResumableJob:
+    """What submitit runs. At the time limit, or when preempted, it is queued again and resumes from its checkpoint."""
+
+    def __call__(self, job: Job, keep_weights: bool, environment: dict[str, str] | None = None) -> bool:
+        return run_job(job, keep_weights, environment)
+
+    def checkpoint(self, *arguments: Any) -> Any:
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self, *arguments)
+
+
+def _executor(sweep: Sweep, cluster: str, **defaults: Any) -> Any:
+    import submitit
+
+    executor = submitit.AutoExecutor(
+        sweep.output_dir / "_submitit", cluster=cluster, slurm_max_num_timeout=MAX_REQUEUES
+    )
+    try:
+        executor.update_parameters(**{"timeout_min": 24 * 60, **defaults, **sweep.slurm})
+    except (NameError, AssertionError, ValueError, TypeError) as error:
+        raise UsageError(f"submitit refused the `slurm` settings: {error}") from error
+    return executor
+
+
+def _failure_of(submitted: Any) -> str | None:
+    """Waits for the job."""
+    error = submitted.exception()
+    return None if error is None else str(error).strip()
+
+
+def run_locally(sweep: Sweep, jobs: list[Job], through_submitit: bool, workers: int | None, report: Report) -> None:
     free: queue.SimpleQueue[dict[str, str]] = queue.SimpleQueue()
     for slot in _slots(workers):
         free.put(slot)
+    executor = _executor(sweep, "local") if through_submitit else None
 
     def work(job: Job) -> None:
-        slot = free.get()
+        slot, failure = free.get(), None
         try:
-            run_job(job, sweep.keep_weights, slot)
+            if executor is None:
+                run_job(job, sweep.keep_weights, slot)
+            else:  # the slot's GPU takes the place of those that submitit shows
+                failure = _failure_of(executor.submit(ResumableJob(), job, sweep.keep_weights, slot))
         finally:
             free.put(slot)
-        report(job)
+        report(job, failure)
 
     pool = ThreadPoolExecutor(free.qsize())
     try:
@@ -94,40 +129,50 @@ def run_locally(sweep: Sweep, jobs: list[Job], workers: int | None, report: Call
         pool.shutdown(cancel_futures=True)
 
 
-def run_with_submitit(
-    sweep: Sweep, jobs: list[Job], cluster: str, workers: int | None, report: Callable[[Job], None]
-) -> None:
-    import submitit
-
-    require(
-        cluster != "slurm" or shutil.which("sbatch"),
-        "There is no sbatch here. Run on a Slurm login node, or drop --launcher.",
+def run_on_slurm(sweep: Sweep, jobs: list[Job], workers: int | None, report: Report) -> None:
+    require(shutil.which("sbatch"), "There is no sbatch here. Run on a Slurm login node, or drop --launcher.")
+    executor = _executor(sweep, "slurm", **_slurm_defaults(sweep, jobs, workers))
+    arrays = [jobs[start : start + MAX_ARRAY] for start in range(0, len(jobs), MAX_ARRAY)]
+    submissions: Iterable[list[Any]] = (
+        executor.map_array(ResumableJob(), array, [sweep.keep_weights] * len(array)) for array in arrays
     )
-    executor = submitit.AutoExecutor(sweep.output_dir / "_submitit", cluster=cluster)
-    try:
-        executor.update_parameters(**{"timeout_min": 24 * 60, **sweep.slurm})
-    except (NameError, AssertionError, ValueError) as error:
-        raise UsageError(f"submitit refused the `slurm` settings: {error}") from error
-    # Its local executor starts everything it is given at once.
-    size = len(jobs) if cluster == "slurm" else workers or 1
-    for start in range(0, len(jobs), size):
-        batch = jobs[start : start + size]
-        for job, submitted in zip(
-            batch, executor.map_array(run_job, batch, [sweep.keep_weights] * len(batch)), strict=True
-        ):
-            submitted.wait()
-            report(job)
+    # A limit on parallel jobs holds within an array, so under one the arrays go in one after another.
+    for array, submitted in zip(arrays, submissions if workers else list(submissions), strict=True):
+        for job, each in zip(array, submitted, strict=True):
+            report(job, _failure_of(each))
 
 
-def run_sweep(sweep: Sweep, launcher: str, workers: int | None, report: Callable[[Job], None]) -> list[Job]:
+def _slurm_defaults(sweep: Sweep, jobs: list[Job], workers: int | None) -> dict[str, Any]:
+    """Each gives way to any setting of the user's about the same resource."""
+    loaders = max(int(job.fields.get("dataloader_num_workers", 0)) for job in jobs)
+    defaults: dict[tuple[str, ...], dict[str, Any]] = {
+        ("gpus", "gres"): {} if all(job.fields.get("use_cpu") for job in jobs) else {"gpus_per_node": 1},
+        ("cpus",): {"cpus_per_task": max(8, loaders + 1)},
+        ("mem",): {"mem_gb": 32},
+        ("parallelism",): {"slurm_array_parallelism": workers} if workers else {},
+    }
+    given = " ".join([*sweep.slurm, *(sweep.slurm.get("slurm_additional_parameters") or ())])
+    require(not (workers and "parallelism" in given), "--workers and slurm_array_parallelism say the same. Give one.")
+    return {
+        key: value
+        for words, each in defaults.items()
+        if not any(word in given for word in words)
+        for key, value in each.items()
+    }
+
+
+def run_sweep(sweep: Sweep, launcher: str, workers: int | None, report: Report) -> list[Job]:
     """Run the jobs that are not finished, and return those that failed."""
-    require(workers is None or workers > 0, "workers must be 1 or more.")
+    require(
+        workers is None or 0 < workers <= MAX_JOBS, "workers must be 1 or more, and no more than there can be jobs."
+    )
+    write_index(sweep)
     for job in sweep.jobs:
         if job.finished and not sweep.keep_weights:
-            _remove_weights(job.folder)
-    if waiting := [job for job in sweep.jobs if not job.finished]:
-        if launcher == "local":
-            run_locally(sweep, waiting, workers, report)
-        else:
-            run_with_submitit(sweep, waiting, "slurm" if launcher == "slurm" else "local", workers, report)
+            RunFolder(job.folder).remove_weights()
+    waiting = [job for job in sweep.jobs if not job.finished]
+    if waiting and launcher == "slurm":
+        run_on_slurm(sweep, waiting, workers, report)
+    elif waiting:
+        run_locally(sweep, waiting, launcher == "submitit-local", workers, report)
     return [job for job in waiting if not job.finished]

@@ -1,5 +1,6 @@
 """The model card."""
 
+import re
 import shlex
 from importlib.metadata import version
 from pathlib import Path
@@ -25,7 +26,7 @@ def build_card(run: RunRecord, repo_id: str, **user: Any) -> ModelCard:
     title = user.get("model_name") or repo_id.rpartition("/")[2]
     metadata: dict[str, Any] = {
         "base_model": run.base_model,
-        "license": run.license,
+        **({} if user.get("license") else run.license),
         "datasets": run.dataset_id and [run.dataset_id],
     }
     metadata |= {key: user[name] for name, key in USER_FIELDS.items() if user.get(name)}
@@ -69,7 +70,7 @@ def _eval_results(run: RunRecord) -> list[EvalResult]:
     return [
         EvalResult(
             task_type=run.pipeline_tag or "other",
-            dataset_type=run.dataset_id or dataset,
+            dataset_type=run.dataset_id or _as_dataset_id(dataset),
             dataset_name=f"{dataset}: {domain} ({_split_name(run, prefix, domain)})",
             dataset_config=domain,
             dataset_split="validation" if prefix == "eval" else "test",
@@ -81,6 +82,11 @@ def _eval_results(run: RunRecord) -> list[EvalResult]:
         for metric, value in values.items()
         if isinstance(value, float) and value - value == 0
     ]
+
+
+def _as_dataset_id(name: str) -> str:
+    """The Hub rejects a card whose `dataset.type` could not be an id."""
+    return re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-")[:96] or "private"
 
 
 def _results_table(run: RunRecord) -> str:
@@ -175,4 +181,4 @@ def _limits(run: RunRecord) -> list[str]:
         limits.append(f"It sees each image as 8-bit RGB, resized to {size} × {size} pixels without a crop.")
     if run.recipe.get("bf16") or run.recipe.get("fp16"):
         limits.append("It was scored in mixed precision. In float32, predictions that are near a tie can differ.")
-    return limits
+    return limits + [markdown_text(warning) for warning in run.warnings]

@@ -1,5 +1,6 @@
 """Uploading a run. Files are written afresh into a staging folder, so nothing else in `output_dir` can leave."""
 
+import itertools
 import json
 import shlex
 import shutil
@@ -31,7 +32,8 @@ def _talking_to_hub(action: str, advice: str) -> Iterator[None]:
     except Exception as error:  # the client raises its own errors, its HTTP library's and ValueError
         status = getattr(getattr(error, "response", None), "status_code", None)
         causes = {401: "the Hub does not accept the token (401)", 403: "the token has no right to write there (403)"}
-        cause = causes.get(status or 0) or (str(error).strip() or type(error).__name__).splitlines()[0]
+        said = getattr(error, "server_message", None) or str(error) or type(error).__name__
+        cause = causes.get(status or 0) or " ".join(said.split())[:1000]
         raise PushError(f"Could not {action}: {cause}. {advice}") from error
 
 
@@ -67,12 +69,30 @@ def open_repository(destination: Destination, advice: str = "") -> str:
         repo_id = api.create_repo(name, private=destination.private, exist_ok=True).repo_id
         # `create_repo` accepts a repository that we may only read. This asks to upload, and sends nothing.
         api.preupload_lfs_files(repo_id, [CommitOperationAdd("README.md", b"# Model card")])
+        is_private = None if destination.private is None else _is_private(api, repo_id)
+    # `create_repo` leaves a repository that exists as it is.
+    if is_private is not None and is_private != destination.private:
+        found, wanted = ("private", "public") if is_private else ("public", "private")
+        raise PushError(
+            f"{repo_id} is {found}, but a {wanted} push was asked for. "
+            f"Make it {wanted} on the Hub, or choose another hub_model_id. {advice}".strip()
+        )
     return repo_id
+
+
+def _is_private(api: HfApi, repo_id: str) -> bool | None:
+    try:
+        return bool(api.repo_info(repo_id).private)
+    except HfHubHTTPError as error:
+        if error.response.status_code == 404:
+            return None  # so it did not exist before, and is as we asked
+        raise
 
 
 def stage(output_dir: Path, save_model: Callable[[Path], None], record: RunRecord, card: ModelCard) -> Path:
     """Write the files of an upload. `record` is a redacted one."""
-    folder = output_dir / STAGING
+    folders = (output_dir / (STAGING + f"-{number}" * bool(number)) for number in itertools.count())
+    folder = next(each for each in folders if not each.exists() or _is_staged_upload(each))
     shutil.rmtree(folder, ignore_errors=True)
     save_model(folder)
     for path in folder.rglob("*config.json"):
@@ -92,10 +112,16 @@ def stage(output_dir: Path, save_model: Callable[[Path], None], record: RunRecor
     return folder
 
 
+def _is_staged_upload(folder: Path) -> bool:
+    card = folder / "README.md"
+    return (folder / "recipe.yaml").is_file() and card.is_file() and b"hf_dgsam" in card.read_bytes()
+
+
 def upload(folder: Path, repo_id: str, destination: Destination, message: str | None) -> CommitInfo:
     """Upload a staged folder, and remove it."""
     revision = destination.revision
     retry = shlex.join(["hf", "upload", repo_id, str(folder), ".", *(["--revision", revision] if revision else [])])
+    retry += " --private" if destination.private else ""
     advice = f"The model is saved in {folder.parent}. To push it again, call push_to_hub(), or run: {retry}"
     with _talking_to_hub(f"push to {repo_id}", advice):
         api = HfApi(token=destination.token)

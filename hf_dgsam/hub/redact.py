@@ -6,15 +6,14 @@ from pathlib import Path
 
 from huggingface_hub import ModelCard
 
-from ..common.files import without_local_paths
 from ..common.options import has_trait
 from ..common.settings import LOCAL, NAMES_DATA
-from ..results.record import RunRecord
+from ..results.record import RunRecord, public_recipe
 
 
 def redact(record: RunRecord, hide_names: bool) -> RunRecord:
     """The record without local paths and settings and, with `hide_names`, without names of domains or data."""
-    recipe = without_local_paths({key: value for key, value in record.recipe.items() if not has_trait(key, LOCAL)})
+    recipe = public_recipe({key: value for key, value in record.recipe.items() if not has_trait(key, LOCAL)})
     if record.dataset_source:
         recipe["dataset_name"] = record.dataset_source
     base = record.base_model
@@ -40,11 +39,18 @@ def _without_names(record: RunRecord) -> RunRecord:
     )
 
 
-def _license_of(base_model: str | None) -> str | None:
+def _license_of(base_model: str | None) -> dict[str, str]:
     if not base_model:
-        return None
+        return {}
+    is_folder = os.path.isdir(base_model)
     try:
-        source = Path(base_model, "README.md") if os.path.isdir(base_model) else base_model
-        return ModelCard.load(source, ignore_metadata_errors=True).data.get("license")
+        card = ModelCard.load(Path(base_model, "README.md") if is_folder else base_model, ignore_metadata_errors=True)
     except Exception:  # no card, a broken one, or no network: the licence is then unknown
-        return None
+        return {}
+    terms = {key: value for key in ("license", "license_name", "license_link") if (value := card.data.get(key))}
+    # A link to a file beside the base model's card would lead nowhere from ours.
+    if "://" not in (link := str(terms.pop("license_link", "://"))) and not is_folder:
+        terms["license_link"] = f"https://huggingface.co/{base_model}/blob/main/{link}"
+    elif link.startswith("http"):
+        terms["license_link"] = link
+    return terms

@@ -13,6 +13,7 @@ from transformers import DataCollatorWithPadding, PreTrainedTokenizerBase, defau
 
 from ..data.columns import undecoded
 from ..data.images import read_image
+from ..data.provenance import read_provenance
 from ..data.rows import Rows
 from ..errors import UsageError
 from .raw_columns import LABEL_KEYS, Collator, first_row, has_transform, raw_modality
@@ -49,6 +50,7 @@ class RowReader:
 
     def __init__(self, dataset: Rows, pipeline: InputPipeline) -> None:
         self.pipeline = pipeline
+        self._allows_truncated = read_provenance(dataset).get("allows_truncated", False)
         raw = raw_modality(dataset, pipeline.collator, pipeline.arguments)
         self.images = pipeline.images if raw == "image" else None
         self.tokenizer = pipeline.tokenizer if raw == "text" else None
@@ -99,7 +101,7 @@ class RowReader:
 
         pixels = []
         for place, (index, row) in enumerate(zip(indices, stored, strict=True)):
-            image = _decode(row["image"], index)
+            image = _decode(row["image"], index, self._allows_truncated)
             rng = None if seeds is None else np.random.default_rng(seeds[place])
             pixels.append(self.images.resize(image) if rng is None else self.images.augment(image, rng))
         stacked = torch.from_numpy(np.stack(pixels))
@@ -114,9 +116,9 @@ class RowReader:
         return self.pipeline.finish(self.read(indices))
 
 
-def _decode(cell: Any, index: int) -> Image.Image:
+def _decode(cell: Any, index: int, allow_truncated: bool) -> Image.Image:
     try:
-        return read_image(cell)
+        return read_image(cell, allow_truncated)
     except (OSError, SyntaxError, TypeError, ValueError) as error:
         path = cell.get("path") if isinstance(cell, dict) else None
         raise UsageError(

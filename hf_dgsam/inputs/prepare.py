@@ -11,17 +11,19 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..common.compat import is_compiled
 from ..common.options import MethodOptions, values_with_trait
+from ..common.randomness import forked_random
 from ..common.settings import PREPARES
 from ..data.columns import class_names, read_labels, require_indexable
 from ..data.rows import Rows, RowsByDomain
 from ..errors import UsageError, require
 from ..models import loading
-from ..models.adapters import add_adapter, is_peft_model
+from ..models.adapters import add_adapter, has_injected_adapter, is_peft_model
 from ..models.batchnorm import batchnorm_layers, has_pretrained_statistics
 from ..models.forward import forward_arguments
 from ..models.labels import name_outputs
 from ..models.processors import Processor, base_model_name, image_format_of, longest_input, padding_tokenizer
-from ..models.vision import fit_to_image_size, matching_processor
+from ..models.resizing import fit_to_image_size
+from ..models.vision import matching_processor
 from .collate import InputPipeline
 from .raw_columns import Collator, modality_of, raw_modality
 from .transforms import ImagePipeline
@@ -99,12 +101,16 @@ def prepare(
         resized = fit_to_image_size(model, args.image_size)
     if raw == "text":
         processor = padding_tokenizer(model, processor, base_model)
-        processor.model_max_length = args.max_length or longest_input(model, processor) or processor.model_max_length
+        processor.model_max_length = longest_input(model, processor, args.max_length) or processor.model_max_length
 
     if peft_config is not None:
-        require(not is_peft_model(model), "The model already has an adapter. Leave out peft_config.")
+        require(not hasattr(model, "peft_config"), "The model already has an adapter. Leave out peft_config.")
         model = add_adapter(model, peft_config, new_modules)
     freeze = has_pretrained_statistics(model) if args.freeze_batchnorm is None else args.freeze_batchnorm
+    require(
+        args.merge_adapter or not has_injected_adapter(model),
+        "An adapter from add_adapter() does not hold the head. Leave merge_adapter on, or pass peft_config instead.",
+    )
     if is_peft_model(model):
         require(
             freeze or not batchnorm_layers(model),
@@ -117,7 +123,7 @@ def prepare(
 
     tokenizer = processor if isinstance(processor, PreTrainedTokenizerBase) else None
     arguments = [*forward_arguments(model), *(getattr(args, "label_names", None) or [])]
-    max_length = args.max_length or longest_input(model, tokenizer)
+    max_length = longest_input(model, tokenizer, args.max_length)
     pipeline = InputPipeline(
         arguments,
         args.domain_column,
@@ -160,6 +166,12 @@ def _load(name: str, dataset: datasets.Dataset, trains: bool) -> tuple[PreTraine
         classes is None or len(classes) > 1, f"The data has only the class {classes}. A classifier needs two or more."
     )
     return loading.load_for_training(name, modality, classes)
+
+
+def base_weights_of(name: str, dataset: datasets.Dataset) -> str:
+    """The digest that a run from this model on this data would record."""
+    with forked_random():
+        return loading.weights_digest(*_load(name, dataset, trains=True))
 
 
 def pipeline_for_scoring(

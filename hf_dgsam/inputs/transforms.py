@@ -36,6 +36,7 @@ class ImagePipeline:
     def normalize(self, pixels: Tensor) -> Tensor:
         """From 8-bit [..., height, width, 3] to the model's [..., 3, height, width]."""
         mean, std = _statistics_on(self.format, pixels.device)
+        pixels = pixels.flip(-1) if self.format.bgr else pixels
         channels_first = pixels.movedim(-1, -3).to(torch.float32, memory_format=torch.contiguous_format)
         return channels_first.div_(255).sub_(mean).div_(std)
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..common.compat import forget_injected_adapter
 from ..errors import UsageError, first_few
 from .families import head_prefixes
 
@@ -36,5 +37,30 @@ def add_adapter(model: PreTrainedModel, peft_config: "PeftConfig", new_modules: 
     except ValueError as error:
         layers = sorted({name.rpartition(".")[2] for name, m in model.named_modules() if isinstance(m, nn.Linear)})
         raise UsageError(
-            f"PEFT refused the adapter: {error} The model's linear layers: {first_few(layers)}."
+            f"PEFT refused the adapter: {error} The model's linear layers: {first_few(layers)}. Name the layers "
+            "to adapt, linear or convolutional, in lora_target_modules."
         ) from error
+
+
+def has_injected_adapter(model: nn.Module) -> bool:
+    """As `PreTrainedModel.add_adapter` leaves it: the model's own class, with PEFT's layers inside."""
+    return bool(getattr(model, "peft_config", None)) and not is_peft_model(model)
+
+
+def merged_copy(model: PreTrainedModel) -> PreTrainedModel:
+    """A plain model that computes what the adapted one does."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils import ModulesToSaveWrapper
+
+    model = copy.deepcopy(model)
+    if is_peft_model(model):
+        return model.merge_and_unload()
+    for parent in list(model.modules()):
+        for name, layer in list(parent.named_children()):
+            if isinstance(layer, ModulesToSaveWrapper):
+                setattr(parent, name, layer.modules_to_save[layer.active_adapters[0]])
+            elif isinstance(layer, BaseTunerLayer):
+                layer.merge()
+                setattr(parent, name, layer.get_base_layer())
+    forget_injected_adapter(model)
+    return model

@@ -22,8 +22,14 @@ def require_trainable(model: PreTrainedModel) -> None:
     )
 
 
+CHECKPOINTING = (
+    "activation_checkpointing" if hasattr(TrainingArguments, "activation_checkpointing") else "gradient_checkpointing"
+)
+"""What the installed Transformers calls it."""
+
+
 def require_sound_checkpointing(model: nn.Module, args: TrainingArguments) -> None:
-    options = args.gradient_checkpointing and args.gradient_checkpointing_kwargs
+    options = getattr(args, CHECKPOINTING) and getattr(args, f"{CHECKPOINTING}_kwargs")
     require(
         not (options and options.get("use_reentrant")) or next(model.parameters()).requires_grad,
         "Reentrant checkpointing gives no gradient to the layers behind a frozen one, such as LoRA's. "

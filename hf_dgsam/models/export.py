@@ -1,12 +1,11 @@
 """Writing a model to a folder."""
 
-import copy
 from pathlib import Path
 
 from safetensors.torch import save_file
 from transformers import PreTrainedModel
 
-from .adapters import is_peft_model
+from .adapters import has_injected_adapter, is_peft_model, merged_copy, without_adapter
 from .processors import Processor
 
 
@@ -15,13 +14,16 @@ def export_model(
 ) -> None:
     """Save a model and its processor. A checkpoint keeps the live tensor names, since `Trainer` does not rename."""
     folder.mkdir(parents=True, exist_ok=True)
-    if is_peft_model(model) and merge_adapter and not checkpoint and not model.active_peft_config.is_prompt_learning:
-        model = copy.deepcopy(model).merge_and_unload()
+    can_merge = has_injected_adapter(model) or (
+        is_peft_model(model) and not model.active_peft_config.is_prompt_learning
+    )
+    if can_merge and merge_adapter and not checkpoint:
+        model = merged_copy(model)
     if is_peft_model(model):
         model.save_pretrained(folder, save_embedding_layers=False if checkpoint else "auto")
         if hasattr(config := getattr(model.get_base_model(), "config", None), "save_pretrained"):
             config.save_pretrained(folder)  # type: ignore[union-attr]
-    elif isinstance(model, PreTrainedModel):
+    elif isinstance(model, PreTrainedModel) and not has_injected_adapter(model):
         model.save_pretrained(folder, save_original_format=not checkpoint)
     else:
         # Copies, because safetensors refuses tied weights and `load_state_dict` wants every name.
@@ -29,5 +31,19 @@ def export_model(
             name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in model.state_dict().items()
         }
         save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    save_processor(processor, folder)
+
+
+def export_small_files(model: PreTrainedModel, processor: Processor | None, folder: Path) -> None:
+    """What `export_model` writes beside the weights, to learn the names before training."""
+    if isinstance(whole := without_adapter(model), PreTrainedModel):
+        whole.config.save_pretrained(folder)
+        if whole.can_generate():
+            (folder / "generation_config.json").touch()
+    save_processor(processor, folder)
+
+
+def save_processor(processor: Processor | None, folder: Path) -> None:
+    # timm's is part of the model's configuration.
     if processor is not None and type(processor).__name__ != "TimmWrapperImageProcessor":
         processor.save_pretrained(folder)

@@ -24,6 +24,8 @@ class ModelFacts:
     task: str | None
     loss_follows_from_logits: bool
     discrete_inputs: list[str]
+    needs_two_rows: bool = False
+    """Whether a live BatchNorm layer gets a single value per row and channel."""
 
     def as_of_now(self, model: nn.Module) -> "ModelFacts":
         """A script may freeze or unfreeze the head at any time."""
@@ -76,7 +78,12 @@ def guess_task(logits: Any, labels: Any) -> str | None:
 
 def find_facts(task: Task, inputs: Mapping[str, Any]) -> ModelFacts:
     model = task.model
-    with evaluation_mode(model), torch.no_grad(), watching_for_head(model) as find_head:
+    values_per_row: list[int] = []
+    with evaluation_mode(model), torch.no_grad(), watching_for_head(model) as find_head, ExitStack() as hooks:
+        for layer in task.live_batchnorm:
+            hooks.enter_context(
+                layer.register_forward_pre_hook(lambda _, given: values_per_row.append(given[0][:, 0].numel()))
+            )
         output = task.forward(model, inputs)
     head, labels = find_head(), inputs.get(task.label_key)
     kind = guess_task(output.logits, labels)
@@ -88,6 +95,7 @@ def find_facts(task: Task, inputs: Mapping[str, Any]) -> ModelFacts:
         head_gives_logits=head is not None and kind is not None and _same(head.output, output.logits),
         has_row_features=head is not None and head.features.ndim == 2,
         task=kind,
+        needs_two_rows=isinstance(labels, Tensor) and labels.ndim > 0 and len(labels) in values_per_row,
         loss_follows_from_logits=kind is not None and _loss_follows(task, output, labels),
         discrete_inputs=[
             key
@@ -98,8 +106,8 @@ def find_facts(task: Task, inputs: Mapping[str, Any]) -> ModelFacts:
 
 
 def _same(first: Tensor, second: Tensor) -> bool:
-    first, second = (each.cpu().double() for each in (first, second))  # not every device has float64
-    return first.shape == second.shape and torch.allclose(first, second, 1e-5, 1e-6, equal_nan=True)
+    # Not in float64, which Apple's GPUs lack.
+    return first.shape == second.shape and torch.allclose(first.float(), second.float(), 1e-5, 1e-6, equal_nan=True)
 
 
 def _loss_follows(task: Task, output: Output, labels: Any) -> bool:

@@ -1,8 +1,10 @@
 """What differs between families of models: the class that loads them, and where their head is."""
 
+from collections.abc import Collection
 from typing import Any
 
 import transformers
+from torch import nn
 from transformers import PreTrainedModel
 
 
@@ -13,12 +15,37 @@ def auto_class(modality: str) -> Any:
 
 
 def head_prefixes(model: PreTrainedModel) -> tuple[str, ...]:
+    """The beginnings of the names of all that lies outside the backbone."""
     if hasattr(model, "timm_model"):
         found = model.timm_model.get_classifier()
         heads = found if isinstance(found, tuple) else (found,)
         return tuple(f"{name}." for name, module in model.named_modules() if any(module is head for head in heads))
-    return tuple(f"{name}." for name, child in model.named_children() if child is not model.base_model)
+    # CLIP and SigLIP are their own `base_model`, and hold the backbone as a model under another name.
+    children = dict(model.named_children())
+    return tuple(
+        f"{name}."
+        for name, child in children.items()
+        if child is not model.base_model and not isinstance(child, PreTrainedModel)
+    )
 
 
-def may_be_absent(key: str) -> bool:
-    return ".pooler." in key or key.endswith("num_batches_tracked")
+def drop_distillation_head(config: transformers.PreTrainedConfig) -> None:
+    """A distilled DeiT or LeViT would load as a class that only predicts, and computes no loss."""
+    config.architectures = [name.removesuffix("WithTeacher") for name in config.architectures or []] or None
+
+
+def position_limit(model: PreTrainedModel) -> tuple[int | None, bool]:
+    """The most tokens that the model is made for, and whether more would fail, as with a table of positions."""
+    for name, table in model.named_modules():
+        if isinstance(table, nn.Embedding) and name.endswith(("position_embeddings", "embed_positions", "wpe")):
+            # RoBERTa counts positions from behind its padding index, and BART and OPT from an offset.
+            unused = getattr(table, "offset", 0) if table.padding_idx is None else table.padding_idx + 1
+            stated = getattr(model.config, "max_position_embeddings", None) or table.num_embeddings
+            return min(stated, table.num_embeddings - unused), True
+    positions = getattr(getattr(model, "config", None), "max_position_embeddings", None)
+    return positions if positions and positions > 0 else None, False
+
+
+def may_be_absent(key: str, absent: Collection[str], model: PreTrainedModel) -> bool:
+    """Pretraining by masking has no pooler. But one that is there in part has been damaged."""
+    return ".pooler." in key and all(name in absent for name, _ in model.named_parameters() if ".pooler." in name)

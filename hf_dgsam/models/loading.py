@@ -1,7 +1,7 @@
 """Models by id, folder or object, with the right head and label names."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from torch import nn
 
 from ..common.names import spelling_key
 from ..errors import UsageError, first_few, require
-from .families import auto_class, head_prefixes, may_be_absent
+from .families import auto_class, drop_distillation_head, head_prefixes, may_be_absent
 from .labels import label_names, set_label_names
 
 
@@ -40,15 +40,16 @@ def load_for_training(name: str, modality: str, classes: list[str] | None) -> tu
     with _loading(name):
         config = transformers.AutoConfig.from_pretrained(name)
         stored_names, stored_count = label_names(config), config.num_labels
+        drop_distillation_head(config)
         config.num_labels = len(outputs)
         set_label_names(config, outputs)
         config.problem_type = "single_label_classification" if classes else "regression"
         model, report = auto_class(modality).from_pretrained(
             name, config=config, ignore_mismatched_sizes=True, output_loading_info=True, dtype=torch.float32
         )
-    fresh = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+    fresh = _not_loaded(report)
     heads = head_prefixes(model)
-    lost = sorted(key for key in fresh if not key.startswith(heads) and not may_be_absent(key))
+    lost = sorted(key for key in fresh if not key.startswith(heads) and not may_be_absent(key, fresh, model))
     require(
         not lost,
         f"{name!r} holds no weights for {first_few(lost, 5)}, which would train from random values. "
@@ -56,7 +57,7 @@ def load_for_training(name: str, modality: str, classes: list[str] | None) -> tu
     )
     if stored_names and stored_count == len(outputs):
         _adapt_stored_head(model, heads, stored_names, outputs, fresh)
-    return model, sorted({key.rpartition(".")[0] for key in fresh if not key.endswith("num_batches_tracked")})
+    return model, sorted({key.rpartition(".")[0] for key in fresh})
 
 
 def _adapt_stored_head(
@@ -95,7 +96,7 @@ def load_trained(name: str, modality: str) -> nn.Module:
         if transformers.utils.find_adapter_config_file(name) is not None:
             return _load_adapter(name, modality)
         model, report = auto_class(modality).from_pretrained(name, output_loading_info=True, dtype=torch.float32)
-    lost = sorted(key for key in report["missing_keys"] if not key.endswith("num_batches_tracked"))
+    lost = sorted(_not_loaded(report))
     require(
         not lost, f"{name!r} holds no weights for {first_few(lost, 5)}. Give a model that was trained for this task."
     )
@@ -103,15 +104,28 @@ def load_trained(name: str, modality: str) -> nn.Module:
 
 
 def _load_adapter(name: str, modality: str) -> nn.Module:
-    from peft import PeftConfig, PeftModel
+    from peft import PeftConfig, PeftModel, load_peft_weights
 
-    base = auto_class(modality).from_pretrained(
-        PeftConfig.from_pretrained(name).base_model_name_or_path,
+    base_name = PeftConfig.from_pretrained(name).base_model_name_or_path
+    base, report = auto_class(modality).from_pretrained(
+        base_name,
         config=transformers.AutoConfig.from_pretrained(name),
         ignore_mismatched_sizes=True,
+        output_loading_info=True,
         dtype=torch.float32,
     )
+    stored = list(load_peft_weights(name, "cpu"))
+    lost = sorted(key for key in _not_loaded(report) if not any(each.endswith(key) for each in stored))
+    require(
+        not lost,
+        f"Neither {name!r} nor its base {base_name!r} holds weights for {first_few(lost, 5)}. Give a whole model.",
+    )
     return PeftModel.from_pretrained(base, name).merge_and_unload().requires_grad_(True)
+
+
+def _not_loaded(report: Mapping[str, Any]) -> set[str]:
+    keys = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+    return {key for key in keys if not key.endswith("num_batches_tracked")}
 
 
 def load_processor(name: str | Path, modality: str) -> Any:

@@ -7,6 +7,7 @@ import transformers
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..errors import UsageError, require
+from .families import position_limit
 from .loading import load_processor
 from .vision import ImageFormat, image_format
 
@@ -40,12 +41,20 @@ def padding_tokenizer(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
     require(tokenizer or base_model, "The data holds raw text. Pass the model's tokenizer as processing_class.")
     tokenizer = tokenizer or load_processor(str(base_model), "text")
     if tokenizer.pad_token is None:
+        require(tokenizer.eos_token, "The tokenizer has no token to pad with. Set its pad_token.")
         tokenizer.pad_token = tokenizer.eos_token
     if hasattr(model, "config") and getattr(model.config, "pad_token_id", None) is None:
         model.config.pad_token_id = tokenizer.pad_token_id
     return tokenizer
 
 
-def longest_input(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> int | None:
-    positions = getattr(getattr(model, "config", None), "max_position_embeddings", None)
-    return min(positions, tokenizer.model_max_length) if tokenizer is not None and positions else None
+def longest_input(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, asked: int | None = None
+) -> int | None:
+    """Where to cut a text: at `asked`, if the model can take that, or else at its own limit."""
+    if tokenizer is None:
+        return asked
+    positions, is_firm = position_limit(model)
+    if asked:
+        return min(asked, positions) if positions and is_firm else asked
+    return min(positions, tokenizer.model_max_length) if positions else None

@@ -1,17 +1,19 @@
-"""The size and normalisation of a model's images, and keeping model and processor in step with them."""
+"""The size, channel order and normalisation of a model's images, and a stock processor that gives them."""
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import transformers
+from PIL import Image
+from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
-from ..errors import require
+from ..errors import UsageError, require
 
 BILINEAR = 2
+TEST_COLOURS = ((0, 0, 0), (255, 255, 255), (250, 120, 10), (30, 200, 90))
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class ImageFormat:
     size: int
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    bgr: bool = False
 
 
 def _side(size: Any) -> int | None:
@@ -29,7 +32,7 @@ def _side(size: Any) -> int | None:
     return size.get("height") or size.get("shortest_edge")
 
 
-def image_format(
+def _declared_format(
     model: PreTrainedModel, processor: transformers.BaseImageProcessor | None, size: int | None
 ) -> ImageFormat:
     """From the processor, else the model, else ImageNet's custom. `size` overrides the side."""
@@ -45,6 +48,36 @@ def image_format(
     return ImageFormat(side, _per_channel(mean), _per_channel(std))
 
 
+def image_format(
+    model: PreTrainedModel, processor: transformers.BaseImageProcessor | None, size: int | None
+) -> ImageFormat:
+    """What the processor really does to a pixel, which its attributes do not always tell."""
+    declared = _declared_format(model, processor, size)
+    if not isinstance(processor, transformers.BaseImageProcessor):
+        return declared
+    name = type(processor).__name__
+    pixels = processor([Image.new("RGB", (64, 64), colour) for colour in TEST_COLOURS], return_tensors="pt")[
+        "pixel_values"
+    ]
+    require(
+        pixels.ndim == 4 and pixels.shape[1] == 3,
+        f"{name} gives no plain images of three channels. Prepare the rows with it in your own transform.",
+    )
+    seen = pixels[:, :, pixels.shape[2] // 2, pixels.shape[3] // 2].float()
+    black, white = seen[0], seen[1]
+    std, mean = 1 / (white - black), black / (black - white)
+    measured = ImageFormat(declared.size, _rounded(mean), _rounded(std))
+    colours = torch.tensor(TEST_COLOURS) / 255
+    for candidate in (declared, measured, replace(measured, bgr=True)):
+        ours = ((colours.flip(1) if candidate.bgr else colours) - torch.tensor(candidate.mean)) / torch.tensor(
+            candidate.std
+        )
+        can_be_saved = not candidate.bgr or (candidate.mean, candidate.std) == ((0.0,) * 3, (1.0,) * 3)
+        if can_be_saved and torch.allclose(ours, seen, rtol=1e-4, atol=1e-4):
+            return candidate
+    raise UsageError(f"{name} changes colours in a way that we cannot repeat. Apply it in your own transform.")
+
+
 def _per_channel(value: Any) -> tuple[float, ...]:
     values = tuple(value) if isinstance(value, list | tuple) else (value,)
     return values * 3 if len(values) == 1 else values
@@ -53,14 +86,11 @@ def _per_channel(value: Any) -> tuple[float, ...]:
 def matching_processor(model: PreTrainedModel, images: ImageFormat) -> Any:
     """A stock processor that does what the evaluation transform does: a plain bilinear resize, and no crop."""
     config: transformers.PreTrainedConfig = getattr(model, "config", None)
+    resizing = {"size": {"height": images.size, "width": images.size}, "resample": BILINEAR, "do_convert_rgb": True}
+    if images.bgr:
+        return transformers.MobileViTImageProcessor(**resizing, do_center_crop=False, do_flip_channel_order=True)
     if getattr(config, "model_type", None) != "timm_wrapper":
-        return transformers.ViTImageProcessor(
-            size={"height": images.size, "width": images.size},
-            resample=BILINEAR,
-            image_mean=list(images.mean),
-            image_std=list(images.std),
-            do_convert_rgb=True,
-        )
+        return transformers.ViTImageProcessor(**resizing, image_mean=list(images.mean), image_std=list(images.std))
     # A timm model's processor is stored in the model's own configuration.
     stored = {key: value for key, value in getattr(config, "pretrained_cfg", {}).items() if not key.startswith("test_")}
     config.pretrained_cfg = stored | {
@@ -74,35 +104,5 @@ def matching_processor(model: PreTrainedModel, images: ImageFormat) -> Any:
     return transformers.TimmWrapperImageProcessor(config.pretrained_cfg, architecture=config.architecture)
 
 
-def fit_to_image_size(model: PreTrainedModel, size: int) -> bool:
-    """Interpolate fixed position embeddings once, so that they train and are saved. True if weights changed."""
-    config: transformers.PreTrainedConfig = getattr(model, "config", None)
-    network = getattr(model, "timm_model", None)
-    if network is not None and hasattr(network, "set_input_size"):
-        if tuple(network.patch_embed.img_size or (size, size)) == (size, size):
-            return False
-        network.set_input_size(img_size=(size, size))
-        config.model_args = {**(config.model_args or {}), "img_size": size}
-        return True
-    if getattr(config, "model_type", None) not in ("vit", "deit") or _side(config.image_size) == size:
-        return False
-
-    from timm.layers import resample_abs_pos_embed
-
-    embeddings = next(module for module in model.modules() if hasattr(module, "patch_embeddings"))
-    patches = embeddings.patch_embeddings
-    patch = patches.patch_size[0]
-    require(
-        size % patch == 0,
-        f"image_size={size} is no multiple of the model's patch size. Use {patch * max(1, size // patch)}.",
-    )
-    grid, old_grid = size // patch, math.isqrt(patches.num_patches)
-    positions = embeddings.position_embeddings
-    with torch.no_grad():
-        # In place, because the user's optimizer may already hold this parameter.
-        positions.data = resample_abs_pos_embed(
-            positions.data, [grid, grid], [old_grid, old_grid], positions.shape[1] - patches.num_patches
-        ).contiguous()
-    patches.image_size = embeddings.image_size = (size, size)
-    patches.num_patches, config.image_size = grid * grid, size
-    return True
+def _rounded(values: Tensor) -> tuple[float, ...]:
+    return tuple(round(value, 7) + 0.0 for value in values.tolist())  # adding turns -0.0 into 0.0

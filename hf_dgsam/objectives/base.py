@@ -19,6 +19,7 @@ class Objective(Part):
     needs_features: ClassVar[bool] = False
     needs_classes: ClassVar[bool] = False
     recomputes_loss: ClassVar[bool] = False
+    runs_blocks_apart: ClassVar[bool] = False
     min_rows_per_domain: ClassVar[int] = 1
 
     def domain_loss(self, batches: Batches, domain: int) -> Tensor:

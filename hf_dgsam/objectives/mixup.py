@@ -17,6 +17,7 @@ class Mixup(Objective):
     citation = "Yan et al. Improve Unsupervised Domain Adaptation with Mixup Training. 2020."
     compares_domains = True
     recomputes_loss = True
+    runs_blocks_apart = True
 
     alpha: float = 0.2
 

@@ -2,12 +2,13 @@
 
 import json
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..common.options import MethodOptions, RunOptions, has_trait, values_with_trait
 from ..common.settings import BOOKKEEPING, PROTOCOL
 from ..errors import require
+from .criterion import Criterion
 from .selection import Candidate, Checkpoint
 from .store import Result
 
@@ -19,6 +20,7 @@ class Row:
     name: str
     settings: dict[str, Any]
     runs: list[Candidate] = field(default_factory=list)
+    trained: str = ""
     trials: int = 1
     unaveraged: int = 0
     serves_oracle: bool = True
@@ -30,6 +32,7 @@ class Group:
     rows: list[Row]
     seeds: list[int]
     held_out: list[tuple[str, ...]]
+    warnings: list[str]
 
     @property
     def columns(self) -> list[str]:
@@ -103,29 +106,49 @@ def _group(protocol: dict[str, Any], results: list[Result]) -> Group:
             own = settings | {
                 "checkpoint": "best" if checkpoints is result["history"] or _kept_best(result) else "last"
             }
-            row = rows.setdefault((name, json.dumps(own, sort_keys=True)), Row(name, own))
+            row = rows.setdefault(
+                (name, json.dumps(own, sort_keys=True)), Row(name, own, trained=_parts_trained(result, checkpoints))
+            )
             stored_choice = _kept_best(result) and checkpoints == [result["final"]]
             lacks_other_rows = result["recipe"].get("held_out_rows") == "in" and "oracle" not in checkpoints[-1]
             row.serves_oracle &= not (stored_choice or lacks_other_rows)
-            run = Candidate(
-                trial, seed, held_out, tuple(result["rows"]["train"]), checkpoints, result["seconds_per_update"]
+            sources, criterion = tuple(result["rows"]["train"]), Criterion.of(result["recipe"])
+            _add_run(
+                row, Candidate(trial, seed, held_out, sources, checkpoints, result["seconds_per_update"], criterion)
             )
-            twins = [
-                other for other in row.runs if (other.trial, other.seed, other.held_out) == (trial, seed, held_out)
-            ]
-            require(
-                all(twin.checkpoints == checkpoints for twin in twins),
-                f"There are two different results for {name}, seed {seed}, with {'+'.join(held_out)} held "
-                "out. Report only one.",
-            )
-            row.runs += [] if twins else [run]
             row.trials = max(row.trials, place.get("trials", 1))
             row.unaveraged += (
                 checkpoints == [result["final"]] and not (result["averaging"] or {"applied": True})["applied"]
             )
-    ordered = [rows[key] for key in sorted(rows, key=lambda key: (key[0].partition(" ")[0] != "erm", key))]
+    ordered = [rows[key] for key in sorted(rows, key=lambda key: (key[0].partition(" ")[0].lower() != "erm", key))]
     _add_differences_to_names(ordered)
-    return Group(protocol, ordered, sorted(seeds), sorted(columns))
+    doubted = sum(bool(result.get("warnings")) for result in results)
+    warnings = [f"{doubted} of the {len(results)} runs have `warnings` in their results.json."] if doubted else []
+    return Group(protocol, ordered, sorted(seeds), sorted(columns), warnings)
+
+
+def _parts_trained(result: Result, checkpoints: list[Checkpoint]) -> str:
+    recipe, averaging = result["recipe"], None if checkpoints is result["history"] else result["averaging"]
+    return " + ".join(filter(None, (recipe["method"], recipe.get("objective"), averaging and averaging["kind"])))
+
+
+def _add_run(row: Row, run: Candidate) -> None:
+    """The same run may have been made twice, with more held-out scores recorded the second time."""
+    twin = next(
+        (each for each in row.runs if (each.trial, each.seed, each.held_out) == (run.trial, run.seed, run.held_out)),
+        None,
+    )
+    if twin is None:
+        row.runs.append(run)
+        return
+    pairs = list(zip(twin.checkpoints, run.checkpoints, strict=False))
+    require(
+        len(twin.checkpoints) == len(run.checkpoints)
+        and all(a[key] == b[key] for a, b in pairs for key in a.keys() & b.keys()),
+        f"There are two different results for {row.name}, seed {run.seed}, "
+        f"with {'+'.join(run.held_out)} held out. Report only one.",
+    )
+    row.runs[row.runs.index(twin)] = replace(twin, checkpoints=[a | b for a, b in pairs])
 
 
 def _add_differences_to_names(rows: list[Row]) -> None:

@@ -1,8 +1,12 @@
 """`RunRecord`: what happened in a run. The model card, the upload and the result files are made from it alone."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
+from ..common.files import without_local_paths
+from ..common.options import has_trait
+from ..common.settings import VERBATIM
 from ..evaluation.metrics import Scores, flatten
 
 
@@ -29,7 +33,23 @@ class RunRecord:
     base_weights: str | None
     dataset_source: str | None
     dataset_id: str | None
-    license: str | None = None
+    warnings: list[str]
+    """Reasons to doubt the scores."""
+    stated_direction: dict[str, bool]
+    license: dict[str, str] = field(default_factory=dict)
+    """The base model's `license` and, with it, `license_name` and `license_link`."""
 
     def flat_scores(self) -> dict[str, Any]:
-        return {key: value for prefix, scores in self.scores.items() for key, value in flatten(scores, prefix).items()}
+        return {
+            key: value
+            for prefix, scores in self.scores.items()
+            for key, value in flatten(scores, prefix, self.stated_direction).items()
+        }
+
+
+def public_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """Every local path is cut down to its last part. Names stay whole, even if they look like paths."""
+    public = {key: value if has_trait(key, VERBATIM) else without_local_paths(value) for key, value in recipe.items()}
+    if place := recipe.get("sweep_job"):
+        public["sweep_job"] = place | {"searched": public_recipe(place.get("searched", {}))}
+    return public

@@ -64,6 +64,8 @@ def notes(table: Table) -> list[str]:
         lines.append("The last column is the mean difference over pairs of domain and seed, ± its 95% interval.")
     if any(len(line.values) < len(table.domains) * len(table.seeds) for line in table.lines):
         lines.append("'missing' and [k/n] mark runs that are missing, among them any that the selection rule needs.")
+    if named := [f"{line.name} is {line.trained}" for line in table.lines if line.name != line.trained]:
+        lines.append(f"What the rows trained: {'; '.join(named)}.")
     return lines + table.warnings
 
 
@@ -90,7 +92,9 @@ def to_csv(tables: list[Table]) -> str:
     """One figure per row, unrounded and as a fraction. A missing one has an empty value."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["protocol", "selection", "metric", "method", "statistic", "domain", "value", "error", "count"])
+    writer.writerow(
+        ["protocol", "selection", "metric", "method", "statistic", "domain", "value", "error", "count", "trained"]
+    )
     for table in tables:
         protocol = "; ".join(f"{key}={value}" for key, value in table.protocol.items())
         for line in table.lines:
@@ -100,7 +104,10 @@ def to_csv(tables: list[Table]) -> str:
             for statistic, domain, value in figures:
                 numbers = (value.mean, value.error, value.count) if isinstance(value, Estimate) else (value, None, None)
                 writer.writerow(
-                    map(csv_cell, (protocol, table.selection, table.metric, line.name, statistic, domain, *numbers))
+                    map(
+                        csv_cell,
+                        (protocol, table.selection, table.metric, line.name, statistic, domain, *numbers, line.trained),
+                    )
                 )
     return text.getvalue()
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from statistics import fmean, median, pstdev, stdev
 from typing import Any
 
+from ..common.names import find_name
 from ..errors import require, unknown
-from ..evaluation.metrics import WORST
+from ..evaluation.metrics import lower_is_better
 from .grouping import Group, Row, group_results
 from .selection import SELECTION_RULES, select
 from .store import Result
@@ -29,6 +30,7 @@ class Line:
     worst: float | None
     spread: float | None
     seconds_per_update: float | None
+    trained: str
     difference: Estimate | None = None
 
 
@@ -63,7 +65,8 @@ def _table(group: Group, selection: str, metric: str | None, baseline: str) -> T
     if metric not in available:
         raise unknown("metric", metric, available)
     lines = [_line(row, group, selection, metric) for row in group.rows]
-    reference = next((line for line in lines if line.name == baseline), None)
+    name = find_name(baseline, [line.name for line in lines])
+    reference = next((line for line in lines if line.name == name), None)
     for line in lines:
         if reference is not None and line is not reference:
             line.difference = _paired(line.values, reference.values)
@@ -72,6 +75,11 @@ def _table(group: Group, selection: str, metric: str | None, baseline: str) -> T
         for row in group.rows
         if row.unaveraged
     ]
+    if chosen_by := sorted(
+        {run.criterion.metric for row in group.rows for run in row.runs if run.criterion.metric} - {"accuracy"}
+    ):
+        warnings.append(f"Choices went by {', '.join(chosen_by)}.")
+    warnings += group.warnings
     domains = group.columns
     return Table(group.protocol, metric, selection, domains, group.seeds, reference and reference.name, lines, warnings)  # type: ignore[arg-type]
 
@@ -97,8 +105,8 @@ def _line(row: Row, group: Group, selection: str, metric: str) -> Line:
     average = _mean_over_seeds([fmean(values[domain, seed] for domain in domains) for seed in whole_seeds])
     means = [cell.mean for cell in cells.values() if cell]
     complete = len(means) == len(domains)
-    worst, spread = (WORST.get(metric, min)(means), pstdev(means)) if complete else (None, None)
-    return Line(row.name, values, cells, average, worst, spread, median(seconds) if seconds else None)
+    worst, spread = ((max if lower_is_better(metric) else min)(means), pstdev(means)) if complete else (None, None)
+    return Line(row.name, values, cells, average, worst, spread, median(seconds) if seconds else None, row.trained)
 
 
 def _mean_over_seeds(values: list[float]) -> Estimate | None:

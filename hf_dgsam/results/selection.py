@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from ..errors import require
-from .store import selection_score
+from .criterion import Criterion
 
 SELECTION_RULES = {
     "validation": "chosen on source-domain validation",
@@ -28,6 +28,7 @@ class Candidate:
     sources: tuple[str, ...]
     checkpoints: list[Checkpoint]
     seconds_per_update: float | None
+    criterion: Criterion
 
 
 Choice = tuple[Candidate, Checkpoint]
@@ -40,7 +41,7 @@ def select(rule: str, runs: list[Candidate], held_out: tuple[str, ...], trials: 
         return None
     if rule == "oracle":
         finals = [(run, run.checkpoints[-1]) for run in own]
-        return _best(finals, lambda _, final: _mean_score(final.get("oracle") or final["test"]))
+        return _best(finals, lambda run, final: run.criterion.score_of_domains(final.get("oracle") or final["test"]))
     choices = [(run, checkpoint) for run in own for checkpoint in run.checkpoints]
     if rule == "leave_one_out":
         return _best(choices, lambda run, checkpoint: _cross_validation(runs, run, checkpoint))
@@ -48,7 +49,7 @@ def select(rule: str, runs: list[Candidate], held_out: tuple[str, ...], trials: 
         len(choices) == 1 or all(checkpoint["validation"] for _, checkpoint in choices),
         "Some runs have no validation score to be chosen by. Give each its own name, or keep some validation rows.",
     )
-    return _best(choices, lambda _, checkpoint: selection_score(checkpoint["validation"] or {}))
+    return _best(choices, lambda run, checkpoint: run.criterion.score(checkpoint["validation"] or {}))
 
 
 def _best(choices: list[Choice], score: Callable[[Candidate, Checkpoint], float | None]) -> Choice | None:
@@ -57,10 +58,6 @@ def _best(choices: list[Choice], score: Callable[[Candidate, Checkpoint], float 
         return None
     best = choices[max(range(len(choices)), key=lambda place: scores[place] or 0.0)]  # ties go to the earliest
     return best if best[1].get("test") else None
-
-
-def _mean_score(by_domain: dict[str, Any]) -> float:
-    return fmean(selection_score(values) for values in by_domain.values())
 
 
 def _cross_validation(runs: list[Candidate], run: Candidate, checkpoint: Checkpoint) -> float | None:
@@ -75,5 +72,5 @@ def _cross_validation(runs: list[Candidate], run: Candidate, checkpoint: Checkpo
             return -math.inf  # that run stopped earlier
         if not twin.get("test"):
             return None
-        scores.append(selection_score(twin["test"][source]))
-    return fmean(scores)
+        scores.append(run.criterion.score_of_domains({source: twin["test"][source]}))
+    return min(scores) if (run.criterion.metric or "").startswith("worst_") else fmean(scores)

@@ -17,6 +17,10 @@ class StepRule(Part):
         """Hand in one micro-batch's direction, through `passes.add` or `passes.finish`."""
         raise NotImplementedError(f"{type(self).__name__} must define step(self, passes).")
 
+    @property
+    def takes_only_pooled_gradients(self) -> bool:
+        return self.asks_for == "joint"
+
     def sampler_options(self, plan: Plan) -> dict[str, Any]:
         """Extra arguments for `DomainGroupedBatchSampler`."""
         return {}

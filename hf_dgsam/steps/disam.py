@@ -11,6 +11,7 @@ class DISAM(SharpnessAwareRule):
     name = "disam"
     citation = "Zhang et al. Domain-Inspired Sharpness-Aware Minimization Under Domain Shifts. 2024."
     asks_for = "separate"
+    takes_only_pooled_gradients = True
 
     variance_weight: float = 0.1
 

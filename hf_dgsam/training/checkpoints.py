@@ -20,6 +20,7 @@ from ..models.adapters import is_peft_model
 logger = logging.getLogger(__name__)
 
 SHARED_STATE = "dg_state"
+MARKER = ".hf_dgsam"
 
 
 def _rank_state(rank: int) -> str:
@@ -66,6 +67,25 @@ def list_checkpoints(output_dir: Path) -> list[Path]:
     folders = output_dir.iterdir() if output_dir.is_dir() else []
     found = [folder for folder in folders if re.fullmatch(r"checkpoint-\d+", folder.name) and folder.is_dir()]
     return sorted(found, key=lambda folder: -int(folder.name.partition("-")[2]))
+
+
+def begin(folder: Path) -> None:
+    """Mark a checkpoint as ours before anything else is in it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / MARKER).touch()
+
+
+def is_ours(folder: Path) -> bool:
+    """The first release left no marker, but unlike a stock `Trainer` it wrote no `training_args.bin`."""
+    names = {path.name for path in folder.iterdir()}
+    looks_saved = all(Path(name).suffix in (".json", ".safetensors", ".partial", ".txt", ".md") for name in names)
+    has_weights = any(name.endswith("model.safetensors") for name in names)
+    return (
+        not names
+        or MARKER in names
+        or f"{_rank_state(0)}.json" in names
+        or (looks_saved and has_weights and "trainer_state.json" in names)
+    )
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -1,30 +1,40 @@
 """Keeping the held-out domain away from training and from every choice."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
+from ..data.columns import read_domains
 from ..data.provenance import read_provenance
 from ..data.rows import Rows, RowsByDomain
-from ..errors import require
+from ..errors import UsageError, require
+
+ADVICE = """Validate on splits['validation'], and score splits['test'] with evaluate(..., metric_key_prefix="test")."""
 
 
-def require_not_held_out(dataset: RowsByDomain) -> None:
-    parts = dataset.values() if isinstance(dataset, Mapping) else [dataset]
-    require(
-        not any(read_provenance(part).get("is_held_out") for part in parts),
-        "This is the held-out split, which must influence no choice. Validate on splits['validation'], and score the "
-        'held-out split with evaluate(splits["test"], metric_key_prefix="test").',
-    )
+def require_not_held_out(dataset: RowsByDomain, train_dataset: Rows | None, domain_column: str) -> None:
+    """Refuse rows of a held-out domain as validation, however they were selected or concatenated."""
+    for name, part in dataset.items() if isinstance(dataset, Mapping) else [(None, dataset)]:
+        own = read_provenance(part)
+        held_out = {*own.get("held_out", []), *read_provenance(train_dataset).get("held_out", [])}
+        if held_out and {domain_column, "domain"} & set(
+            getattr(part, "column_names", [domain_column] * (name is None))
+        ):
+            leaked = sorted(held_out.intersection(read_domains(part, domain_column).names))
+            if leaked and not own.get("is_held_out"):
+                raise UsageError(f"The data to validate on has rows of the held-out {leaked}. {ADVICE}")
+        else:
+            leaked = sorted(held_out) if own.get("is_held_out") else []
+        require(not leaked, f"This is, or holds, the held-out split, which must influence no choice. {ADVICE}")
 
 
-def require_unseen(dataset: RowsByDomain, source_domains: list[str]) -> None:
-    provenance = read_provenance(dataset)
-    seen = [name for name in provenance["held_out"] if name in source_domains] if provenance.get("is_held_out") else []
-    require(
-        not seen,
-        f"This is the held-out split, but {seen} is in train_dataset. Train on splits['train'] of the same split.",
-    )
-
-
-def require_clean_validation(train_dataset: Rows, domains: list[str]) -> None:
-    leaked = [name for name in read_provenance(train_dataset).get("held_out", []) if name in domains]
-    require(not leaked, f"eval_dataset has rows of the held-out {leaked}. Validate on splits['validation'].")
+def require_unseen(dataset: RowsByDomain, source_domains: Callable[[], list[str]]) -> None:
+    for part in dataset.values() if isinstance(dataset, Mapping) else [dataset]:
+        provenance = read_provenance(part)
+        seen = (
+            [name for name in provenance["held_out"] if name in source_domains()]
+            if provenance.get("is_held_out")
+            else []
+        )
+        require(
+            not seen,
+            f"This is the held-out split, but {seen} is in train_dataset. Train on splits['train'] of the same split.",
+        )

@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import send_to_device
@@ -143,6 +144,11 @@ class TrainingHooks(TrainerCallback):
         """Score the live weights while the model still holds them."""
         run = self._run
         self.shared.engine.settle()
+        if args.load_best_model_at_end and args.world_size > 1:
+            # A host that shares no disk with the first has found no best checkpoint to load.
+            for tensor in run.task.model.state_dict().values():
+                torch.distributed.broadcast(received := tensor.contiguous(), src=0)
+                tensor.copy_(received)
         self.data_wait.advise(args.dataloader_num_workers)
         synchronize_statistics(run.task.live_batchnorm)
         if run.method.averaging and run.eval_dataset is not None and len(run.eval_dataset):

@@ -1,47 +1,208 @@
-"""The files of a run in `output_dir`, and keeping a new run from overwriting them."""
+"""A folder holds one run, whose files agree. Files that we did not write are never replaced or deleted."""
 
+import filecmp
+import json
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..common.files import remove
-from ..errors import UsageError, first_few, require
-from .checkpoints import list_checkpoints
+from filelock import FileLock, Timeout
 
-RUN_FILES = (
+from ..common.files import check_format, file_digest, remove, write_json
+from ..errors import UsageError, first_few, require
+from . import checkpoints
+
+MANIFEST, LOCK, STAGING = ".hf_dgsam.json", ".hf_dgsam.lock", ".hf_dgsam-staging-"
+FORMAT_VERSION = 1
+SIGNATURE = "Trained with hf_dgsam"
+"""Stands in the recipe and the card that a run writes."""
+WEIGHTS = (
     "model*.safetensors",
     "model.safetensors.index.json",
     "adapter_model.safetensors",
     "adapter_config.json",
     "pytorch_model.bin",
-    "all_results.json",
-    "results.json",
 )
+SCORES = ("results.json", "all_results.json")
+DESCRIPTIONS = ("README.md", "recipe.yaml")
 
 
-def earlier_run(output_dir: Path) -> list[Path]:
-    return [*list_checkpoints(output_dir), *(path for pattern in RUN_FILES for path in output_dir.glob(pattern))]
+class RunFolder:
+    """The manifest in it lists the files that we wrote, each with the digests that it may have."""
 
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
 
-def require_no_earlier_run(output_dir: Path) -> None:
-    require(not output_dir.is_file(), f"output_dir {output_dir} is a file. Give a folder.")
-    if found := earlier_run(output_dir):
-        raise UsageError(
-            f"{output_dir} holds an earlier run ({first_few([path.name for path in found], 3)}). Choose another "
-            "output_dir, continue with resume_from_checkpoint, or replace it with overwrite_output_dir."
+    def lock(self) -> Callable[[], None]:
+        """Keep other runs out, until the returned function is called or the process dies."""
+        require(not self.path.is_file(), f"output_dir {self.path} is a file. Give a folder.")
+        lock = FileLock(self.path / LOCK, timeout=1, thread_local=False)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise UsageError(f"Another run is using {self.path}. Wait for it, or choose another output_dir.") from None
+        remove(self.path.glob(f"{STAGING}*"))
+
+        def release() -> None:
+            with suppress(OSError):  # Windows deletes no open file, and filelock does it there
+                (self.path / LOCK).unlink()
+            lock.release()
+
+        return release
+
+    def _matching(self, patterns: Iterable[str]) -> list[Path]:
+        return [path for pattern in patterns for path in sorted(self.path.glob(pattern))]
+
+    def earlier_run(self) -> list[Path]:
+        return [*checkpoints.list_checkpoints(self.path), *self._matching((*WEIGHTS, *SCORES))]
+
+    def _manifest(self) -> dict[str, list[str]]:
+        if not (path := self.path / MANIFEST).is_file():
+            return self._manifest_of_format_1()
+        record = json.loads(path.read_text(encoding="utf-8"))
+        check_format(record, FORMAT_VERSION, path)
+        return record["files"]
+
+    def _manifest_of_format_1(self) -> dict[str, list[str]]:
+        """The first release kept no list. Its results or checkpoints show that the model beside them is ours."""
+        results = self.path / SCORES[0]
+        has_results = results.is_file() and b'"package_version"' in results.read_bytes()[:200]
+        has_checkpoints = any(any(each.glob("dg_state*")) for each in checkpoints.list_checkpoints(self.path))
+        if not (has_results or (has_checkpoints and self._matching(WEIGHTS))):
+            return {}
+        saved = (
+            *WEIGHTS,
+            *SCORES[not has_results :],
+            "config.json",
+            "*_config.json",
+            "tokenizer.*",
+            "vocab.*",
+            "merges.txt",
+            "special_tokens_map.json",
+            "*.jinja",
         )
+        return {path.name: [file_digest(path)] for path in self._matching(saved) if path.is_file()}
 
+    def _write_manifest(self, files: Mapping[str, list[str]]) -> None:
+        if files:
+            write_json(self.path / MANIFEST, {"format_version": FORMAT_VERSION, "files": files})
+        else:
+            (self.path / MANIFEST).unlink(missing_ok=True)
 
-def remove_earlier_run(output_dir: Path) -> None:
-    remove(earlier_run(output_dir))
+    def foreign(self, paths: Iterable[Path]) -> list[Path]:
+        """Those of the paths that exist, and that we did not write or that have been changed since."""
+        paths = [path for path in paths if os.path.lexists(path)]
+        manifest = self._manifest() if paths else {}
 
+        def is_ours(path: Path) -> bool:
+            if path.is_dir():
+                return checkpoints.is_ours(path)
+            if (name := path.relative_to(self.path).as_posix()) not in manifest and name in DESCRIPTIONS:
+                return path.is_file() and SIGNATURE.encode() in path.read_bytes()
+            return path.is_file() and file_digest(path) in manifest.get(name, ())
 
-def make_way(output_dir: Path, overwrite: bool, base_model: str | None) -> None:
-    """Refuse a folder that holds a run, or with `overwrite` clear that run away."""
-    if overwrite:
-        base = Path(base_model or "no base model").resolve()
-        doomed = [path.resolve() for path in earlier_run(output_dir)]
+        return [path for path in paths if not is_ours(path)]
+
+    def require_ours(self, paths: Iterable[Path]) -> None:
+        for path in self.foreign(paths):
+            raise UsageError(
+                f"The run would overwrite your {path}, which it did not write. Choose another output_dir, "
+                "or move that away."
+            )
+
+    def require_room_for(self, write_files: Callable[[Path], None]) -> None:
+        """Refuse, before training, a file of the user's that differs from one that `write_files` will write."""
+        if not any(path.is_file() and path.name != LOCK for path in self.path.glob("*")):
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            write_files(Path(scratch))
+            pairs = [(file, self.path / file.name) for file in Path(scratch).iterdir()]
+            self.require_ours(
+                [old for new, old in pairs if not (old.is_file() and filecmp.cmp(new, old, shallow=False))]
+            )
+
+    def require_no_earlier_run(self) -> None:
+        require(not self.path.is_file(), f"output_dir {self.path} is a file. Give a folder.")
+        if found := self.earlier_run():
+            self.require_ours(found)
+            resume = ", continue with resume_from_checkpoint," if checkpoints.list_checkpoints(self.path) else ","
+            raise UsageError(
+                f"{self.path} holds an earlier run ({first_few([path.name for path in found], 3)}). Choose another "
+                f"output_dir{resume} or replace it with overwrite_output_dir."
+            )
+
+    def remove_earlier_run(self, base_model: str | None = None) -> None:
+        doomed, base = self.earlier_run(), Path(base_model or "no base model").resolve()
         require(
-            not any(base == path or (base == path.parent and path.suffix != ".json") for path in doomed),
+            not any(
+                base == path or (base == path.parent and path.suffix != ".json") for path in map(Path.resolve, doomed)
+            ),
             f"overwrite_output_dir would delete {base}, the model that this run starts from. Use a new output_dir.",
         )
-        remove_earlier_run(output_dir)
-    require_no_earlier_run(output_dir)
+        self.require_ours(doomed)
+        self._remove_ours(
+            [*self._matching((*SCORES, *DESCRIPTIONS)), *doomed, *(self.path / name for name in self._manifest())]
+        )
+
+    def remove_weights(self) -> None:
+        set_aside = self.path.glob("_*incomplete-checkpoint-*")
+        self._remove_ours([*checkpoints.list_checkpoints(self.path), *set_aside, *self._matching(WEIGHTS)])
+
+    def _remove_ours(self, paths: Iterable[Path]) -> None:
+        paths = [path for path in dict.fromkeys(paths) if path.exists()]
+        foreign = self.foreign(paths)
+        if ours := [path for path in paths if path not in foreign]:
+            manifest = self._manifest()
+            self._write_manifest(manifest)  # first, since a format 1 folder is known by files that are about to go
+            remove(ours)
+            self._write_manifest({name: digests for name, digests in manifest.items() if (self.path / name).exists()})
+
+    def was_cut_short(self) -> bool:
+        """Whether a run was stopped while it was putting its finished files in place."""
+        return (
+            (self.path / MANIFEST).is_file() and SCORES[0] in self._manifest() and not (self.path / SCORES[0]).exists()
+        )
+
+    def adopt(self, name: str) -> None:
+        """Record a file that `Trainer` has written for us."""
+        self._write_manifest(self._manifest() | {name: [file_digest(self.path / name)]})
+
+    @contextmanager
+    def publishing(self, *, guarded: bool) -> Iterator[Path]:
+        """Yield a folder whose files then move here together. No old score outlives the weights that it belongs to.
+
+        Unless `guarded`, files of the same names are replaced whoever wrote them, as by `save_pretrained`.
+        """
+        staging = self.path / f"{STAGING}{uuid.uuid4().hex}"
+        staging.mkdir(parents=True)
+        try:
+            yield staging
+            self._move_in(staging, guarded)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+    def _move_in(self, staging: Path, guarded: bool) -> None:
+        new = {path.relative_to(staging).as_posix(): file_digest(path) for path in staging.rglob("*") if path.is_file()}
+        differing = [
+            self.path / name
+            for name, digest in new.items()
+            if not (self.path / name).is_file() or file_digest(self.path / name) != digest
+        ]
+        if guarded:
+            self.require_ours(differing)
+        weights = self._matching(WEIGHTS)
+        if any(staging.glob("*.safetensors")) and (
+            stale := [path for path in weights if path in differing or path.name not in new]
+        ):
+            scores = self._matching((*SCORES, *DESCRIPTIONS)) if (self.path / SCORES[0]).exists() else []
+            self._remove_ours([*scores, *(path for path in stale if path.name not in new)])
+        old = self._manifest()
+        self._write_manifest(old | {name: [*old.get(name, []), digest] for name, digest in new.items()})
+        for name in sorted(new, key=lambda name: (name == SCORES[0], name in (*SCORES, *DESCRIPTIONS))):
+            (self.path / name).parent.mkdir(exist_ok=True)
+            os.replace(staging / name, self.path / name)  # results.json goes last, and marks the run as finished
+        self._write_manifest(old | {name: [digest] for name, digest in new.items()})

@@ -1,13 +1,12 @@
 """Resolving, and checking, everything about a run that can be known before its first update."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
-from ..config import DGConfig, StockDefault
+from ..config import DGConfig
 from ..data.columns import Domains, read_domains, read_labels
 from ..data.rows import Rows, RowsByDomain
 from ..engine import cuda_graph
@@ -18,14 +17,13 @@ from ..evaluation.metrics import expected_keys
 from ..inputs.collate import InputPipeline, RowReader
 from ..inputs.prepare import PreparedModel
 from ..inputs.sampler import DomainGroupedBatchSampler, epoch_length
-from ..models.checks import require_sound_checkpointing, require_trainable
+from ..models.checks import CHECKPOINTING, require_sound_checkpointing, require_trainable
 from ..models.facts import ModelFacts
 from ..models.forward import Task
-from .held_out import require_clean_validation, require_not_held_out
+from .held_out import require_not_held_out
 from .method import Method
+from .notices import doubts, idle_settings
 from .trial_batch import TrialBatch, run_trial_batch
-
-SMALLEST_BF16_RADIUS = 0.01
 
 
 @dataclass(frozen=True)
@@ -76,16 +74,21 @@ def plan_run(request: RunRequest, earlier: RunPlan | None) -> RunPlan:
     facts = trial.facts
     task.head = None if facts.head_name is None else task.model.get_submodule(facts.head_name)
     task.joins_domains = trial.can_join
+    require(
+        not (args.label_smoothing_factor and facts.task == "regression"),
+        "label_smoothing_factor needs classes. Set it to 0.",
+    )
     require(not args.head_dropout or task.head, "head_dropout needs a model that ends in an nn.Linear. Set it to 0.")
 
     plan = _count_updates(request, domains, facts)
+    _require_rows_for_batchnorm(request, plan)
     sampler = _make_sampler(request, domains, plan)
     request.method.check(plan, args, request.user_callbacks)
     sampler.require_every_domain_trains(plan.updates, domains.names)
     if args.cuda_graphs:
         _check_replay(request, reader)
     validated = _check_validation(request, plan)
-    notices = list(_notices(request, plan, validated))
+    notices = [*doubts(args, task, request.method, plan, validated), *idle_settings(args, task, plan, reader)]
     return RunPlan(
         **vars(request), plan=plan, domains=domains, sampler=sampler, reader=reader, trial=trial, notices=notices
     )
@@ -105,8 +108,7 @@ def _check_replay(request: RunRequest, reader: RowReader) -> None:
         "DDP's hooks cannot be captured, so it needs a single process": args.world_size > 1,
         f"the objective {objective.title} runs Python on every pass": not objective.is_plain,
         "live BatchNorm counts some passes and not others; set freeze_batchnorm": request.task.live_batchnorm,
-        "activation checkpointing saves and restores random states on the host": args.gradient_checkpointing
-        or getattr(args, "activation_checkpointing", False),
+        "activation checkpointing saves and restores random states on the host": getattr(args, CHECKPOINTING),
         "raw text is padded to another length in each block; tokenize it to one length": reader.tokenizer is not None,
     }
     for reason, applies in reasons.items():
@@ -122,6 +124,19 @@ def _count_updates(request: RunRequest, domains: Domains, facts: ModelFacts) -> 
     per_epoch = epoch_length(len(domains.ids), trained * size * args.world_size * args.gradient_accumulation_steps)
     updates = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * per_epoch)
     return Plan(domains.names, per_step, size, updates, facts, args.eval_strategy != "no", trained)
+
+
+def _require_rows_for_batchnorm(request: RunRequest, plan: Plan) -> None:
+    method = request.method
+    joins = (
+        request.task.joins_domains
+        and method.rule.takes_only_pooled_gradients
+        and not method.objective.runs_blocks_apart
+    )
+    require(
+        not plan.model.needs_two_rows or plan.per_domain_batch_size * (plan.domains_per_step if joins else 1) > 1,
+        "Live BatchNorm cannot normalise a single row. Set per_domain_batch_size to 2 or more, or freeze_batchnorm.",
+    )
 
 
 def _make_sampler(request: RunRequest, domains: Domains, plan: Plan) -> DomainGroupedBatchSampler:
@@ -148,16 +163,15 @@ def _make_sampler(request: RunRequest, domains: Domains, plan: Plan) -> DomainGr
 
 
 def _check_validation(request: RunRequest, plan: Plan) -> list[str]:
-    """The domains that validate."""
+    """The values in the validation set's domain column."""
     dataset, args = request.eval_dataset, request.args
     if dataset is None:
         return []
-    require_not_held_out(dataset)
+    require_not_held_out(dataset, request.train_dataset, args.domain_column)
     if isinstance(dataset, Mapping):
         names = [str(name) for name in dataset]
     else:
         names = read_domains(dataset, args.domain_column).names
-        require_clean_validation(request.train_dataset, names)
     require(
         names or not plan.evaluates, "eval_dataset has no rows. Raise validation_fraction, or set eval_strategy to no."
     )
@@ -165,30 +179,4 @@ def _check_validation(request: RunRequest, plan: Plan) -> list[str]:
         keys = [*expected_keys(names, plan.model.task), "eval_runtime"]
         if f"eval_{wanted.removeprefix('eval_')}" not in keys:
             raise unknown("metric_for_best_model", wanted, keys)
-    return names
-
-
-def _notices(request: RunRequest, plan: Plan, validated: list[str]) -> Iterator[str]:
-    args, task = request.args, request.task
-    if task.live_batchnorm and not task.joins_domains:
-        cause = "With this loss" if args.join_domains else "With join_domains off"
-        yield f"{cause}, live BatchNorm normalises each domain's block by itself. Consider freeze_batchnorm."
-    elif args.join_domains is True and not task.joins_domains:
-        yield "join_domains has no effect: with this model and loss, one batch would not give the blocks' mean loss."
-    radii = [value for key, value in request.method.rule.settings().items() if key in ("rho", "rho_prime") and value]
-    if args.mixed_precision == "bf16" and radii and min(radii) <= SMALLEST_BF16_RADIUS:
-        yield f"Under bf16, an ascent of radius {min(radii)} is largely rounding noise. Use fp16 or a larger radius."
-    total, rows = args.per_device_train_batch_size, plan.per_domain_batch_size
-    if (
-        args.per_domain_batch_size is None
-        and not isinstance(total, StockDefault)
-        and rows * plan.domains_per_step != total
-    ):
-        yield f"per_device_train_batch_size={total} does not split evenly, so each domain gets {rows} rows."
-    if len(plan.domains) == 1:
-        yield f"There is one source domain, {plan.domains[0]!r}, so {request.method.rule.title} has nothing to compare."
-    unseen = [name for name in validated if name not in plan.domains]
-    if unseen and not isinstance(request.eval_dataset, Mapping):
-        yield f"eval_dataset holds {unseen}, which do not train. Scores on them are not held-out scores."
-    if args.device.type == "cuda" and args.world_size == 1 and torch.cuda.device_count() > 1:
-        yield f"Training on one of {torch.cuda.device_count()} GPUs. Start with `accelerate launch` to use all."
+    return [] if isinstance(dataset, Mapping) else names

@@ -1,13 +1,13 @@
 """Making a `RunRecord` from a run's plan and its outcome."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from transformers import TrainerState
 
 from ..data.provenance import read_provenance
-from ..evaluation.metrics import Scores
+from ..evaluation.metrics import Scores, stated_direction
 from ..models.adapters import is_peft_model, without_adapter
 from ..models.labels import label_names
 from ..results.record import RunRecord
@@ -17,9 +17,13 @@ PIPELINE_TAGS = {"ForImageClassification": "image-classification", "ForSequenceC
 
 
 def record_run(
-    run: RunPlan, state: TrainerState, scores: Mapping[str, Scores], run_fields: Mapping[str, Any]
+    run: RunPlan,
+    state: TrainerState,
+    scores: Mapping[str, Scores],
+    guessing: Collection[str],
+    run_fields: Mapping[str, Any],
 ) -> RunRecord:
-    """`run_fields` are the recipe's fields that `DGConfig` lacks."""
+    """`guessing` holds the prefixes whose scores are at chance; `run_fields`, the fields that `DGConfig` lacks."""
     model, provenance, rows = run.task.model, read_provenance(run.train_dataset), run.domains.counts()
     recipe, regression = _resolved_recipe(run, run_fields), run.plan.model.task == "regression"
     unwrapped = without_adapter(model)
@@ -44,6 +48,11 @@ def record_run(
         base_weights=run.prepared.base_weights,
         dataset_source=provenance.get("source"),
         dataset_id=provenance.get("hub_id"),
+        warnings=[
+            *provenance.get("warnings", []),
+            *(guessing_warning(prefix) for prefix in scores if prefix in guessing),
+        ],
+        stated_direction=stated_direction(run.args.metric_for_best_model, run.args.greater_is_better),
     )
 
 
@@ -52,8 +61,9 @@ def _resolved_recipe(run: RunPlan, run_fields: Mapping[str, Any]) -> dict[str, A
     recipe = {
         "model_name_or_path": run.prepared.base_model,
         "dataset_name": provenance.get("source"),
-        "test_domain": provenance.get("held_out"),
+        "test_domain": [name for name in provenance.get("held_out", []) if name not in run.plan.domains],
         **run.args.changed_fields(),
+        **run.args.precision_fields(),
         **run_fields,
         **method,
         "rho": method["method_kwargs"].pop("rho", None),
@@ -84,3 +94,11 @@ def _describe_weights(run: RunPlan, state: TrainerState) -> str:
             f"The checkpoint with the best validation score, at update {state.best_global_step} of {state.global_step}."
         )
     return f"{last}."
+
+
+def guessing_warning(prefix: str) -> str:
+    rows = "validation" if prefix.startswith("eval") else prefix
+    return (
+        f"On the {rows} rows the model is no better than guessing, or than one constant answer. Try a lower "
+        "learning_rate, more updates, warm_start_steps, or the model's own image_size."
+    )

@@ -2,7 +2,9 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,8 +16,10 @@ from ..common.options import values_with_trait
 from ..common.settings import FIXED
 from ..data.columns import fingerprint, read_domains
 from ..errors import UsageError, require
+from ..models.export import export_small_files
+from ..models.processors import Processor
 from . import checkpoints
-from .output_dir import make_way
+from .output_dir import RunFolder
 from .plan import RunPlan
 
 logger = logging.getLogger(__name__)
@@ -27,10 +31,16 @@ ADAPTER_SETTINGS = ("r", "lora_alpha", "lora_dropout", "use_rslora")
 def signature(run: RunPlan) -> dict[str, Any]:
     """What a checkpoint must share with this run to be resumed."""
     args, plan, validation = run.args, run.plan, run.eval_dataset
+    images = run.pipeline.images
     adapter = getattr(run.task.model, "active_peft_config", None)
     return {
         **run.method.describe(),
         **values_with_trait(args, FIXED),
+        "mixed precision": args.mixed_precision,
+        "pixels": None if images is None else [images.format.mean, images.format.std, images.format.bgr],
+        "validation sets": {name: len(rows) for name, rows in validation.items()}
+        if isinstance(validation, Mapping)
+        else None,
         "world_size": args.world_size,
         "lr_scheduler_kwargs": args.lr_scheduler_kwargs or None,
         "base model's weights": run.prepared.base_weights,
@@ -51,9 +61,31 @@ def signature(run: RunPlan) -> dict[str, Any]:
     }
 
 
-def choose_start(run: RunPlan, resume: bool | str | os.PathLike[str] | None) -> Path | None:
-    """The checkpoint to resume, if any."""
-    return on_first_rank(lambda: _find_checkpoint(run, resume) if resume else _make_way(run), run.args.process_index)
+def choose_start(
+    run: RunPlan, resume: bool | str | os.PathLike[str] | None, processor: Processor | None
+) -> Path | None:
+    """The checkpoint to resume, if any, after a check that the run's files have room in `output_dir`."""
+
+    def choose() -> Path | None:
+        RunFolder(run.args.output_dir).require_room_for(partial(export_small_files, run.task.model, processor))
+        if resume:
+            return _find_checkpoint(run, resume)
+        _make_way(run)
+        return None
+
+    return on_first_rank(choose, run.args.process_index)
+
+
+@contextmanager
+def claimed(output_dir: str, rank: int) -> Iterator[None]:
+    """Hold `output_dir` against other runs."""
+    with ExitStack() as stack:
+
+        def lock() -> None:
+            stack.callback(RunFolder(output_dir).lock())
+
+        on_first_rank(lock, rank)
+        yield
 
 
 def on_first_rank(decide: Callable[[], Decision], rank: int) -> Decision:
@@ -71,7 +103,10 @@ def on_first_rank(decide: Callable[[], Decision], rank: int) -> Decision:
 
 
 def _make_way(run: RunPlan) -> None:
-    make_way(Path(run.args.output_dir), run.args.overwrite_output_dir, run.prepared.base_model)
+    folder = RunFolder(run.args.output_dir)
+    if run.args.overwrite_output_dir:
+        folder.remove_earlier_run(run.prepared.base_model)
+    folder.require_no_earlier_run()
 
 
 def _find_checkpoint(run: RunPlan, resume: bool | str | os.PathLike[str]) -> Path:

@@ -18,15 +18,6 @@ def results(folder="run"):
     return json.loads(Path(folder, "all_results.json").read_text())
 
 
-@pytest.fixture
-def train(cli, models, image_folder):
-    def run(*flags, status=0):
-        base = ["--model_name_or_path", models["vit"], "--dataset_name", image_folder, "--output_dir", "run"]
-        return cli("train", *base, "--max_steps", 3, "--per_domain_batch_size", 2, *flags, status=status)
-
-    return run
-
-
 def test_help_does_not_import_torch():
     script = """
 import contextlib, runpy, sys

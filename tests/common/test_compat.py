@@ -1,7 +1,11 @@
 """Each private name that `compat` relies on still does what we need of it."""
 
+from pathlib import Path
+
+import datasets
 import pytest
 import torch
+from peft import LoraConfig
 from safetensors.torch import load_file
 from torch import nn
 
@@ -70,3 +74,20 @@ def test_tokens_are_counted_inside_blocks():
     model = Net()
     model.main_input_name = "x"
     assert trained(model, include_num_input_tokens_seen="all").state.num_input_tokens_seen == 3 * 3 * 4 * 4
+
+
+def test_with_feature_keeps_a_subclass_and_leaves_the_original_alone():
+    class Loud(datasets.Value):
+        pass
+
+    data = vector_data()
+    assert type(compat.with_feature(data, "domain", Loud("string")).select([1]).features["domain"]) is Loud
+    assert type(data.features["domain"]) is datasets.Value
+
+
+def test_forget_injected_adapter():
+    model = stand_ins.vit()
+    model.add_adapter(LoraConfig(r=2, target_modules=["q_proj"]))
+    compat.forget_injected_adapter(model)
+    model.save_pretrained("saved")
+    assert Path("saved/model.safetensors").exists() and not Path("saved/adapter_config.json").exists()

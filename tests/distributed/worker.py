@@ -130,6 +130,22 @@ def evaluates_uneven_domains():
     torch.save(metrics, f"metrics-{dist.get_rank()}.pt")
 
 
+def hosts_without_a_shared_disk_end_with_the_best_weights():
+    path = Trajectory()
+    best = {
+        "eval_strategy": "steps",
+        "eval_steps": 1,
+        "save_strategy": "steps",
+        "save_steps": 1,
+        "greater_is_better": True,
+    }
+    extra = {"eval_dataset": DATA, "callbacks": [path]}
+    trainer = trained(
+        data=DATA, trainer=extra, output_dir=f"host-{dist.get_rank()}", load_best_model_at_end=True, **best
+    )
+    assert trainer.state.best_global_step == 1 and torch.equal(flat(trainer.model), path.weights[1])
+
+
 def refuses_on_every_rank():
     with pytest.raises(ValueError, match="earlier run"):
         trained(output_dir="resume-0")
@@ -149,6 +165,7 @@ if __name__ == "__main__":
     an_overflow_on_one_rank_skips_on_both()
     a_bad_update_on_one_rank_stops_both_when_read_late()
     evaluates_uneven_domains()
+    hosts_without_a_shared_disk_end_with_the_best_weights()
     refuses_on_every_rank()
     Path(f"passed-{dist.get_rank()}").touch()
     dist.barrier()

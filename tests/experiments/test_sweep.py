@@ -9,29 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from hf_dgsam.common.recipe_files import dump_yaml
 from hf_dgsam.experiments import sweep as running
 from hf_dgsam.experiments.jobs import read_sweep
 from hf_dgsam.results.report import build_report
 from hf_dgsam.results.store import read_results
-
-
-@pytest.fixture
-def write_sweep(models, image_folder):
-    def write(**spec):
-        recipe = {"model_name_or_path": models["vit"], "dataset_name": str(image_folder), "per_domain_batch_size": 2}
-        recipe |= {"max_steps": 4, "eval_strategy": "steps", "eval_steps": 2, "learning_rate": 0.01, "use_cpu": True}
-        spec = {
-            "output_dir": "sweep",
-            "methods": ["erm"],
-            "test_domains": ["photo"],
-            **spec,
-            "recipe": recipe | spec.get("recipe", {}),
-        }
-        Path("sweep.yaml").write_text(dump_yaml(spec))
-        return Path("sweep.yaml")
-
-    return write
 
 
 def figures(folder, selection="validation"):

@@ -11,6 +11,8 @@ class StandInHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files, self.created, self.tokens, self.commits = {}, [], set(), 0
+        self.private = None
+        """The visibility of the repository, once it exists."""
         self.refusals = {}
         """Status codes, by a word in the route."""
         threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
@@ -30,6 +32,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if "/tree/" in self.path and self.server.files:
             self.answer(200, [{"type": "file", "path": path, "size": 0, "oid": "0"} for path in self.server.files])
+        elif self.path.startswith("/api/models/") and self.path.count("/") == 4 and self.server.private is not None:
+            self.answer(200, {"id": "someone/model", "private": self.server.private})
         else:
             self.answer(404, {"error": "not found"})
 
@@ -40,9 +44,11 @@ class Handler(BaseHTTPRequestHandler):
         hub, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
         hub.tokens.add(self.headers.get("Authorization"))
         if status := next((status for word, status in hub.refusals.items() if word in self.path), None):
-            self.answer(status, {"error": "refused"})
+            self.answer(status, {"error": "refused", "errors": [{"message": "license is not allowed"}]})
         elif self.path == "/api/repos/create":
             hub.created.append(request := json.loads(body))
+            if hub.private is None:
+                hub.private = bool(request.get("private") or request.get("visibility") == "private")
             self.answer(200, {"url": f"{hub.url}/{request.get('organization') or 'someone'}/{request['name']}"})
         elif "/preupload/" in self.path:
             self.answer(

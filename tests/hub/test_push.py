@@ -2,6 +2,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -19,23 +20,9 @@ from transformers import AutoModelForImageClassification
 from hf_dgsam import leave_one_domain_out, load_domain_dataset
 from tests import stand_ins
 from tests.helpers import Trajectory, flat, make_trainer, trained
-from tests.hub.stand_in_hub import StandInHub
 
 TOKEN = "hf_" + "secret" * 5
 PUSH = {"push_to_hub": True, "hub_model_id": "someone/model", "hub_token": TOKEN, "output_dir": "run"}
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    server = StandInHub()
-    monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.url)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", True)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_TOKEN_PATH", "no-token")
-    monkeypatch.setenv("HF_ENDPOINT", server.url)
-    monkeypatch.delenv("HF_TOKEN", raising=False)
-    yield server
-    server.shutdown()
-    server.server_close()
 
 
 def download(hub, folder="pushed"):
@@ -262,3 +249,35 @@ def test_the_main_job_on_real_input(real_data, downloaded, request):
     accuracy = fmean(each[0]["label"] == file.parent.name for each, file in zip(served, files, strict=True))
     # The processor's resize may differ by one level in a pixel, which can turn a near tie.
     assert accuracy == pytest.approx(json.loads(Path("pushed/all_results.json").read_text())["test_accuracy"], abs=0.01)
+
+
+@pytest.mark.parametrize("how", ["argument", "setting", "already open"])
+def test_a_private_push_never_goes_to_a_public_repository(how, hub):
+    hub.private = None if how == "already open" else False
+    with pytest.raises(OSError, match="is public, but a private push"):
+        trainer = make_trainer(
+            **PUSH | {"push_to_hub": how != "argument", "hub_private_repo": how == "setting" or None}
+        )
+        trainer.push_to_hub(private=True)
+    assert not hub.files
+
+
+def test_the_hubs_reason_is_shown(hub):
+    trainer = make_trainer(**PUSH, hub_private_repo=True)
+    hub.refusals = {"validate-yaml": 400}
+    with pytest.raises(OSError, match=r"license is not allowed.*--private"):
+        trainer.train()
+
+
+def test_card_metadata_is_valid_and_a_users_upload_folder_stays(hub, models):
+    shutil.copytree(models["vit"], "base")
+    terms = {"license": "other", "license_name": "my-terms", "license_link": "https://example.org/terms"}
+    Path("base/README.md").write_text(f"---\n{json.dumps(terms)}\n---\n")
+    Path("run/_upload").mkdir(parents=True)
+    Path("run/_upload/mine.txt").write_text("mine")
+    data = load_domain_dataset(stand_ins.write_images(Path("Röntgen (2024), final")))
+    trained("base", data, {"eval_dataset": data}, **PUSH)
+    card = ModelCard(hub.files["README.md"].decode()).data
+    assert {key: card.get(key) for key in terms} == terms
+    assert {each.dataset_type for each in card.eval_results} == {"R-ntgen-2024-final"}
+    assert Path("run/_upload/mine.txt").exists() and "mine.txt" not in hub.files

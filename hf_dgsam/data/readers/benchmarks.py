@@ -2,6 +2,8 @@
 
 import logging
 import re
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,7 +18,8 @@ from ...errors import UsageError, require
 from ..categories import read_values
 from ..columns import arrow_column
 from ..raw import RawData, new_fingerprint
-from .folders import Entry, Listing, is_clutter, list_folder
+from .folders import Entry, Listing, is_clutter, list_folder, walk
+from .list_files import read_list
 
 logger = logging.getLogger(__name__)
 
@@ -38,9 +41,10 @@ class Benchmark:
 
     def how_to_get_it(self) -> str:
         return (
-            "Fetch it with domainbed/scripts/download.py from github.com/facebookresearch/DomainBed, so that "
-            "the images "
-            f"lie in DIR/{self.folders[0]}/{self.domains[0]}/<class>/ and so on, and set data_dir to DIR."
+            "See domainbed/scripts/download.py in github.com/facebookresearch/DomainBed. It now fetches only "
+            "TerraIncognita (24,330 images, not the papers' 24,788), and names the sources of the others. "
+            "Put the images "
+            f"in DIR/{self.folders[0]}/{self.domains[0]}/<class>/ and so on, and set data_dir to DIR."
         )
 
 
@@ -100,9 +104,9 @@ def find_root(benchmark: Benchmark, data_dir: Path) -> Path:
     raise UsageError(f"{data_dir} holds no copy of {benchmark.name}. {benchmark.how_to_get_it()}")
 
 
-def read_benchmark_folder(benchmark: Benchmark, data_dir: Path) -> RawData:
+def read_benchmark_folder(benchmark: Benchmark, data_dir: Path, layout: str | None) -> RawData:
     root = find_root(benchmark, data_dir)
-    listing = list_folder(root)
+    listing = list_folder(root, list(walk(str(root))), layout)
     entries, listing.entries = listing.entries, []
     for entry in entries:
         if benchmark.domain_named(entry.domain):
@@ -120,15 +124,17 @@ def _follow_list_files(benchmark: Benchmark, listing: Listing, data_dir: Path) -
     others = {loose_key(folder) for other in BENCHMARKS.values() for folder in other.folders}
     homes |= {sub for home in homes for sub in _subfolders(home) if loose_key(sub.name) not in others}
     listed: set[Entry] = set()
+    on_disk: dict[tuple[str | None, str, str], list[Entry]] = defaultdict(list)
+    for entry in listing.entries:
+        on_disk[benchmark.domain_named(entry.domain), entry.label, entry.path.rpartition("/")[2]].append(entry)
     for path in (path for home in homes for path in home.glob("*.txt")):
         match = LIST_FILE.fullmatch(path.name)
         if not match or not benchmark.domain_named(match[1]) or bool(match[3]) != (benchmark.name == "pacs"):
             continue
-        for number, line in enumerate(read_text(path).splitlines(), start=1):
-            if line.strip():
-                parts = line.strip().rpartition(" ")[0].replace("\\", "/").split("/")[-3:]
-                require(len(parts) == 3, f"{path}, row {number}: expected '<domain>/<class>/<file> <label>'.")
-                listed.add(Entry(parts[0], parts[1], "/".join(parts)))
+        lines = read_list(read_text(path))
+        require(lines, f"{path} is no list of '<domain>/<class>/<file> <label>' lines. Repair it, or move it away.")
+        for number, image, _ in lines or []:
+            listed.update(_listed_entries(benchmark, image.split("/"), on_disk, f"{path}, row {number}"))
     if not listed:
         return
     covered = {entry.domain for entry in listed}
@@ -136,6 +142,18 @@ def _follow_list_files(benchmark: Benchmark, listing: Listing, data_dir: Path) -
         if entry.domain in covered and entry not in listed:
             listing.exclude(entry.path, "not in the official lists")
     listing.entries = sorted([*listed, *(entry for entry in listing.entries if entry.domain not in covered)])
+
+
+def _listed_entries(
+    benchmark: Benchmark, parts: list[str], on_disk: Mapping[tuple[str | None, str, str], list[Entry]], where: str
+) -> list[Entry]:
+    """A line may hold the path on its author's disk, and a split folder between domain and class."""
+    start = next((place for place in reversed(range(len(parts) - 2)) if benchmark.domain_named(parts[place])), None)
+    if start is None:
+        raise UsageError(f"{where}: the path names no domain of {benchmark.name}. Correct it, or move the list away.")
+    as_listed = Entry(parts[start], parts[-2], "/".join(parts[start:]))
+    namesakes = on_disk.get((benchmark.domain_named(parts[start]), parts[-2], parts[-1]), [])
+    return [as_listed] if as_listed in namesakes or not namesakes else namesakes
 
 
 def standardize_benchmark(benchmark: Benchmark, raw: RawData) -> None:

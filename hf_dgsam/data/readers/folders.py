@@ -1,25 +1,28 @@
 """Reading folders laid out as `<domain>/<class>/<file>`."""
 
 import filecmp
+import logging
 import os
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
 
-from ...errors import UsageError, require
-from ..images import EXTENSIONS
+from ...common.names import match_name, spelling_key
+from ...errors import UsageError, first_few, require
+from ..images import EXTENSIONS, is_image_name
 from ..raw import RawData, dataset_from
+from .layout import ADVICE, Levels, Parts, find_class_levels, find_domain_level, parse_layout
 
+logger = logging.getLogger(__name__)
+
+MAX_DEPTH = 64
 CLUTTER = {"__macosx", "@eadir", "thumbs.db", "desktop.ini", "$recycle.bin", "system volume information", "__pycache__"}
 SIDECARS = {".json", ".txt", ".xml", ".xmp", ".csv", ".tsv", ".md", ".yaml", ".yml", ".aae", ".jsonl"}
-SPLIT_FOLDERS = {"train", "crossval", "val", "valid", "validation", "test", "full"}
-LAYOUT = "Arrange the images as <domain>/<class>/<file>, or list them in a table with a domain and a label column."
-
-Parts = tuple[str, ...]
 
 
 class Entry(NamedTuple):
@@ -37,6 +40,12 @@ class Listing:
     def exclude(self, path: str, reason: str) -> None:
         self.excluded.append({"path": path, "reason": reason})
 
+    def deep_enough(self, images: list[Parts], folders: int) -> list[Parts]:
+        for parts in images:
+            if len(parts) <= folders:
+                self.exclude("/".join(parts), "not inside a class folder")
+        return [parts for parts in images if len(parts) > folders]
+
     def raw(self) -> RawData:
         domains, labels, paths = zip(*self.entries, strict=True)
         table = pa.table({"image": paths, "label": labels, "domain": domains})
@@ -49,12 +58,9 @@ def is_clutter(name: str) -> bool:
     return name.startswith(".") or name.lower() in CLUTTER
 
 
-def _suffix(name: str) -> str:
-    return os.path.splitext(name)[1].lower()
-
-
 def walk(folder: str, parts: Parts = (), ancestors: frozenset[tuple[int, int]] = frozenset()) -> Iterator[Parts]:
     """Every file, in DomainBed's order: by name, with a folder's own files before its subfolders'."""
+    require(len(parts) <= MAX_DEPTH, f"{folder} lies below the limit of {MAX_DEPTH} folders. Move it up.")
     try:
         status = os.stat(folder)
         with os.scandir(folder) as scan:
@@ -72,79 +78,72 @@ def walk(folder: str, parts: Parts = (), ancestors: frozenset[tuple[int, int]] =
             yield (*parts, name)
 
 
-def list_images(root: Path) -> RawData:
-    """Every image under `root`, whatever the layout, with no domain or label."""
-    paths = ["/".join(parts) for parts in walk(str(root)) if _suffix(parts[-1]) in EXTENSIONS]
-    require(paths, f"{root} holds no images.")
-    return RawData(dataset_from(pa.table({"image": paths})), str(root), paths.__getitem__, root, from_folders=True)
+def suffix_of(name: str) -> str:
+    return os.path.splitext(name)[1].lower()
 
 
-def list_folder(root: Path) -> Listing:
-    files = [parts for parts in walk(str(root)) if _suffix(parts[-1]) not in SIDECARS]
-    images = [parts for parts in files if _suffix(parts[-1]) in EXTENSIONS]
-    require(images, f"{root} holds no images ({', '.join(sorted(EXTENSIONS))}). {LAYOUT}")
-    listing = Listing(root, [], [])
-    for parts in files:
-        if _suffix(parts[-1]) not in EXTENSIONS:
-            listing.exclude("/".join(parts), "not a supported kind of image")
+def list_images(root: Path, files: list[Parts]) -> RawData:
+    """Every image among the files, whatever the layout, with no domain or label."""
+    paths = ["/".join(parts) for parts in files if is_image_name(parts[-1])]
+    others = _unsupported(files)
+    found = first_few([entry["path"] for entry in others], 3) or "nothing"
+    require(paths, f"{root} holds no images in a supported format, but {found}.")
+    return RawData(
+        dataset_from(pa.table({"image": paths})), str(root), paths.__getitem__, root, others, from_folders=True
+    )
 
-    wrappers = _count_wrappers(images)
+
+def _unsupported(files: list[Parts]) -> list[dict[str, str]]:
+    others = [parts for parts in files if not is_image_name(parts[-1]) and suffix_of(parts[-1]) not in SIDECARS]
+    return [{"path": "/".join(parts), "reason": "not a supported kind of image"} for parts in others]
+
+
+def list_folder(root: Path, files: list[Parts], layout: str | None = None, split: str | None = None) -> Listing:
+    images = [parts for parts in files if is_image_name(parts[-1])]
+    require(images, f"{root} holds no images ({', '.join(sorted(EXTENSIONS))}). {ADVICE}")
+    listing = Listing(root, [], _unsupported(files))
+    given = None if layout is None else parse_layout(layout)
+    domain_level = given.domain if given else find_domain_level(images, root)
     by_domain: dict[str, list[Parts]] = defaultdict(list)
-    for parts in images:
-        if len(parts) < wrappers + 3:
-            listing.exclude("/".join(parts), "not inside a class folder")
-        else:
-            by_domain[parts[wrappers]].append(parts)
-    placed = sum(map(len, by_domain.values()))
-    require(2 * placed >= len(images), f"Most images in {root} are not two folders deep. {LAYOUT}")
-    if all(name.lower() in SPLIT_FOLDERS for name in by_domain) and _mostly_deeper(images, wrappers + 1):
-        raise UsageError(
-            f"{root} holds splits ({', '.join(by_domain)}) where domains belong. Give one of those folders."
-        )
+    for parts in listing.deep_enough(images, given.depth if given else domain_level + 2):
+        by_domain[parts[domain_level]].append(parts)
+    depth = f"as deep as the layout {layout}" if given else "two folders deep"
+    require(2 * sum(map(len, by_domain.values())) >= len(images), f"Most images in {root} are not {depth}. {ADVICE}")
 
-    level = wrappers + 1
-    everywhere = all(_has_extra_level(group, level) for group in by_domain.values())
+    levels = dict.fromkeys(by_domain, given) if given else find_class_levels(by_domain, domain_level)
+    guesses = Counter(map(str, levels.values()))
+    if not given and set(guesses) != {"domain/class"}:
+        logger.info("Reading %s as %s. If that is wrong, set layout.", root, " and ".join(guesses))
+    split = split and _match_split(split, by_domain, levels, root)
     for domain, group in by_domain.items():
-        # One folder called `images` or `train` may be a class, unless every domain has such a level.
-        extra = everywhere or (_has_extra_level(group, level) and len({parts[level] for parts in group}) > 1)
-        if extra:
-            for parts in group:
-                if len(parts) == level + 2:
-                    listing.exclude("/".join(parts), "not inside a class folder")
-            placed_well = [parts for parts in group if len(parts) > level + 2]
-            group = sorted(_without_copies(listing, placed_well, level), key=lambda parts: parts[level + 1])
-        listing.entries += [Entry(domain, parts[level + extra], "/".join(parts)) for parts in group]
+        own = levels[domain]
+        group = listing.deep_enough(group, own.depth)
+        if own.split is not None:
+            chosen = [parts for parts in group if spelling_key(parts[own.split]) == split]
+            group = chosen if split else list(_without_copies(listing, group, own.split, own.label))
+        group.sort(key=itemgetter(own.label))
+        listing.entries += [Entry(domain, parts[own.label], "/".join(parts)) for parts in group]
+    classes = {(entry.domain, spelling_key(entry.label)) for entry in listing.entries}
+    if len(by_domain) > 1 and len({label for _, label in classes}) == len(classes):
+        logger.warning("No two domains of %s have a class in common. If its folders are misread, set layout.", root)
     return listing
 
 
-def _mostly_deeper(images: list[Parts], class_level: int) -> bool:
-    """Whether most images lie in a subfolder of what would be their class. A few strays must not decide a layout."""
-    return 2 * sum(len(parts) > class_level + 2 for parts in images) > len(images)
+def _match_split(split: str, by_domain: Mapping[str, list[Parts]], levels: Mapping[str, Levels], root: Path) -> str:
+    names: set[str] = set()
+    for domain, group in by_domain.items():
+        if (level := levels[domain].split) is None:
+            raise UsageError(f"split is set, but {root}/{domain} has no split folders. Leave it out, or set layout.")
+        names |= {spelling_key(parts[level]) for parts in group if len(parts) > level + 1}
+    return match_name(split, sorted(names), "split")
 
 
-def _count_wrappers(images: list[Parts]) -> int:
-    """The number of single folders that wrap the domains, as unpacking an archive leaves."""
-    depth = 0
-    while True:
-        inside = [parts for parts in images if len(parts) > depth + 1]
-        if len({parts[depth] for parts in inside}) != 1 or not _mostly_deeper(inside, depth + 1):
-            return depth
-        if _has_extra_level(inside, depth + 1) and not _mostly_deeper(inside, depth + 2):
-            return depth
-        depth += 1
-
-
-def _has_extra_level(group: list[Parts], level: int) -> bool:
-    folders = {parts[level].lower() for parts in group if len(parts) > level + 1}
-    return (folders == {"images"} or folders <= SPLIT_FOLDERS) and _mostly_deeper(group, level)
-
-
-def _without_copies(listing: Listing, group: list[Parts], level: int) -> Iterator[Parts]:
+def _without_copies(listing: Listing, group: list[Parts], level: int, class_level: int) -> Iterator[Parts]:
     """The files, less those that are copies of one in a split folder called `full`."""
 
     def key(parts: Parts) -> tuple[str, int]:
         path = listing.root.joinpath(*parts)
-        return parts[level + 1], path.stat().st_size if path.exists() else -1
+        return parts[class_level], path.stat().st_size if path.exists() else -1
 
     full: dict[tuple[str, int], list[Path]] = defaultdict(list)
     for parts in group:

@@ -1,42 +1,56 @@
-"""Numbers written as text, with a decimal point or a decimal comma."""
+"""Numbers written as text. A column has one decimal mark, or it is refused."""
 
 import re
 import unicodedata
 from collections.abc import Sequence
 
-POINT = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
-COMMA = re.compile(r"[+-]?[0-9]*,[0-9]+([eE][+-]?[0-9]+)?")
-THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
-THOUSANDS_POINT = re.compile(r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}")
-# Groups of three that can be nothing else: the decimals follow another mark, or the separator is no decimal mark.
-GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}([,. '])[0-9]{3}(\1[0-9]{3})*((?!\1)[.,][0-9]+)?")
+MISSING = frozenset({"", "na", "n/a", "n.a.", "nan", "null", "none", "#n/a", "<na>"})
 
 
-def parse_number(text: str) -> float | None:
+def _pattern(mark: str, separators: str) -> re.Pattern[str]:
+    whole = rf"[0-9]+|[1-9][0-9]{{0,2}}(?P<separator>[{separators}])[0-9]{{3}}((?P=separator)[0-9]{{3}})*"
+    return re.compile(rf"[+-]?(({whole})([{mark}][0-9]*)?|[{mark}][0-9]+)([eE][+-]?[0-9]+)?")
+
+
+PATTERNS = {".": _pattern(".", ", '"), ",": _pattern(",", ". '")}
+
+
+class DoubtfulNumber(ValueError):
+    def __init__(self, place: int, message: str) -> None:
+        super().__init__(f"{message} Write the column's numbers in one way, or set decimal_mark.")
+        self.place = place
+
+
+def parse_number(text: str, mark: str) -> float | None:
     text = unicodedata.normalize("NFKC", text).strip().replace("\u2212", "-")
-    if POINT.fullmatch(text) or COMMA.fullmatch(text):
-        return float(text.replace(",", "."))
-    grouped = GROUPED.fullmatch(text)
-    return float(text.replace(grouped[1], "").replace(",", ".")) if grouped else None
+    if (match := PATTERNS[mark].fullmatch(text)) is None:
+        return None
+    return float((text.replace(match["separator"], "") if match["separator"] else text).replace(mark, "."))
 
 
-def ambiguous_number(texts: Sequence[str], decimal_comma: bool) -> int | None:
-    """The place of a number whose one mark may separate thousands, unless the others settle it."""
-    texts = [text.strip() for text in texts]
-    marks = {text[max(text.rfind("."), text.rfind(","))] for text in texts if _has_sure_decimals(text)}
-    for place, text in enumerate(texts):
-        if THOUSANDS.fullmatch(text) and (marks != {","} if marks else not decimal_comma):
-            return place
-        if THOUSANDS_POINT.fullmatch(text) and "," in marks:
-            return place
-    return None
+def is_number(text: str) -> bool:
+    return any(parse_number(text, mark) is not None for mark in PATTERNS)
 
 
-def _has_sure_decimals(text: str) -> bool:
-    if grouped := GROUPED.fullmatch(text):
-        return grouped[3] is not None
-    return ("," in text or "." in text) and parse_number(text) is not None
-
-
-def ambiguity_message(text: str) -> str:
-    return f"{text!r} may have a decimal mark or a thousands separator. Use a decimal point, and no separator."
+def parse_column(texts: Sequence[str], mark: str | None, comma_is_likely: bool) -> list[float | None]:
+    """Each text's number, or None for a word. Without a `mark`, those numbers decide that only one mark can read."""
+    readings = {each: [parse_number(text, each) for text in texts] for each in PATTERNS}
+    pairs = list(zip(readings["."], readings[","], strict=True))
+    sure = {
+        ".": next((place for place, (point, comma) in enumerate(pairs) if comma is None and point is not None), None),
+        ",": next((place for place, (point, comma) in enumerate(pairs) if point is None and comma is not None), None),
+    }
+    shown = {each: place for each, place in sure.items() if place is not None}
+    if mark is not None:
+        if (place := sure["," if mark == "." else "."]) is not None:
+            raise DoubtfulNumber(place, f"{texts[place]!r} is no number with the decimal mark {mark!r}.")
+        return readings[mark]
+    if len(shown) == 2:
+        first, second = sorted(shown.values())
+        raise DoubtfulNumber(second, f"{texts[second]!r} has another decimal mark than {texts[first]!r}.")
+    mark = next(iter(shown), "," if comma_is_likely else ".")
+    for place, (point, comma) in enumerate(pairs):
+        # Such as 1,250. It is taken as a decimal if that suits the column, but never as a thousand unasked.
+        if point is not None and comma is not None and point != comma and mark not in texts[place]:
+            raise DoubtfulNumber(place, f"{texts[place]!r} may have a decimal mark or a thousands separator.")
+    return readings[mark]

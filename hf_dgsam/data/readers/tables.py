@@ -1,62 +1,119 @@
-"""CSV, TSV, Excel, JSON Lines and Parquet tables. Names stay text: `NA` is a domain, and `01` is not `1`."""
+"""One table or several, in any format. Names stay text: `NA` is a domain, and `01` is not `1`."""
 
-import json
 import logging
+import os
 import re
-import zipfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...common.names import find_name, loose_key, tidy
 from ...common.text_files import read_text
-from ...errors import UsageError, require
-from ..raw import ColumnNames, RawData, dataset_from
-from .archives import require_sane_size
+from ...errors import UsageError, first_few, require
+from ..raw import ColumnNames, RawData, ReadingOptions, dataset_from
 from .delimited import HEADER_SEARCH_ROWS, Row, read_delimited
-from .numbers import ambiguity_message, ambiguous_number, parse_number
+from .json_rows import read_records
+from .layout import is_split_name
+from .list_files import class_names_of, read_list
+from .numbers import MISSING, DoubtfulNumber, is_number, parse_column
+from .workbooks import read_workbook
 
 logger = logging.getLogger(__name__)
 
-SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".xlsx", ".xlsm", ".jsonl", ".ndjson", ".json", ".parquet")
-MISSING_NUMBER = {"", "na", "n/a", "nan", "null", "none", "#n/a"}
+WORKBOOKS, JSON_FILES = (".xlsx", ".xlsm"), (".jsonl", ".ndjson", ".json")
+SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *WORKBOOKS, *JSON_FILES, ".parquet")
+MAX_TEXT_TABLE_BYTES = 4 * 2**30
+MAX_TABLES = 100_000
 
 
-def read_table(path: Path, names: ColumnNames) -> RawData:
+@dataclass
+class Sheet:
+    """One file's rows."""
+
+    path: Path
+    table: pa.Table
+    row_numbers: Sequence[int]
+    is_text: bool = False
+    """Whether its numbers have yet to be told from its words."""
+    comma_is_likely: bool = False
+    is_list: bool = False
+
+
+def read_tables(paths: Sequence[Path], names: ColumnNames, options: ReadingOptions) -> RawData:
+    require(len(paths) <= MAX_TABLES, f"{len(paths):,} tables are above the limit of {MAX_TABLES:,}. Join them first.")
+    is_binary = all(path.suffix.lower() in (*WORKBOOKS, ".parquet") for path in paths)
+    options.require_only("this table", "data_dir", "split", "decimal_mark", *([] if is_binary else ["encoding"]))
+    sheets = [read_sheet(path, names, options.encoding) for path in paths]
+    root = Path(os.path.commonpath([os.path.abspath(path.parent) for path in paths])) if paths[1:] else paths[0].parent
+    files = [Path(os.path.relpath(path, root)) for path in paths]
+    if len(sheets) > 1 or sheets[0].is_list:
+        _add_columns_from_file_names(sheets, files, names)
+    starts = np.cumsum([0, *(len(sheet.table) for sheet in sheets)])
+
+    def locate(row: int) -> str:
+        place = int(np.searchsorted(starts, row, side="right")) - 1
+        return f"{f'{files[place]}, ' if paths[1:] else ''}row {sheets[place].row_numbers[row - starts[place]]}"
+
+    raw = RawData(dataset_from(_joined(sheets)), str(root if paths[1:] else paths[0]), locate, options.data_dir or root)
+    raw.comma_is_likely = all(sheet.comma_is_likely for sheet in sheets)
+    if options.data_dir is None and any(file.parent.name for file in files):
+        raw.subfolders = [
+            file.parent.as_posix() for file, sheet in zip(files, sheets, strict=True) for _ in sheet.row_numbers
+        ]
+    if all(sheet.is_text for sheet in sheets):
+        _find_numbers(raw, names, options.decimal_mark)
+    return raw
+
+
+def read_sheet(path: Path, names: ColumnNames, encoding: str | None) -> Sheet:
     suffix = path.suffix.lower()
+    require(path.is_file(), f"There is no file {path}.")
+    require(suffix in SUFFIXES, f"Cannot read {path}. Give a folder, a .zip, or a table ({', '.join(SUFFIXES)}).")
     if suffix == ".parquet":
         try:
             table = pq.read_table(path)
         except pa.ArrowException as error:
             raise UsageError(f"{path} is not a readable Parquet file: {error}") from error
-        return RawData(dataset_from(table), str(path), lambda row: f"row {row + 1}", path.parent)
-    if suffix in (".jsonl", ".ndjson", ".json"):
-        return _read_json(path, names)
-
+        return Sheet(path, table, range(1, len(table) + 1))
+    require(path.stat().st_size <= MAX_TEXT_TABLE_BYTES, f"{path} is above the limit of 4 GiB. Save it as Parquet.")
     wanted = {loose_key(name) for name in (names.domain, names.label, names.text, names.image) if name}
 
     def header_score(cells: list[str]) -> int:
         found = {loose_key(cell) for cell in cells if len(cell) < 200}
         return 2 * len(wanted & found) + bool(found & {"text", "image", "path"})
 
-    if suffix in (".xlsx", ".xlsm"):
-        rows, delimiter = _read_workbook(path, header_score), ""
-    else:
-        rows, delimiter = read_delimited(path, header_score)
+    if suffix in WORKBOOKS:
+        return _below_header(path, read_workbook(path, header_score), header_score, "")
+    text = read_text(path, encoding)
+    if suffix in JSON_FILES:
+        return _from_records(path, read_records(path, text), names)
+    if suffix == ".txt" and (listed := read_list(text)):
+        numbers, images, labels = zip(*listed, strict=True)
+        return Sheet(
+            path,
+            pa.table({"image": images, "label": class_names_of(path, images, labels)}),
+            numbers,
+            True,
+            is_list=True,
+        )
+    rows, delimiter = read_delimited(path, text, header_score)
+    return _below_header(path, rows, header_score, delimiter)
+
+
+def _below_header(path: Path, rows: list[Row], header_score: Callable[[list[str]], int], delimiter: str) -> Sheet:
     rows = [(number, cells) for number, cells in rows if any(cell.strip() for cell in cells)]
     require(rows, f"{path} is empty.")
     early = rows[:HEADER_SEARCH_ROWS]
     # Among equals the first wins, but a lone cell is a title.
     top = max(range(len(early)), key=lambda i: (header_score(early[i][1]), sum(map(bool, early[i][1])) > 1))
-    return _from_rows(path, rows[top][1], rows[top + 1 :], names, delimiter)
-
-
-def _from_rows(path: Path, header: list[str], rows: list[Row], names: ColumnNames, delimiter: str) -> RawData:
-    header = [tidy(name) for name in header]
+    header, rows = [tidy(name) for name in rows[top][1]], rows[top + 1 :]
     require(rows, f"{path} has a header but no rows.")
-    width = max(place for place, name in enumerate(header) if name) + 1
+    width = max((place for place, name in enumerate(header) if name), default=0) + 1
     for number, cells in rows:
         if any(cell.strip() for cell in cells[len(header) :]) or (delimiter and len(cells) < width):
             raise UsageError(
@@ -66,116 +123,18 @@ def _from_rows(path: Path, header: list[str], rows: list[Row], names: ColumnName
         if [tidy(cell) for cell in cells[:width]] == header[:width]:
             raise UsageError(f"{path}, row {number}: the header appears again. Remove that row.")
 
-    numbers = [number for number, _ in rows]
     columns: dict[str, list[str]] = {}
     for place, name in enumerate(header):
         values = [cells[place] if place < len(cells) else "" for _, cells in rows]
         if name or any(value.strip() for value in values):
             require(name not in columns, f"{path} has two columns called {name!r}. Rename one.")
             columns[name or f"column_{place + 1}"] = values
-
-    decimal_comma = delimiter == ";"
-    as_text = _text_columns(list(columns), names)
-    arrays = {}
-    for name, values in columns.items():
-        arrays[name] = pa.array(values, pa.string()) if name in as_text else _typed(values)
-        if (
-            name not in as_text
-            and pa.types.is_string(arrays[name].type)
-            and (row := _first_non_number(values)) is not None
-        ):
-            logger.warning(
-                "%s, row %d: %r is not a number, so the column %r is read as text.",
-                path,
-                numbers[row],
-                values[row],
-                name,
-            )
-        if pa.types.is_floating(arrays[name].type) and (row := ambiguous_number(values, decimal_comma)) is not None:
-            raise UsageError(f"{path}, row {numbers[row]}, column {name!r}: {ambiguity_message(values[row])}")
-    dataset = dataset_from(pa.table(arrays))
-    return RawData(dataset, str(path), lambda row: f"row {numbers[row]}", path.parent, decimal_comma=decimal_comma)
+    return Sheet(path, pa.table(columns), [number for number, _ in rows], True, delimiter == ";")
 
 
-def _text_columns(present: list[str], names: ColumnNames) -> set[str | None]:
-    return {find_name(name, present) for name in (names.domain, names.label, names.text or "text", names.image) if name}
-
-
-def _first_non_number(values: list[str]) -> int | None:
-    """The row of the first non-number in a column that mostly holds numbers."""
-    given = [row for row, value in enumerate(values) if value.strip().lower() not in MISSING_NUMBER]
-    words = [row for row in given if parse_number(values[row]) is None]
-    return words[0] if 0 < 2 * len(words) < len(given) else None
-
-
-def _typed(values: list[str]) -> pa.Array:
-    """Numbers if every value is one. Leading zeros and very long digit runs mark identifiers, which stay text."""
-    parsed: list[float | None] = []
-    whole = True
-    for value in map(str.strip, values):
-        number = parse_number(value)
-        if (number is None and value.lower() not in MISSING_NUMBER) or re.fullmatch(r"0[0-9]+|[0-9]{16,}", value):
-            return pa.array(values, pa.string())
-        whole = whole and (number is None or value.lstrip("+-").isdigit())
-        parsed.append(number)
-    if all(number is None for number in parsed):
-        return pa.array(values, pa.string())
-    return pa.array([n if n is None else int(n) for n in parsed]) if whole else pa.array(parsed, pa.float64())
-
-
-def _read_workbook(path: Path, header_score: Any) -> list[Row]:
-    import openpyxl
-
-    try:
-        with zipfile.ZipFile(path) as archive:
-            require_sane_size(archive, path)
-        workbook = openpyxl.load_workbook(path, read_only=True, data_only=True)
-        try:
-            sheets = {sheet.title: _sheet_rows(sheet) for sheet in workbook.worksheets}
-        finally:
-            workbook.close()
-    except (zipfile.BadZipFile, KeyError, SyntaxError, OSError) as error:
-        raise UsageError(f"{path} is not a readable workbook ({error}). Save it again as .xlsx or .csv.") from error
-    scores = {
-        title: max(header_score(cells) for _, cells in rows[:HEADER_SEARCH_ROWS])
-        for title, rows in sheets.items()
-        if rows
-    }
-    best = [title for title, score in scores.items() if score == max(scores.values())]
-    require(len(best) <= 1, f"{path} has several sheets that could be the table: {best}. Keep the rows on one.")
-    return sheets[best[0]] if best else []
-
-
-def _sheet_rows(sheet: Any) -> list[Row]:
-    sheet.reset_dimensions()  # some writers state a wrong size, which would cut rows off
-    return [(number, [_cell_text(cell) for cell in row]) for number, row in enumerate(sheet.iter_rows(), start=1)]
-
-
-def _cell_text(cell: Any) -> str:
-    if cell.value is None or cell.data_type == "e":
-        return ""
-    if type(cell.value) is int and re.fullmatch(r"0+", cell.number_format or ""):
-        return str(cell.value).zfill(len(cell.number_format))  # as the sheet shows it
-    return str(cell.value)
-
-
-def _read_json(path: Path, names: ColumnNames) -> RawData:
-    text = read_text(path)
-    is_array = text.lstrip().startswith("[")
-    records: dict[int, Any] = {}
-    for number, line in enumerate([text] if is_array else re.split(r"\r\n|\n|\r", text), start=1):
-        try:
-            if line.strip():
-                records.update(enumerate(json.loads(line), start=1) if is_array else [(number, json.loads(line))])
-        except ValueError as error:
-            raise UsageError(f"{path}, row {number}: not valid JSON ({error}). Write one object per line.") from None
-    require(records, f"{path} is empty.")
-    for number, record in records.items():
-        require(isinstance(record, dict), f"{path}, row {number}: expected a JSON object, with a key for each column.")
-
+def _from_records(path: Path, records: dict[int, dict[str, Any]], names: ColumnNames) -> Sheet:
     keys = list(dict.fromkeys(key for record in records.values() for key in record))
-    as_text = _text_columns(keys, names)
-    arrays = {}
+    as_text, arrays = _text_columns(keys, names), {}
     for key in keys:
         values = [record.get(key) for record in records.values()]
         if key in as_text and not any(isinstance(value, list | dict) for value in values):
@@ -186,5 +145,76 @@ def _read_json(path: Path, names: ColumnNames) -> RawData:
             raise UsageError(
                 f"{path}: {key!r} holds values of several kinds ({error}). Use one kind in every row."
             ) from None
-    numbers = list(records)
-    return RawData(dataset_from(pa.table(arrays)), str(path), lambda row: f"row {numbers[row]}", path.parent)
+    return Sheet(path, pa.table(arrays), list(records))
+
+
+def _add_columns_from_file_names(sheets: list[Sheet], files: list[Path], names: ColumnNames) -> None:
+    """A file such as `york_train.csv` gives its rows the domain `york` and the split `train`, where no column does."""
+    endings = [re.fullmatch(r"(?:(.*)[_\-. ])?([^\W_]+)", file.stem.removesuffix("_kfold")) for file in files]
+    has_splits = all(ending and is_split_name(ending[2]) for ending in endings)
+    stems = [
+        ending[1] or "" if has_splits and ending else file.stem for file, ending in zip(files, endings, strict=True)
+    ]
+    folders = [file.parent.as_posix() if file.parent.name else "" for file in files]
+    if any(folders):
+        stems = (
+            folders if len(set(stems)) == 1 else [f"{a}/{b}".strip("/") for a, b in zip(folders, stems, strict=True)]
+        )
+    lacking = [sheet for sheet in sheets if names.domain and not find_name(names.domain, sheet.table.column_names)]
+    named_by_file = len(lacking) == len(sheets) and names.domain == "domain" and all(stems)
+    if named_by_file:
+        logger.info(
+            "No table has a column 'domain', so the files' names are the domains: %s.", first_few(sorted(set(stems)))
+        )
+    for sheet, stem, ending in zip(sheets, stems, endings, strict=True):
+        if named_by_file:
+            sheet.table = sheet.table.append_column("domain", pa.repeat(stem, len(sheet.table)))
+        if has_splits and ending and not find_name("split", sheet.table.column_names):
+            sheet.table = sheet.table.append_column("split", pa.repeat(ending[2], len(sheet.table)))
+
+
+def _joined(sheets: list[Sheet]) -> pa.Table:
+    first, *rest = sheets
+    columns, tables = first.table.column_names, [first.table]
+    for sheet in rest:
+        own = [find_name(name, columns) or name for name in sheet.table.column_names]
+        require(
+            sorted(own) == sorted(columns),
+            f"{sheet.path} has the columns {own}, but {first.path} has {columns}. Give tables with the same columns.",
+        )
+        tables.append(sheet.table.rename_columns(own).select(columns))
+    try:
+        return pa.concat_tables(tables, promote_options="permissive") if rest else first.table
+    except pa.ArrowException as error:
+        raise UsageError(f"The tables hold different kinds of values ({error}). Save them in one format.") from None
+
+
+def _text_columns(present: list[str], names: ColumnNames) -> set[str | None]:
+    return {find_name(name, present) for name in (names.domain, names.label, names.text or "text", names.image) if name}
+
+
+def _find_numbers(raw: RawData, names: ColumnNames, mark: str | None) -> None:
+    """A further column holds numbers if all its values are. Leading zeros and long runs of digits mark identifiers."""
+    table = raw.dataset.data.table
+    for name in set(table.column_names) - _text_columns(table.column_names, names):
+        encoded = table[name].combine_chunks().dictionary_encode()
+        texts, ids = [text.strip() for text in encoded.dictionary.to_pylist()], encoded.indices.to_numpy()
+        given = np.array([text.lower() not in MISSING for text in texts])
+        is_word = given & ~np.array([is_number(text) for text in texts])
+        if 0 < 2 * is_word[ids].sum() < given[ids].sum():
+            row = int(is_word[ids].argmax())
+            logger.warning(
+                "%s: %r is not a number, so the column %r is read as text.", raw.where(row), texts[ids[row]], name
+            )
+        if is_word.any() or not given.any() or any(re.fullmatch(r"0[0-9]+|[0-9]{16,}", text) for text in texts):
+            continue
+        try:
+            numbers = parse_column(texts, mark, raw.comma_is_likely)
+        except DoubtfulNumber as doubt:
+            raise UsageError(f"{raw.where(int(np.argmax(ids == doubt.place)))}, column {name!r}: {doubt}") from None
+        whole = all(number is None or text.lstrip("+-").isdigit() for text, number in zip(texts, numbers, strict=True))
+        values = pa.array(
+            [n if n is None or not whole else int(n) for n in numbers], pa.int64() if whole else pa.float64()
+        )
+        table = table.set_column(table.column_names.index(name), name, values.take(ids))
+    raw.dataset = dataset_from(table.replace_schema_metadata())

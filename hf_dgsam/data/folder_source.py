@@ -1,0 +1,82 @@
+"""What a folder holds: images by domain and class, a table that lists them, or a table for each domain."""
+
+import logging
+import re
+from pathlib import Path
+
+from ..common.names import find_name
+from ..errors import UsageError, first_few, require
+from .images import is_image_name
+from .raw import ColumnNames, RawData, ReadingOptions
+from .readers.folders import list_folder, list_images, suffix_of, walk
+from .readers.layout import Parts
+from .readers.list_files import read_list
+from .readers.tables import read_sheet, read_tables
+
+logger = logging.getLogger(__name__)
+
+PREDICTIONS = re.compile(rb'row,.*\bprediction\b|\{"row": ')
+DATA_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl")
+
+
+def read_folder(root: Path, names: ColumnNames, options: ReadingOptions) -> RawData:
+    files = list(walk(str(root)))
+    images = sum(is_image_name(parts[-1]) for parts in files)
+    tables = [] if options.layout else _find_tables(root, files, images)
+    if chosen := names.chosen() + [name for name in ("encoding", "decimal_mark") if getattr(options, name)]:
+        require(tables, f"{chosen[0]} is set, but {root} is not read from a table. Leave it out, or give the table.")
+        return _read_found(tables, names, options, f"{chosen[0]} is set")
+    if tables and not images:
+        return _read_found(tables, names, options, "the folder holds no images")
+
+    raw, failure = None, None
+    try:
+        raw = list_folder(root, files, options.layout, options.split).raw()
+    except UsageError as error:
+        if options.layout or not (tables or names.optional):
+            raise
+        failure = error
+    if tables and (raw is None or (len(raw.dataset.unique("domain")) == 1 and _has_domains(tables[0], names))):
+        try:
+            raw = _read_found(tables, names, options, "the folder is not laid out by domain and class")
+        except UsageError as error:
+            require(names.optional, f"{failure or ''} Nor do its tables serve: {error}".strip())
+    else:
+        options.require_only("a folder of images", "split", "layout")
+        if tables and _has_domains(tables[0], names):
+            logger.warning("Domains and classes come from the folders. To use those of %s, give that file.", tables[0])
+    # Every image gets a prediction, even if that leaves them all without their labels.
+    if raw is None or (names.optional and not options.split and len(raw.dataset) < images):
+        options.require_only("a folder of loose images", "layout")
+        return list_images(root, files)
+    return raw
+
+
+def _find_tables(root: Path, files: list[Parts], images: int) -> list[Path]:
+    """The tables, or else the list files, that lie highest. Our own predictions are no data."""
+    near = [parts for parts in files if len(parts) <= (2 if images else 3)]
+    for suffixes in (DATA_SUFFIXES, (".txt",), () if images else (".json",)):
+        found = [parts for parts in near if suffix_of(parts[-1]) in suffixes and _is_data(root.joinpath(*parts))]
+        if found:
+            return [root.joinpath(*parts) for parts in found if len(parts) == min(map(len, found))]
+    return []
+
+
+def _is_data(path: Path) -> bool:
+    with path.open("rb") as file:
+        first_line = file.readline(10_000)
+    if path.suffix.lower() == ".txt":
+        return read_list(first_line.decode("latin-1")) is not None
+    return not path.name.startswith("~$") and not PREDICTIONS.match(first_line)  # ~$ marks Excel's lock files
+
+
+def _has_domains(table: Path, names: ColumnNames) -> bool:
+    try:
+        return find_name("domain", read_sheet(table, names, None).table.column_names) is not None
+    except UsageError:
+        return False
+
+
+def _read_found(tables: list[Path], names: ColumnNames, options: ReadingOptions, reason: str) -> RawData:
+    logger.info("Reading %s, since %s.", first_few([path.name for path in tables]), reason)
+    return read_tables(tables, names, options)

@@ -1,0 +1,51 @@
+"""The validation score by which a checkpoint or a trial is chosen."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..errors import require
+from ..evaluation.metrics import Scores, flatten, lower_is_better, summarize
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """`metric_for_best_model` without its prefix. Unset, it is accuracy or, without classes, the error."""
+
+    metric: str | None = None
+    greater_is_better: bool | None = None
+
+    @classmethod
+    def of(cls, recipe: Mapping[str, Any]) -> "Criterion":
+        metric = recipe.get("metric_for_best_model")
+        return cls(metric.removeprefix("eval_"), recipe.get("greater_is_better")) if metric else cls()
+
+    def values_in(self, scores: Scores) -> dict[str, float]:
+        """What a result must record beside the means, such as the worst domain's value or one domain's."""
+        value = flatten(scores, "eval").get(f"eval_{self.metric}")
+        return {} if self.metric is None or value is None else {self.metric: value}
+
+    def score(self, validation: Mapping[str, Any]) -> float:
+        """Higher is better."""
+        metric = self.metric or next((name for name in ("accuracy", "mse") if name in validation), "loss")
+        require(
+            metric in validation or not validation,
+            f"These runs were to be chosen by {metric}, which they did not record. "
+            "Train them again in a new output_dir.",
+        )
+        if (value := validation.get(metric)) is None or math.isnan(value):
+            return -math.inf
+        return (
+            -value
+            if (lower_is_better(metric) if self.greater_is_better is None else not self.greater_is_better)
+            else value
+        )
+
+    def score_of_domains(self, by_domain: Scores) -> float:
+        """The same over other domains than those that validated. One domain's own key then stands for its metric."""
+        summary = summarize(by_domain)
+        if self.metric is None or self.metric in summary:
+            return self.score(summary)
+        base = max((name for name in summary if self.metric.endswith(f"_{name}")), key=len, default=self.metric)
+        return replace(self, metric=base).score(summary)

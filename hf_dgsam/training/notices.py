@@ -1,0 +1,77 @@
+"""What a user should hear about a run that is valid, but perhaps not what they meant."""
+
+from collections.abc import Collection, Iterable, Iterator
+
+import torch
+
+from ..config import DGConfig, StockDefault
+from ..engine.part import Plan
+from ..inputs.collate import RowReader
+from ..models.forward import Task
+from .method import Method
+
+SMALLEST_BF16_RADIUS = 0.01
+
+
+def doubts(args: DGConfig, task: Task, method: Method, plan: Plan, validated: list[str]) -> Iterator[str]:
+    if task.live_batchnorm and not task.joins_domains:
+        cause = "With this loss" if args.join_domains else "With join_domains off"
+        yield f"{cause}, live BatchNorm normalises each domain's block by itself. Consider freeze_batchnorm."
+    elif args.join_domains is True and not task.joins_domains:
+        yield "join_domains has no effect: with this model and loss, one batch would not give the blocks' mean loss."
+    radii = [value for key, value in method.rule.settings().items() if key in ("rho", "rho_prime") and value]
+    if args.mixed_precision == "bf16" and radii and min(radii) <= SMALLEST_BF16_RADIUS:
+        yield f"Under bf16, an ascent of radius {min(radii)} is largely rounding noise. Use fp16 or a larger radius."
+    total, rows = args.per_device_train_batch_size, plan.per_domain_batch_size
+    if (
+        args.per_domain_batch_size is None
+        and not isinstance(total, StockDefault)
+        and rows * plan.domains_per_step != total
+    ):
+        yield f"per_device_train_batch_size={total} does not split evenly, so each domain gets {rows} rows."
+    if len(plan.domains) == 1:
+        yield f"There is one source domain, {plan.domains[0]!r}, so {method.rule.title} has nothing to compare."
+    unseen = [name for name in validated if name not in plan.domains]
+    if unseen:
+        yield f"eval_dataset holds {unseen}, which do not train. Scores on them are not held-out scores."
+    if args.device.type == "cuda" and args.world_size == 1 and torch.cuda.device_count() > 1:
+        yield f"Training on one of {torch.cuda.device_count()} GPUs. Start with `accelerate launch` to use all."
+    if plan.model.head_name and not plan.model.head_is_trainable and plan.model.task:
+        yield (
+            f"The final layer, {plan.model.head_name}, is frozen. If it is new, let it train: it holds random weights."
+        )
+
+
+def idle_settings(args: DGConfig, task: Task, plan: Plan, reader: RowReader) -> Iterator[str]:
+    """Settings that the user has changed, and that mean nothing in this run."""
+    given, model = args.changed_fields(), task.model
+    split_alike = args.per_device_train_batch_size // plan.domains_per_step == plan.per_domain_batch_size
+    no_images, no_text = reader.images is None, reader.tokenizer is None
+    has_vision_config = hasattr(getattr(model, "config", None), "image_size") or hasattr(model, "timm_model")
+    causes: list[tuple[object, str, str]] = [
+        (no_images, "random_crop random_flip random_color", "the trainer prepares no images"),
+        (no_images and not has_vision_config, "image_size", "the trainer prepares no images"),
+        (no_text, "max_length", "the trainer tokenizes no text"),
+        (args.freeze_batchnorm and not task.frozen_batchnorm, "freeze_batchnorm", "the model has no BatchNorm"),
+        (not hasattr(model, "peft_config"), "merge_adapter", "there is no adapter"),
+        (args.per_domain_batch_size and not split_alike, "per_device_train_batch_size", "per_domain_batch_size is set"),
+        (args.max_steps > 0, "num_train_epochs", "max_steps is set"),
+        (True, "train_sampling_strategy dataloader_drop_last", "every batch is whole and grouped by domain"),
+        (args.eval_strategy == "no", "eval_steps eval_delay", "eval_strategy is no"),
+        (args.lr_scheduler_type == "constant", "warmup_steps", "the schedule is constant, not constant_with_warmup"),
+        (args.optim == "sgd", "adam_beta1 adam_beta2 adam_epsilon", "the optimizer is SGD"),
+        (task.loss_func, "label_smoothing_factor", "compute_loss_func gives the loss"),
+    ]
+    yield from no_effect(given, causes)
+    if reader.tokenizer is not None and args.max_length and args.max_length != reader.pipeline.max_length:
+        yield (
+            f"max_length={args.max_length} is more than the model takes, "
+            f"so text is cut at {reader.pipeline.max_length}."
+        )
+
+
+def no_effect(given: Collection[str], causes: Iterable[tuple[object, str, str]]) -> Iterator[str]:
+    """Each cause is whether it applies, the names of the settings that it makes idle, and its wording."""
+    for applies, names, cause in causes:
+        if applies and (idle := [name for name in names.split() if name in given]):
+            yield f"{', '.join(idle)} {'have' if idle[1:] else 'has'} no effect, since {cause}."
