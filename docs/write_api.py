@@ -15,7 +15,10 @@ from hf_dgsam.engine.vectors import Vector
 from hf_dgsam.objectives import OBJECTIVES
 from hf_dgsam.steps import STEP_RULES
 
-TRAINER_METHODS = ("train", "evaluate", "score", "save_model", "push_to_hub", "run_record")
+CHOSEN_METHODS = {
+    hf_dgsam.DGTrainer: ("train", "evaluate", "score", "save_model", "push_to_hub", "run_record"),
+    hf_dgsam.DGConfig: (),
+}
 HEADER = "# API reference\n\nMade from the docstrings by `python docs/write_api.py`. Edit those, not this page."
 
 
@@ -37,7 +40,7 @@ def entry(thing, constructed=True):
         parts.append(f"```text\n{textwrap.fill(call(thing.__name__, thing), 110, subsequent_indent='    ')}\n```")
     parts.append(described(thing))
     for name, method in vars(thing).items():
-        is_public = name in TRAINER_METHODS if thing is hf_dgsam.DGTrainer else not name.startswith("_")
+        is_public = name in CHOSEN_METHODS[thing] if thing in CHOSEN_METHODS else not name.startswith("_")
         if is_public and inspect.isfunction(method) and method.__doc__:
             parts.append(f"**`{call(name, method)}`** {described(method)}")
     return "\n\n".join(parts)

@@ -133,7 +133,9 @@ class RunOptions(DataOptions):
     )
     lora_alpha: float | None = option(None, "LoRA's scale. Default: lora_r.", low=0)
     lora_dropout: float = option(0.0, "Dropout on the adapter's input.", low=0, below=1)
-    lora_target_modules: list[str] | None = option(None, "The layers to adapt. Default: every linear one.")
+    lora_target_modules: list[str] | None = option(
+        None, "The layers to adapt. Default: every linear one, or else every convolution."
+    )
     sweep_job: dict | None = option(
         None, "Set by `hf-dgsam sweep`: this run's place in the sweep.", BOOKKEEPING | LOCAL
     )

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from ..common.compat import forget_injected_adapter
 from ..errors import UsageError, first_few
@@ -32,6 +33,12 @@ def add_adapter(model: PreTrainedModel, peft_config: "PeftConfig", new_modules: 
     trained_whole += [name for name in new_modules if not f"{name}.".startswith(heads)]
     peft_config = copy.deepcopy(peft_config)
     peft_config.modules_to_save = sorted({*(peft_config.modules_to_save or []), *trained_whole})
+    backbone = {name: layer for name, layer in model.named_modules() if not f"{name}.".startswith(heads)}
+    has_matrices = any(isinstance(layer, nn.Linear | Conv1D) for layer in backbone.values())
+    if getattr(peft_config, "target_modules", None) == "all-linear" and not has_matrices:  # such as a ResNet
+        peft_config.target_modules = {
+            name for name, layer in backbone.items() if isinstance(layer, nn.Conv2d) and layer.groups == 1
+        }
     try:
         return get_peft_model(model, peft_config)
     except ValueError as error:

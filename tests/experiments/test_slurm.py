@@ -49,9 +49,11 @@ def test_the_users_resources_replace_the_defaults(submit):
     assert "--gres=gpu:a100:1" in script and "--gpus-per-node" not in script and "--mem=" not in script
 
 
-def test_arrays_are_split_below_slurms_limit(submit):
-    _, scripts = submit(seeds=list(range(300)), test_domains="all")
-    assert [re.search(r"--array=0-(\d+)", script)[1] for script in scripts] == ["999", "199"]
+def test_arrays_are_split_below_slurms_limit(submit, monkeypatch):
+    assert running.MAX_ARRAY < 1001
+    monkeypatch.setattr(running, "MAX_ARRAY", 10)
+    _, scripts = submit(seeds=[0, 1, 2], test_domains="all")
+    assert [re.search(r"--array=0-(\d+)", script)[1] for script in scripts] == ["9", "1"]
 
 
 def test_a_job_asks_to_be_queued_again_at_the_time_limit(submit):

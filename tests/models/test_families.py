@@ -128,10 +128,6 @@ def test_our_inputs_equal_its_processors(family):
 def test_it_trains_and_a_stock_pipeline_gives_its_logits(family, lora, resized):
     size = {"max_length": 6} if family.is_text else {"image_size": 96}
     extra = {"peft_config": LoraConfig(r=2, target_modules="all-linear")} if lora else {}
-    if lora and family.name in ("resnet", "efficientnet", "timm resnet"):
-        with pytest.raises(ValueError, match="lora_target_modules"):  # they have no linear layer but the head
-            make_trainer(family.folder, family.data, extra)
-        return
     settings = {
         "max_steps": 1,
         "per_domain_batch_size": 2,
