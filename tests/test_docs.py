@@ -92,3 +92,12 @@ def test_the_published_table_follows_from_the_committed_results(cli):
 def test_the_api_reference_follows_the_docstrings():
     page = runpy.run_path(str(REPOSITORY / "docs/write_api.py"))["page"]()
     assert page == (REPOSITORY / "docs/api.md").read_text(encoding="utf-8"), "run python docs/write_api.py"
+
+
+def test_the_vit_table_follows_from_the_committed_results(cli):
+    page = (REPOSITORY / "docs/results.md").read_text(encoding="utf-8")
+    lines = cli("report", REPOSITORY / "results/pacs_vit", "--format", "markdown").out.split("\n\n")[1].splitlines()[2:]
+    assert len(lines) == 6
+    for line in lines:
+        cells = [cell.strip() for cell in re.sub(r"\\\[\d/\d\\\]", "", line).split("|")[1:-1]]
+        assert f"| {' | '.join([*cells[:6], cells[-1]])}".strip() in page

@@ -60,7 +60,7 @@ def test_every_other_file_is_extended_by_a_recipe():
     assert all(check_fields(read_recipe(path)) for path in FILES)
 
 
-@pytest.mark.parametrize(("name", "methods"), [("pacs_cpu", 4), ("pacs_papers", 4)])
+@pytest.mark.parametrize(("name", "methods"), [("pacs_cpu", 4), ("pacs_papers", 4), ("pacs_vit", 3)])
 def test_the_shipped_sweeps_parse(name, methods, data_dir):
     jobs = read_sweep(FOLDER / "sweeps" / f"{name}.yaml", {"data_dir": str(data_dir)}).jobs
     assert len({(job.fields["method"], *job.fields["test_domain"]) for job in jobs}) == 4 * methods
