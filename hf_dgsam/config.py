@@ -2,6 +2,7 @@ import copy
 import json
 import logging
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from transformers import TrainingArguments
 
 from .common.options import MethodOptions, check_ranges, has_trait
+from .common.recipe_files import convert
 from .common.settings import UNRECORDED
 from .errors import UsageError, require, unknown
 from .models.checks import CHECKPOINTING
@@ -54,6 +56,7 @@ class DGConfig(MethodOptions, TrainingArguments):
         self._given = {name for name, default in _defaults(self).items() if _differs(getattr(self, name), default)}
         self._parse_mappings()
         self._parse_join_domains()
+        self._check_fine_tuning()
         self._check_ranges()
         self._refuse_unsupported()
         build_parts(self, GivenParts())  # so that a misspelt option fails before any data is loaded
@@ -97,6 +100,10 @@ class DGConfig(MethodOptions, TrainingArguments):
             else {}
         )
 
+    @property
+    def has_layer_rates(self) -> bool:
+        return self.layer_decay is not None or self.head_learning_rate is not None
+
     def rows_per_domain(self, domains_per_step: int) -> int:
         if self.per_domain_batch_size is not None:
             return self.per_domain_batch_size
@@ -120,10 +127,24 @@ class DGConfig(MethodOptions, TrainingArguments):
             raise unknown("join_domains", self.join_domains, choices)
         self.join_domains = choices[word]
 
+    def _check_fine_tuning(self) -> None:
+        if isinstance(self.rho, str) and self.rho != "auto":
+            self.rho = convert("rho", self.rho, float)  # as `HfArgumentParser` leaves it
+        if self.head_init not in ("random", "probe"):
+            raise unknown("head_init", self.head_init, ["random", "probe"])
+        if not re.fullmatch(r"all|none|head|norms|attention|last:[1-9][0-9]{0,4}", str(self.trainable)):
+            raise unknown("trainable", self.trainable, ["all", "none", "head", "norms", "attention", "last:N"])
+        for name in ("layer_decay", "interpolate"):
+            require((getattr(self, name) or 0) <= 1, f"{name} must be between 0 and 1, not {getattr(self, name)}.")
+        require(
+            self.trainable != "none" or self.head_init != "random",
+            "With trainable=none, a random head would stay random. Set head_init to probe.",
+        )
+
     def _check_ranges(self) -> None:
         check_ranges(self)
         require(
-            self.max_steps > 0 or (self.max_steps < 0 and self.num_train_epochs > 0),
+            self.trainable == "none" or self.max_steps > 0 or (self.max_steps < 0 and self.num_train_epochs > 0),
             "The run would make no update. Set max_steps or num_train_epochs above 0.",
         )
         require(

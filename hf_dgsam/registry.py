@@ -39,7 +39,9 @@ def has_radius(name: str) -> bool:
 def build_parts(options: MethodOptions, given: GivenParts) -> tuple[StepRule, Objective, AveragingCallback | None]:
     chosen_rule = options.method if given.rule is None else given.rule
     rule_options: Any = options.method_kwargs
-    if options.rho is not None and isinstance(chosen_rule, str) and has_radius(chosen_rule):
+    if options.rho == "auto":
+        require("rho" not in (rule_options or {}), "rho and method_kwargs give different radii. Set only one of them.")
+    elif options.rho is not None and isinstance(chosen_rule, str) and has_radius(chosen_rule):
         require(
             (rule_options or {}).get("rho", options.rho) == options.rho,
             "rho and method_kwargs give different radii. Set only one of them.",
@@ -47,7 +49,7 @@ def build_parts(options: MethodOptions, given: GivenParts) -> tuple[StepRule, Ob
         rule_options = {**(rule_options or {}), "rho": options.rho}
     rule = _part("method", STEP_RULES, StepRule, chosen_rule, rule_options)
     require(
-        options.rho is None or getattr(rule, "rho", options.rho) == options.rho,
+        options.rho in (None, "auto") or getattr(rule, "rho", options.rho) == options.rho,
         f"rho={options.rho} differs from that of the {rule.title} object. Set it on the object only.",
     )
     chosen_objective = options.objective if given.objective is None else given.objective

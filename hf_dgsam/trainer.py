@@ -50,7 +50,7 @@ from .training import checkpoints
 from .training.held_out import require_not_held_out, require_unseen
 from .training.hooks import TrainingHooks
 from .training.method import Method, build_method
-from .training.optimizer import coupled_adam, learning_rate_fraction
+from .training.optimizer import coupled_adam, learning_rate_fraction, set_layer_rates
 from .training.output_dir import RunFolder
 from .training.plan import RunPlan, RunRequest, plan_run
 from .training.recording import guessing_warning, record_run
@@ -111,6 +111,7 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
         self._holds_output_dir = False
         self._guessing: set[str] = set()
         self._own_metric_names: Collection[str] = ()
+        self._chosen: dict[str, float] = {}
         self._told: set[str] = set()
         self._operations_per_input: int | None = None
         self._make_hooks: Callable[[], TrainingHooks] | None = None
@@ -133,6 +134,10 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
             self.can_return_loss = True
         self._stock_collator = self.data_collator
         self._own_optimizer = self.optimizer is not None or self.optimizer_cls_and_kwargs is not None  # type: ignore[has-type]
+        require(
+            self.optimizer is None or not args.has_layer_rates,  # type: ignore[has-type]
+            "layer_decay and head_learning_rate shape the optimizer, but you gave your own. Drop one of the two.",
+        )
         self._follow_settings()
         # A subclass's `compute_loss` may use attributes that its constructor has yet to set.
         if train_dataset is not None and type(self).compute_loss is DGTrainer.compute_loss:
@@ -202,6 +207,12 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
         self.prepared, self._plan_is_stale = self._prepare(super().call_model_init(trial)), True
         return self.prepared.model
 
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
+        is_new, optimizer = self.optimizer is None, super().create_optimizer(*args, **kwargs)
+        if is_new and self.args.has_layer_rates:
+            set_layer_rates(optimizer, self.setup.task, self.args)
+        return optimizer
+
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
         if self.args.coupled_weight_decay:
             return [name for name, _ in model.named_parameters()]
@@ -259,6 +270,8 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
             finally:
                 hooks, self._hooks, self._make_hooks = self._hooks, None, None
                 self.pop_callback(TrainingHooks)
+        self._chosen = hooks.chosen if hooks else {}
+        output.metrics.update(self._chosen)
         if hooks and hooks.live_scores:
             self.scores["live_eval"] = hooks.live_scores
             output.metrics.update(self._flat(hooks.live_scores, "live_eval"))
@@ -392,7 +405,7 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
         if self._hooks is None:
             self.scores[metric_key_prefix] = scores
             self._guessing.discard(metric_key_prefix)
-            if is_guessing and self.state.global_step:
+            if is_guessing and (self.state.global_step or self._chosen):
                 self._guessing.add(metric_key_prefix)
                 self._tell([guessing_warning(metric_key_prefix)])
         else:
@@ -410,7 +423,7 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
 
     def run_record(self) -> RunRecord:
         """What has happened so far: the resolved recipe, the scores, and which weights the model holds."""
-        return record_run(self.setup, self.state, self.scores, self._guessing, self.run_fields)
+        return record_run(self.setup, self.state, self.scores, self._guessing, self._chosen, self.run_fields)
 
     @property
     def processor_to_save(self) -> Processor | None:

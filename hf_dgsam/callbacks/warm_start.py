@@ -42,6 +42,9 @@ class WarmStartCallback(DGCallback):
                 if p.requires_grad and id(p) not in head
             ]
 
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        self._release()  # the run may have stopped early
+
     def detach(self) -> None:
         super().detach()
         self._release()

@@ -100,6 +100,14 @@ def build_parser() -> argparse.ArgumentParser:
     sweep.add_argument("--launcher", choices=["local", "slurm", "submitit-local"], default="local")
     sweep.add_argument("--workers", type=int, help="Jobs at a time. Default: one per local GPU, or as Slurm allows.")
 
+    soup = command("soup", "Average the weights of runs that share their base model, data and classes.")
+    soup.add_argument("runs", type=Path, nargs="+", help="Folders of finished runs.")
+    soup.add_argument("--output_dir", type=Path, required=True)
+    soup.add_argument("--greedy", action="store_true", help="Keep a run only if source validation does not get worse.")
+    soup.add_argument("--dataset_name", help="Where the runs' data is, if it has moved.")
+    soup.add_argument("--data_dir", help="Likewise, for a benchmark or a table's images.")
+    soup.add_argument("--batch_size", type=int, default=32, help="Rows per forward pass.")
+
     report = command("report", "Make a table from the results of runs or sweeps.")
     report.add_argument("results", type=Path, nargs="+", help="Folders to search for results.json.")
     report.add_argument("--selection", choices=["validation", "leave_one_out", "oracle"], default="validation")

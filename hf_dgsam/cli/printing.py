@@ -10,6 +10,8 @@ from rich.text import Text
 
 from ..common.formatting import PERCENTAGES, number, percent
 
+SPLIT_NAMES = {"live_eval": "validation, last live weights", "eval": "validation", "test": "held out"}
+
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], title: str = "", text_columns: int = 1) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)

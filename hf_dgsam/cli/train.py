@@ -4,10 +4,9 @@ from ..common.recipe_files import read_recipe
 from ..errors import first_few
 from ..experiments.recipe import build_recipe, override
 from ..experiments.run import Experiment
-from .printing import print_scores, quiet_libraries
+from ..training.method import Method
+from .printing import SPLIT_NAMES, print_scores, quiet_libraries
 from .progress import shorten_progress
-
-SPLIT_NAMES = {"live_eval": "validation, last live weights", "eval": "validation", "test": "held out"}
 
 
 def run(arguments: Namespace) -> None:
@@ -38,7 +37,6 @@ def run(arguments: Namespace) -> None:
 def _print_plan(experiment: Experiment) -> None:
     trainer, rows = experiment.trainer, experiment.rows()
     args, plan, sampler = trainer.args, trainer.setup.plan, trainer.setup.sampler
-    parts = [part for part in trainer.method.parts if part.name]
 
     def counted(split: str) -> str:
         listed = first_few([f"{name} {count}" for name, count in rows[split].items()])
@@ -46,7 +44,8 @@ def _print_plan(experiment: Experiment) -> None:
 
     lines = {
         "Model": f"{experiment.options.model_name_or_path} on {args.device}, mixed precision: {args.mixed_precision}",
-        "Method": " + ".join(f"{p.title}({', '.join(f'{k}={v}' for k, v in p.settings().items())})" for p in parts),
+        "Method": _describe_method(trainer.method) if plan.updates else "none",
+        "Weights": f"head_init={args.head_init}, trainable={args.trainable}",
         "Source domains": counted("train"),
         "Validation": counted("validation"),
         "Held out": counted("test"),
@@ -55,3 +54,12 @@ def _print_plan(experiment: Experiment) -> None:
         "Updates": f"{plan.updates} ({plan.updates / sampler.updates_per_epoch:.1f} epochs)",
     }
     print("\n".join(f"{name:<16}{text}" for name, text in lines.items()), flush=True)
+
+
+def _describe_method(method: Method) -> str:
+    settings = {part.title: part.settings() for part in method.parts if part.name} | {
+        method.rule.title: method.describe()["method_kwargs"]
+    }
+    return " + ".join(
+        f"{title}({', '.join(f'{key}={value}' for key, value in own.items())})" for title, own in settings.items()
+    )

@@ -26,8 +26,8 @@ class MethodOptions:
 
     method: str = option("dgsam", "The step rule: erm, sam, dgsam, sdt, asam, gsam, sagm, disam, gam or andmask.")
     method_kwargs: dict | str | None = option(None, "The step rule's options, as a mapping or JSON.")
-    rho: float | None = option(None, "Radius of a sharpness-aware rule. Default: the rule's own.", low=0)
-    objective: str | None = option(None, "coral, mixup, vrex, groupdro, irm or rsc. Default: the model's loss.")
+    rho: float | str | None = option(None, "Radius of a sharpness-aware rule, or auto. Default: the rule's own.", low=0)
+    objective: str | None = option(None, "coral, mixup, vrex, groupdro, irm, rsc or miro. Default: the model's loss.")
     objective_kwargs: dict | str | None = option(None, "The objective's options.")
     averaging: str | None = option(None, "none, swa, swad or ema. Default: swa for sdt, otherwise none.")
     averaging_kwargs: dict | str | None = option(None, "The averaging's options.")
@@ -78,6 +78,15 @@ class MethodOptions:
         FIXED,
     )
     cuda_graphs: bool = option(False, "Replay each pass as a CUDA graph. It has not yet run on a GPU.", BOOKKEEPING)
+    head_init: str = option("random", "random, or probe: a linear model fitted to the frozen features first.", FIXED)
+    trainable: str = option("all", "all, none, head, norms, attention or last:N blocks.", FIXED | PREPARES)
+    head_learning_rate: float | None = option(None, "The head's own learning rate.", FIXED, low=0)
+    layer_decay: float | None = option(
+        None, "A factor on the learning rate for each block below the head.", FIXED, low=0
+    )
+    interpolate: float | None = option(
+        None, "The trained weights' share in a final mix with the starting ones.", FIXED, low=0
+    )
 
 
 @dataclass

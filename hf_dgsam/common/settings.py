@@ -41,8 +41,8 @@ class Setting:
     low: float | None = None
     below: float = math.inf
 
-    def check_range(self, name: str, value: float | None) -> None:
-        if self.low is not None and value is not None:
+    def check_range(self, name: str, value: object) -> None:
+        if self.low is not None and isinstance(value, int | float):
             bounds = f"{self.low} or more" if self.below == math.inf else f"at least {self.low} and below {self.below}"
             require(self.low <= value < self.below, f"{name} must be {bounds}, not {value}.")
 

@@ -33,12 +33,17 @@ class Batches:
     losses: dict[int, Tensor] = field(default_factory=dict)
     _joined_outputs: dict[int, Output] = field(default_factory=dict)
 
-    def forward(self, domain: int, inputs: Inputs | None = None) -> Output:
-        """Run the model on a domain's block, or on `inputs` in its place."""
-        if self.joined and inputs is None:
+    def forward(self, domain: int, inputs: Inputs | None = None, *, repeatable: bool = False) -> Output:
+        """Run the model on a domain's block, or on `inputs` in its place.
+
+        Say `repeatable` if every pass gives this domain the same `inputs`, so that frozen blocks need run only once.
+        """
+        if inputs is not None:
+            output = self.task.forward(self.model, inputs, ("instead of", domain) if repeatable else None)
+        elif self.joined:
             output = self._joined_output(domain)
         else:
-            output = self.task.forward(self.model, self.blocks[domain] if inputs is None else inputs)
+            output = self.task.forward(self.model, self.blocks[domain], (domain,))
         self.losses[domain] = output.loss.detach()
         return output
 
@@ -57,7 +62,7 @@ class Batches:
     def _joined_output(self, domain: int) -> Output:
         if not self._joined_outputs:
             blocks = [self.blocks[each] for each in self.domains]
-            whole = self.task.forward(self.model, join(blocks))
+            whole = self.task.forward(self.model, join(blocks), tuple(self.domains))
             parts = len(blocks)
             features = [None] * parts if whole.features is None else whole.features.chunk(parts)
             for each, logits, feature in zip(self.domains, whole.logits.chunk(parts), features, strict=True):

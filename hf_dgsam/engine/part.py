@@ -24,6 +24,8 @@ class Plan:
     evaluates: bool
     trained_per_step: int
     """The domains that train on one update: `domains_per_step`, or 1 for a rule that takes them in turn."""
+    trainable_blocks: int
+    """The model's blocks from the lowest one that trains upward."""
 
 
 class Part:

@@ -58,7 +58,7 @@ class GradientEngine:
         self._space = Workspace(
             accelerator, task, objective, domains, self._weights, self._ranks, self._logs, replayer, self._weights.names
         )
-        self.log = self._logs.add
+        self.log, self.mean_over_ranks = self._logs.add, self._ranks.mean
         skips_by_itself = accelerator.scaler is not None or can_skip_on_device(optimizer)
         self._reads_late = skips_by_itself and Readback.can_lag(accelerator.device)
         self._unread: UnreadUpdate | None = None
@@ -111,6 +111,7 @@ class GradientEngine:
             yield passes
         finally:
             passes.restore()
+            self.task.prefix_cache.clear()
         self._micro_batch += 1
         if self._accelerator.sync_gradients:
             self._micro_batch = 0

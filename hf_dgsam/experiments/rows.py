@@ -63,6 +63,7 @@ def read_rows(spec: Fields, path: Path, flags: Fields) -> list[SweepRow]:
         fields = {
             key: value for key, value in (without_stale_options(common, own) | own).items() if key not in SET_PER_JOB
         }
+        fields = {"method": "erm"} | fields if fields.get("trainable") == "none" else fields
         before_flags[name], fields = fields, override(fields, flags)
         require(
             "method" in fields, f"{path}: {name} is no step rule, so it needs a `method` field that says which to use."
@@ -95,6 +96,7 @@ def _require_true_name(name: str, fields: Fields) -> None:
         "objective": fields.get("objective"),
         "averaging": fields.get("averaging") or rule.default_averaging,
     }
+    trained = dict.fromkeys(trained) if fields.get("trainable") == "none" else trained
     mentions = list(_mentions(name))
     for kind, part in trained.items():
         named = [word for word, negated in mentions if word in REGISTRIES[kind] and not negated]

@@ -180,6 +180,7 @@ class Experiment:
             "rows": rows,
             "excluded": excluded,
             "warnings": record.warnings,
+            **({"chosen": record.chosen} if record.chosen else {}),
         }
         write_json(folder / "all_results.json", {**record.flat_scores(), **training, **summary})
         write_text(folder / "README.md", str(self.trainer.model_card()))
@@ -194,6 +195,7 @@ class Experiment:
             "format_version": store.FORMAT_VERSION,
             "package_version": VERSION,
             **self._identity(),
+            "start": record.base_weights,
             "averaging": record.averaging,
             **summary,
             "history": self.history.entries,

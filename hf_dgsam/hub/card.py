@@ -22,6 +22,8 @@ def build_card(run: RunRecord, repo_id: str, **user: Any) -> ModelCard:
     """The card of a redacted record. `user` takes the arguments of `Trainer.create_model_card`."""
     recipe = run.recipe
     parts = [recipe[key] for key in ("method", "objective", "averaging") if recipe.get(key) not in (None, "none")]
+    parts = ["probe"] if recipe.get("trainable") == "none" else parts
+    parts += ["soup"] * bool(run.ingredients)
     extra_tags = [user["tags"]] if isinstance(user.get("tags"), str) else user.get("tags") or []
     title = user.get("model_name") or repo_id.rpartition("/")[2]
     metadata: dict[str, Any] = {
@@ -104,7 +106,7 @@ def _results_table(run: RunRecord) -> str:
         ]
     if "live_eval" in run.scores:
         live = summarize(run.scores["live_eval"])
-        rows.append(["validation, before averaging", "(mean)", *(number(live.get(metric)) for metric in metrics)])
+        rows.append(["validation, last live weights", "(mean)", *(number(live.get(metric)) for metric in metrics)])
     return markdown_table(["Split", "Domain", *metrics], rows, text_columns=2)
 
 
@@ -115,6 +117,7 @@ def _training_table(run: RunRecord) -> str:
         ["Updates", str(run.updates)],
         ["Devices", str(run.devices)],
     ]
+    rows += [[f"{key}, as chosen", f"{value:g}"] for key, value in run.chosen.items()]
     if run.labels:
         rows.append(["Labels", ", ".join(run.labels)])
     for key, value in run.recipe.items():
@@ -155,6 +158,8 @@ def _usage(run: RunRecord, repo_id: str) -> str:
 
 
 def _reproduce(run: RunRecord) -> str:
+    if run.ingredients:
+        return "Train the runs, whose shared settings stand above, and average them with `hf-dgsam soup`."
     launcher = "hf-dgsam" if run.devices == 1 else f"accelerate launch --num_processes {run.devices} -m hf_dgsam"
     words = ["train", "recipe.yaml", "--output_dir", "reproduction"]
     if run.recipe.get("dataset_name") not in (run.dataset_id, *_BENCHMARK_NAMES) or "dataset_name" not in run.recipe:

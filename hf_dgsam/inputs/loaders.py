@@ -152,14 +152,20 @@ def training_loader(reader: RowReader, sampler: DomainGroupedBatchSampler, args:
     return loader
 
 
-def scoring_batches(reader: RowReader, batches: list[list[int]], args: TrainingArguments) -> Iterator[dict[str, Any]]:
-    """The model's inputs on the device, to which pixels travel as bytes."""
-    source = (
+def unfinished_batches(
+    reader: RowReader, batches: list[list[int]], args: TrainingArguments
+) -> Iterable[dict[str, Any]]:
+    """Rows as they are evaluated, on the CPU and with 8-bit pixels."""
+    return (
         read_ahead(reader, batches, args)
         if uses_threads(reader, args)
         else make_loader(UnfinishedRows(reader), batches, args)
     )
-    for inputs in source:
+
+
+def scoring_batches(reader: RowReader, batches: list[list[int]], args: TrainingArguments) -> Iterator[dict[str, Any]]:
+    """The model's inputs on the device, to which pixels travel as bytes."""
+    for inputs in unfinished_batches(reader, batches, args):
         yield reader.pipeline.finish(to_device(inputs, args))
 
 

@@ -1,5 +1,6 @@
 """Fitting a model and its data to each other, before `Trainer` sees either."""
 
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -31,6 +32,10 @@ from .transforms import ImagePipeline
 if TYPE_CHECKING:
     from peft import PeftConfig
 
+logger = logging.getLogger(__name__)
+
+SMALLEST_SHARE_OF_SIZE = 0.6
+
 
 @dataclass(frozen=True)
 class PreparedModel:
@@ -43,6 +48,8 @@ class PreparedModel:
     base_model: str | None
     base_weights: str | None
     """A digest, if the model was loaded by name."""
+    new_modules: list[str]
+    """Those that the checkpoint did not hold."""
     settings: dict[str, Any]
     """The settings that went into all this."""
 
@@ -94,6 +101,9 @@ def prepare(
             args.random_flip,
             args.random_color,
         )
+        _warn_if_much_smaller(
+            args.image_size, image_format_of(model, processor, None).size if args.image_size else 0, base_model
+        )
         resized = fit_to_image_size(model, images.format.size)
         processor = matching_processor(model, images.format)
         model.dg_processor = processor  # the base model's own no longer suits this object
@@ -140,6 +150,7 @@ def prepare(
         freeze,
         base_model,
         base_weights,
+        new_modules,
         values_with_trait(args, PREPARES),
     )
 
@@ -166,6 +177,16 @@ def _load(name: str, dataset: datasets.Dataset, trains: bool) -> tuple[PreTraine
         classes is None or len(classes) > 1, f"The data has only the class {classes}. A classifier needs two or more."
     )
     return loading.load_for_training(name, modality, classes)
+
+
+def _warn_if_much_smaller(size: int | None, own_size: int, base_model: str | None) -> None:
+    if base_model and size and size <= SMALLEST_SHARE_OF_SIZE * own_size:
+        logger.warning(
+            "image_size=%d is far below the %d that %s is made for, which can cost many points on a new domain. "
+            "To save "
+            "time, try trainable=last:2 or head_init=probe first.",
+            *(size, own_size, base_model),
+        )
 
 
 def base_weights_of(name: str, dataset: datasets.Dataset) -> str:

@@ -14,6 +14,8 @@ from transformers.modeling_outputs import SequenceClassifierOutput
 
 from .adapters import without_adapter
 from .batchnorm import batchnorm_layers, evaluation_mode
+from .blocks import Stack
+from .prefix_cache import PrefixCache
 
 
 @dataclass
@@ -45,6 +47,8 @@ class Task:
     joins_domains: bool = False
     head: Any = None
     """The final `nn.Linear`, or None if the model ends otherwise."""
+    stack: Stack = field(default_factory=lambda: Stack([], {}, set()))
+    prefix_cache: PrefixCache = field(default_factory=PrefixCache)
     _features: Tensor | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -75,9 +79,18 @@ class Task:
         for state, mode in zip(self._module_states, modes, strict=True):
             state["training"] = mode
 
-    def forward(self, model: nn.Module, inputs: Mapping[str, Any]) -> Output:
-        """The loss and logits of one batch. `model` is the task's model, possibly inside DDP or `torch.compile`."""
-        with torch.no_grad() if self._graph_starts_at_head else nullcontext():
+    def forward(self, model: nn.Module, inputs: Mapping[str, Any], rows: tuple[object, ...] | None = None) -> Output:
+        """The loss and logits of one batch. `model` is the task's model, possibly inside DDP or `torch.compile`.
+
+        Within a micro-batch, calls with equal `rows` must have equal inputs: they share the frozen blocks' outputs.
+        """
+        with (
+            torch.no_grad()
+            if self._graph_starts_at_head
+            else self.prefix_cache.on_rows(rows)
+            if rows
+            else nullcontext()
+        ):
             loss, outputs = self.compute_loss(model, dict(inputs))  # a copy, because Trainer pops the labels
         features, self._features = self._features, None
         if features is not None:

@@ -3,12 +3,13 @@
 from .base import Objective
 from .coral import CORAL
 from .groupdro import GroupDRO
+from .miro import MIRO
 from .mixup import Mixup
 from .penalties import IRM, VREx
 from .rsc import RSC
 
 OBJECTIVES: dict[str, type[Objective]] = {
-    objective.name: objective for objective in (CORAL, Mixup, VREx, GroupDRO, IRM, RSC)
+    objective.name: objective for objective in (CORAL, Mixup, VREx, GroupDRO, IRM, RSC, MIRO)
 }
 
 __all__ = ["OBJECTIVES", "Objective"]

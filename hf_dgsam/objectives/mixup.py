@@ -40,5 +40,5 @@ class Mixup(Objective):
             key: value if key == batches.task.label_key else torch.lerp(batches.blocks[partner][key], value, share)
             for key, value in batches.blocks[domain].items()
         }
-        output = batches.forward(domain, mixed)
+        output = batches.forward(domain, mixed, repeatable=True)
         return share * output.loss + (1 - share) * batches.loss(output.logits, batches.labels(partner))

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -85,11 +86,17 @@ def _kept_best(result: Result) -> bool:
 def _checkpoints_by_row(result: Result) -> dict[str, list[Checkpoint]]:
     """A run's checkpoints by row name. With averaging there are two rows, if the live weights were scored."""
     recipe, history = result["recipe"], result["history"]
-    name = _sweep_place(result).get("name") or " + ".join(filter(None, (recipe["method"], recipe.get("objective"))))
+    name = _sweep_place(result).get("name") or " + ".join(filter(None, (_rule(recipe), recipe.get("objective"))))
     live = {name: history} if any("test" in entry for entry in history) else {}
     if result["averaging"]:
         return live | {f"{name} + {result['averaging']['kind']}": [result["final"]]}
+    if recipe.get("interpolate") is not None:
+        return live | {f"{name} + interpolate": [result["final"]]}
     return live or {name: [result["final"]]}
+
+
+def _rule(recipe: Mapping[str, Any]) -> str:
+    return "probe" if recipe.get("trainable") == "none" else recipe["method"]
 
 
 def _group(protocol: dict[str, Any], results: list[Result]) -> Group:
@@ -129,7 +136,7 @@ def _group(protocol: dict[str, Any], results: list[Result]) -> Group:
 
 def _parts_trained(result: Result, checkpoints: list[Checkpoint]) -> str:
     recipe, averaging = result["recipe"], None if checkpoints is result["history"] else result["averaging"]
-    return " + ".join(filter(None, (recipe["method"], recipe.get("objective"), averaging and averaging["kind"])))
+    return " + ".join(filter(None, (_rule(recipe), recipe.get("objective"), averaging and averaging["kind"])))
 
 
 def _add_run(row: Row, run: Candidate) -> None:

@@ -35,7 +35,11 @@ class RunRecord:
     dataset_id: str | None
     warnings: list[str]
     """Reasons to doubt the scores."""
+    chosen: dict[str, float]
+    """The numbers that the run worked out for itself: `probe_penalty`, and `rho` if that was `auto`."""
     stated_direction: dict[str, bool]
+    ingredients: int = 0
+    """The number of runs in a soup."""
     license: dict[str, str] = field(default_factory=dict)
     """The base model's `license` and, with it, `license_name` and `license_link`."""
 

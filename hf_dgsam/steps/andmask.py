@@ -12,6 +12,7 @@ class ANDMask(StepRule):
 
     name = "andmask"
     citation = "Parascandolo et al. Learning Explanations That Are Hard to Vary. 2021."
+    repeats_rows = False
     asks_for = "separate"
 
     tau: float = 1.0

@@ -11,6 +11,8 @@ class StepRule(Part):
     asks_for: ClassVar[Literal["joint", "separate", "sequential"]] = "joint"
     """What it needs of an objective: its whole loss; independent losses per domain; or one domain after another."""
     one_domain_at_a_time: ClassVar[bool] = False
+    repeats_rows: ClassVar[bool] = True
+    """Whether it takes several passes over the same rows."""
     default_averaging: ClassVar[str] = "none"
 
     def step(self, passes: Passes) -> None:

@@ -6,6 +6,7 @@ class ERM(StepRule):
     """The plain gradient, with every domain weighted alike."""
 
     name = "erm"
+    repeats_rows = False
     citation = "Vapnik. Statistical Learning Theory. 1998."
 
     def step(self, passes: Passes) -> None:

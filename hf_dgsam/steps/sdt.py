@@ -21,6 +21,7 @@ class SDT(StepRule):
     citation = "Anonymous. SDT: Specific Domain Training in Domain Generalization. Under review."
     asks_for = "separate"
     one_domain_at_a_time = True
+    repeats_rows = False
     default_averaging = "swa"
 
     intervals: int | list[list[int]] | None = None

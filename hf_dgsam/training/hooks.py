@@ -21,10 +21,13 @@ from ..engine.updates import GradientEngine
 from ..evaluation.metrics import Scores
 from ..inputs.loaders import MicroBatch, PrefetchedRows, TrainingRows, to_device
 from ..models.batchnorm import synchronize_statistics
+from ..models.checks import CHECKPOINTING
 from ..models.conv_folding import speed_up_convolutions
 from . import checkpoints
+from .auto_radius import find_radius
 from .data_wait import DataWait
 from .plan import RunPlan
+from .probing import fit_probe
 from .resume import restore_stock_state, signature
 
 
@@ -46,8 +49,10 @@ class TrainingHooks(TrainerCallback):
         self._checkpoint, self._stack = checkpoint, stack
         self._signature = signature(run)
         header = checkpoints.read_header(checkpoint) if checkpoint else None
-        self.finished = header is not None and (header["stopped"] or header["step"] >= run.plan.updates)
-        """Whether the checkpoint has made its last update already."""
+        self.finished = header["stopped"] or header["step"] >= run.plan.updates if header else not run.plan.updates
+        """Whether no update is left to make."""
+        self.chosen: dict[str, float] = header.get("chosen", {}) if header else {}
+        """The numbers that the run has worked out for itself."""
         self.live_scores: Scores | None = None
         self.checkpoint_being_saved: Path | None = None
         self.data_wait = DataWait()
@@ -69,7 +74,15 @@ class TrainingHooks(TrainerCallback):
         run, task = self._run, self._run.task
         if args.tune_model and args.device.type == "cpu":
             self._stack.enter_context(keeping_freed_memory())
-        if args.tune_model:
+        if self._checkpoint is None and args.head_init == "probe":
+            self.chosen |= fit_probe(run)
+        if run.method.radius_is_auto:
+            self.chosen["rho"] = vars(run.method.rule)["rho"] = self.chosen.get("rho") or find_radius(run)
+        if run.method.rule.repeats_rows and not (
+            args.torch_compile or args.cuda_graphs or getattr(args, CHECKPOINTING)
+        ):
+            task.prefix_cache.install(task.stack.frozen_prefix(task.model), self._stack)
+        if args.tune_model and run.plan.updates:
             rows = run.plan.per_domain_batch_size * (run.plan.domains_per_step if task.joins_domains else 1)
             # Folding doubles the operator calls, which an accelerator waits for unless they are fused or replayed.
             fold = args.device.type == "cpu" or args.cuda_graphs or args.torch_compile
@@ -132,6 +145,7 @@ class TrainingHooks(TrainerCallback):
             "step": step,
             "stopped": patience_ran_out or bool(averaging and averaging.stopped),
             "scaler": self._accelerator.scaler is not None,
+            **({"chosen": self.chosen} if self.chosen else {}),
         }
         self._extra_state.save(folder, header if self._run.args.should_save else None)
 
@@ -151,7 +165,11 @@ class TrainingHooks(TrainerCallback):
                 tensor.copy_(received)
         self.data_wait.advise(args.dataloader_num_workers)
         synchronize_statistics(run.task.live_batchnorm)
-        if run.method.averaging and run.eval_dataset is not None and len(run.eval_dataset):
+        if (
+            (run.method.averaging or run.method.interpolation)
+            and run.eval_dataset is not None
+            and len(run.eval_dataset)
+        ):
             self.live_scores = self._score(run.eval_dataset)
 
     def _training_inputs(self) -> Iterator[Inputs]:

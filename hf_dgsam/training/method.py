@@ -8,13 +8,14 @@ from transformers import TrainerCallback, TrainingArguments
 
 from ..callbacks import AveragingCallback, GradientMaskingCallback
 from ..callbacks.diagnostics import HeadGradientCallback
+from ..callbacks.interpolation import InterpolationCallback
 from ..callbacks.warm_start import WarmStartCallback
 from ..common.options import MethodOptions
 from ..engine.part import Part, Plan
 from ..errors import require
 from ..objectives import Objective
 from ..registry import GivenParts, build_parts
-from ..steps import StepRule
+from ..steps import ERM, StepRule
 
 
 @dataclass
@@ -23,11 +24,13 @@ class Method:
     objective: Objective
     averaging: AveragingCallback | None
     extras: list[Part]
+    interpolation: InterpolationCallback | None
+    radius_is_auto: bool
     as_built: list[object] = field(default_factory=list)
 
     @property
     def parts(self) -> list[Part]:
-        return [self.rule, self.objective, *self.extras, *([self.averaging] if self.averaging else [])]
+        return [self.rule, self.objective, *self.extras, *filter(None, (self.averaging, self.interpolation))]
 
     def callbacks(self) -> list[TrainerCallback]:
         return [*self.parts[2:], *(callback for part in self.parts for callback in part.callbacks())]
@@ -36,7 +39,7 @@ class Method:
         """The parts' names and settings, as the fields of a recipe."""
         return {
             "method": self.rule.title,
-            "method_kwargs": self.rule.settings(),
+            "method_kwargs": self.rule.settings() | ({"rho": "auto"} if self.radius_is_auto else {}),
             "objective": None if self.objective.is_plain else self.objective.title,
             "objective_kwargs": self.objective.settings(),
             "averaging": self.averaging.title if self.averaging else "none",
@@ -80,6 +83,10 @@ def build_method(
     given = given._replace(averaging=averagers[0]) if averagers else given
     extras: list[Part] = [WarmStartCallback(options.warm_start_steps)] if options.warm_start_steps else []
     extras += [HeadGradientCallback()] if options.log_head_gradients else []
-    method = Method(*build_parts(options, given), extras)
-    method.as_built = [given, *((part.title, part.settings()) for part in method.parts)]
+    rule, objective, averaging = build_parts(options, given)
+    interpolation = None if options.interpolate is None else InterpolationCallback(options.interpolate)
+    method = Method(rule, objective, averaging, extras, interpolation, options.rho == "auto" and hasattr(rule, "rho"))
+    if options.trainable == "none":  # no update is made, so no method has a part in the result
+        method = Method(ERM(), Objective(), None, [], None, False)
+    method.as_built = [given, method.radius_is_auto, *((part.title, part.settings()) for part in method.parts)]
     return earlier if earlier is not None and earlier.as_built == method.as_built else method

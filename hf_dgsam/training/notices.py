@@ -44,7 +44,8 @@ def doubts(args: DGConfig, task: Task, method: Method, plan: Plan, validated: li
 
 def idle_settings(args: DGConfig, task: Task, plan: Plan, reader: RowReader) -> Iterator[str]:
     """Settings that the user has changed, and that mean nothing in this run."""
-    given, model = args.changed_fields(), task.model
+    model, harmless = task.model, {"method": "erm", "averaging": "none"}
+    given = {name for name, value in args.changed_fields().items() if value != harmless.get(name)}
     split_alike = args.per_device_train_batch_size // plan.domains_per_step == plan.per_domain_batch_size
     no_images, no_text = reader.images is None, reader.tokenizer is None
     has_vision_config = hasattr(getattr(model, "config", None), "image_size") or hasattr(model, "timm_model")
@@ -60,6 +61,11 @@ def idle_settings(args: DGConfig, task: Task, plan: Plan, reader: RowReader) -> 
         (args.eval_strategy == "no", "eval_steps eval_delay", "eval_strategy is no"),
         (args.lr_scheduler_type == "constant", "warmup_steps", "the schedule is constant, not constant_with_warmup"),
         (args.optim == "sgd", "adam_beta1 adam_beta2 adam_epsilon", "the optimizer is SGD"),
+        (
+            args.trainable == "none",
+            "method objective averaging interpolate max_steps learning_rate",
+            "trainable=none makes no update",
+        ),
         (task.loss_func, "label_smoothing_factor", "compute_loss_func gives the loss"),
     ]
     yield from no_effect(given, causes)

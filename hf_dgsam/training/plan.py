@@ -10,6 +10,7 @@ from ..config import DGConfig
 from ..data.columns import Domains, read_domains, read_labels
 from ..data.rows import Rows, RowsByDomain
 from ..engine import cuda_graph
+from ..engine.batches import can_join
 from ..engine.part import Part, Plan
 from ..engine.replay import refusal
 from ..errors import require, unknown
@@ -17,6 +18,8 @@ from ..evaluation.metrics import expected_keys
 from ..inputs.collate import InputPipeline, RowReader
 from ..inputs.prepare import PreparedModel
 from ..inputs.sampler import DomainGroupedBatchSampler, epoch_length
+from ..models.adapters import without_adapter
+from ..models.blocks import Stack, freeze_all_but
 from ..models.checks import CHECKPOINTING, require_sound_checkpointing, require_trainable
 from ..models.facts import ModelFacts
 from ..models.forward import Task
@@ -66,7 +69,6 @@ class RunPlan(RunRequest):
 def plan_run(request: RunRequest, earlier: RunPlan | None) -> RunPlan:
     args, dataset, task = request.args, request.train_dataset, request.task
     require_trainable(task.model)
-    require_sound_checkpointing(task.model, args)
     domains, reader = read_domains(dataset, args.domain_column), RowReader(dataset, request.pipeline)
     trial = run_trial_batch(
         task, reader, dataset, args.device, _wants_to_join(args, task), earlier.trial if earlier else None
@@ -74,10 +76,14 @@ def plan_run(request: RunRequest, earlier: RunPlan | None) -> RunPlan:
     facts = trial.facts
     task.head = None if facts.head_name is None else task.model.get_submodule(facts.head_name)
     task.joins_domains = trial.can_join
+    task.stack = Stack.of(task.model, facts.head_name, request.prepared.new_modules)
+    freeze_all_but(args.trainable, task.model, task.stack)
+    _check_fine_tuning(args, task, trial)
     require(
         not (args.label_smoothing_factor and facts.task == "regression"),
         "label_smoothing_factor needs classes. Set it to 0.",
     )
+    require_sound_checkpointing(task.model, args)
     require(not args.head_dropout or task.head, "head_dropout needs a model that ends in an nn.Linear. Set it to 0.")
 
     plan = _count_updates(request, domains, facts)
@@ -99,6 +105,29 @@ def _wants_to_join(args: DGConfig, task: Task) -> bool:
     if args.join_domains == "auto":
         return args.device.type != "cpu" or bool(task.live_batchnorm)
     return bool(args.join_domains)
+
+
+def _check_fine_tuning(args: DGConfig, task: Task, trial: TrialBatch) -> None:
+    facts = trial.facts
+    require(
+        args.layer_decay is None or task.stack.blocks,
+        "layer_decay needs a model that is a stack of blocks. Leave it out.",
+    )
+    require(
+        args.head_learning_rate is None or task.stack.head,
+        "head_learning_rate needs a model that ends in an nn.Linear.",
+    )
+    if args.head_init == "probe":
+        facts.require_own_head("head_init=probe", "leave head_init out")
+        is_decoder = (
+            not facts.has_row_features
+            and "attention_mask" in trial.inputs
+            and "ForSequenceClassification" in type(without_adapter(task.model)).__name__
+        )
+        require(
+            facts.task and (facts.head_gives_logits or is_decoder) and can_join([trial.inputs]),
+            "head_init=probe needs one class or number per row, and logits that are the final nn.Linear's own output.",
+        )
 
 
 def _check_replay(request: RunRequest, reader: RowReader) -> None:
@@ -123,7 +152,18 @@ def _count_updates(request: RunRequest, domains: Domains, facts: ModelFacts) -> 
     trained = 1 if request.method.rule.one_domain_at_a_time else per_step
     per_epoch = epoch_length(len(domains.ids), trained * size * args.world_size * args.gradient_accumulation_steps)
     updates = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * per_epoch)
-    return Plan(domains.names, per_step, size, updates, facts, args.eval_strategy != "no", trained)
+    stack = request.task.stack
+    blocks = len(stack.blocks) - len(stack.frozen_prefix(request.task.model))
+    return Plan(
+        domains.names,
+        per_step,
+        size,
+        0 if args.trainable == "none" else updates,
+        facts,
+        args.eval_strategy != "no",
+        trained,
+        blocks,
+    )
 
 
 def _require_rows_for_batchnorm(request: RunRequest, plan: Plan) -> None:

@@ -21,6 +21,7 @@ def record_run(
     state: TrainerState,
     scores: Mapping[str, Scores],
     guessing: Collection[str],
+    chosen: Mapping[str, float],
     run_fields: Mapping[str, Any],
 ) -> RunRecord:
     """`guessing` holds the prefixes whose scores are at chance; `run_fields`, the fields that `DGConfig` lacks."""
@@ -52,6 +53,7 @@ def record_run(
             *provenance.get("warnings", []),
             *(guessing_warning(prefix) for prefix in scores if prefix in guessing),
         ],
+        chosen=dict(chosen),
         stated_direction=stated_direction(run.args.metric_for_best_model, run.args.greater_is_better),
     )
 
@@ -78,6 +80,15 @@ def _resolved_recipe(run: RunPlan, run_fields: Mapping[str, Any]) -> dict[str, A
 
 
 def _describe_weights(run: RunPlan, state: TrainerState) -> str:
+    if not run.plan.updates:
+        return "The pretrained weights, with a linear probe as the head."
+    mix = run.method.interpolation
+    return _describe_trained_weights(run, state) + (
+        f" They count {mix.share} in a mix with the starting weights." if mix else ""
+    )
+
+
+def _describe_trained_weights(run: RunPlan, state: TrainerState) -> str:
     averaging = run.method.averaging
     last = f"The weights after the last update ({state.global_step})"
     if averaging and averaging.outcome.get("applied"):

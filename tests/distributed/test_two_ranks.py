@@ -9,7 +9,7 @@ import pytest
 import torch
 from accelerate.commands.config.config_args import load_config_from_file
 
-from tests.helpers import REPOSITORY, make_trainer, vector_data
+from tests.helpers import REPOSITORY, flat, make_trainer, trained, vector_data
 
 CONFIGS = REPOSITORY / "recipes" / "accelerate_configs"
 
@@ -50,6 +50,10 @@ def test_two_ranks_under_torchrun():
     assert (scores["eval_d0_rows"], scores["eval_d1_rows"], scores["eval_d2_rows"]) == (7, 11, 1)
     for rank in (0, 1):
         assert {key: torch.load(f"metrics-{rank}.pt")[key] for key in scores} == scores
+    probed = trained(
+        data=vector_data([40] * 3), trainer={"eval_dataset": vector_data(seed=1)}, head_init="probe", trainable="none"
+    )
+    assert all(torch.allclose(torch.load(f"probe-{rank}.pt"), flat(probed.model), atol=1e-5) for rank in (0, 1))
 
 
 @pytest.mark.slow

@@ -59,7 +59,7 @@ def equals_one_process():
 
 def resumes_exactly():
     cases = [{"method": name} for name in ("dgsam", "sam", "erm", "sdt", "gam")] + [{"warm_start_steps": 3}]
-    cases += [{"method": "sam", "objective": name} for name in OBJECTIVES] + [{"objective": "coral"}]
+    cases += [{"method": "sam", "objective": name} for name in OBJECTIVES if name != "miro"] + [{"objective": "coral"}]
     for number, case in enumerate(cases):
         settings = case | {"output_dir": f"resume-{number}", "save_strategy": "steps", "save_steps": 2, "max_steps": 5}
         settings |= {"gradient_accumulation_steps": 2, "optim": "adamw_torch", "averaging": "swa"}
@@ -146,6 +146,20 @@ def hosts_without_a_shared_disk_end_with_the_best_weights():
     assert trainer.state.best_global_step == 1 and torch.equal(flat(trainer.model), path.weights[1])
 
 
+def probes_and_fine_tunes():
+    from tests.training.test_fine_tuning import Blocks
+
+    probed = trained(data=DATA, trainer={"eval_dataset": vector_data(seed=1)}, head_init="probe", trainable="none")
+    torch.save(flat(probed.model), f"probe-{dist.get_rank()}.pt")
+    settings = {"head_init": "probe", "trainable": "last:1", "objective": "miro", "rho": "auto", "interpolate": 0.5}
+    settings |= {"output_dir": "tuned", "save_strategy": "steps", "save_steps": 2}
+    unbroken = trained(Blocks(), DATA, **settings).model
+    dist.barrier()
+    (resumed := make_trainer(Blocks(), DATA, **settings)).train("tuned/checkpoint-2")
+    assert torch.equal(flat(resumed.model), flat(unbroken))
+    assert_ranks_agree(unbroken)
+
+
 def refuses_on_every_rank():
     with pytest.raises(ValueError, match="earlier run"):
         trained(output_dir="resume-0")
@@ -166,6 +180,7 @@ if __name__ == "__main__":
     a_bad_update_on_one_rank_stops_both_when_read_late()
     evaluates_uneven_domains()
     hosts_without_a_shared_disk_end_with_the_best_weights()
+    probes_and_fine_tunes()
     refuses_on_every_rank()
     Path(f"passed-{dist.get_rank()}").touch()
     dist.barrier()

@@ -97,8 +97,8 @@ def test_finished_jobs_are_out_of_date_when_their_inputs_change(
 
 @pytest.mark.parametrize("with_index", [True, False])
 def test_leave_one_out_can_be_added_to_a_finished_sweep(with_index, write_sweep, cli, in_process):
-    cli("sweep", write_sweep())
-    cli("sweep", write_sweep(selection="leave_one_out"))
+    cli("sweep", write_sweep(recipe=(never_better := {"learning_rate": 0})))
+    cli("sweep", write_sweep(recipe=never_better, selection="leave_one_out"))
     if not with_index:
         Path("sweep/_sweep.json").unlink(missing_ok=True)
     assert "missing" not in cli("report", "sweep", "--selection", "leave_one_out").out

@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 from hf_dgsam import load_domain_dataset
 from tests import stand_ins
-from tests.helpers import make_trainer, read_json, same_state
+from tests.helpers import make_trainer, read_json, same_state, trained
 from tests.stand_ins import SMALL
 
 SQUARE, CROPPING = (
@@ -178,6 +178,16 @@ def test_it_is_refused_without_a_part_of_its_backbone(family):
     save_file(tensors, "holed/model.safetensors", {"format": "pt"})
     with pytest.raises(ValueError, match="holds no weights for"):
         make_trainer("holed", family.data)
+
+
+def test_it_fine_tunes_its_last_block_from_a_probe(family):
+    data = family.data.select(range(0, 60, 3))
+    settings = {"max_steps": 1, "per_domain_batch_size": 2, "domains_per_step": 2, "max_grad_norm": 1.0}
+    trainer = trained(
+        family.folder, data, head_init="probe", trainable="last:1", layer_decay=0.5, objective="miro", **settings
+    )
+    last, trains = trainer.setup.task.stack.blocks[-1], [each.requires_grad for each in trainer.model.parameters()]
+    assert all(each.requires_grad for each in last.parameters()) and not trains[0] and trains[-1]
 
 
 def test_clip_without_its_vision_tower_is_refused(image_splits):

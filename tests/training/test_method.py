@@ -21,7 +21,7 @@ REFUSED = {
 @pytest.mark.parametrize("method", STEP_RULES)
 def test_every_combination_trains_and_resumes_exactly_or_is_refused(method):
     data, plain = vector_data(), {}
-    for objective, averaging in product([None, *OBJECTIVES], ["none", *AVERAGING]):
+    for objective, averaging in product([None, *(name for name in OBJECTIVES if name != "miro")], ["none", *AVERAGING]):
         settings = {
             "method": method,
             "objective": objective,
@@ -112,3 +112,17 @@ def test_planning_again_keeps_the_parts_and_repeats_no_notice(caplog):
     averaging = trainer.method.averaging
     trainer.train()
     assert averaging.outcome["applied"] and caplog.text.count("nothing to compare") == 1
+
+
+@pytest.mark.parametrize("method", STEP_RULES)
+def test_miro_combines_with_every_rule_and_resumes_exactly(method):
+    from tests.training.test_fine_tuning import Blocks
+
+    settings = {"method": method, "averaging": "ema", "max_steps": 4, "save_strategy": "steps", "save_steps": 2}
+    model = trained(Blocks(), objective="miro", output_dir="run", gradient_accumulation_steps=2, **settings).model
+    (
+        resumed := make_trainer(Blocks(), objective="miro", output_dir="run", gradient_accumulation_steps=2, **settings)
+    ).train("run/checkpoint-2")
+    assert same_state(resumed.model, model) and not same_state(
+        model, trained(Blocks(), gradient_accumulation_steps=2, **settings).model
+    )

@@ -1,0 +1,155 @@
+"""The head's inputs for every row, through a cache that folds and runs share.
+
+A row is known by the tensors that the model gets, so moved files, other splits and other labels all find it.
+"""
+
+import hashlib
+import logging
+import re
+import uuid
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+from torch import Tensor
+from tqdm.auto import tqdm
+from transformers import TrainingArguments
+
+from ..common.files import cache_folder, replacing
+from ..common.randomness import forked_random
+from ..errors import not_finite_outputs
+from ..inputs.collate import InputPipeline, RowReader
+from ..inputs.loaders import chunks, to_device, unfinished_batches
+from ..models.batchnorm import evaluation_mode
+from ..models.forward import Task
+
+logger = logging.getLogger(__name__)
+
+ROWS_PER_FILE = 4096
+
+
+class FeatureCache:
+    """A folder of files that are written once, so that several processes can add to it at a time."""
+
+    def __init__(self, name: str) -> None:
+        self._folder = cache_folder() / "features-v1" / name
+        self._places: dict[bytes, tuple[Path, int]] = {}
+        self._unsaved: dict[bytes, np.ndarray] = {}
+        for path in sorted(self._folder.glob("*.safetensors")):
+            with safe_open(path, "np") as file:
+                self._places |= {key.tobytes(): (path, row) for row, key in enumerate(file.get_tensor("keys"))}
+
+    def get(self, key: bytes) -> np.ndarray | None:
+        if key not in self._places:
+            return self._unsaved.get(key)
+        path, row = self._places[key]
+        with safe_open(path, "np") as file:
+            return file.get_slice("features")[row : row + 1][0]
+
+    def put(self, key: bytes, features: np.ndarray) -> None:
+        self._unsaved[key] = features
+        if len(self._unsaved) >= ROWS_PER_FILE:
+            self.save()
+
+    def save(self) -> None:
+        unsaved, self._unsaved = self._unsaved, {}
+        if not unsaved:
+            return
+        keys, path = (
+            np.stack([np.frombuffer(key, np.uint8) for key in unsaved]),
+            self._folder / f"{uuid.uuid4().hex}.safetensors",
+        )
+        try:
+            with replacing(path) as temporary:
+                save_file({"keys": keys, "features": np.stack(list(unsaved.values()))}, temporary)
+        except (OSError, SafetensorError) as error:
+            logger.warning(
+                "These features will be computed again next time (%s). Set HF_DGSAM_CACHE to a writable folder.", error
+            )
+
+
+def cache_name(task: Task, pipeline: InputPipeline, precision: str) -> str:
+    """Changes with any weight below the head, with the model's configuration, and with how pixels are normalised."""
+    config = getattr(task.model, "config", None)
+    described = config.to_dict() if hasattr(config, "to_dict") else {"layers": repr(task.model)}  # type: ignore[union-attr]
+    settings = {
+        key: value
+        for key, value in described.items()
+        if not re.search("label|name_or_path|classes|problem_type|architectures", key)
+    }
+    images = pipeline.images and pipeline.images.format
+    digest = hashlib.sha256(repr((type(task.model), sorted(settings.items()), images, precision)).encode())
+    in_head = {tensor.data_ptr() for tensor in task.head.parameters()}
+    for name, tensor in task.model.state_dict().items():
+        if tensor.data_ptr() not in in_head and ".original_module." not in name:  # PEFT's unused copy of the head
+            digest.update(_bytes(tensor))
+    return digest.hexdigest()[:24]
+
+
+def _bytes(tensor: Tensor) -> bytes:
+    return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
+
+
+def _row_key(inputs: Mapping[str, Tensor], row: int) -> bytes:
+    mask = inputs.get("attention_mask")
+    digest = hashlib.sha256()
+    for name, value in sorted(inputs.items()):
+        # Padding depends on the rest of the batch, and changes no feature.
+        own = value[row][mask[row].bool()] if mask is not None and value.shape == mask.shape else value[row]
+        digest.update(repr((name, own.shape)).encode() + _bytes(own))
+    return digest.digest()[:16]
+
+
+def extract_features(
+    task: Task, reader: RowReader, args: TrainingArguments, cache: FeatureCache
+) -> tuple[Tensor, Tensor]:
+    """The features and the label of each row, as it is evaluated. Every rank computes a share, and gets all."""
+    rows = len(reader.dataset)
+    batches = chunks(range(rows), args.per_device_eval_batch_size)[args.process_index :: args.world_size]
+    features, labels = torch.zeros(rows, task.head.in_features), torch.zeros(rows)
+    seen: list[Tensor] = []
+    hidden = args.disable_tqdm or args.process_index > 0
+    progress = tqdm(
+        unfinished_batches(reader, batches, args),
+        "Extracting features",
+        len(batches),
+        leave=False,
+        disable=hidden,
+        delay=1,
+    )
+    with evaluation_mode(task.model), torch.no_grad(), forked_random(args.device, seed=args.seed), ExitStack() as stack:
+        stack.enter_context(task.head.register_forward_pre_hook(lambda _, given: seen.append(given[0])))
+        stack.callback(cache.save)  # so that an interruption loses little
+        for indices, inputs in zip(batches, progress, strict=True):
+            labels[indices] = inputs[task.label_key].flatten().float()
+            unlabelled = {name: value for name, value in inputs.items() if name != task.label_key}
+            keys = [_row_key(unlabelled, row) for row in range(len(indices))]
+            found = [cache.get(key) for key in keys]
+            if missing := [row for row, each in enumerate(found) if each is None]:
+                part = {name: value[missing] for name, value in inputs.items()}
+                task.forward(task.model, reader.pipeline.finish(to_device(part, args)))
+                for row, computed in zip(missing, _pooled(seen[-1], part).float().cpu().numpy(), strict=True):
+                    found[row] = computed
+                    cache.put(keys[row], computed)
+                seen.clear()
+            features[indices] = torch.from_numpy(np.stack(found))  # type: ignore[arg-type]
+    if args.world_size > 1:  # each row is zero on all ranks but one
+        for piece in (*features.split(ROWS_PER_FILE), labels):
+            torch.distributed.all_reduce(total := piece.to(args.device))
+            piece.copy_(total)
+    if not all(piece.isfinite().all() for piece in features.split(ROWS_PER_FILE)):
+        raise not_finite_outputs("some rows of the probe")
+    return features, labels
+
+
+def _pooled(features: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+    """A decoder applies its head to every token, and keeps the last one's logits."""
+    if features.ndim == 2:
+        return features
+    mask = inputs["attention_mask"].to(features.device)
+    last = (mask * torch.arange(mask.shape[1], device=mask.device)).argmax(dim=1)
+    return features[torch.arange(len(features), device=features.device), last]

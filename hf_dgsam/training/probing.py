@@ -1,0 +1,81 @@
+"""`head_init: probe`: the head starts as a linear model on the frozen features of the source rows."""
+
+import logging
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.columns import class_names, read_domains
+from ..inputs.collate import RowReader
+from ..models.labels import require_same_numbering
+from ..models.linear_probe import Examples, Head, LinearProbe
+from .features import FeatureCache, cache_name, extract_features
+from .plan import RunPlan
+from .resume import on_first_rank
+
+logger = logging.getLogger(__name__)
+
+OWN_VALIDATION_EVERY = 5
+
+
+def fit_probe(run: RunPlan) -> dict[str, float]:
+    """Set the head's weights on every rank. Returns the penalty that was chosen."""
+    args, task = run.args, run.task
+    cache = FeatureCache(cache_name(task, run.pipeline, args.mixed_precision))
+    features, labels = extract_features(task, run.reader, args, cache)
+    validation = _validation_examples(run, cache)
+
+    def fit() -> tuple[float, Head]:
+        on_device = features.to(args.device) if args.device.type == "cuda" else features
+        classes = labels.long().numpy() if args.class_balanced else None
+        kind = {"regression": run.plan.model.task == "regression", "has_bias": task.head.bias is not None}
+
+        def probe_on(kept: np.ndarray) -> LinearProbe:
+            return LinearProbe(
+                Examples(on_device, labels, row_weights(run.domains.ids, kept, classes)), task.head.out_features, **kind
+            )
+
+        everything = np.ones(len(labels), dtype=bool)
+        if validation is not None:
+            return probe_on(everything).fit_best(validation)
+        aside = np.random.default_rng(args.seed).permutation(len(labels)) % OWN_VALIDATION_EVERY == 0
+        penalty, _ = probe_on(~aside).fit_best(
+            Examples(on_device, labels, row_weights(run.domains.ids, aside, classes))
+        )
+        return penalty, probe_on(everything).fit(penalty)
+
+    penalty, head = on_first_rank(fit, args.process_index)
+    with torch.no_grad():
+        task.head.weight.copy_(head.weight.to(task.head.weight.dtype))
+        if task.head.bias is not None:
+            task.head.bias.copy_(head.bias.to(task.head.bias.dtype))
+    logger.info("The head starts as a linear probe, with a penalty of %g.", penalty)
+    return {"probe_penalty": penalty}
+
+
+def row_weights(domains: np.ndarray, kept: np.ndarray, classes: np.ndarray | None) -> Tensor:
+    """Domains count alike and, given `classes`, so do the classes within each."""
+    weights = kept.astype(np.float64)
+    for groups in ([] if classes is None else [domains * (classes.max() + 1) + classes]) + [domains]:
+        weights /= np.bincount(groups, weights).clip(min=1e-300)[groups]
+    return torch.from_numpy(weights / weights.sum())
+
+
+def _validation_examples(run: RunPlan, cache: FeatureCache) -> Examples | None:
+    dataset = run.eval_dataset
+    if dataset is None or not len(dataset):
+        return None
+    parts = list(dataset.values()) if isinstance(dataset, Mapping) else [dataset]
+    for part in parts:
+        require_same_numbering(class_names(run.train_dataset), class_names(part))
+    extracted = [extract_features(run.task, RowReader(part, run.pipeline), run.args, cache) for part in parts]
+    features, labels = (torch.cat(each) if each[1:] else each[0] for each in zip(*extracted, strict=True))
+    domains = (
+        np.repeat(range(len(parts)), list(map(len, parts)))
+        if isinstance(dataset, Mapping)
+        else read_domains(dataset, run.args.domain_column).ids
+    )
+    classes = labels.long().numpy() if run.args.class_balanced else None
+    return Examples(features, labels, row_weights(domains, np.ones(len(labels), dtype=bool), classes))
