@@ -405,7 +405,7 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
         if self._hooks is None:
             self.scores[metric_key_prefix] = scores
             self._guessing.discard(metric_key_prefix)
-            if is_guessing and (self.state.global_step or self._chosen):
+            if is_guessing and (self.state.global_step or self.args.head_init != "random"):
                 self._guessing.add(metric_key_prefix)
                 self._tell([guessing_warning(metric_key_prefix)])
         else:

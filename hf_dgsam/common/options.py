@@ -78,7 +78,10 @@ class MethodOptions:
         FIXED,
     )
     cuda_graphs: bool = option(False, "Replay each pass as a CUDA graph. It has not yet run on a GPU.", BOOKKEEPING)
-    head_init: str = option("random", "random, or probe: a linear model fitted to the frozen features first.", FIXED)
+    head_init: str = option(
+        "random", "random; probe, a linear model of the frozen features; or zero_shot.", FIXED | PREPARES
+    )
+    class_prompt: str = option("a photo of a {}.", "For zero_shot: the text around a class's name.", FIXED | PREPARES)
     trainable: str = option("all", "all, none, head, norms, attention or last:N blocks.", FIXED | PREPARES)
     head_learning_rate: float | None = option(None, "The head's own learning rate.", FIXED, low=0)
     layer_decay: float | None = option(

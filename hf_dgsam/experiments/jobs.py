@@ -63,7 +63,7 @@ class JobInputs:
 
     def __init__(self) -> None:
         self._datasets: dict[str, tuple[datasets.Dataset, str]] = {}
-        self._weights: dict[tuple[str, str], str] = {}
+        self._weights: dict[tuple[str, str, bool], str] = {}
 
     def data(self, job_fields: Fields) -> tuple[datasets.Dataset, str]:
         """The data set, and its fingerprint."""
@@ -82,9 +82,10 @@ class JobInputs:
         dataset, data = self.data(job.fields)
         if result["data"] != data:
             return "the data"
-        if "base_weights" in result and Path(model).is_dir() and (model, data) not in self._weights:
-            self._weights[model, data] = base_weights_of(model, dataset)
-        now = self._weights.get((model, data))
+        key = (model, data, job.fields.get("head_init") == "zero_shot")
+        if "base_weights" in result and Path(model).is_dir() and key not in self._weights:
+            self._weights[key] = base_weights_of(model, dataset, key[2])
+        now = self._weights.get(key)
         return "the base model" if now is not None and now != result.get("base_weights", now) else None
 
 

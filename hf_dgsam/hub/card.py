@@ -22,7 +22,7 @@ def build_card(run: RunRecord, repo_id: str, **user: Any) -> ModelCard:
     """The card of a redacted record. `user` takes the arguments of `Trainer.create_model_card`."""
     recipe = run.recipe
     parts = [recipe[key] for key in ("method", "objective", "averaging") if recipe.get(key) not in (None, "none")]
-    parts = ["probe"] if recipe.get("trainable") == "none" else parts
+    parts = [recipe["head_init"]] if recipe.get("trainable") == "none" else parts
     parts += ["soup"] * bool(run.ingredients)
     extra_tags = [user["tags"]] if isinstance(user.get("tags"), str) else user.get("tags") or []
     title = user.get("model_name") or repo_id.rpartition("/")[2]

@@ -104,6 +104,11 @@ class RowReader:
             image = _decode(row["image"], index, self._allows_truncated)
             rng = None if seeds is None else np.random.default_rng(seeds[place])
             pixels.append(self.images.resize(image) if rng is None else self.images.augment(image, rng))
+        if (patcher := self.images.format.patcher) is not None:
+            patches = patcher([Image.fromarray(each) for each in pixels], return_tensors="pt")
+            return self.collator(
+                [row | {key: value[place] for key, value in patches.items()} for place, row in enumerate(rows)]
+            )
         stacked = torch.from_numpy(np.stack(pixels))
         if self.pipeline.collator is None:
             return {**default_data_collator(rows), "_pixels": stacked}

@@ -17,7 +17,7 @@ from ..common.settings import PREPARES
 from ..data.columns import class_names, read_labels, require_indexable
 from ..data.rows import Rows, RowsByDomain
 from ..errors import UsageError, require
-from ..models import loading
+from ..models import loading, zero_shot
 from ..models.adapters import add_adapter, has_injected_adapter, is_peft_model
 from ..models.batchnorm import batchnorm_layers, has_pretrained_statistics
 from ..models.forward import forward_arguments
@@ -25,6 +25,7 @@ from ..models.labels import name_outputs
 from ..models.processors import Processor, base_model_name, image_format_of, longest_input, padding_tokenizer
 from ..models.resizing import fit_to_image_size
 from ..models.vision import matching_processor
+from ..models.zero_shot import ZeroShotHead
 from .collate import InputPipeline
 from .raw_columns import Collator, modality_of, raw_modality
 from .transforms import ImagePipeline
@@ -50,6 +51,7 @@ class PreparedModel:
     """A digest, if the model was loaded by name."""
     new_modules: list[str]
     """Those that the checkpoint did not hold."""
+    zero_shot: ZeroShotHead | None
     settings: dict[str, Any]
     """The settings that went into all this."""
 
@@ -85,9 +87,12 @@ def prepare(
         not is_compiled(model),
         "A compiled model cannot be saved or probed. Pass it uncompiled, with torch_compile=True.",
     )
+    text_head, prompt = None, args.class_prompt if args.head_init == "zero_shot" and trains else None
     if isinstance(model, str | os.PathLike):
-        model, new_modules = _load(os.fspath(model), dataset, trains)
+        model, new_modules, text_head = _load(os.fspath(model), dataset, trains, prompt)
         base_weights = loading.weights_digest(model, new_modules)
+    elif prompt:
+        raise zero_shot.refusal("a model object")
     elif trains and (classes := class_names(dataset)):
         name_outputs(model, classes)
     base_model = base_model_name(model)
@@ -151,11 +156,14 @@ def prepare(
         base_model,
         base_weights,
         new_modules,
+        text_head,
         values_with_trait(args, PREPARES),
     )
 
 
-def _load(name: str, dataset: datasets.Dataset, trains: bool) -> tuple[PreTrainedModel, list[str]]:
+def _load(
+    name: str, dataset: datasets.Dataset, trains: bool, zero_shot_prompt: str | None
+) -> tuple[PreTrainedModel, list[str], ZeroShotHead | None]:
     require(
         dataset is not None, "Which model to load by name depends on the data. Give a train_dataset or eval_dataset."
     )
@@ -166,7 +174,7 @@ def _load(name: str, dataset: datasets.Dataset, trains: bool) -> tuple[PreTraine
             "or pass your own model object and collator."
         )
     if not trains:
-        return loading.load_trained(name, modality), []
+        return loading.load_trained(name, modality), [], None
     classes, labels = class_names(dataset), read_labels(dataset)
     if classes is None:
         if labels is None:
@@ -176,7 +184,9 @@ def _load(name: str, dataset: datasets.Dataset, trains: bool) -> tuple[PreTraine
     require(
         classes is None or len(classes) > 1, f"The data has only the class {classes}. A classifier needs two or more."
     )
-    return loading.load_for_training(name, modality, classes)
+    if zero_shot_prompt:
+        return loading.load_for_zero_shot(name, classes if modality == "image" else None, zero_shot_prompt)
+    return *loading.load_for_training(name, modality, classes), None
 
 
 def _warn_if_much_smaller(size: int | None, own_size: int, base_model: str | None) -> None:
@@ -189,10 +199,10 @@ def _warn_if_much_smaller(size: int | None, own_size: int, base_model: str | Non
         )
 
 
-def base_weights_of(name: str, dataset: datasets.Dataset) -> str:
+def base_weights_of(name: str, dataset: datasets.Dataset, is_zero_shot: bool) -> str:
     """The digest that a run from this model on this data would record."""
     with forked_random():
-        return loading.weights_digest(*_load(name, dataset, trains=True))
+        return loading.weights_digest(*_load(name, dataset, True, "{}" if is_zero_shot else None)[:2])
 
 
 def pipeline_for_scoring(

@@ -23,6 +23,8 @@ class ImagePipeline:
     color: bool = True
 
     def resize(self, image: Image.Image) -> np.ndarray:
+        if self.format.patcher is not None:
+            return np.asarray(image)
         return np.asarray(image.resize((self.format.size,) * 2, Image.Resampling.BILINEAR))
 
     def augment(self, image: Image.Image, rng: np.random.Generator) -> np.ndarray:

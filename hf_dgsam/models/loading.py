@@ -9,11 +9,15 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from transformers import PreTrainedModel
 
 from ..common.names import spelling_key
 from ..errors import UsageError, first_few, require
+from . import zero_shot
+from .as_timm import timm_classifier
 from .families import auto_class, drop_distillation_head, head_prefixes, may_be_absent
 from .labels import label_names, set_label_names
+from .zero_shot import ZeroShotHead
 
 
 @contextmanager
@@ -39,6 +43,8 @@ def load_for_training(name: str, modality: str, classes: list[str] | None) -> tu
     outputs = classes or ["target"]
     with _loading(name):
         config = transformers.AutoConfig.from_pretrained(name)
+        if config.model_type == "dinov3_vit":
+            return _as_classifier(_load_whole(name), name, classes)
         stored_names, stored_count = label_names(config), config.num_labels
         drop_distillation_head(config)
         config.num_labels = len(outputs)
@@ -58,6 +64,30 @@ def load_for_training(name: str, modality: str, classes: list[str] | None) -> tu
     if stored_names and stored_count == len(outputs):
         _adapt_stored_head(model, heads, stored_names, outputs, fresh)
     return model, sorted({key.rpartition(".")[0] for key in fresh})
+
+
+def load_for_zero_shot(name: str, classes: list[str] | None, prompt: str) -> tuple[nn.Module, list[str], ZeroShotHead]:
+    """As `load_for_training`, and what the head's weights will be made from."""
+    with _loading(name):
+        if classes is None or transformers.AutoConfig.from_pretrained(name).model_type not in ("clip", "siglip"):
+            raise zero_shot.refusal(repr(name))
+        whole = _load_whole(name)
+        head = zero_shot.head_from_names(whole, load_processor(name, "text"), classes, prompt)
+        return *_as_classifier(whole.vision_model, name, classes), head
+
+
+def _load_whole(name: str) -> PreTrainedModel:
+    model, report = transformers.AutoModel.from_pretrained(name, output_loading_info=True, dtype=torch.float32)
+    lost = sorted(_not_loaded(report))
+    require(not lost, f"{name!r} holds no weights for {first_few(lost, 5)}. Use a complete checkpoint.")
+    return model
+
+
+def _as_classifier(tower: PreTrainedModel, name: str, classes: list[str] | None) -> tuple[nn.Module, list[str]]:
+    model = timm_classifier(tower, len(classes or ["target"]), name)
+    set_label_names(model.config, classes or ["target"])
+    model.config.problem_type = "single_label_classification" if classes else "regression"
+    return model, ["timm_model.head"]
 
 
 def _adapt_stored_head(

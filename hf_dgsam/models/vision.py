@@ -1,6 +1,7 @@
 """The size, channel order and normalisation of a model's images, and a stock processor that gives them."""
 
-from dataclasses import dataclass, replace
+import copy
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ class ImageFormat:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     bgr: bool = False
+    patcher: transformers.BaseImageProcessor | None = field(default=None, compare=False)
+    """The model's own processor, if it keeps the aspect ratio and cuts the patches. It then does all but augment."""
 
 
 def _side(size: Any) -> int | None:
@@ -55,6 +58,10 @@ def image_format(
     declared = _declared_format(model, processor, size)
     if not isinstance(processor, transformers.BaseImageProcessor):
         return declared
+    if hasattr(processor, "max_num_patches"):
+        patcher = copy.deepcopy(processor)
+        patcher.max_num_patches = max(1, size // patcher.patch_size) ** 2 if size else patcher.max_num_patches
+        return replace(declared, size=size or 0, patcher=patcher)
     name = type(processor).__name__
     pixels = processor([Image.new("RGB", (64, 64), colour) for colour in TEST_COLOURS], return_tensors="pt")[
         "pixel_values"
@@ -87,6 +94,8 @@ def matching_processor(model: PreTrainedModel, images: ImageFormat) -> Any:
     """A stock processor that does what the evaluation transform does: a plain bilinear resize, and no crop."""
     config: transformers.PreTrainedConfig = getattr(model, "config", None)
     resizing = {"size": {"height": images.size, "width": images.size}, "resample": BILINEAR, "do_convert_rgb": True}
+    if images.patcher is not None:
+        return images.patcher
     if images.bgr:
         return transformers.MobileViTImageProcessor(**resizing, do_center_crop=False, do_flip_channel_order=True)
     if getattr(config, "model_type", None) != "timm_wrapper":

@@ -96,7 +96,7 @@ def _checkpoints_by_row(result: Result) -> dict[str, list[Checkpoint]]:
 
 
 def _rule(recipe: Mapping[str, Any]) -> str:
-    return "probe" if recipe.get("trainable") == "none" else recipe["method"]
+    return recipe["head_init"] if recipe.get("trainable") == "none" else recipe["method"]
 
 
 def _group(protocol: dict[str, Any], results: list[Result]) -> Group:

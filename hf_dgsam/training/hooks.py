@@ -26,8 +26,8 @@ from ..models.conv_folding import speed_up_convolutions
 from . import checkpoints
 from .auto_radius import find_radius
 from .data_wait import DataWait
+from .head_init import fit_probe, set_zero_shot_head
 from .plan import RunPlan
-from .probing import fit_probe
 from .resume import restore_stock_state, signature
 
 
@@ -76,6 +76,8 @@ class TrainingHooks(TrainerCallback):
             self._stack.enter_context(keeping_freed_memory())
         if self._checkpoint is None and args.head_init == "probe":
             self.chosen |= fit_probe(run)
+        if self._checkpoint is None and run.prepared.zero_shot is not None:
+            set_zero_shot_head(run, run.prepared.zero_shot)
         if run.method.radius_is_auto:
             self.chosen["rho"] = vars(run.method.rule)["rho"] = self.chosen.get("rho") or find_radius(run)
         if run.method.rule.repeats_rows and not (

@@ -63,7 +63,7 @@ class RunPlan(RunRequest):
 
     @property
     def image_size(self) -> int | None:
-        return self.pipeline.images.format.size if self.pipeline.images else None
+        return self.pipeline.images.format.size or None if self.pipeline.images else None
 
 
 def plan_run(request: RunRequest, earlier: RunPlan | None) -> RunPlan:

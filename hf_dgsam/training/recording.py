@@ -81,7 +81,10 @@ def _resolved_recipe(run: RunPlan, run_fields: Mapping[str, Any]) -> dict[str, A
 
 def _describe_weights(run: RunPlan, state: TrainerState) -> str:
     if not run.plan.updates:
-        return "The pretrained weights, with a linear probe as the head."
+        return (
+            "The pretrained weights, "
+            f"with a {'linear probe as the' if run.args.head_init == 'probe' else 'zero-shot'} head."
+        )
     mix = run.method.interpolation
     return _describe_trained_weights(run, state) + (
         f" They count {mix.share} in a mix with the starting weights." if mix else ""

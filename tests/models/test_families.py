@@ -70,6 +70,18 @@ IMAGE_FAMILIES = {
     "dinov2": lambda: (hf.Dinov2Model(hf.Dinov2Config(**PATCHES)), hf.BitImageProcessor(**CROPPING)),
     "clip": lambda: (hf.CLIPModel(hf.CLIPConfig(**TOWERS)), hf.CLIPImageProcessor(**CROPPING)),
     "siglip": lambda: (hf.SiglipModel(hf.SiglipConfig(**TOWERS)), hf.SiglipImageProcessor(**SQUARE)),
+    "siglip2": lambda: (
+        hf.Siglip2Model(hf.Siglip2Config(**TOWERS | {"vision_config": SMALL | {"patch_size": 8, "num_patches": 16}})),
+        hf.Siglip2ImageProcessor(patch_size=8, max_num_patches=16),
+    ),
+    "dinov3": lambda: (
+        hf.DINOv3ViTModel(hf.DINOv3ViTConfig(**PATCHES, num_register_tokens=2)),
+        hf.DINOv3ViTImageProcessor(**SQUARE),
+    ),
+    "gated dinov3": lambda: (
+        hf.DINOv3ViTModel(hf.DINOv3ViTConfig(**PATCHES, use_gated_mlp=True, hidden_act="silu", num_register_tokens=2)),
+        hf.DINOv3ViTImageProcessor(**SQUARE),
+    ),
     "timm resnet": lambda: (stand_ins.timm_model("resnet10t", 32, channels=[8, 8, 16, 16], stem_width=8), None),
     "timm vit": lambda: (stand_ins.timm_model("vit_tiny_patch16_224", 32, img_size=32, embed_dim=24, depth=1), None),
     "timm convnext": lambda: (stand_ins.timm_model("convnext_atto", 32, depths=[1] * 4, dims=[8] * 4), None),

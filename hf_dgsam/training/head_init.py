@@ -1,8 +1,9 @@
-"""`head_init: probe`: the head starts as a linear model on the frozen features of the source rows."""
+"""Giving the head its first weights: a linear probe of the source rows, or the class names' embeddings."""
 
 import logging
 from collections.abc import Mapping
 
+import datasets
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from ..data.columns import class_names, read_domains
 from ..inputs.collate import RowReader
 from ..models.labels import require_same_numbering
 from ..models.linear_probe import Examples, Head, LinearProbe
+from ..models.zero_shot import ZeroShotHead
 from .features import FeatureCache, cache_name, extract_features
 from .plan import RunPlan
 from .resume import on_first_rank
@@ -18,6 +20,7 @@ from .resume import on_first_rank
 logger = logging.getLogger(__name__)
 
 OWN_VALIDATION_EVERY = 5
+ZERO_SHOT_ROWS = 64
 
 
 def fit_probe(run: RunPlan) -> dict[str, float]:
@@ -79,3 +82,15 @@ def _validation_examples(run: RunPlan, cache: FeatureCache) -> Examples | None:
     )
     classes = labels.long().numpy() if run.args.class_balanced else None
     return Examples(features, labels, row_weights(domains, np.ones(len(labels), dtype=bool), classes))
+
+
+def set_zero_shot_head(run: RunPlan, text_head: ZeroShotHead) -> None:
+    """Its scale comes from the features of some source rows. No label is used."""
+    dataset, task = run.train_dataset, run.task
+    rows = np.unique(np.linspace(0, len(dataset) - 1, ZERO_SHOT_ROWS, dtype=int)).tolist()
+    sample = dataset.select(rows) if isinstance(dataset, datasets.Dataset) else [dataset[row] for row in rows]
+    cache = FeatureCache(cache_name(task, run.pipeline, run.args.mixed_precision))
+    features, _ = extract_features(task, RowReader(sample, run.pipeline), run.args, cache)
+    with torch.no_grad():
+        task.head.weight.copy_(text_head.weight(features))
+        task.head.bias.zero_()
