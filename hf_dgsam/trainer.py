@@ -112,6 +112,7 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
         self._guessing: set[str] = set()
         self._own_metric_names: Collection[str] = ()
         self._chosen: dict[str, float] = {}
+        self._files_about_model: set[str] = set()
         self._told: set[str] = set()
         self._operations_per_input: int | None = None
         self._make_hooks: Callable[[], TrainingHooks] | None = None
@@ -252,6 +253,7 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
     def train(self, resume_from_checkpoint: bool | str | None = None, trial: Any = None, **kwargs: Any) -> TrainOutput:
         """Train, as in `Trainer`. `resume_from_checkpoint=True` takes the newest complete checkpoint."""
         self.scores, self._plan_is_stale, self._operations_per_input = {}, True, None
+        self._files_about_model.clear()
         in_search = trial is not None and not resume_from_checkpoint  # each trial gets a folder of its own
         if self.model is None and not in_search:  # a search has released it
             self.model = self.model_wrapped = self.call_model_init(trial).to(self.args.device)
@@ -449,7 +451,11 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
             if not self.args.save_only_model:
                 self._hooks.save_extra_state(folder, self.state.global_step)
         elif self.args.should_save:
-            with explaining_failed_writes(folder), RunFolder(folder).publishing(guarded=False) as staging:
+            current = self._files_about_model if folder.resolve() == Path(self.args.output_dir).resolve() else ()
+            with (
+                explaining_failed_writes(folder),
+                RunFolder(folder).publishing(guarded=False, current=current) as staging,
+            ):
                 self.export(staging)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save")
@@ -461,8 +467,9 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
 
     def save_metrics(self, split: str, metrics: dict[str, float], combined: bool = True) -> None:
         super().save_metrics(split, metrics, combined)
-        if combined and self.is_world_process_zero():
-            RunFolder(self.args.output_dir).adopt("all_results.json")
+        for name in [f"{split}_results.json", *["all_results.json"] * combined] if self.is_world_process_zero() else []:
+            RunFolder(self.args.output_dir).adopt(name)
+            self._files_about_model.add(name)
 
     def model_card(self, **card_fields: Any) -> ModelCard:
         record = redact(self.run_record(), self.args.hide_domain_names)
@@ -472,6 +479,7 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
         if self.is_world_process_zero():
             with RunFolder(self.args.output_dir).publishing(guarded=False) as staging:
                 write_text(staging / "README.md", str(self.model_card(**card_fields)))
+            self._files_about_model.add("README.md")
 
     def _validate_for_card(self) -> None:
         if "eval" not in self.scores and self.eval_dataset is not None and len(self.eval_dataset):

@@ -15,18 +15,20 @@ logger = logging.getLogger(__name__)
 def read_text(path: Path, encoding: str | None = None) -> str:
     """The text of a file in `encoding` or, without one, in UTF-8, UTF-16, UTF-32 or Windows-1252."""
     content = path.read_bytes()
-    encodings = [encoding.lower()] if encoding else [json.detect_encoding(content), "cp1252"]
-    decoded = UnicodeDammit(content, known_definite_encodings=encodings)
+    # A byte order mark comes before these. The first is for UTF-16 without one, and is otherwise UTF-8.
+    decoded = UnicodeDammit(
+        content, user_encodings=[encoding] if encoding else [json.detect_encoding(content), "cp1252"]
+    )
+    used = decoded.original_encoding or "utf-8"
+    is_expected = used == encoding or (
+        decoded.detector.sniffed_encoding if encoding else used.startswith(("utf", "cp1252"))
+    )
     require(
-        not content or (decoded.original_encoding in encodings and not decoded.contains_replacement_characters),
+        not content or (is_expected and not decoded.contains_replacement_characters),
         f"{path} is not in {encoding or 'Unicode or Windows-1252'}. Save it as UTF-8 or, for a table, set encoding.",
     )
     text = (decoded.unicode_markup or "").rstrip("\x1a")
-    if (
-        not encoding
-        and decoded.original_encoding == "cp1252"
-        and (word := re.search(r"\w{0,20}[^\0-\x7f]+\w{0,20}", text))
-    ):
+    if not encoding and used == "cp1252" and (word := re.search(r"\w{0,20}[^\0-\x7f]+\w{0,20}", text)):
         logger.warning(
             "%s is not UTF-8, so it is read as Windows-1252, which gives %r. If that is wrong, set encoding.",
             path.name,

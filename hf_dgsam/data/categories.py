@@ -91,7 +91,9 @@ def encode_domains(raw: RawData, column: str, merge: bool) -> Encoded:
 def encode_labels(raw: RawData, column: str, options: ReadingOptions) -> Encoded:
     values, task = read_values(raw, column), options.task
     words = [place for place, text in enumerate(values.texts) if not is_number(text)]
-    holds_numbers = not values.ordered and 2 * len(words) < len(values.texts)
+    gaps = [place for place in words if _is_gap(values.texts[place])]
+    numbered = len(values.texts) - len(words)
+    holds_numbers = not values.ordered and (numbered > len(words) or (numbered > 1 and gaps == words))
     numbers: list[float | None] = [None] * len(values.texts)
     if holds_numbers or task == "regression":
         try:
@@ -120,13 +122,16 @@ def encode_labels(raw: RawData, column: str, options: ReadingOptions) -> Encoded
     return pa.array(np.array(numbers, dtype=np.float64)[values.ids]), datasets.Value("float64")
 
 
+def _is_gap(text: str) -> bool:
+    return text.strip().lower() in MISSING or text.startswith("#") or not any(map(str.isalnum, text))
+
+
 def _require_no_gap(raw: RawData, values: Values, words: list[int]) -> None:
     """Among numbers, `NA` stands for a missing label. Among many, any word does."""
     for place in words:
         text = values.texts[place].strip()
-        is_gap = text.lower() in MISSING or text.startswith("#") or not any(map(str.isalnum, text))
         require(
-            not is_gap and len(values.texts) <= MOST_GRADES,
+            not _is_gap(text) and len(values.texts) <= MOST_GRADES,
             f"{raw.where(values.first_row(place))}: the label {text!r} stands among numbers. Fill it in or remove the "
             'row; if it is a class, set task="classification".',
         )

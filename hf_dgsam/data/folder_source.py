@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 from ..common.names import find_name
@@ -11,7 +12,7 @@ from .raw import ColumnNames, RawData, ReadingOptions
 from .readers.folders import list_folder, list_images, suffix_of, walk
 from .readers.layout import Parts
 from .readers.list_files import read_list
-from .readers.tables import read_sheet, read_tables
+from .readers.tables import SUFFIXES, read_sheet, read_tables
 
 logger = logging.getLogger(__name__)
 
@@ -25,10 +26,20 @@ def read_folder(root: Path, names: ColumnNames, options: ReadingOptions) -> RawD
     tables = [] if options.layout else _find_tables(root, files, images)
     if chosen := names.chosen() + [name for name in ("encoding", "decimal_mark") if getattr(options, name)]:
         require(tables, f"{chosen[0]} is set, but {root} is not read from a table. Leave it out, or give the table.")
-        return _read_found(tables, names, options, f"{chosen[0]} is set")
+        raw = _read_found(tables, names, options, f"{chosen[0]} is set")
+        raw.excluded += [] if images else unread_tables(root, tables)
+        return raw
     if tables and not images:
-        return _read_found(tables, names, options, "the folder holds no images")
+        raw = _read_found(tables, names, options, "the folder holds no images")
+        raw.excluded += unread_tables(root, tables)
+        return raw
 
+    return _read_images(root, files, images, tables, names, options)
+
+
+def _read_images(
+    root: Path, files: list[Parts], images: int, tables: list[Path], names: ColumnNames, options: ReadingOptions
+) -> RawData:
     raw, failure = None, None
     try:
         raw = list_folder(root, files, options.layout, options.split).raw()
@@ -80,3 +91,11 @@ def _has_domains(table: Path, names: ColumnNames) -> bool:
 def _read_found(tables: list[Path], names: ColumnNames, options: ReadingOptions, reason: str) -> RawData:
     logger.info("Reading %s, since %s.", first_few([path.name for path in tables]), reason)
     return read_tables(tables, names, options)
+
+
+def unread_tables(root: Path, read: Collection[Path]) -> list[dict[str, str]]:
+    """Files that may be further domains, but are of another format or lie deeper than those that were read."""
+    paths = [root.joinpath(*parts) for parts in walk(str(root))]
+    others = [path for path in paths if set(map(str.lower, path.suffixes)) & {*SUFFIXES, ".xls"} and path not in read]
+    reason = "not like the other tables; name them all in a list or a glob"
+    return [{"path": path.relative_to(root).as_posix(), "reason": reason} for path in others]

@@ -14,17 +14,18 @@ import datasets
 import numpy as np
 import pyarrow.parquet as pq
 
-from ..common.names import find_name, loose_key, match_name, spelling_key
+from ..common.names import find_name, loose_key, match_name
 from ..errors import UsageError, first_few, require, unknown
 from .categories import read_values
 from .columns import require_indexable
-from .folder_source import read_folder
+from .folder_source import read_folder, unread_tables
 from .images import is_image_name
 from .provenance import with_provenance
 from .raw import ColumnNames, RawData, ReadingOptions
 from .readers.archives import unpack
 from .readers.benchmarks import BENCHMARKS, Benchmark, in_folder_order, read_benchmark_folder, standardize_benchmark
 from .readers.folders import list_images
+from .readers.layout import split_key, warn_of_emptied_domains
 from .readers.tables import SUFFIXES, read_tables
 from .standardize import standardize
 
@@ -161,7 +162,9 @@ def _load_path(path: Path, names: ColumnNames, options: ReadingOptions) -> datas
     if _is_parquet_repository(path):
         stations = sorted(path.glob("*.parquet"))
         if len(stations) > 1 and not names.chosen() and not find_name("domain", pq.read_schema(stations[0]).names):
-            return _finish(read_tables(stations, names, options), names, options)
+            raw = read_tables(stations, names, options)
+            raw.excluded += unread_tables(path, stations)
+            return _finish(raw, names, options)
         options.require_only("a folder of Parquet files", "data_dir", "split", "decimal_mark", "config_name")
         return _from_stored(_load_repository(str(path), options.config_name), str(path), path, names, options)
     return _finish(read_folder(path, names, options), names, options)
@@ -187,9 +190,16 @@ def _finish(raw: RawData, names: ColumnNames, options: ReadingOptions) -> datase
         column = find_name("split", raw.dataset.column_names)
         require(column, f"split is set, but {raw.origin} has no splits and no column 'split'. Leave it out.")
         values = read_values(raw, str(column))
-        keys = [spelling_key(text) for text in values.texts]
-        wanted = match_name(options.split, sorted(set(keys)), "split")
-        raw.keep_rows(np.flatnonzero(np.array(keys)[values.ids] == wanted).tolist())
+        keys = [split_key(text) for text in values.texts]
+        rows = np.flatnonzero(
+            np.array(keys)[values.ids] == match_name(split_key(options.split), sorted(set(keys)), "split")
+        )
+        if names.domain and (domain := find_name(names.domain, raw.dataset.column_names)):
+            domains = read_values(raw, domain)
+            warn_of_emptied_domains(
+                options.split, [domains.texts[place] for place in np.setdiff1d(domains.ids, domains.ids[rows])]
+            )
+        raw.keep_rows(rows.tolist())
     return standardize(raw, names, options)
 
 

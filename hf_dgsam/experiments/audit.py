@@ -9,8 +9,8 @@ import numpy as np
 
 from ..common.plotting import new_figure, plot_text, save_figure
 from ..data.columns import arrow_column, class_names, group_rows, read_domains, read_labels, undecoded
+from ..data.contents import content_ids
 from ..data.images import read_image
-from ..data.leaks import content_ids
 from ..data.provenance import read_provenance
 from ..inputs.transforms import ImagePipeline
 from ..models.vision import ImageFormat

@@ -12,6 +12,7 @@ from ..common.names import match_name
 from ..common.options import DataOptions
 from ..common.recipe_files import Fields, convert_fields, read_mapping
 from ..data.columns import fingerprint, read_domains
+from ..data.contents import digest_of_contents
 from ..errors import UsageError, require, unknown
 from ..inputs.prepare import base_weights_of
 from ..results.selection import SELECTION_RULES
@@ -62,25 +63,29 @@ class JobInputs:
     """The data sets and local models that jobs name, each read once."""
 
     def __init__(self) -> None:
-        self._datasets: dict[str, tuple[datasets.Dataset, str]] = {}
+        self._datasets: dict[str, tuple[datasets.Dataset, str, str | None]] = {}
         self._weights: dict[tuple[str, str, bool], str] = {}
 
-    def data(self, job_fields: Fields) -> tuple[datasets.Dataset, str]:
-        """The data set, and its fingerprint."""
+    def data(self, job_fields: Fields) -> tuple[datasets.Dataset, str, str | None]:
+        """The data set, its fingerprint, and the digest of its images or texts."""
         options = DataOptions(
             **check_fields({e.name: job_fields[e.name] for e in fields(DataOptions) if e.name in job_fields})
         )
         column = job_fields.get("domain_column", "domain")
         if (key := repr((options, column))) not in self._datasets:
             dataset = load_data(options, column)
-            self._datasets[key] = dataset, fingerprint(dataset, read_domains(dataset, "domain"))
+            self._datasets[key] = (
+                dataset,
+                fingerprint(dataset, read_domains(dataset, "domain")),
+                digest_of_contents(dataset),
+            )
         return self._datasets[key]
 
     def change_since(self, job: Job) -> str | None:
         """What has changed since a finished job ran."""
         result, model = read_result(job.folder / FILE_NAME), job.fields["model_name_or_path"]
-        dataset, data = self.data(job.fields)
-        if result["data"] != data:
+        dataset, data, contents = self.data(job.fields)
+        if result["data"] != data or (result.get("contents") or contents) != contents:
             return "the data"
         key = (model, data, job.fields.get("head_init") == "zero_shot")
         if "base_weights" in result and Path(model).is_dir() and key not in self._weights:

@@ -1,6 +1,6 @@
 """From a recipe's fields to the objects that a run needs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,7 @@ import torch
 from transformers import Trainer, get_scheduler
 from transformers.integrations import get_reporting_integration_callbacks
 
+from ..callbacks import AVERAGING
 from ..common.options import DataOptions, RunOptions, check_ranges, has_trait
 from ..common.recipe_files import Fields, convert_fields
 from ..common.settings import NEEDS_DEVICE
@@ -18,6 +19,7 @@ from ..data.raw import ColumnNames, ReadingOptions
 from ..data.sources import load_source
 from ..errors import UsageError, require, unknown
 from ..registry import REGISTRIES, options_of
+from ..steps import STEP_RULES
 from ..training.notices import no_effect
 
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ class Recipe:
 
 FIELD_TYPES = {each.name: each.type for kind in (DGConfig, RunOptions) for each in fields(kind) if each.init}
 PLACE_TYPES = {"name": str, "trials": int, "seeds": list[int], "test_domains": list[str], "searched": dict}
+ALWAYS_SAVED = {"method", "averaging", "seed", "per_domain_batch_size", "freeze_batchnorm"}
 REPLACED_BY = {"per_device_train_batch_size": "per_domain_batch_size", "num_train_epochs": "max_steps"}
 """A later value of the first would be lost behind an earlier value of the second."""
 
@@ -51,13 +54,31 @@ def check_fields(values: Mapping[str, Any]) -> Fields:
 def override(earlier: Fields, later: Fields) -> Fields:
     """`later` wins, also over what belonged to the choices that it replaces."""
     earlier, later = check_fields(earlier), check_fields(later)
-    for name, replaced in REPLACED_BY.items():
-        if name in later and replaced not in later:
-            earlier.pop(replaced, None)
-    return without_stale_options(earlier, later) | later
+    return without_replaced(_without_old_defaults(_without_stale_options(earlier, later), later), later) | later
 
 
-def without_stale_options(earlier: Fields, later: Fields) -> Fields:
+def without_replaced(earlier: Fields, later: Collection[str]) -> Fields:
+    replaced = {REPLACED_BY[name] for name in REPLACED_BY if name in later}
+    return {key: value for key, value in earlier.items() if key not in replaced}
+
+
+def _without_old_defaults(earlier: Fields, later: Fields) -> Fields:
+    """A run's saved recipe spells out its rule's radius and averaging. Another rule must get its own."""
+    old, new = (STEP_RULES.get(each.get("method", "")) for each in (earlier, later))
+    if old is None or new is None or not earlier.keys() >= ALWAYS_SAVED:
+        return earlier
+    stale, averaging = set(), AVERAGING.get(old.default_averaging)
+    if earlier.get("rho") == getattr(old, "rho", None) != getattr(new, "rho", earlier.get("rho")):
+        stale.add("rho")
+    is_default = earlier["averaging"] == old.default_averaging and (earlier.get("averaging_kwargs") or {}) == (
+        averaging().settings() if averaging else {}
+    )
+    if is_default and old.default_averaging != new.default_averaging:
+        stale |= {"averaging", "averaging_kwargs"}
+    return {key: value for key, value in earlier.items() if key not in stale}
+
+
+def _without_stale_options(earlier: Fields, later: Fields) -> Fields:
     """`earlier`, less the options of a part that `later` replaces by one that does not take them."""
     kept = dict(earlier)
     for kind in REGISTRIES:

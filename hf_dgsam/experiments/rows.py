@@ -12,7 +12,7 @@ from ..common.recipe_files import Fields, convert_fields, with_parents
 from ..errors import UsageError, require, unknown
 from ..registry import REGISTRIES
 from ..steps import STEP_RULES
-from .recipe import check_fields, override, without_stale_options
+from .recipe import check_fields, override
 from .search import SET_PER_JOB, Search
 
 logger = logging.getLogger(__name__)
@@ -60,9 +60,7 @@ def read_rows(spec: Fields, path: Path, flags: Fields) -> list[SweepRow]:
                     "Drop one of the two."
                 )
         own = check_fields(with_parents(own, path))
-        fields = {
-            key: value for key, value in (without_stale_options(common, own) | own).items() if key not in SET_PER_JOB
-        }
+        fields = {key: value for key, value in override(common, own).items() if key not in SET_PER_JOB}
         fields = {"method": "erm"} | fields if fields.get("trainable") == "none" else fields
         before_flags[name], fields = fields, override(fields, flags)
         require(

@@ -12,10 +12,12 @@ from ..common.recipe_files import dump_yaml
 from ..common.version import VERSION
 from ..config import DGConfig
 from ..data.columns import fingerprint, read_domains
+from ..data.contents import digest_of_contents
 from ..data.provenance import read_provenance
 from ..data.splits import leave_one_domain_out
 from ..errors import UsageError, require
 from ..evaluation.metrics import Scores, require_finite, summarize
+from ..models.export import export_small_files
 from ..results import store
 from ..results.criterion import Criterion
 from ..results.record import public_recipe
@@ -71,9 +73,11 @@ class Experiment:
 
     def _check_folder(self, may_hold_a_run: bool) -> None:
         """Before the data is loaded. `train` looks again, once it holds the folder."""
+        self._folder.require_ours([self.output_dir / name for name in (*DESCRIPTIONS, *SCORES)])
+        # Resuming moves a broken checkpoint aside, and deletes none.
+        self._folder.require_ours(path for path in self._folder.earlier_run() if not (self.resume and path.is_dir()))
         if not may_hold_a_run:
             self._folder.require_no_earlier_run()
-        self._folder.require_ours([self.output_dir / name for name in (*DESCRIPTIONS, *SCORES)])
 
     def _split(self, seed: int, held_out_rows: str) -> datasets.DatasetDict:
         options = self.options
@@ -97,6 +101,8 @@ class Experiment:
         """Returns the metrics of training."""
         trainer = self.trainer
         with trainer.holding_output_dir():
+            small_files = partial(export_small_files, trainer.model, trainer.processor_to_save)
+            self._on_first_rank(lambda: self._folder.require_room_for(small_files))
             self.resume = self.resume and self._on_first_rank(self._resume_or_start_afresh)
             training = trainer.train(resume_from_checkpoint=self.resume)
             try:
@@ -138,7 +144,7 @@ class Experiment:
         stored, now = store.read_result(path), self._identity()
         for record in (stored, now):
             record["recipe"] = {key: value for key, value in record["recipe"].items() if key != "output_dir"}
-        is_same = all(stored.get(key) == value for key, value in now.items())
+        is_same = all((now | {"base_weights": None} | stored)[key] == value for key, value in now.items())
         return stored if is_same and not self._folder.foreign(self._folder.earlier_run()) else None
 
     def _identity(self) -> dict[str, Any]:
@@ -146,6 +152,7 @@ class Experiment:
         return {
             "recipe": public_recipe(record.recipe),
             "data": fingerprint(self.dataset, read_domains(self.dataset, "domain")),
+            "contents": digest_of_contents(self.dataset),
             "world_size": record.devices,
             # A folder's name does not say which model it holds.
             **({"base_weights": record.base_weights} if Path(str(record.base_model)).is_dir() else {}),

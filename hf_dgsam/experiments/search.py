@@ -10,7 +10,7 @@ import numpy as np
 from ..common.recipe_files import Fields
 from ..errors import require
 from ..registry import REGISTRIES, options_of
-from .recipe import FIELD_TYPES
+from .recipe import FIELD_TYPES, REPLACED_BY, without_replaced
 
 SET_PER_JOB = ("test_domain", "seed", "output_dir", "sweep_job")
 
@@ -56,6 +56,7 @@ class Search:
             *fields,
             *(f"{key}.{inner}" for key, value in fields.items() if isinstance(value, dict) for inner in value),
         }
+        given |= {REPLACED_BY[key] for key in given & REPLACED_BY.keys()}
         return [key for key in (*self.grid, *self.random) if key in given]
 
     def draw(self, seed: int, fields: Fields) -> list[Trial]:
@@ -104,7 +105,7 @@ def _takes_whole_numbers(key: str, fields: Fields, low: float, high: float) -> b
 
 def with_trial(fields: Fields, trial: Fields) -> Fields:
     """A key such as `objective_kwargs.gamma` sets one entry of a mapping."""
-    merged = dict(fields)
+    merged = without_replaced(fields, trial)
     for key, value in trial.items():
         outer, _, inner = key.partition(".")
         require(not inner or isinstance(merged.get(outer), dict | None), f"Cannot search {key}: {outer} is no mapping.")

@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -57,6 +57,9 @@ class RunFolder:
     def _matching(self, patterns: Iterable[str]) -> list[Path]:
         return [path for pattern in patterns for path in sorted(self.path.glob(pattern))]
 
+    def holds_a_model(self) -> bool:
+        return bool(self._matching(WEIGHTS))
+
     def earlier_run(self) -> list[Path]:
         return [*checkpoints.list_checkpoints(self.path), *self._matching((*WEIGHTS, *SCORES))]
 
@@ -85,7 +88,8 @@ class RunFolder:
             "special_tokens_map.json",
             "*.jinja",
         )
-        return {path.name: [file_digest(path)] for path in self._matching(saved) if path.is_file()}
+        signed = [path for path in self._matching(DESCRIPTIONS) if SIGNATURE.encode() in path.read_bytes()]
+        return {path.name: [file_digest(path)] for path in (*self._matching(saved), *signed) if path.is_file()}
 
     def _write_manifest(self, files: Mapping[str, list[str]]) -> None:
         if files:
@@ -101,9 +105,7 @@ class RunFolder:
         def is_ours(path: Path) -> bool:
             if path.is_dir():
                 return checkpoints.is_ours(path)
-            if (name := path.relative_to(self.path).as_posix()) not in manifest and name in DESCRIPTIONS:
-                return path.is_file() and SIGNATURE.encode() in path.read_bytes()
-            return path.is_file() and file_digest(path) in manifest.get(name, ())
+            return path.is_file() and file_digest(path) in manifest.get(path.relative_to(self.path).as_posix(), ())
 
         return [path for path in paths if not is_ours(path)]
 
@@ -128,7 +130,6 @@ class RunFolder:
     def require_no_earlier_run(self) -> None:
         require(not self.path.is_file(), f"output_dir {self.path} is a file. Give a folder.")
         if found := self.earlier_run():
-            self.require_ours(found)
             resume = ", continue with resume_from_checkpoint," if checkpoints.list_checkpoints(self.path) else ","
             raise UsageError(
                 f"{self.path} holds an earlier run ({first_few([path.name for path in found], 3)}). Choose another "
@@ -136,6 +137,7 @@ class RunFolder:
             )
 
     def remove_earlier_run(self, base_model: str | None = None) -> None:
+        """Whoever wrote it: a script may have saved the model by itself. Commands first check that it is ours."""
         doomed, base = self.earlier_run(), Path(base_model or "no base model").resolve()
         require(
             not any(
@@ -143,10 +145,8 @@ class RunFolder:
             ),
             f"overwrite_output_dir would delete {base}, the model that this run starts from. Use a new output_dir.",
         )
-        self.require_ours(doomed)
-        self._remove_ours(
-            [*self._matching((*SCORES, *DESCRIPTIONS)), *doomed, *(self.path / name for name in self._manifest())]
-        )
+        self._remove_ours([*self._matching((*SCORES, *DESCRIPTIONS)), *(self.path / name for name in self._manifest())])
+        remove(self.earlier_run())
 
     def remove_weights(self) -> None:
         set_aside = self.path.glob("_*incomplete-checkpoint-*")
@@ -172,20 +172,21 @@ class RunFolder:
         self._write_manifest(self._manifest() | {name: [file_digest(self.path / name)]})
 
     @contextmanager
-    def publishing(self, *, guarded: bool) -> Iterator[Path]:
+    def publishing(self, *, guarded: bool, current: Collection[str] = ()) -> Iterator[Path]:
         """Yield a folder whose files then move here together. No old score outlives the weights that it belongs to.
 
         Unless `guarded`, files of the same names are replaced whoever wrote them, as by `save_pretrained`.
+        `current` names files here that describe the new weights already.
         """
         staging = self.path / f"{STAGING}{uuid.uuid4().hex}"
         staging.mkdir(parents=True)
         try:
             yield staging
-            self._move_in(staging, guarded)
+            self._move_in(staging, guarded, current)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
 
-    def _move_in(self, staging: Path, guarded: bool) -> None:
+    def _move_in(self, staging: Path, guarded: bool, current: Collection[str]) -> None:
         new = {path.relative_to(staging).as_posix(): file_digest(path) for path in staging.rglob("*") if path.is_file()}
         differing = [
             self.path / name
@@ -198,7 +199,11 @@ class RunFolder:
         if any(staging.glob("*.safetensors")) and (
             stale := [path for path in weights if path in differing or path.name not in new]
         ):
-            scores = self._matching((*SCORES, *DESCRIPTIONS)) if (self.path / SCORES[0]).exists() else []
+            scores = [
+                path
+                for path in self._matching((SCORES[0], "*_results.json", *DESCRIPTIONS))
+                if path.name not in current
+            ]
             self._remove_ours([*scores, *(path for path in stale if path.name not in new)])
         old = self._manifest()
         self._write_manifest(old | {name: [*old.get(name, []), digest] for name, digest in new.items()})

@@ -15,6 +15,7 @@ from transformers.trainer_callback import ExportableState
 from ..common.options import values_with_trait
 from ..common.settings import FIXED
 from ..data.columns import fingerprint, read_domains
+from ..data.contents import digest_of_contents
 from ..errors import UsageError, require
 from ..models.export import export_small_files
 from ..models.processors import Processor
@@ -48,6 +49,7 @@ def signature(run: RunPlan) -> dict[str, Any]:
         "optim": args.optim.value.removesuffix("_fused"),
         "source domains": run.domains.counts(),
         "training data": fingerprint(run.train_dataset, run.domains),
+        "training images or texts": digest_of_contents(run.train_dataset),
         "validation data": None
         if validation is None or isinstance(validation, Mapping)
         else fingerprint(validation, read_domains(validation, args.domain_column)),
@@ -67,7 +69,8 @@ def choose_start(
     """The checkpoint to resume, if any, after a check that the run's files have room in `output_dir`."""
 
     def choose() -> Path | None:
-        RunFolder(run.args.output_dir).require_room_for(partial(export_small_files, run.task.model, processor))
+        if not (folder := RunFolder(run.args.output_dir)).holds_a_model():  # whose configuration those files would be
+            folder.require_room_for(partial(export_small_files, run.task.model, processor))
         if resume:
             return _find_checkpoint(run, resume)
         _make_way(run)

@@ -150,7 +150,7 @@ def test_a_stray_pair_of_quotation_marks_swallows_no_rows():
         ([*range(40), "NA"], "row 42: the label 'NA'"),
         ([*range(40), "about 7"], "row 42: the label 'about 7'"),
         (["0", "0.0", "NaN", "1", "1.0"], "row 4: the label 'NaN'"),
-        (["0", "1", "?"], "row 4"),
+        (["0", "1", "?", "NA"], "row 4"),
         (["1.5", "2,5"], "row 3: '2,5' has another decimal mark than '1.5'"),
         (["1.250", "980"], "row 2: '1.250' may have.*decimal_mark"),
     ],
@@ -349,3 +349,45 @@ def test_predict_covers_every_image_and_names_what_it_leaves(laid_out, train, cl
         and "photo.heic" in done.err
         and "first page or frame of these files is used: pages.tif" in done.err
     )
+
+
+def test_splits_in_file_names_never_become_domains_and_other_tables_are_named(caplog):
+    Path("sites/late").mkdir(parents=True)
+    for name in ("york_train.csv", "york_test.csv", "leeds.csv", "Training-hull.csv", "bath.csv.gz", "late/ely.csv"):
+        Path("sites", name).write_text("text,label\na,x\n")
+    assert load_domain_dataset("sites").features["domain"].names == ["hull", "leeds", "york"]
+    assert "Skipped 2 files" in caplog.text and "bath.csv.gz" in caplog.text and "late/ely.csv" in caplog.text
+    assert load_domain_dataset("sites", split="train").features["domain"].names == ["hull", "york"]
+    assert "has no rows of leeds" in caplog.text
+
+
+@pytest.mark.parametrize(("last", "classes"), [("c/dog/1.jpg", ["cat", "dog"]), ("c/1.jpg", ["0", "1"])])
+def test_list_files_name_their_classes_in_one_way(last, classes):
+    make([*CLEAN[:2], last])
+    Path("data/a.txt").write_text("a/cat/1.jpg 0\na/dog/1.jpg 1\n")
+    Path("data/c.txt").write_text(f"{last} 1\n")
+    assert load_domain_dataset("data/*.txt").features["label"].names == classes
+
+
+def test_folders_that_are_no_classes_do_not_pass_as_such_in_silence(caplog):
+    with pytest.raises(ValueError, match="'b' stands where a class belongs"):
+        load_domain_dataset(make([*CLEAN, "b/cat/2.jpg", "b/b/cat/1.jpg", "b/b/dog/1.jpg"]))
+    load_domain_dataset(make(["a/train/1.jpg", "a/test/1.jpg"], "flat"))
+    assert "look like splits" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-be", "utf-16-le", "utf-32-be", "utf-32-le"])
+def test_every_byte_order_mark(encoding):
+    Path("t.csv").write_bytes("\ufefftext,label,domain\né,x,d\n".encode(encoding))
+    assert load_domain_dataset("t.csv")["text"][:] == ["é"]
+
+
+def test_swallowed_rows_are_told_from_a_text_of_several_lines():
+    assert load('label,domain,text\np,b,x\nn,b,"one\nfine, good, ok"\n')["text"][1] == "one\nfine, good, ok"
+    with pytest.raises(ValueError, match="row 2: a quotation mark"):
+        load('text,label,domain,note\n"I loved it,p,b,\nfine,n,b,\nwell, the screen is 15",p,b,x\n')
+
+
+def test_a_further_column_of_doubtful_numbers_stays_text(caplog):
+    assert load("text;label;domain;dose\na;x;d;1.5\nb;x;d;2,5\n")["dose"][:] == ["1.5", "2,5"]
+    assert "row 3: the column 'dose' is read as text" in caplog.text

@@ -277,3 +277,20 @@ def test_no_value_in_a_sweep_file_gives_a_traceback(key, value, write_sweep):
         assert jobs(write_sweep(**{"trials": 1, key: value}))
     except UsageError as error:
         assert len(str(error)) > 20
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [("dgsam", "sdt", (None, "swa")), ("sdt", "erm", (None, "none")), ("dgsam", "asam", (0.5, "none"))],
+)
+def test_another_rule_over_a_saved_recipe_gets_its_own_defaults(first, second, expected, train, cli):
+    train("--method", first, "--max_steps", 4)
+    cli("train", "run/recipe.yaml", "--output_dir", "other", "--method", second)
+    recipe = read_json("other/results.json")["recipe"]
+    assert (None if second != "asam" else recipe["rho"], recipe["averaging"]) == expected
+
+
+@pytest.mark.parametrize("own", [{"num_train_epochs": 2}, {"grid": {"num_train_epochs": [2]}}], ids=str)
+def test_a_rows_epochs_are_not_lost_behind_the_recipes_steps(own, write_sweep):
+    (job,) = jobs(write_sweep(methods={"erm": own}))
+    assert job.fields["num_train_epochs"] == 2 and "max_steps" not in job.fields

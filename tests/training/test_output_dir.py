@@ -6,11 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import TrainerCallback
 
 from hf_dgsam import DGTrainer
+from tests import stand_ins
 from tests.helpers import Net, make_trainer, read_json, trained
 
 RESUME = ("--resume_from_checkpoint", "true")
@@ -192,3 +194,36 @@ def test_other_commands_replace_only_what_they_wrote(command, train, cli, image_
     cli(*words)
     Path(name).write_text("mine")
     assert "Delete it" in cli(*words, status=2).err and Path(name).read_text() == "mine"
+
+
+def test_a_scripts_old_scores_and_card_go_with_its_old_weights():
+    first = trained(output_dir="run")
+    first.save_metrics("test", {"accuracy": 1.0})
+    first.create_model_card()
+    first.save_model()
+    assert Path("run/test_results.json").exists() and Path("run/README.md").exists()
+    trained(max_steps=5).save_model("run")
+    assert [path.name for path in Path("run").glob("[!.]*")] == ["model.safetensors"]
+
+
+def test_a_script_may_overwrite_what_it_saved_by_itself(models, image_splits):
+    for steps in (1, 2):
+        trainer = trained(
+            models["vit"], image_splits["train"], output_dir="run", overwrite_output_dir=True, max_steps=steps
+        )
+        assert not Path("run/model.safetensors").exists()
+        trainer.model.save_pretrained("run")
+
+
+def test_a_copied_recipe_is_the_users(train, cli):
+    train()
+    Path("new").mkdir()
+    Path("new/recipe.yaml").write_text(Path("run/recipe.yaml").read_text() + "# my idea\n")
+    assert "your new/recipe.yaml" in cli("train", "new/recipe.yaml", "--output_dir", "new", status=2).err
+
+
+def test_any_changed_image_is_noticed_on_resume(train):
+    stand_ins.write_images(Path("data"), count=20)
+    train("--dataset_name", "data", "--validation_fraction", 0)
+    Image.new("RGB", (9, 9)).save("data/art_painting/dog/1.png")  # which the fingerprint does not sample
+    assert "images or texts was" in train("--dataset_name", "data", "--validation_fraction", 0, *RESUME, status=2).err

@@ -3,7 +3,6 @@
 import csv
 import io
 import logging
-import re
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -44,7 +43,7 @@ def read_delimited(path: Path, text: str, header_score: Callable[[list[str]], in
     delimiter = max(DELIMITERS, key=fitness)
     try:
         rows = list(_rows(text, delimiter, csv.QUOTE_MINIMAL, True))
-        _require_no_swallowed_rows(rows, text, delimiter)
+        _require_no_swallowed_rows(rows, delimiter)
         return rows, delimiter
     except csv.Error as error:
         if delimiter != "\t":
@@ -54,14 +53,22 @@ def read_delimited(path: Path, text: str, header_score: Callable[[list[str]], in
         return list(_rows(text, delimiter, csv.QUOTE_NONE, True)), delimiter
 
 
-def _require_no_swallowed_rows(rows: list[Row], text: str, delimiter: str) -> None:
-    """Two stray quotation marks make one field of all between them, whose lines then each look like a whole row."""
-    lines = re.split(r"\r\n|\n|\r", text)
-    ends = [*(number for number, _ in rows[1:]), len(lines) + 1]
-    for (number, cells), end in zip(rows, ends, strict=False):
-        spanned = [line.split(delimiter) for line in lines[number - 1 : end - 1] if line.strip()]
-        filled = sum(bool(cell.strip()) for cell in cells)
-        if len(spanned) > 1 < len(cells) and all(
-            len(line) == len(cells) and sum(bool(cell.strip()) for cell in line) >= filled for line in spanned
-        ):
-            raise csv.Error(f"row {number}: a quotation mark there would make one row of {len(spanned)}")
+def _require_no_swallowed_rows(rows: list[Row], delimiter: str) -> None:
+    """Two stray quotation marks make one field of all between them, with the other columns' values inside it."""
+    suspects = [
+        (number, cells, place)
+        for number, cells in rows
+        for place, cell in enumerate(cells)
+        if cell.count(delimiter) >= len(cells) - 1 > 0 and ("\n" in cell or "\r" in cell)
+    ]
+    known = {(place, cell) for _, cells in rows for place, cell in enumerate(cells) if cell} if suspects else set()
+    for number, cells, own in suspects:
+        lines = cells[own].splitlines()
+        pieces = {piece for line in lines for piece in line.split(delimiter)}
+        recognised = sum(
+            any((place, piece) in known for piece in pieces) for place in range(len(cells)) if place != own
+        )
+        # Running text rarely holds tabs, so with them the shape alone is enough.
+        fits_exactly = cells[own].count(delimiter) == (len(lines) - 1) * (len(cells) - 1) and all(pieces)
+        if recognised >= min(2, len(cells) - 1) or (delimiter == "\t" and fits_exactly):
+            raise csv.Error(f"row {number}: a quotation mark there would make one row of {len(lines)}")

@@ -12,11 +12,21 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from ...common.names import match_name, spelling_key
+from ...common.names import match_name
 from ...errors import UsageError, first_few, require
 from ..images import EXTENSIONS, is_image_name
 from ..raw import RawData, dataset_from
-from .layout import ADVICE, Levels, Parts, find_class_levels, find_domain_level, parse_layout
+from .layout import (
+    ADVICE,
+    Levels,
+    Parts,
+    check_classes,
+    find_class_levels,
+    find_domain_level,
+    parse_layout,
+    split_key,
+    warn_of_emptied_domains,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -114,18 +124,19 @@ def list_folder(root: Path, files: list[Parts], layout: str | None = None, split
     guesses = Counter(map(str, levels.values()))
     if not given and set(guesses) != {"domain/class"}:
         logger.info("Reading %s as %s. If that is wrong, set layout.", root, " and ".join(guesses))
+    if not given:
+        check_classes(by_domain, levels, root)
     split = split and _match_split(split, by_domain, levels, root)
     for domain, group in by_domain.items():
         own = levels[domain]
         group = listing.deep_enough(group, own.depth)
         if own.split is not None:
-            chosen = [parts for parts in group if spelling_key(parts[own.split]) == split]
+            chosen = [parts for parts in group if split_key(parts[own.split]) == split]
             group = chosen if split else list(_without_copies(listing, group, own.split, own.label))
         group.sort(key=itemgetter(own.label))
         listing.entries += [Entry(domain, parts[own.label], "/".join(parts)) for parts in group]
-    classes = {(entry.domain, spelling_key(entry.label)) for entry in listing.entries}
-    if len(by_domain) > 1 and len({label for _, label in classes}) == len(classes):
-        logger.warning("No two domains of %s have a class in common. If its folders are misread, set layout.", root)
+    if split:
+        warn_of_emptied_domains(split, sorted(by_domain.keys() - {entry.domain for entry in listing.entries}))
     return listing
 
 
@@ -134,8 +145,8 @@ def _match_split(split: str, by_domain: Mapping[str, list[Parts]], levels: Mappi
     for domain, group in by_domain.items():
         if (level := levels[domain].split) is None:
             raise UsageError(f"split is set, but {root}/{domain} has no split folders. Leave it out, or set layout.")
-        names |= {spelling_key(parts[level]) for parts in group if len(parts) > level + 1}
-    return match_name(split, sorted(names), "split")
+        names |= {split_key(parts[level]) for parts in group if len(parts) > level + 1}
+    return match_name(split_key(split), sorted(names), "split")
 
 
 def _without_copies(listing: Listing, group: list[Parts], level: int, class_level: int) -> Iterator[Parts]:

@@ -1,12 +1,15 @@
 """Telling which level of a folder tree names the domain and which the class, from all of its images."""
 
+import logging
 import re
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ...common.names import spelling_key
 from ...errors import UsageError, first_few, require
+
+logger = logging.getLogger(__name__)
 
 Parts = tuple[str, ...]
 """A file's path below the root."""
@@ -16,7 +19,7 @@ ADVICE = (
     "table with a domain and a label column."
 )
 SPLIT_NAME = re.compile(
-    r"(train(ing)?|cross ?val|val(id(ation)?)?|dev|eval(uation)?|test(ing)?|full)[ _\-]?(set|data)?"
+    r"(train(ing)?|cross ?val|val(id(ation)?)?|dev|eval(uation)?|test(ing)?|hold ?out|full)[ _\-]?(set|data)?"
 )
 
 
@@ -38,6 +41,40 @@ class Levels(NamedTuple):
 
 def is_split_name(name: str) -> bool:
     return SPLIT_NAME.fullmatch(name.lower()) is not None
+
+
+def split_key(name: str) -> str:
+    """Equal for `train`, `Training` and `train_set`."""
+    key = spelling_key(name)
+    return next((stem for stem in ("train", "test", "val") if key.startswith(stem) and is_split_name(key)), key)
+
+
+def warn_of_emptied_domains(split: str, domains: Sequence[str]) -> None:
+    if domains:
+        logger.warning("The split %r has no rows of %s.", split, first_few(domains))
+
+
+def check_classes(by_domain: Mapping[str, list[Parts]], levels: Mapping[str, Levels], root: object) -> None:
+    """Hold a guessed layout against what it makes of every image."""
+    homes: dict[str, set[str]] = defaultdict(set)
+    inside: dict[str, set[str]] = defaultdict(set)
+    for domain, images in by_domain.items():
+        level = levels[domain].label
+        for folders in {parts[level:-1][:2] for parts in images if len(parts) > level + 1}:
+            homes[spelling_key(folders[0])].add(domain)
+            inside[spelling_key(folders[0])].update(map(spelling_key, folders[1:]))
+    for name, subfolders in inside.items():
+        require(
+            len(homes[name]) > 1 or len(by_domain) == 1 or not subfolders or not subfolders <= homes.keys() - {name},
+            f"In the domain {min(homes[name])!r}, {name!r} stands where a class belongs, but holds classes itself. "
+            "Move or remove that folder, or set layout.",
+        )
+    if len(homes) > 1 and all(map(is_split_name, homes)):
+        logger.warning(
+            "The classes of %s would be %s, which look like splits. If so, set layout and split.", root, sorted(homes)
+        )
+    elif len(by_domain) > 1 and all(len(domains) == 1 for domains in homes.values()):
+        logger.warning("No two domains of %s have a class in common. If its folders are misread, set layout.", root)
 
 
 def parse_layout(layout: str) -> Levels:

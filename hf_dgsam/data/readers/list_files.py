@@ -1,12 +1,9 @@
 """List files, whose lines are `<image path> <label>`."""
 
-import logging
 from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
 from ..images import is_image_name
-
-logger = logging.getLogger(__name__)
 
 
 def read_list(text: str) -> list[tuple[int, str, str]] | None:
@@ -19,13 +16,8 @@ def read_list(text: str) -> list[tuple[int, str, str]] | None:
     return [(number, path.replace("\\", "/"), label) for number, (path, label) in lines]
 
 
-def class_names_of(path: Path, paths: Sequence[str], labels: Sequence[str]) -> Sequence[str]:
-    """The images' folders, if they and the label numbers stand for each other. Lists often number differently."""
+def folders_of_labels(paths: Sequence[str], labels: Sequence[str]) -> list[str]:
+    """Each image's folder, if the folders and the label numbers stand for each other. Otherwise empty."""
     folders = [PurePosixPath(each).parent.name for each in paths]
-    matched = len(set(zip(folders, labels, strict=True))) == len(set(folders)) == len(set(labels)) > 1
-    if not (matched and all(folders) and all(map(str.isdigit, labels))):
-        return labels
-    logger.info(
-        "In %s each label number has a folder of its own, so the classes are named after the folders.", path.name
-    )
-    return folders
+    matched = len(set(zip(folders, labels, strict=True))) == len(set(folders)) == len(set(labels))
+    return folders if matched and all(folders) and all(map(str.isdigit, labels)) else []

@@ -19,7 +19,7 @@ from ..raw import ColumnNames, RawData, ReadingOptions, dataset_from
 from .delimited import HEADER_SEARCH_ROWS, Row, read_delimited
 from .json_rows import read_records
 from .layout import is_split_name
-from .list_files import class_names_of, read_list
+from .list_files import folders_of_labels, read_list
 from .numbers import MISSING, DoubtfulNumber, is_number, parse_column
 from .workbooks import read_workbook
 
@@ -51,6 +51,8 @@ def read_tables(paths: Sequence[Path], names: ColumnNames, options: ReadingOptio
     sheets = [read_sheet(path, names, options.encoding) for path in paths]
     root = Path(os.path.commonpath([os.path.abspath(path.parent) for path in paths])) if paths[1:] else paths[0].parent
     files = [Path(os.path.relpath(path, root)) for path in paths]
+    if all(sheet.is_list for sheet in sheets):
+        _name_classes_after_folders(sheets)
     if len(sheets) > 1 or sheets[0].is_list:
         _add_columns_from_file_names(sheets, files, names)
     starts = np.cumsum([0, *(len(sheet.table) for sheet in sheets)])
@@ -96,7 +98,7 @@ def read_sheet(path: Path, names: ColumnNames, encoding: str | None) -> Sheet:
         numbers, images, labels = zip(*listed, strict=True)
         return Sheet(
             path,
-            pa.table({"image": images, "label": class_names_of(path, images, labels)}),
+            pa.table({"image": images, "label": labels}),
             numbers,
             True,
             is_list=True,
@@ -150,11 +152,7 @@ def _from_records(path: Path, records: dict[int, dict[str, Any]], names: ColumnN
 
 def _add_columns_from_file_names(sheets: list[Sheet], files: list[Path], names: ColumnNames) -> None:
     """A file such as `york_train.csv` gives its rows the domain `york` and the split `train`, where no column does."""
-    endings = [re.fullmatch(r"(?:(.*)[_\-. ])?([^\W_]+)", file.stem.removesuffix("_kfold")) for file in files]
-    has_splits = all(ending and is_split_name(ending[2]) for ending in endings)
-    stems = [
-        ending[1] or "" if has_splits and ending else file.stem for file, ending in zip(files, endings, strict=True)
-    ]
+    stems, splits = map(list, zip(*map(_stem_and_split, files), strict=True))
     folders = [file.parent.as_posix() if file.parent.name else "" for file in files]
     if any(folders):
         stems = (
@@ -163,14 +161,35 @@ def _add_columns_from_file_names(sheets: list[Sheet], files: list[Path], names: 
     lacking = [sheet for sheet in sheets if names.domain and not find_name(names.domain, sheet.table.column_names)]
     named_by_file = len(lacking) == len(sheets) and names.domain == "domain" and all(stems)
     if named_by_file:
-        logger.info(
+        logger.warning(
             "No table has a column 'domain', so the files' names are the domains: %s.", first_few(sorted(set(stems)))
         )
-    for sheet, stem, ending in zip(sheets, stems, endings, strict=True):
+    for sheet, stem, split in zip(sheets, stems, splits, strict=True):
         if named_by_file:
             sheet.table = sheet.table.append_column("domain", pa.repeat(stem, len(sheet.table)))
-        if has_splits and ending and not find_name("split", sheet.table.column_names):
-            sheet.table = sheet.table.append_column("split", pa.repeat(ending[2], len(sheet.table)))
+        if any(splits) and not find_name("split", sheet.table.column_names):
+            sheet.table = sheet.table.append_column("split", pa.repeat(split or "unsplit", len(sheet.table)))
+
+
+def _stem_and_split(file: Path) -> tuple[str, str]:
+    stem = file.stem.removesuffix("_kfold")
+    last, first = re.fullmatch(r"(?:(.*)[_\-. ])?([^\W_]+)", stem), re.fullmatch(r"([^\W_]+)[_\-. ](.+)", stem)
+    if last and is_split_name(last[2]):
+        return last[1] or "", last[2]
+    return (first[2], first[1]) if first and is_split_name(first[1]) else (file.stem, "")
+
+
+def _name_classes_after_folders(sheets: list[Sheet]) -> None:
+    """For all lists or for none, so that one class never has two names. Lists often number the classes differently."""
+    folders = [
+        folders_of_labels(sheet.table["image"].to_pylist(), sheet.table["label"].to_pylist()) for sheet in sheets
+    ]
+    if all(folders) and any(len(set(each)) > 1 for each in folders):
+        classes = {name for each in folders if len(set(each)) > 1 for name in each}
+        if all(each[0] in classes for each in folders):
+            logger.info("Each label number has a folder of its own, so the classes are named after the folders.")
+            for sheet, each in zip(sheets, folders, strict=True):
+                sheet.table = sheet.table.set_column(1, "label", pa.array(each))
 
 
 def _joined(sheets: list[Sheet]) -> pa.Table:
@@ -211,7 +230,9 @@ def _find_numbers(raw: RawData, names: ColumnNames, mark: str | None) -> None:
         try:
             numbers = parse_column(texts, mark, raw.comma_is_likely)
         except DoubtfulNumber as doubt:
-            raise UsageError(f"{raw.where(int(np.argmax(ids == doubt.place)))}, column {name!r}: {doubt}") from None
+            where = raw.where(int(np.argmax(ids == doubt.place)))
+            logger.warning("%s: the column %r is read as text. %s", where, name, doubt)
+            continue
         whole = all(number is None or text.lstrip("+-").isdigit() for text, number in zip(texts, numbers, strict=True))
         values = pa.array(
             [n if n is None or not whole else int(n) for n in numbers], pa.int64() if whole else pa.float64()
