@@ -87,6 +87,7 @@ BENCHMARKS = {
     "many_domains": many_domains,
     "augmentation": lambda arguments: data.augmentation(arguments.rounds),
     "scale": lambda _: data.scale(),
+    "probe": lambda _: data.probe_memory(),
     "folder": lambda _: data.folder_reload(),
 }
 

@@ -2,15 +2,18 @@
 
 import io
 import os
+import resource
 import tempfile
 import time
 import timeit
 import tracemalloc
 from pathlib import Path
+from unittest.mock import patch
 
 import cv2
 import datasets
 import numpy as np
+import psutil
 import pyarrow as pa
 import torch
 from PIL import Image
@@ -18,6 +21,8 @@ from PIL import Image
 from hf_dgsam import DGConfig, DGTrainer, leave_one_domain_out, load_domain_dataset
 from hf_dgsam.data.images import read_image
 from hf_dgsam.inputs.transforms import ImagePipeline
+from hf_dgsam.models import linear_probe
+from hf_dgsam.models.linear_probe import Examples, LinearProbe
 from hf_dgsam.models.vision import ImageFormat
 
 from .contenders import MEAN, STD, domainbed_transform
@@ -100,3 +105,17 @@ def folder_reload() -> None:
             started = time.perf_counter()
             load_domain_dataset(Path(folder, "data"))
             print(f"  {attempt} time: {time.perf_counter() - started:.2f} s", flush=True)
+
+
+def probe_memory() -> None:
+    """A probe's first iterations on synthetic features of DomainNet's size. Later ones need no more."""
+    rows, width, classes = 586_575, 768, 345
+    before = psutil.Process().memory_info().rss
+    examples = Examples(torch.randn(rows, width), torch.randint(classes, (rows,)), torch.full((rows,), 1 / rows))
+    with patch.object(linear_probe, "MAX_ITERATIONS", 3):
+        LinearProbe(examples, classes, regression=False, has_bias=True).fit(1e-3)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
+    print(
+        f"\nA probe's peak memory ÷ its features' {examples.features.nbytes / 2**30:.2f} GiB: "
+        f"{peak / examples.features.nbytes:.2f}"
+    )

@@ -47,6 +47,7 @@ from .registry import GivenParts
 from .results.record import RunRecord
 from .steps import StepRule
 from .training import checkpoints
+from .training.features import predicting_from_cache
 from .training.held_out import require_not_held_out, require_unseen
 from .training.hooks import TrainingHooks
 from .training.method import Method, build_method
@@ -371,8 +372,12 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
         main_input = getattr(self.model, "main_input_name", "input_ids")
         own = UserMetrics(self.compute_metrics, self.preprocess_logits_for_metrics, self.args, main_input)
         classes = class_names(self.train_dataset) or label_names(self.model)
-        with evaluation_mode(self.model):
-            return Evaluator(predict, self.reader_for, self.args, self.args.domain_column, classes, own).score(dataset)
+        evaluator = Evaluator(predict, self.reader_for, self.args, self.args.domain_column, classes, own)
+        with evaluation_mode(self.model), ExitStack() as stack:
+            if self.train_dataset is not None and self.args.trainable == "none" and self.setup.scores_from_features:
+                from_cache = stack.enter_context(predicting_from_cache(self.setup.task, self.preparation, self.args))
+                evaluator = replace(evaluator, predict=from_cache, takes_unfinished=True)
+            return evaluator.score(dataset)
 
     def evaluate(
         self,

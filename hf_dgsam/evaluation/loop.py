@@ -21,7 +21,7 @@ from ..data.columns import class_names, read_domains
 from ..data.rows import Rows, RowsByDomain
 from ..errors import UsageError, not_finite_outputs, require
 from ..inputs.collate import RowReader
-from ..inputs.loaders import chunks, scoring_batches
+from ..inputs.loaders import chunks, scoring_batches, unfinished_batches
 from ..models.facts import guess_task
 from ..models.forward import find_logits
 from ..models.labels import require_same_numbering
@@ -68,6 +68,8 @@ class Evaluator:
     domain_column: str
     classes: list[str] | None
     user_metrics: UserMetrics
+    takes_unfinished: bool = False
+    """Whether `predict` moves and normalises its inputs itself."""
 
     def score(self, dataset: RowsByDomain) -> Evaluation:
         results: list[BatchResult] = []
@@ -107,7 +109,8 @@ class Evaluator:
             for chunk in chunks(indices, args.per_device_eval_batch_size)
         ]
         numbers = range(args.process_index, len(batches), args.world_size)
-        loader = scoring_batches(self.reader_for(dataset), [batches[n][1] for n in numbers], args)
+        read = unfinished_batches if self.takes_unfinished else scoring_batches
+        loader = read(self.reader_for(dataset), [batches[n][1] for n in numbers], args)
         progress = tqdm(
             loader,
             "Evaluating",

@@ -7,9 +7,10 @@ import hashlib
 import logging
 import re
 import uuid
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ from transformers import TrainingArguments
 from ..common.files import cache_folder, replacing
 from ..common.randomness import forked_random
 from ..errors import not_finite_outputs
+from ..evaluation.loop import Prediction
 from ..inputs.collate import InputPipeline, RowReader
 from ..inputs.loaders import chunks, to_device, unfinished_batches
 from ..models.batchnorm import evaluation_mode
@@ -53,9 +55,10 @@ class FeatureCache:
     def put(self, key: bytes, features: np.ndarray) -> None:
         self._unsaved[key] = features
         if len(self._unsaved) >= ROWS_PER_FILE:
-            self.save()
+            self.close()
 
-    def save(self) -> None:
+    def close(self) -> None:
+        """Write what is new. The cache stays usable."""
         unsaved, self._unsaved = self._unsaved, {}
         if not unsaved:
             return
@@ -111,7 +114,6 @@ def extract_features(
     rows = len(reader.dataset)
     batches = chunks(range(rows), args.per_device_eval_batch_size)[args.process_index :: args.world_size]
     features, labels = torch.zeros(rows, task.head.in_features), torch.zeros(rows)
-    seen: list[Tensor] = []
     hidden = args.disable_tqdm or args.process_index > 0
     progress = tqdm(
         unfinished_batches(reader, batches, args),
@@ -121,22 +123,10 @@ def extract_features(
         disable=hidden,
         delay=1,
     )
-    with evaluation_mode(task.model), torch.no_grad(), forked_random(args.device, seed=args.seed), ExitStack() as stack:
-        stack.enter_context(task.head.register_forward_pre_hook(lambda _, given: seen.append(given[0])))
-        stack.callback(cache.save)  # so that an interruption loses little
+    with evaluation_mode(task.model), forked_random(args.device, seed=args.seed), closing(cache):
         for indices, inputs in zip(batches, progress, strict=True):
             labels[indices] = inputs[task.label_key].flatten().float()
-            unlabelled = {name: value for name, value in inputs.items() if name != task.label_key}
-            keys = [_row_key(unlabelled, row) for row in range(len(indices))]
-            found = [cache.get(key) for key in keys]
-            if missing := [row for row, each in enumerate(found) if each is None]:
-                part = {name: value[missing] for name, value in inputs.items()}
-                task.forward(task.model, reader.pipeline.finish(to_device(part, args)))
-                for row, computed in zip(missing, _pooled(seen[-1], part).float().cpu().numpy(), strict=True):
-                    found[row] = computed
-                    cache.put(keys[row], computed)
-                seen.clear()
-            features[indices] = torch.from_numpy(np.stack(found))  # type: ignore[arg-type]
+            features[indices] = _features_of(inputs, task, reader.pipeline, args, cache)
     if args.world_size > 1:  # each row is zero on all ranks but one
         for piece in (*features.split(ROWS_PER_FILE), labels):
             torch.distributed.all_reduce(total := piece.to(args.device))
@@ -144,6 +134,39 @@ def extract_features(
     if not all(piece.isfinite().all() for piece in features.split(ROWS_PER_FILE)):
         raise not_finite_outputs("some rows of the probe")
     return features, labels
+
+
+@torch.no_grad()
+def _features_of(
+    inputs: Mapping[str, Tensor], task: Task, pipeline: InputPipeline, args: TrainingArguments, cache: FeatureCache
+) -> Tensor:
+    unlabelled = {name: value for name, value in inputs.items() if name != task.label_key}
+    keys = [_row_key(unlabelled, row) for row in range(len(inputs[task.label_key]))]
+    found: list[Any] = [cache.get(key) for key in keys]
+    if missing := [row for row, each in enumerate(found) if each is None]:
+        part, seen = {name: value[missing] for name, value in inputs.items()}, []
+        with task.head.register_forward_pre_hook(lambda _, given: seen.append(given[0])):
+            task.forward(task.model, pipeline.finish(to_device(part, args)))
+        for row, computed in zip(missing, _pooled(seen[-1], part).float().cpu().numpy(), strict=True):
+            found[row] = computed
+            cache.put(keys[row], computed)
+    return torch.from_numpy(np.stack(found))
+
+
+@contextmanager
+def predicting_from_cache(
+    task: Task, pipeline: InputPipeline, args: TrainingArguments
+) -> Iterator[Callable[[dict[str, Any]], Prediction]]:
+    """Scores a pure probe without running its backbone on rows that it has seen. It takes unfinished inputs."""
+
+    @torch.no_grad()
+    def predict(inputs: dict[str, Any]) -> Prediction:
+        logits = task.head(_features_of(inputs, task, pipeline, args, cache).to(task.head.weight))
+        labels = inputs[task.label_key].to(logits.device)
+        return task.loss_from_logits(logits, labels), logits, labels
+
+    with closing(FeatureCache(cache_name(task, pipeline, args.mixed_precision))) as cache:
+        yield predict
 
 
 def _pooled(features: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:

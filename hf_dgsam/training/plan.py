@@ -62,6 +62,12 @@ class RunPlan(RunRequest):
         return rows * self.args.gradient_accumulation_steps * self.args.world_size
 
     @property
+    def scores_from_features(self) -> bool:
+        """Whether the head's inputs alone give all the scores. Mixed precision would round its logits otherwise."""
+        is_plain = self.plan.model.loss_follows_from_logits and self.args.mixed_precision == "no"
+        return is_plain and not self.has_own_metrics and not self.args.prediction_loss_only
+
+    @property
     def image_size(self) -> int | None:
         return self.pipeline.images.format.size or None if self.pipeline.images else None
 

@@ -7,11 +7,15 @@ from hf_dgsam.common.recipe_files import dump_yaml, parse_yaml, read_mapping, re
 from hf_dgsam.data.readers.benchmarks import BENCHMARKS
 from hf_dgsam.experiments.jobs import read_sweep
 from hf_dgsam.experiments.recipe import build_recipe, check_fields
-from tests.helpers import REPOSITORY
+from tests.helpers import REPOSITORY, read_json
 from tests.stand_ins import write_images
 
 FOLDER = REPOSITORY / "recipes"
-FILES = [path for path in sorted(FOLDER.rglob("*.yaml")) if path.parent.name not in ("sweeps", "accelerate_configs")]
+FILES = [
+    path
+    for path in sorted(FOLDER.rglob("*.yaml"))
+    if path.parent.name not in ("sweeps", "accelerate_configs", "fine_tuning")
+]
 RUNNABLE = [path for path in FILES if "output_dir" in read_mapping(path)]
 
 
@@ -112,3 +116,23 @@ def test_a_bad_recipe(text, message, cli):
     Path("recipe.yaml").write_text(text)
     assert message in cli("train", "recipe.yaml", status=2).err
     assert not Path("executed").exists()
+
+
+@pytest.mark.parametrize("path", sorted((FOLDER / "fine_tuning").iterdir()), ids=lambda path: path.stem)
+def test_the_fine_tuning_recipes_start_from_a_probe(path, image_folder, cli):
+    from tests.training.test_fine_tuning import deep_vit
+
+    deep_vit().save_pretrained("base")
+    cli(
+        "train",
+        path,
+        "--model_name_or_path",
+        "base",
+        "--dataset_name",
+        image_folder,
+        "--output_dir",
+        "run",
+        "--max_steps",
+        2,
+    )
+    assert read_json("run/all_results.json")["eval_accuracy"] > 0.8

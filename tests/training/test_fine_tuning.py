@@ -17,9 +17,9 @@ from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 
-from hf_dgsam import leave_one_domain_out, load_domain_dataset
+from hf_dgsam import DGTrainer, leave_one_domain_out, load_domain_dataset
 from tests import reference, stand_ins
-from tests.helpers import Net, count_calls, flat, make_trainer, read_json, same_state, trained, vector_data
+from tests.helpers import Net, config, count_calls, flat, make_trainer, read_json, same_state, trained, vector_data
 
 PROBE = {"head_init": "probe", "trainable": "none"}
 
@@ -354,3 +354,13 @@ def test_a_much_smaller_image_gets_a_warning(models, image_splits, caplog):
     assert "far below" not in caplog.text
     make_trainer(models["vit"], image_splits["train"], image_size=16)
     assert "image_size=16 is far below the 32" in caplog.text
+
+
+def test_a_pure_probe_is_scored_from_the_cache_as_the_model_would_score(models, image_splits):
+    trainer = trained(models["vit"], image_splits["train"], {"eval_dataset": image_splits["validation"]}, **PROBE)
+    calls = count_calls(trainer.model)
+    cached = trainer.score(image_splits["validation"])
+    assert not calls
+    trainer.save_model("saved")
+    whole = DGTrainer("saved", config(), eval_dataset=image_splits["validation"]).score(image_splits["validation"])
+    assert all(cached[domain] == pytest.approx(whole[domain], abs=1e-5) for domain in whole)
