@@ -36,7 +36,7 @@ def described(thing):
 
 def entry(thing, constructed=True):
     parts = [f"### `{thing.__name__}`"]
-    if constructed and thing is not hf_dgsam.DGConfig:
+    if constructed and not thing.__name__.endswith("Config"):
         parts.append(f"```text\n{textwrap.fill(call(thing.__name__, thing), 110, subsequent_indent='    ')}\n```")
     parts.append(described(thing))
     for name, method in vars(thing).items():

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .sharpness.measure import measure_sharpness
     from .steps import StepRule
     from .trainer import DGTrainer
+    from .trainer.seq2seq import Seq2SeqDGConfig, Seq2SeqDGTrainer
 
 __version__ = VERSION
 __all__ = [
@@ -25,6 +26,8 @@ __all__ = [
     "Objective",
     "SWACallback",
     "SWADCallback",
+    "Seq2SeqDGConfig",
+    "Seq2SeqDGTrainer",
     "StepRule",
     "leave_one_domain_out",
     "load_domain_dataset",
@@ -40,6 +43,8 @@ _HOMES = {
     "Objective": "objectives",
     "SWACallback": "callbacks",
     "SWADCallback": "callbacks",
+    "Seq2SeqDGConfig": "trainer.seq2seq",
+    "Seq2SeqDGTrainer": "trainer.seq2seq",
     "StepRule": "steps",
     "leave_one_domain_out": "data.splits",
     "load_domain_dataset": "data.sources",

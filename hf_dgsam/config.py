@@ -186,7 +186,7 @@ class DGConfig(MethodOptions, TrainingArguments):
         self.average_tokens_across_devices = False
         # It reads the loss twice per micro-batch, to hide a fault that we report.
         self.logging_nan_inf_filter = False
-        if self.greater_is_better is None and (self.metric_for_best_model or "").endswith(("mse", "_std")):  # type: ignore[has-type]
+        if self.greater_is_better is None and f"_{self.metric_for_best_model}".endswith(("mse", "_std", "_ece")):  # type: ignore[has-type]
             self.greater_is_better = False
         if self.hub_strategy != "end":
             logger.warning(

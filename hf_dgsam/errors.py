@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
+LONGEST_LIST = 300
+
 
 class UsageError(ValueError):
     """A mistake in the settings or the data. The message names the cause and the fix."""
@@ -33,11 +35,14 @@ def not_finite_outputs(rows: str) -> NonFiniteError:
 
 
 def unknown(kind: str, given: object, valid: Iterable[str]) -> UsageError:
-    """The error for a name that is not among the valid ones."""
+    """The error for a name that is not among the valid ones. Of a long list it gives the nearest."""
     names = list(valid)
     closest = difflib.get_close_matches(str(given), names, n=1)
     hint = f" Did you mean {closest[0]!r}?" if closest else ""
-    return UsageError(f"Unknown {kind} {given!r}.{hint} Valid: {', '.join(names) or '(there are none)'}.")
+    if len(listed := ", ".join(names)) > LONGEST_LIST:
+        nearest = difflib.get_close_matches(str(given), names, n=8, cutoff=0)
+        return UsageError(f"Unknown {kind} {given!r}.{hint} The nearest of {len(names)}: {', '.join(nearest)}.")
+    return UsageError(f"Unknown {kind} {given!r}.{hint} Valid: {listed or '(there are none)'}.")
 
 
 def first_few(items: Sequence[object], limit: int = 10) -> str:

@@ -1,12 +1,18 @@
 """Real pretrained models on real data. These skip where either is missing."""
 
+import csv
 import json
 import math
+import runpy
+import shlex
 from pathlib import Path
 
 import pytest
+from transformers import pipeline
 
 from hf_dgsam import DGConfig, DGTrainer, leave_one_domain_out, load_domain_dataset, measure_sharpness
+from tests.helpers import REPOSITORY, read_json
+from tests.test_docs import blocks
 
 pytestmark = pytest.mark.slow
 
@@ -42,3 +48,25 @@ def test_other_families_load_with_their_own_settings(name, size, frozen, real_da
     trainer = DGTrainer(downloaded(name), DGConfig("run"), train_dataset=load_domain_dataset(real_data / "pacs-mini"))
     assert (trainer.preparation.images.format.size, trainer.setup.task.freeze_batchnorm) == (size, frozen)
     assert trainer.setup.task.head.out_features == 7 and trainer.model.config.id2label[0] == "dog"
+
+
+def test_the_scoring_manual_goes_from_tables_to_served_models(real_data, downloaded, cli):
+    downloaded("facebook/dinov2-small")
+    runpy.run_path(str(REPOSITORY / "examples/pacs_tables.py"))["write_tables"](real_data / "pacs-mini")
+    for table in (Path("sites.csv"), Path("tags.csv")):  # a third of the rows, at a smaller size, to be quick
+        table.write_text("".join(table.read_text().splitlines(keepends=True)[::3]))
+    for line in "".join(blocks(REPOSITORY / "docs/scoring.md", "bash")).replace("\\\n", "").splitlines():
+        words = shlex.split(line)[1:]
+        cli(*words, *["--image_size", 112] * (words[0] == "train"))
+    for name, positive in (("sites", "horse"), ("tags", "animal")):
+        assert read_json(f"runs/{name}/all_results.json")["test_auroc"] > 0.7
+        assert "Reliability" in Path(f"{name}.html").read_text(encoding="utf-8")
+        with open(f"{name}_predicted.csv", newline="", encoding="utf-8") as file:
+            row = next(csv.DictReader(file))
+        served = {
+            each["label"]: each["score"] for each in pipeline("image-classification", f"runs/{name}")(row["path"])
+        }
+        assert (
+            served[positive] == pytest.approx(float(row[f"score_{positive}"]), abs=1e-4)
+            and row["site"] == "art_painting"
+        )

@@ -78,6 +78,8 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate = command("evaluate", "Score a model on each domain, matching labels by name.")
     _add_model_flags(evaluate)
     evaluate.add_argument("--output", type=Path, help="Also write the metrics to this JSON file.")
+    evaluate.add_argument("--html", type=Path, help="Also write a page with plots and the worst mistakes.")
+    evaluate.add_argument("--positive_class", help="For binary metrics. Default: the second of the two classes.")
 
     predict = command("predict", "Write a prediction for each row. The data needs no labels or domains.")
     _add_model_flags(predict)

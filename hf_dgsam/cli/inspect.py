@@ -2,8 +2,9 @@ from argparse import Namespace
 
 from ..common.files import writing_output
 from ..common.formatting import number
-from ..errors import require
+from ..errors import first_few, require
 from ..experiments.audit import SHORTCUT_THRESHOLD, audit, describe_rows, draw_contact_sheet
+from ..results.score_table import MOST_DOMAINS
 from .data_flags import load_from_flags
 from .printing import print_table
 
@@ -14,7 +15,17 @@ def run(arguments: Namespace) -> None:
     dataset = load_from_flags(arguments)
     found = audit(dataset)
     print(f"{len(dataset)} rows in {len(found.rows)} domains. Columns: {', '.join(dataset.column_names)}.")
-    if found.counts:
+    if len(found.rows) > MOST_DOMAINS:
+        sizes = sorted(found.rows.values())
+        print(
+            f"A domain has {sizes[0]} to {sizes[-1]} rows, and {sizes[len(sizes) // 2]} at the median. "
+            "Set domains_per_step to train."
+        )
+        rows = [
+            [name, str(sum(each.values())), str(sum(map(bool, each.values())))] for name, each in found.counts.items()
+        ]
+        print_table(["class", "rows", "domains"], rows)
+    elif found.counts:
         rows = [[name, *map(str, counts.values())] for name, counts in (*found.counts.items(), ("(all)", found.rows))]
         print_table(["class", *found.rows], rows)
     else:
@@ -27,7 +38,9 @@ def run(arguments: Namespace) -> None:
     _section("Skipped files", [f"{entry['path']}: {entry['reason']}" for entry in found.excluded])
     _section("Duplicates", [" = ".join(group) for group in describe_rows(dataset, found.duplicates)])
     _section(
-        "Classes missing from a domain", [f"{d}: {', '.join(names)}" for d, names in found.missing_classes.items()]
+        "Classes missing from a domain",
+        [f"{d}: {first_few(names)}" for d, names in found.missing_classes.items()],
+        MOST_DOMAINS,
     )
     if found.domain_explains >= SHORTCUT_THRESHOLD:
         print(
@@ -41,5 +54,6 @@ def run(arguments: Namespace) -> None:
         print(f"\nWhat the model will see: {arguments.contact_sheet}")
 
 
-def _section(title: str, lines: list[str]) -> None:
-    print(f"\n{title}: {len(lines) or 'none'}", *(f"  {line}" for line in lines), sep="\n")
+def _section(title: str, lines: list[str], most: int | None = None) -> None:
+    shown = lines[:most] + ["..."] * (len(lines[:most]) < len(lines))
+    print(f"\n{title}: {len(lines) or 'none'}", *(f"  {line}" for line in shown), sep="\n")

@@ -1,14 +1,14 @@
 """Tables for the terminal. Names are printed as they are, never as markup."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..common.formatting import PERCENTAGES, number, percent
+from ..evaluation.metrics import Scores
+from ..results.score_table import score_table
 
 SPLIT_NAMES = {"live_eval": "validation, last live weights", "eval": "validation", "test": "held out"}
 
@@ -23,20 +23,8 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], title: str
     Console(width=100_000).print(table)  # wide, so that no figure is ever cut short
 
 
-def print_scores(by_split: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> None:
-    from ..evaluation.metrics import summarize
-
-    metrics = list(next(iter(next(iter(by_split.values())).values())))
-
-    def cells(values: Mapping[str, Any]) -> list[str]:
-        return [(percent if metric in PERCENTAGES else number)(values.get(metric)) for metric in metrics]
-
-    rows = []
-    for split, scores in by_split.items():
-        rows += [[split, domain, *cells(values)] for domain, values in scores.items()]
-        if len(scores) > 1:
-            rows.append([split, "(mean)", *cells(summarize(dict(scores)))])  # type: ignore[arg-type]
-    print_table(["split", "domain", *(f"{m} %" if m in PERCENTAGES else m for m in metrics)], rows, text_columns=2)
+def print_scores(by_split: Mapping[str, Scores]) -> None:
+    print_table(*score_table(by_split, percentages=True), text_columns=2)
 
 
 def quiet_libraries() -> None:

@@ -3,25 +3,24 @@ from argparse import Namespace
 from ..errors import require
 from ..experiments.jobs import Job, read_sweep
 from ..experiments.sweep import LOG_NAME, run_sweep
+from ..experiments.sweep_progress import SweepProgress
 
 
 def run(arguments: Namespace) -> int:
     require(arguments.file, "Give the sweep's YAML file first: hf-dgsam sweep SWEEP.yaml.")
     sweep = read_sweep(arguments.file, arguments.fields)
-
-    def progress() -> str:
-        return f"{sum(job.finished for job in sweep.jobs)} of {len(sweep.jobs)} jobs are finished."
+    progress = SweepProgress(sweep)
 
     def report(job: Job, failure: str | None) -> None:
         outcome = (
             "finished" if job.finished else f"FAILED: {failure}" if failure else f"FAILED, see {job.folder / LOG_NAME}"
         )
-        print(f"{job.describe()}: {outcome}. {progress()}", flush=True)
+        print(f"{job.describe()}: {outcome}. {progress.after(job)}", flush=True)
 
     if arguments.dry_run:
         for job in sweep.jobs:
             print(f"{'finished' if job.finished else 'waiting '}  {job.describe()}  {job.folder}")
-    print(progress(), flush=True)
+    print(progress.counted(), flush=True)
     if arguments.dry_run:
         return 0
     failed = run_sweep(sweep, arguments.launcher, arguments.workers, report)

@@ -90,6 +90,11 @@ class MethodOptions:
     interpolate: float | None = option(
         None, "The trained weights' share in a final mix with the starting ones.", FIXED, low=0
     )
+    positive_class: str | None = option(None, "For binary metrics. Default: the second of the two classes.", VERBATIM)
+    calibrate: bool = option(False, "Fit a temperature on source validation, and fold it into the head.")
+    choose_thresholds: bool = option(
+        False, "For two classes or multi-label data: store thresholds chosen on validation."
+    )
 
 
 @dataclass
@@ -104,10 +109,14 @@ class DataOptions:
     )
     dataset_config_name: str | None = option(None, "The configuration of a Hub data set.", BOOKKEEPING | NAMES_DATA)
     dataset_split: str | None = option(None, "Take one split of a source that has several. Default: all.", BOOKKEEPING)
-    label_column: str = option("label", "The column that holds the labels.", VERBATIM)
+    label_column: str | list[str] = option(
+        "label", "The column of the labels; or several 0/1 columns, as a,b,c.", VERBATIM
+    )
     text_column: str | None = option(None, "The column that holds the text. Default: text.")
     image_column: str | None = option(None, "The column that holds the images or their paths. Default: found.")
-    task: str | None = option(None, "classification or regression. Default: regression if labels are fractional.")
+    task: str | None = option(
+        None, "classification, regression or multi_label. Default: by the labels, never the last."
+    )
     skip_unreadable: bool = option(False, "Leave out, and record, images that cannot be read.")
     check_images: bool = option(True, "Decode each image file once when loading.", BOOKKEEPING)
     merge_names: bool = option(True, "Treat names that differ only in case, spacing or Unicode form as one.")
@@ -151,6 +160,7 @@ class RunOptions(DataOptions):
     sweep_job: dict | None = option(
         None, "Set by `hf-dgsam sweep`: this run's place in the sweep.", BOOKKEEPING | LOCAL
     )
+    stratify: bool | None = option(None, "Give every class its share of each domain's validation rows.", PROTOCOL)
 
 
 SETTINGS: dict[str, Setting] = STOCK_SETTINGS | {

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..common.names import natural_key, spelling_key, tidy
-from ..errors import UsageError, require
+from ..errors import UsageError, first_few, require
 from .columns import arrow_column
 from .raw import RawData, ReadingOptions
 from .readers.numbers import MISSING, DoubtfulNumber, is_number, parse_column
@@ -63,14 +63,20 @@ def encode_names(values: Values, kind: str, merge: bool, order: Callable[[str], 
     spellings: dict[str, list[int]] = defaultdict(list)
     for place, text in enumerate(values.texts):
         spellings[spelling_key(text) if merge else text].append(place)
-    final = list(values.texts)
+    final, merged = list(values.texts), []
     for places in spellings.values():
         commonest = values.texts[max(places, key=lambda place: (counts[place], tidy(values.texts[place])))]
         name = tidy(commonest) if merge else commonest
         if len(variants := sorted({values.texts[place] for place in places})) > 1:
-            logger.warning("Treating %s as one %s, %r. Set merge_names=False to keep them apart.", variants, kind, name)
+            merged.append(f"{variants} as {name!r}")
         for place in places:
             final[place] = name
+    if merged:
+        logger.warning(
+            "Treating spellings of a %s as one: %s. Set merge_names=False to keep them apart.",
+            kind,
+            first_few(merged, 5),
+        )
     names = list(dict.fromkeys(final)) if values.ordered else sorted(set(final), key=order)
     numbering = {name: number for number, name in enumerate(names)}
     return pa.array(np.array([numbering[name] for name in final], dtype=np.int64)[values.ids]), datasets.ClassLabel(
@@ -110,6 +116,8 @@ def encode_labels(raw: RawData, column: str, options: ReadingOptions) -> Encoded
         logger.info("%r %s, so the task is %s. Set task to choose otherwise.", column, reason, task)
 
     if task == "classification":
+        if joined := [text for text in values.texts if "|" in text]:
+            logger.warning("%r is read as one class. If it is several labels, set task to multi_label.", joined[0])
         if not fractional:
             values.texts = _one_spelling_per_number(values.texts, numbers)
         return encode_names(values, "class", options.merge_names, natural_key)

@@ -19,6 +19,7 @@ from .provenance import read_provenance
 from .rows import Rows
 
 FINGERPRINT_ROWS = 64
+ONE_DOMAIN = "all"
 
 
 @dataclass(frozen=True)
@@ -119,9 +120,49 @@ def read_labels(dataset: datasets.Dataset) -> np.ndarray | None:
     return None
 
 
+def is_multi_label(dataset: object) -> bool:
+    """Lists of classes alone do not show it: in token classification they are a label for each token."""
+    return bool(read_provenance(dataset).get("multi_label")) and label_column_of(dataset) is not None
+
+
 def class_names(dataset: datasets.Dataset) -> list[str] | None:
-    column = label_column_of(dataset)
-    return getattr(dataset.features[column], "names", None) if column else None
+    feature = dataset.features[column] if (column := label_column_of(dataset)) else None
+    return getattr(getattr(feature, "feature", None) if is_multi_label(dataset) else feature, "names", None)
+
+
+def label_matrix(dataset: datasets.Dataset) -> np.ndarray | None:
+    """Rows by classes: whether the row has that class."""
+    if (classes := class_names(dataset)) is None:
+        return None
+    column, matrix = (
+        arrow_column(dataset, str(label_column_of(dataset))),
+        np.zeros((len(dataset), len(classes)), dtype=bool),
+    )
+    if is_multi_label(dataset):
+        matrix[pc.list_parent_indices(column).to_numpy(), column.flatten().to_numpy()] = True
+    else:
+        matrix[np.arange(len(dataset)), column.to_numpy()] = True
+    return matrix
+
+
+def named_values(dataset: datasets.Dataset, column: str) -> list[Any]:
+    """A column with names in the place of class numbers. Several labels are joined as `a|b`."""
+    values, feature = arrow_column(dataset, column).to_pylist(), dataset.features[column]
+    if names := getattr(getattr(feature, "feature", None), "names", None):
+        return ["|".join(names[number] for number in numbers or ()) for numbers in values]
+    names = getattr(feature, "names", None)
+    return [None if value is None or value < 0 else names[value] for value in values] if names else values
+
+
+def domains_or_one(dataset: Rows, column: str) -> Domains:
+    """For scoring: rows with no domain column are one domain."""
+    with forked_random():
+        present = (
+            dataset.column_names if isinstance(dataset, datasets.Dataset) else dataset[0] if len(dataset) else [column]
+        )
+    if column in present or "domain" in present or not isinstance(present, list | Mapping):
+        return read_domains(dataset, column)
+    return Domains([ONE_DOMAIN], np.zeros(len(dataset), dtype=np.int32))
 
 
 def undecoded(dataset: datasets.Dataset) -> datasets.Dataset:
@@ -138,6 +179,8 @@ def fingerprint(dataset: Rows, domains: Domains) -> str:
     digest = hashlib.sha256(repr((domains.names, class_names(dataset))).encode() + domains.ids.astype("<i4").tobytes())
     if (labels := read_labels(dataset)) is not None:
         digest.update(labels.astype("<f8").tobytes())
+    if is_multi_label(dataset) and (matrix := label_matrix(dataset)) is not None:
+        digest.update(matrix.tobytes())
     if isinstance(dataset, datasets.Dataset) and len(dataset):
         sample = np.linspace(0, len(dataset) - 1, FINGERPRINT_ROWS, dtype=int).tolist()
         columns = undecoded(dataset)[sample]

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import datasets
@@ -21,6 +21,17 @@ class ColumnNames:
     image: str | None = None
     optional: bool = False
     """Whether the domain and the label may be absent, as for prediction."""
+    flag_columns: tuple[str, ...] = ()
+    """The 0/1 columns of multi-label data. `label` is then the first."""
+
+    def with_labels(self, given: str | Sequence[str] | None, task: str | None) -> "ColumnNames":
+        if isinstance(given, str) and task == "multi_label":
+            given = [name.strip() for name in given.split(",")]
+        columns = [given] if given is None or isinstance(given, str) else list(given)
+        require(
+            len(columns) == 1 or (columns and task == "multi_label"), "Several label columns need task=multi_label."
+        )
+        return replace(self, label=columns[0], flag_columns=tuple(map(str, columns)) if columns[1:] else ())
 
     def chosen(self) -> list[str]:
         """The arguments by which the user has named a column."""

@@ -38,7 +38,7 @@ def load_domain_dataset(
     source: Source,
     *,
     domain_column: str = "domain",
-    label_column: str | None = "label",
+    label_column: str | Sequence[str] | None = "label",
     task: str | None = None,
     text_column: str | None = None,
     image_column: str | None = None,
@@ -57,8 +57,8 @@ def load_domain_dataset(
     Args:
         source: A benchmark's name, a folder or zip of `<domain>/<class>/<file>`, a table, several tables (as
             a folder, list or glob), a `save_to_disk` folder, a Hub id, or a data set.
-        label_column: None if the task has no label column.
-        task: "classification" or "regression". By default, fractional labels mean regression.
+        label_column: None if the task has no label column. For multi-label data, it may be several 0/1 columns.
+        task: "classification", "regression" or "multi_label". By default, fractional labels mean regression.
         data_dir: Where a benchmark lies on disk; or, for a table, the folder that its image paths start from.
         config_name: The configuration of a Hub data set.
         split: Take one split, by its name, its folders or a `split` column. By default all are joined.
@@ -69,7 +69,7 @@ def load_domain_dataset(
         decimal_mark: "." or ",", where a table's numbers leave that open.
         layout: A folder's levels from the top down, such as "domain/split/class". `*` skips one.
     """
-    names = ColumnNames(domain_column, label_column, text_column, image_column)
+    names = ColumnNames(domain_column, None, text_column, image_column).with_labels(label_column, task)
     folder = None if data_dir is None else Path(data_dir)
     options = ReadingOptions(
         task, merge_names, check_images, skip_unreadable, folder, config_name, split, encoding, decimal_mark, layout
@@ -111,8 +111,8 @@ def load_source(source: Source, names: ColumnNames, options: ReadingOptions) -> 
 
 
 def _checked(options: ReadingOptions) -> ReadingOptions:
-    if options.task not in (None, "classification", "regression"):
-        raise unknown("task", options.task, ["classification", "regression"])
+    if options.task not in (None, *(tasks := ["classification", "regression", "multi_label"])):
+        raise unknown("task", options.task, tasks)
     require(options.decimal_mark in (None, ".", ","), f"decimal_mark must be . or , and not {options.decimal_mark!r}.")
     try:
         encoding = options.encoding and codecs.lookup(options.encoding).name
@@ -128,7 +128,7 @@ def _checked(options: ReadingOptions) -> ReadingOptions:
 
 def _load_benchmark(benchmark: Benchmark, names: ColumnNames, options: ReadingOptions) -> datasets.Dataset:
     what, folder = f"the benchmark {benchmark.name}", options.data_dir
-    unusable = names.chosen() + ["task"] * (options.task == "regression")
+    unusable = names.chosen() + ["task"] * (options.task not in (None, "classification"))
     require(not unusable, f"{first_few(unusable)} does not apply to {what}. Leave it out.")
     folder = unpack(folder) if folder is not None and folder.is_file() else folder
     if folder is not None and not _is_parquet_repository(folder):

@@ -2,15 +2,15 @@
 
 import hashlib
 import logging
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import datasets
 import numpy as np
 
-from ..common.names import match_name, spelling_key
-from ..errors import UsageError, first_few, require, unknown
-from .columns import arrow_column, read_domains
+from ..common.names import match_name
+from ..errors import first_few, require, unknown
+from .columns import class_names, label_matrix, read_domains
+from .groups import Groups
 from .leaks import find_leaks
 from .provenance import with_provenance
 
@@ -28,6 +28,7 @@ def leave_one_domain_out(
     domain_column: str = "domain",
     group_column: str | None = None,
     held_out_rows: str = "all",
+    stratify: bool | None = False,
 ) -> datasets.DatasetDict:
     """Split into `train` and `validation` (both from the source domains) and `test`.
 
@@ -36,6 +37,7 @@ def leave_one_domain_out(
         seed: DomainBed's trial seed: the same seed gives the same validation rows as there.
         group_column: Rows that share this value, such as a patient, stay on one side of the validation split.
         held_out_rows: "all"; "in" for the 80% that DomainBed scores; or "out" for the other 20%.
+        stratify: Give every class with two rows, or groups, in a domain its share of that domain's validation.
     """
     require(
         0 <= validation_fraction < 1, f"validation_fraction must be at least 0 and below 1, not {validation_fraction}."
@@ -51,7 +53,12 @@ def leave_one_domain_out(
 
     in_test, in_validation = np.zeros(len(dataset), dtype=bool), np.zeros(len(dataset), dtype=bool)
     in_source = np.ones(len(dataset), dtype=bool)
-    groups = None if group_column is None else _Groups(dataset, group_column)
+    groups = None if group_column is None else Groups(dataset, group_column)
+    classes = label_matrix(dataset) if isinstance(dataset, datasets.Dataset) else None
+    require(not stratify or classes is not None, "stratify needs a `label` column of classes. Leave it out.")
+    groups = groups or (Groups(dataset, None) if stratify else None)
+    too_small: list[str] = []
+    incomplete: list[str] = []
     for index, name in enumerate(names):
         rows = rows_of[name][_domainbed_order(len(rows_of[name]), seed, index)]
         if name in held_out:
@@ -60,14 +67,32 @@ def leave_one_domain_out(
             in_test[{"all": rows, "in": rows[cut:], "out": rows[:cut]}[held_out_rows]] = True
             continue
         wanted = int(len(rows) * validation_fraction)
-        in_validation[rows[:wanted] if groups is None else groups.take(rows, wanted)] = True
+        if stratify and groups is not None and classes is not None:
+            in_validation[groups.take_by_class(rows, classes[rows], validation_fraction)] = True
+        else:
+            in_validation[rows[:wanted] if groups is None else groups.take(rows, wanted)] = True
         require(
             not in_validation[rows].all(),
             f"All rows of {name!r} belong to groups that validate in other domains. Try another seed or a lower "
             "validation_fraction.",
         )
         if validation_fraction and not in_validation[rows].any():
-            logger.warning("%r has too few rows or groups to give any to validation.", name)
+            too_small.append(repr(name))
+        elif validation_fraction and classes is not None:
+            absent = classes[rows].any(axis=0) & ~classes[rows[in_validation[rows]]].any(axis=0)
+            incomplete += [f"{name} ({first_few(np.array(class_names(dataset))[absent].tolist(), 3)})"] * bool(
+                absent.any()
+            )
+    if too_small:
+        logger.warning("%s: too few rows or groups to give any to validation.", first_few(too_small, 5))
+    if incomplete and held_out_rows != "out":
+        advice = "They have too few rows or groups." if stratify else "Set stratify to give each class its share."
+        logger.warning(
+            "The validation rows of %d domain(s) lack a class: %s. %s",
+            len(incomplete),
+            first_few(incomplete, 5),
+            advice,
+        )
 
     masks = {"train": in_source & ~in_validation, "validation": in_validation, "test": in_test}
     warnings = (
@@ -94,49 +119,3 @@ def _select(dataset: datasets.Dataset, mask: np.ndarray) -> datasets.Dataset:
 def _domainbed_order(rows: int, seed: int, domain_index: int) -> np.ndarray:
     digest = hashlib.md5(f"({int(seed)}, {domain_index})".encode(), usedforsecurity=False).hexdigest()
     return np.random.RandomState(int(digest, 16) % 2**31).permutation(rows)
-
-
-class _Groups:
-    """Gives whole groups to validation. A group that spans domains keeps the side it got first."""
-
-    def __init__(self, dataset: datasets.Dataset, column: str) -> None:
-        column = match_name(column, dataset.column_names, "group_column")
-        values = arrow_column(dataset, column)
-        encoded = values.dictionary_encode(null_encoding="encode")
-        self._names, self._ids = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
-        blank = [
-            index for index, name in enumerate(self._names) if name is None or name != name or not str(name).strip()
-        ]
-        if len(rows := np.flatnonzero(np.isin(self._ids, blank))):
-            raise UsageError(f"Row {rows[0]} has no {column!r} ({len(rows)} rows in all). Give every row a group.")
-        firsts: dict[str, int] = {}
-        merged = [
-            firsts.setdefault(re.sub(r"^([0-9]+)\.0$", r"\1", spelling_key(str(name))), place)
-            for place, name in enumerate(self._names)
-        ]
-        if variants := [name for place, name in enumerate(self._names) if merged[place] != place]:
-            logger.warning(
-                "Treating %s as other spellings of groups in %r.", first_few(list(map(repr, variants)), 5), column
-            )
-        self._ids = np.array(merged)[self._ids]
-        self._decided = np.zeros(len(self._names), dtype=bool)
-        self._validates = np.zeros(len(self._names), dtype=bool)
-
-    def take(self, rows: np.ndarray, wanted: int) -> np.ndarray:
-        ids = self._ids[rows]
-        groups, first_seen, sizes = np.unique(ids, return_index=True, return_counts=True)
-        taken = int(self._validates[ids].sum())
-        for index in np.argsort(first_seen):
-            # Only a group that brings the count closer, or the first, so that validation is not empty.
-            closer = 2 * taken + sizes[index] <= 2 * wanted or (taken == 0 < wanted and 2 * sizes[index] <= len(rows))
-            if closer and not self._decided[groups[index]] and taken + sizes[index] < len(rows):
-                self._validates[groups[index]] = True
-                taken += sizes[index]
-        self._decided[groups] = True
-        return rows[self._validates[ids]]
-
-    def shared(self, in_source: np.ndarray, in_test: np.ndarray) -> Iterator[str]:
-        if len(shared := np.intersect1d(self._ids[in_source], self._ids[in_test])):
-            # Their names may be patients', so they go to the log alone, and not into the results.
-            logger.warning("Groups on both sides: %s.", first_few([self._names[index] for index in shared]))
-            yield f"{len(shared)} groups are in a source domain and in a held-out one, which flatters the test."

@@ -3,6 +3,7 @@
 import logging
 import os
 import posixpath
+from dataclasses import replace
 from typing import Any
 
 import datasets
@@ -16,6 +17,7 @@ from ..errors import UsageError, first_few, require
 from .categories import encode_domains, encode_labels, read_values
 from .columns import arrow_column, undecoded
 from .images import OurImage, is_image_name, read_image
+from .multi_label import encode_label_sets, join_flag_columns
 from .provenance import with_provenance
 from .raw import ColumnNames, RawData, ReadingOptions, new_fingerprint
 from .verify import check_key, verify_images
@@ -28,11 +30,16 @@ SAMPLE_ROWS = 200
 def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> datasets.Dataset:
     require(len(raw.dataset), f"{raw.origin} has no rows.")
     raw.dataset = raw.dataset.with_format(None)
+    if names.flag_columns:
+        names = replace(names, label=join_flag_columns(raw, names.flag_columns))
     found = _find_columns(raw, names)
     encoded: dict[str, tuple[pa.Array, Any]] = {}
     if "domain" in found:
         encoded["domain"] = encode_domains(raw, found["domain"], options.merge_names)
-    if "label" in found and not pa.types.is_nested(raw.dataset.data.schema.field(found["label"]).type):
+    is_multi_label = "label" in found and options.task == "multi_label"
+    if is_multi_label:
+        encoded["label"] = encode_label_sets(raw, found["label"], options.merge_names)
+    elif "label" in found and _holds_single_labels(raw, found["label"], names.optional):
         encoded["label"] = encode_labels(raw, found["label"], options)
     if "text" in found and "image" not in found:
         read_values(raw, found["text"])  # refuses blank text
@@ -57,7 +64,17 @@ def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> da
     if isinstance(dataset.features.get("image"), datasets.Image):
         dataset = with_feature(dataset, "image", OurImage(mode="RGB", decode=dataset.features["image"].decode))
     facts = {"excluded": raw.excluded, "checked": check_key(raw.origin), "allows_truncated": raw.allows_truncated}
+    facts["multi_label"] = is_multi_label
     return with_provenance(dataset, domain_column=names.domain, is_held_out=False, held_out=[], warnings=[], **facts)
+
+
+def _holds_single_labels(raw: RawData, column: str, optional: bool) -> bool:
+    """Labels that are not needed, and are partly blank, stay as they were written."""
+    if pa.types.is_nested(raw.dataset.data.schema.field(column).type):
+        return False
+    return not optional or all(
+        each is not None and str(each).strip() for each in arrow_column(raw.dataset, column).unique().to_pylist()
+    )
 
 
 def _find_columns(raw: RawData, names: ColumnNames) -> dict[str, str]:

@@ -13,14 +13,21 @@ from ..errors import first_few, not_finite_outputs
 Scores = dict[str, dict[str, Any]]
 """Metric values by domain."""
 
-TASK_METRICS = {"classification": ("accuracy", "balanced_accuracy", "macro_f1"), "regression": ("mse", "pearson")}
+SCORE_METRICS = ("auroc", "average_precision", "ece")
+TASK_METRICS = {
+    "classification": ("accuracy", "balanced_accuracy", "macro_f1", *SCORE_METRICS),
+    "multi_label": ("accuracy", "micro_f1", "macro_f1", *SCORE_METRICS),
+    "regression": ("mse", "pearson"),
+}
+RECALL = "recall_"
+"""Followed by a class's name."""
 ERROR_WORDS = frozenset("loss error err mse mae rmse mape nll ece brier wer cer perplexity ppl std".split())  # noqa: SIM905
 STOCK_KEYS = ("runtime", "samples_per_second", "steps_per_second")
 
 
 def lower_is_better(metric: str, stated: Mapping[str, bool] | None = None) -> bool:
     """By what the user has `stated` of this metric, and otherwise by the last word of its name."""
-    return (stated or {}).get(metric, metric.lower().rpartition("_")[2] in ERROR_WORDS)
+    return (stated or {}).get(metric, RECALL not in metric and metric.lower().rpartition("_")[2] in ERROR_WORDS)
 
 
 def stated_direction(metric_for_best_model: str | None, greater_is_better: bool | None) -> dict[str, bool]:
@@ -69,9 +76,14 @@ def flatten(scores: Scores, prefix: str, stated: Mapping[str, bool] | None = Non
     return {f"{prefix}_{key}": value for key, value in flat.items()}
 
 
-def expected_keys(domains: Iterable[str], task: str | None) -> list[str]:
-    metrics = ("loss", *TASK_METRICS.get(task or "", ()))
+def expected_keys(domains: Iterable[str], task: str | None, classes: Iterable[str] = ()) -> list[str]:
+    metrics = ("loss", *TASK_METRICS.get(task or "", ()), *(RECALL + name for name in classes))
     return list(flatten({domain: dict.fromkeys(metrics, 0.0) for domain in domains}, "eval"))
+
+
+def headline_metrics(values: Mapping[str, Any]) -> list[str]:
+    """Those for a table's columns."""
+    return [name for name, value in values.items() if isinstance(value, int | float) and not name.startswith(RECALL)]
 
 
 def require_finite(scores: Scores) -> Scores:
@@ -86,6 +98,12 @@ def remarks_on(scores: Scores) -> Iterator[str]:
     for domain, values in scores.items():
         if math.isnan(values["loss"]):
             yield f"The model's outputs are not finite for some rows of {domain!r}, so its scores are NaN."
+    by_place: dict[str, list[str]] = {}
     for metric, domains in undefined_metrics(scores).items():
-        if domains:
-            yield f"{metric} is undefined in {first_few(domains, 5)}, so the mean is over the other domains."
+        if domains and not metric.startswith(RECALL):
+            by_place.setdefault(first_few(domains, 5), []).append(metric)
+    for domains_named, metrics in by_place.items():
+        yield (
+            f"{', '.join(metrics)} {'are' if metrics[1:] else 'is'} undefined in {domains_named}, "
+            "so the mean leaves that out."
+        )

@@ -40,13 +40,15 @@ class PerDomainMetric(evaluate.Metric):
 
 
 def _classification(predictions: np.ndarray, references: np.ndarray) -> dict[str, float]:
+    present = np.unique(references)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The number of unique classes")  # said of any small domain
         return {
             "accuracy": float(np.mean(predictions == references)),
-            "balanced_accuracy": float(
-                recall_score(references, predictions, labels=np.unique(references), average="macro")
-            ),
+            # With one class, a constant prediction would be perfect.
+            "balanced_accuracy": float(recall_score(references, predictions, labels=present, average="macro"))
+            if len(present) > 1
+            else math.nan,
             "macro_f1": float(f1_score(references, predictions, average="macro", zero_division=0)),
         }
 

@@ -2,13 +2,22 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import datasets
 import numpy as np
 
 from ..common.plotting import new_figure, plot_text, save_figure
-from ..data.columns import arrow_column, class_names, group_rows, read_domains, read_labels, undecoded
+from ..data.columns import (
+    arrow_column,
+    class_names,
+    group_rows,
+    is_multi_label,
+    label_matrix,
+    named_values,
+    read_domains,
+    read_labels,
+    undecoded,
+)
 from ..data.contents import content_ids
 from ..data.images import read_image
 from ..data.provenance import read_provenance
@@ -36,14 +45,17 @@ class Audit:
 def audit(dataset: datasets.Dataset) -> Audit:
     domains, labels, classes = read_domains(dataset, "domain"), read_labels(dataset), class_names(dataset)
     counts, targets, missing, explained = {}, {}, {}, 0.0
-    if labels is not None and classes:
-        table = np.stack([np.bincount(labels[rows], minlength=len(classes)) for rows in domains.rows().values()])
+    if classes and (matrix := label_matrix(dataset)) is not None:
+        table = np.stack([matrix[rows].sum(axis=0) for rows in domains.rows().values()])
         counts = {
             name: dict(zip(domains.names, column.tolist(), strict=True))
             for name, column in zip(classes, table.T, strict=True)
         }
         missing = {d: absent for d in domains.names if (absent := [name for name in classes if not counts[name][d]])}
-        blind, informed = len(labels) - table.sum(axis=0).max(), len(labels) - table.max(axis=1).sum()
+        blind, informed = len(matrix) - table.sum(axis=0).max(), len(matrix) - table.max(axis=1).sum()
+        if is_multi_label(dataset):  # each label is guessed by itself
+            sizes, totals = np.bincount(domains.ids)[:, None], table.sum(axis=0)
+            blind, informed = np.minimum(totals, len(matrix) - totals).sum(), np.minimum(table, sizes - table).sum()
         explained = 1 - informed / blind if blind else 0.0
     elif labels is not None:
         targets = {
@@ -64,10 +76,13 @@ def _duplicates(dataset: datasets.Dataset) -> list[list[int]]:
 def describe_rows(dataset: datasets.Dataset, groups: list[list[int]]) -> list[list[str]]:
     """Each row by its path where it has one, with its domain and label."""
     paths = arrow_column(dataset, "path") if "path" in dataset.column_names else None
-    domains, labels, classes = read_domains(dataset, "domain"), read_labels(dataset), class_names(dataset)
+    domains, labels = (
+        read_domains(dataset, "domain"),
+        named_values(dataset, "label") if "label" in dataset.column_names else None,
+    )
 
     def describe(row: int) -> str:
-        label: Any = "" if labels is None else classes[labels[row]] if classes else labels[row]
+        label = "" if labels is None else labels[row]
         return f"{f'row {row}' if paths is None else paths[row]} ({domains.names[domains.ids[row]]}, {label})"
 
     return [[describe(row) for row in rows] for rows in groups]
@@ -77,7 +92,7 @@ def draw_contact_sheet(dataset: datasets.Dataset, size: int, path: Path) -> None
     """A few images of each domain, each as it is evaluated and as it may be augmented."""
     pipeline, rng = ImagePipeline(ImageFormat(size, (), ())), np.random.default_rng(0)
     shown = list(read_domains(dataset, "domain").rows().items())[:SHEET_DOMAINS]
-    stored, classes = undecoded(dataset), class_names(dataset)
+    stored, labels = undecoded(dataset), named_values(dataset, "label") if "label" in dataset.column_names else None
     figure = new_figure(1.5 * 2 * SHEET_SAMPLES, 1.8 * len(shown))
     for (domain, rows), axes in zip(shown, figure.subplots(len(shown), 2 * SHEET_SAMPLES, squeeze=False), strict=True):
         for axis in axes:
@@ -87,7 +102,7 @@ def draw_contact_sheet(dataset: datasets.Dataset, size: int, path: Path) -> None
             row = stored[int(index)]
             image, label = (
                 read_image(row["image"], allow_truncated=True),
-                classes[row["label"]] if classes else str(row.get("label", "")),
+                "" if labels is None else str(labels[index]),
             )
             views = ((label, pipeline.resize(image)), ("augmented", pipeline.augment(image, rng)))
             for axis, (caption, pixels) in zip(axes[2 * place :], views, strict=False):

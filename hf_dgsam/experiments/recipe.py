@@ -139,7 +139,7 @@ def idle_options(recipe: Recipe) -> Iterator[str]:
     }
     causes = [
         (not options.test_domain, "held_out_rows score_checkpoints", "no domain is held out"),
-        (not options.validation_fraction, "group_column", "validation_fraction is 0"),
+        (not options.validation_fraction, "group_column stratify", "validation_fraction is 0"),
         (not config.push_to_hub, "hub_model_id hub_private_repo hub_revision", "push_to_hub is off"),
     ]
     return no_effect(given, causes)
@@ -147,9 +147,8 @@ def idle_options(recipe: Recipe) -> Iterator[str]:
 
 def load_data(options: DataOptions, domain_column: str, *, optional_columns: bool = False) -> datasets.Dataset:
     require(options.dataset_name, "dataset_name is not set. Give --dataset_name.")
-    names = ColumnNames(
-        domain_column, options.label_column, options.text_column, options.image_column, optional_columns
-    )
+    names = ColumnNames(domain_column, None, options.text_column, options.image_column, optional_columns)
+    names = names.with_labels(options.label_column, options.task)
     reading = ReadingOptions(
         options.task,
         options.merge_names,

@@ -16,6 +16,7 @@ from ..data.contents import digest_of_contents
 from ..data.provenance import read_provenance
 from ..data.splits import leave_one_domain_out
 from ..errors import UsageError, require
+from ..evaluation.details import details_of
 from ..evaluation.metrics import Scores, require_finite, summarize
 from ..models.export import export_small_files
 from ..results import store
@@ -88,6 +89,7 @@ class Experiment:
             validation_fraction=options.validation_fraction,
             group_column=options.group_column,
             held_out_rows=held_out_rows,
+            stratify=options.stratify,
         )
 
     def rows(self) -> dict[str, dict[str, int]]:
@@ -207,6 +209,16 @@ class Experiment:
             **summary,
             "history": self.history.entries,
             "final": final,
+            "classes": record.labels,
+            "details": {
+                split: {
+                    name: details.to_store()
+                    for name, values in record.scores[prefix].items()
+                    if (details := details_of(values))
+                }
+                for prefix, split in (("eval", "validation"), ("test", "test"))
+                if prefix in record.scores
+            },
         }
         write_json(folder / store.FILE_NAME, result)
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -22,14 +23,22 @@ from ..common.files import replacing
 from ..common.formatting import csv_cell
 from ..common.names import find_name, match_name
 from ..config import DGConfig
-from ..data.columns import arrow_column, class_names, read_domains, read_labels
+from ..data.columns import (
+    class_names,
+    is_multi_label,
+    label_matrix,
+    named_values,
+    read_domains,
+    read_labels,
+)
 from ..data.images import to_rgb
+from ..data.provenance import with_provenance
 from ..data.raw import new_fingerprint
 from ..errors import first_few, not_finite_outputs, require
 from ..evaluation.metrics import Scores, require_finite
 from ..inputs.loaders import chunks
 from ..inputs.raw_columns import modality_of
-from ..models.labels import label_names
+from ..models.labels import gives_several_labels, label_names, stored_thresholds
 from ..models.loading import load_processor, load_trained
 from ..models.processors import Processor, longest_input, padding_tokenizer
 from ..trainer import DGTrainer
@@ -57,7 +66,7 @@ class SavedModel:
 
     @property
     def is_multi_label(self) -> bool:
-        return self.model.config.problem_type == "multi_label_classification"
+        return gives_several_labels(self.model)
 
     def describe_output(self, logits: Tensor) -> dict[str, Any]:
         """One row's prediction and scores."""
@@ -70,7 +79,11 @@ class SavedModel:
             zip(outputs, (logits.sigmoid() if self.is_multi_label else logits.softmax(dim=0)).tolist(), strict=True)
         )
         best = outputs[int(logits.argmax())]
-        prediction = "|".join(name for name, score in scores.items() if score > 0.5) if self.is_multi_label else best
+        thresholds = stored_thresholds(self.model) or {}
+        above = [name for name, score in scores.items() if score > thresholds.get(name, 0.5)]
+        if thresholds and not self.is_multi_label:
+            best = next(name for name in outputs if (name in thresholds) == bool(thresholds.keys() & set(above)))
+        prediction = "|".join(above) if self.is_multi_label else best
         return {
             "prediction": prediction,
             "score": scores[best],
@@ -96,17 +109,22 @@ class SavedModel:
     def with_own_labels(self, dataset: datasets.Dataset) -> datasets.Dataset:
         """The data with each class numbered as the model numbers the class of that name."""
         classes, labels, outputs = class_names(dataset), read_labels(dataset), self.outputs
-        require(not self.is_multi_label, "The model gives several labels to a row, so only `predict` can use it.")
-        require(labels is not None, "The data has no single label per row. Set label_column.")
+        require(
+            self.is_multi_label == is_multi_label(dataset),
+            f"The model gives {'several labels' if self.is_multi_label else 'one label'} to a row, "
+            "and the data does not. "
+            f"{'Set' if self.is_multi_label else 'Leave out'} --task multi_label.",
+        )
+        require(labels is not None or self.is_multi_label, "The data has no single label per row. Set label_column.")
         require(
             (classes is None) == (len(outputs) == 1),
             f"The model has {len(outputs)} output(s), but the labels were read as "
             f"{'classes' if classes else 'real numbers'}. "
             "Set task, or give another model.",
         )
-        if classes is None:
+        if classes is None or (matrix := label_matrix(dataset)) is None:
             return dataset
-        matches = {int(number): find_name(classes[number], outputs) for number in np.unique(np.asarray(labels))}
+        matches = {int(number): find_name(classes[number], outputs) for number in np.flatnonzero(matrix.any(axis=0))}
         strangers = [classes[number] for number, match in matches.items() if match is None]
         require(
             not strangers,
@@ -114,7 +132,14 @@ class SavedModel:
             "or remove those classes.",
         )
         numbering = np.array([outputs.index(str(matches[n])) if n in matches else -1 for n in range(len(classes))])
-        return dataset.remove_columns("label").add_column("label", numbering[labels], new_fingerprint=new_fingerprint())
+        values: Any = (
+            numbering[labels] if labels is not None else np.zeros((len(dataset), len(outputs)), dtype=np.float32)
+        )
+        if self.is_multi_label:
+            values[:, numbering[list(matches)]] = matrix[:, list(matches)]
+        # From here on, the labels are ready for the model.
+        dataset = with_provenance(dataset.remove_columns("label"), multi_label=False)
+        return dataset.add_column("label", values.tolist(), new_fingerprint=new_fingerprint())
 
 
 def only_domains(dataset: datasets.Dataset, names: Sequence[str] | None) -> datasets.Dataset:
@@ -125,10 +150,9 @@ def only_domains(dataset: datasets.Dataset, names: Sequence[str] | None) -> data
     return dataset.select(np.sort(np.concatenate([rows[name] for name in wanted])), keep_in_memory=True)
 
 
-def evaluate_model(name: str, dataset: datasets.Dataset, batch_size: int) -> Scores:
-    saved = SavedModel.load(name, dataset)
+def evaluate_model(saved: SavedModel, dataset: datasets.Dataset, batch_size: int, positive_class: str | None) -> Scores:
     with tempfile.TemporaryDirectory() as scratch:
-        args = DGConfig(scratch, per_device_eval_batch_size=batch_size)
+        args = DGConfig(scratch, per_device_eval_batch_size=batch_size, positive_class=positive_class)
         trainer = DGTrainer(saved.model, args, data_collator=saved.collate)
         return require_finite(trainer.score(saved.with_own_labels(dataset)))
 
@@ -154,12 +178,17 @@ def predict_rows(name: str, dataset: datasets.Dataset, batch_size: int) -> Itera
 
 
 def _known_columns(dataset: datasets.Dataset) -> dict[str, list[Any]]:
-    known = {}
-    for column in ("path", "image_path", "text", "domain", "label"):
-        if column in dataset.column_names:
-            values, names = arrow_column(dataset, column).to_pylist(), getattr(dataset.features[column], "names", None)
-            known[column] = [names[value] for value in values] if names else values
-    return known
+    """Every column that a table can hold. One with the name of an output gets the suffix `_original`."""
+    first = [column for column in ("path", "image_path", "text", "domain", "label") if column in dataset.column_names]
+    plain = [
+        column
+        for column in dict.fromkeys([*first, *dataset.column_names])
+        if "binary" not in str(dataset.data.schema.field(column).type)
+    ]
+    return {
+        column + "_original" * bool(re.match(r"row$|(prediction|score)(_|$)", column)): named_values(dataset, column)
+        for column in plain
+    }
 
 
 def write_predictions(records: Iterator[dict[str, Any]], path: Path) -> int:
@@ -170,7 +199,7 @@ def write_predictions(records: Iterator[dict[str, Any]], path: Path) -> int:
         writer = csv.writer(file)
         for count, record in enumerate(records, start=1):
             if path.suffix == ".jsonl":
-                file.write(json.dumps(record, ensure_ascii=False) + "\n")
+                file.write(json.dumps(record, ensure_ascii=False, default=str) + "\n")
                 continue
             if count == 1:
                 writer.writerow(map(csv_cell, record))

@@ -39,7 +39,7 @@ from .saved_model import SavedModel
 logger = logging.getLogger(__name__)
 
 CITATION = "Wortsman et al. Model Soups: Averaging Weights of Multiple Fine-Tuned Models Improves Accuracy. 2022."
-SPLIT_FIELDS = ("validation_fraction", "group_column", "held_out_rows")
+SPLIT_FIELDS = ("validation_fraction", "group_column", "held_out_rows", "stratify")
 ROW = "hf_dgsam_row"
 
 

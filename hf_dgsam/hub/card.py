@@ -8,10 +8,12 @@ from typing import Any
 
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
-from ..common.formatting import markdown_table, markdown_text, number
+from ..common.formatting import markdown_table, markdown_text
 from ..common.version import VERSION
-from ..evaluation.metrics import summarize
+from ..errors import first_few
+from ..evaluation.metrics import RECALL, Scores, headline_metrics, summarize
 from ..results.record import RunRecord
+from ..results.score_table import MOST_DOMAINS, score_table
 
 TEMPLATE = Path(__file__).with_name("card_template.md")
 SPLITS = {"eval": "validation", "test": "held out"}
@@ -42,7 +44,7 @@ def build_card(run: RunRecord, repo_id: str, **user: Any) -> ModelCard:
     )
     base = markdown_text(recipe.get("model_name_or_path", "A model"))
     dataset = markdown_text(recipe.get("dataset_name", "a data set that is not named here"))
-    held_out = f", with {', '.join(map(markdown_text, run.held_out))} held out" if run.held_out else ""
+    held_out = f", with {first_few(list(map(markdown_text, run.held_out)))} held out" if run.held_out else ""
     return ModelCard.from_template(
         data,
         template_path=str(TEMPLATE),
@@ -80,10 +82,16 @@ def _eval_results(run: RunRecord) -> list[EvalResult]:
             metric_value=round(value, 6),
         )
         for prefix in SPLITS
-        for domain, values in run.scores.get(prefix, {}).items()
+        for scores in [run.scores.get(prefix, {})]
+        for domain, values in (scores if len(scores) <= MOST_DOMAINS else {"mean": _means(scores)}).items()
         for metric, value in values.items()
-        if isinstance(value, float) and value - value == 0
+        if not metric.startswith(RECALL) and isinstance(value, float) and value - value == 0
     ]
+
+
+def _means(scores: Scores) -> dict[str, float]:
+    summary = summarize(scores)
+    return {metric: summary[metric] for metric in headline_metrics(next(iter(scores.values())))}
 
 
 def _as_dataset_id(name: str) -> str:
@@ -92,34 +100,30 @@ def _as_dataset_id(name: str) -> str:
 
 
 def _results_table(run: RunRecord) -> str:
-    shown = {prefix: run.scores[prefix] for prefix in SPLITS if prefix in run.scores}
-    if not shown:
+    if not (shown := {prefix: run.scores[prefix] for prefix in SPLITS if prefix in run.scores}):
         return ""
-    first = next(iter(next(iter(shown.values())).values()))
-    metrics = [metric for metric, value in first.items() if isinstance(value, int | float)]
-    rows = []
-    for prefix, scores in shown.items():
-        lines = [*scores.items(), *([("(mean)", summarize(scores))] if len(scores) > 1 else [])]
-        rows += [
-            [_split_name(run, prefix, domain), domain, *(number(values.get(m)) for m in metrics)]
-            for domain, values in lines
-        ]
-    if "live_eval" in run.scores:
-        live = summarize(run.scores["live_eval"])
-        rows.append(["validation, last live weights", "(mean)", *(number(live.get(metric)) for metric in metrics)])
-    return markdown_table(["Split", "Domain", *metrics], rows, text_columns=2)
+    live = {"live_eval": {"(mean)": summarize(run.scores["live_eval"])}} if "live_eval" in run.scores else {}
+    (_, _, *header), rows = score_table(shown | live, percentages=False)
+    for row in rows:
+        row[0] = "validation, last live weights" if row[0] == "live_eval" else _split_name(run, row[0], row[1])
+    return markdown_table(["Split", "Domain", *header], rows, text_columns=2)
 
 
 def _training_table(run: RunRecord) -> str:
-    rows = [["Source domains (rows)", ", ".join(f"{name} ({count})" for name, count in run.source_rows.items())]]
+    rows = [
+        [
+            "Source domains (rows)",
+            first_few([f"{name} ({count})" for name, count in run.source_rows.items()], MOST_DOMAINS),
+        ]
+    ]
     rows += [
-        ["Held-out domains", ", ".join(run.held_out) or "none"],
+        ["Held-out domains", first_few(run.held_out, MOST_DOMAINS) or "none"],
         ["Updates", str(run.updates)],
         ["Devices", str(run.devices)],
     ]
     rows += [[f"{key}, as chosen", f"{value:g}"] for key, value in run.chosen.items()]
     if run.labels:
-        rows.append(["Labels", ", ".join(run.labels)])
+        rows.append(["Labels", first_few(run.labels, 100)])
     for key, value in run.recipe.items():
         if key not in ("test_domain", "dataset_name", "model_name_or_path"):
             rows.append(
@@ -186,4 +190,10 @@ def _limits(run: RunRecord) -> list[str]:
         limits.append(f"It sees each image as 8-bit RGB, resized to {size} × {size} pixels without a crop.")
     if run.recipe.get("bf16") or run.recipe.get("fp16"):
         limits.append("It was scored in mixed precision. In float32, predictions that are near a tie can differ.")
+    if run.thresholds:
+        chosen = first_few([f"{markdown_text(name)} above {value:.3g}" for name, value in run.thresholds.items()])
+        limits.append(
+            f"Its accuracy and F1 use the `decision_thresholds` in `config.json` ({chosen}). `pipeline` gives the "
+            "probabilities; compare them with those thresholds yourself."
+        )
     return limits + [markdown_text(warning) for warning in run.warnings]

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from transformers import DataCollatorWithPadding, PreTrainedTokenizerBase, default_data_collator
 
-from ..data.columns import undecoded
+from ..data.columns import class_names, is_multi_label, undecoded
 from ..data.images import read_image
 from ..data.provenance import read_provenance
 from ..data.rows import Rows
@@ -50,6 +50,7 @@ class RowReader:
 
     def __init__(self, dataset: Rows, pipeline: InputPipeline) -> None:
         self.pipeline = pipeline
+        self._label_count = len(class_names(dataset) or ()) if is_multi_label(dataset) else 0
         self._allows_truncated = read_provenance(dataset).get("allows_truncated", False)
         raw = raw_modality(dataset, pipeline.collator, pipeline.arguments)
         self.images = pipeline.images if raw == "image" else None
@@ -89,6 +90,10 @@ class RowReader:
         fetch = getattr(self.dataset, "__getitems__", None)
         stored = fetch(list(indices)) if fetch else [self.dataset[index] for index in indices]
         rows = [{key: row[key] for key in self.keys if key in row} for row in stored]
+        for row in rows if self._label_count else []:
+            for key in row.keys() & LABEL_KEYS:
+                present = set(map(int, row[key]))
+                row[key] = [float(number in present) for number in range(self._label_count)]
         if self.tokenizer is not None:
             encoded = self.tokenizer(
                 [row["text"] for row in stored], truncation=True, max_length=self.pipeline.max_length

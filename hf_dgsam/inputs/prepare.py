@@ -14,7 +14,7 @@ from ..common.compat import is_compiled
 from ..common.options import MethodOptions, values_with_trait
 from ..common.randomness import forked_random
 from ..common.settings import PREPARES
-from ..data.columns import class_names, read_labels, require_indexable
+from ..data.columns import class_names, is_multi_label, read_labels, require_indexable
 from ..data.rows import Rows, RowsByDomain
 from ..errors import UsageError, require
 from ..models import loading, zero_shot
@@ -95,6 +95,8 @@ def prepare(
         raise zero_shot.refusal("a model object")
     elif trains and (classes := class_names(dataset)):
         name_outputs(model, classes)
+        if is_multi_label(dataset) and hasattr(model, "config"):
+            model.config.problem_type = "multi_label_classification"
     base_model = base_model_name(model)
 
     raw = None if dataset is None else raw_modality(dataset, collator, forward_arguments(model))
@@ -185,8 +187,10 @@ def _load(
         classes is None or len(classes) > 1, f"The data has only the class {classes}. A classifier needs two or more."
     )
     if zero_shot_prompt:
-        return loading.load_for_zero_shot(name, classes if modality == "image" else None, zero_shot_prompt)
-    return *loading.load_for_training(name, modality, classes), None
+        return loading.load_for_zero_shot(
+            name, classes if modality == "image" and not is_multi_label(dataset) else None, zero_shot_prompt
+        )
+    return *loading.load_for_training(name, modality, classes, is_multi_label(dataset)), None
 
 
 def _warn_if_much_smaller(size: int | None, own_size: int, base_model: str | None) -> None:

@@ -65,11 +65,13 @@ def watching_for_head(model: nn.Module) -> Iterator[Callable[[], HeadCall | None
         yield lambda: last[0]
 
 
-def guess_task(logits: Any, labels: Any) -> str | None:
-    """Classification, regression, or None for a task that has only its loss."""
+def guess_task(logits: Any, labels: Any, multi_label: bool) -> str | None:
+    """Classification, regression, multi_label, or None for a task that has only its loss."""
     if not isinstance(logits, Tensor) or not isinstance(labels, Tensor) or labels.ndim == 0:
         return None
-    if labels.numel() != len(labels) or len(logits) != len(labels):
+    if multi_label and logits.ndim == 2 and logits.shape == labels.shape:
+        return "multi_label"
+    if not logits.is_floating_point() or labels.numel() != len(labels) or len(logits) != len(labels):
         return None
     if labels.is_floating_point():
         return "regression" if logits.numel() == len(labels) else None
@@ -86,7 +88,7 @@ def find_facts(task: Task, inputs: Mapping[str, Any]) -> ModelFacts:
             )
         output = task.forward(model, inputs)
     head, labels = find_head(), inputs.get(task.label_key)
-    kind = guess_task(output.logits, labels)
+    kind = guess_task(output.logits, labels, task.multi_label)
     uses = 0 if head is None else sum(p is head.layer.weight for _, p in model.named_parameters(remove_duplicate=False))
     return ModelFacts(
         head_name=head.name if head else None,

@@ -44,6 +44,7 @@ class Task:
     loss_func: Callable[..., Tensor] | None = None
     label_smoothing: float = 0.0
     freeze_batchnorm: bool = True
+    multi_label: bool = False
     joins_domains: bool = False
     head: Any = None
     """The final `nn.Linear`, or None if the model ends otherwise."""
@@ -101,6 +102,8 @@ class Task:
         if self.loss_func is not None:
             outputs = SequenceClassifierOutput(logits=logits)
             return self.loss_func(outputs, labels, num_items_in_batch=len(labels))
+        if self.multi_label:
+            return functional.binary_cross_entropy_with_logits(logits, labels.to(logits.dtype))
         if labels.is_floating_point():
             return functional.mse_loss(logits.reshape(labels.shape), labels)
         return functional.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)

@@ -1,8 +1,10 @@
 """The names of a model's outputs."""
 
 import logging
+from typing import Any
 
 import transformers
+from torch import nn
 from transformers import PreTrainedModel
 
 from ..common.names import spelling_key
@@ -59,3 +61,16 @@ def require_same_numbering(outputs: list[str] | None, classes: list[str] | None)
         f"({first_few(classes or [])}). Renumber the data with Dataset.align_labels_with_mapping, or use the "
         "command line, which matches them by name.",
     )
+
+
+def gives_several_labels(model: nn.Module) -> bool:
+    return getattr(getattr(model, "config", None), "problem_type", None) == "multi_label_classification"
+
+
+def stored_thresholds(model: nn.Module) -> dict[str, float] | None:
+    """By class name, the probability above which it is predicted. For two classes, that of the positive one."""
+    return getattr(getattr(model, "config", None), "decision_thresholds", None)
+
+
+def store_thresholds(model: Any, thresholds: dict[str, float] | None) -> None:
+    model.config.decision_thresholds = thresholds

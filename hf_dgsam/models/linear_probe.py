@@ -73,6 +73,9 @@ class LinearProbe:
         if self._regression:
             errors = logits - labels[:, None]
             return errors[:, 0].square(), 2 * errors
+        if labels.ndim == 2:  # a logistic regression for each label, with their losses averaged
+            losses = functional.binary_cross_entropy_with_logits(logits, labels.to(logits), reduction="none")
+            return losses.mean(dim=1), (logits.sigmoid() - labels) / labels.shape[1]
         logs, classes = logits.log_softmax(dim=1), labels.long()[:, None]
         return -logs.gather(1, classes)[:, 0], logs.exp().scatter_add_(1, classes, -torch.ones_like(logs[:, :1]))
 

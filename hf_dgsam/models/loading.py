@@ -38,18 +38,20 @@ def _loading(name: str) -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
-def load_for_training(name: str, modality: str, classes: list[str] | None) -> tuple[nn.Module, list[str]]:
+def load_for_training(
+    name: str, modality: str, classes: list[str] | None, multi_label: bool = False
+) -> tuple[nn.Module, list[str]]:
     """A float32 classifier for `classes` (None for regression), and the names of its newly initialised modules."""
     outputs = classes or ["target"]
     with _loading(name):
         config = transformers.AutoConfig.from_pretrained(name)
         if config.model_type == "dinov3_vit":
-            return _as_classifier(_load_whole(name), name, classes)
+            return _as_classifier(load_whole(name), name, classes, multi_label)
         stored_names, stored_count = label_names(config), config.num_labels
         drop_distillation_head(config)
         config.num_labels = len(outputs)
         set_label_names(config, outputs)
-        config.problem_type = "single_label_classification" if classes else "regression"
+        config.problem_type = _problem_type(classes, multi_label)
         model, report = auto_class(modality).from_pretrained(
             name, config=config, ignore_mismatched_sizes=True, output_loading_info=True, dtype=torch.float32
         )
@@ -71,22 +73,29 @@ def load_for_zero_shot(name: str, classes: list[str] | None, prompt: str) -> tup
     with _loading(name):
         if classes is None or transformers.AutoConfig.from_pretrained(name).model_type not in ("clip", "siglip"):
             raise zero_shot.refusal(repr(name))
-        whole = _load_whole(name)
+        whole = load_whole(name)
         head = zero_shot.head_from_names(whole, load_processor(name, "text"), classes, prompt)
         return *_as_classifier(whole.vision_model, name, classes), head
 
 
-def _load_whole(name: str) -> PreTrainedModel:
-    model, report = transformers.AutoModel.from_pretrained(name, output_loading_info=True, dtype=torch.float32)
+def load_whole(name: str, auto: Any = transformers.AutoModel) -> PreTrainedModel:
+    with _loading(name):
+        model, report = auto.from_pretrained(name, output_loading_info=True, dtype=torch.float32)
     lost = sorted(_not_loaded(report))
     require(not lost, f"{name!r} holds no weights for {first_few(lost, 5)}. Use a complete checkpoint.")
     return model
 
 
-def _as_classifier(tower: PreTrainedModel, name: str, classes: list[str] | None) -> tuple[nn.Module, list[str]]:
+def _problem_type(classes: list[str] | None, multi_label: bool) -> str:
+    return "multi_label_classification" if multi_label else "single_label_classification" if classes else "regression"
+
+
+def _as_classifier(
+    tower: PreTrainedModel, name: str, classes: list[str] | None, multi_label: bool = False
+) -> tuple[nn.Module, list[str]]:
     model = timm_classifier(tower, len(classes or ["target"]), name)
     set_label_names(model.config, classes or ["target"])
-    model.config.problem_type = "single_label_classification" if classes else "regression"
+    model.config.problem_type = _problem_type(classes, multi_label)
     return model, ["timm_model.head"]
 
 

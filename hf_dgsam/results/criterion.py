@@ -11,7 +11,7 @@ from ..evaluation.metrics import Scores, flatten, lower_is_better, summarize
 
 @dataclass(frozen=True)
 class Criterion:
-    """`metric_for_best_model` without its prefix. Unset, it is accuracy or, without classes, the error."""
+    """`metric_for_best_model` without its prefix. Unset, it is accuracy, micro-F1 or the error, by the task."""
 
     metric: str | None = None
     greater_is_better: bool | None = None
@@ -28,7 +28,7 @@ class Criterion:
 
     def score(self, validation: Mapping[str, Any]) -> float:
         """Higher is better."""
-        metric = self.metric or next((name for name in ("accuracy", "mse") if name in validation), "loss")
+        metric = self.metric or next((name for name in ("micro_f1", "accuracy", "mse") if name in validation), "loss")
         require(
             metric in validation or not validation,
             f"These runs were to be chosen by {metric}, which they did not record. "

@@ -90,8 +90,12 @@ def _checkpoints_by_row(result: Result) -> dict[str, list[Checkpoint]]:
     live = {name: history} if any("test" in entry for entry in history) else {}
     if result["averaging"]:
         return live | {f"{name} + {result['averaging']['kind']}": [result["final"]]}
-    if recipe.get("interpolate") is not None:
-        return live | {f"{name} + interpolate": [result["final"]]}
+    if finishing := [
+        key
+        for key in ("interpolate", "calibrate", "choose_thresholds")
+        if recipe.get(key) is not None and recipe[key] is not False
+    ]:
+        return live | {" + ".join([name, *finishing]): [result["final"]]}
     return live or {name: [result["final"]]}
 
 

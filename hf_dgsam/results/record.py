@@ -36,8 +36,9 @@ class RunRecord:
     warnings: list[str]
     """Reasons to doubt the scores."""
     chosen: dict[str, float]
-    """The numbers that the run worked out for itself: `probe_penalty`, and `rho` if that was `auto`."""
+    """The numbers that the run worked out for itself: `probe_penalty`, `temperature` and an automatic `rho`."""
     stated_direction: dict[str, bool]
+    thresholds: dict[str, float] | None = None
     ingredients: int = 0
     """The number of runs in a soup."""
     license: dict[str, str] = field(default_factory=dict)

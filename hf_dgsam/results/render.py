@@ -2,12 +2,16 @@
 
 import csv
 import io
+from collections import defaultdict
 from pathlib import Path
 
 from ..common.formatting import PERCENTAGES, csv_cell, latex_text, markdown_table, markdown_text
 from ..common.plotting import new_figure, plot_text, save_figure
+from ..errors import first_few
 from .report import Estimate, Table
 from .selection import SELECTION_RULES
+
+METRIC_WORDS = {"auroc": "AUROC", "ece": "calibration error", "mse": "mean squared error", "pearson": "correlation"}
 
 
 def _scale(table: Table) -> int:
@@ -18,6 +22,17 @@ def title(table: Table) -> str:
     protocol = ", ".join(f"{key}={value}" for key, value in table.protocol.items())
     unit = " (%)" if _scale(table) == 100 else ""
     return f"Held-out {table.metric}{unit}, {SELECTION_RULES[table.selection]}. {protocol}."
+
+
+def plot_title(table: Table) -> str:
+    metric = METRIC_WORDS.get(table.metric, table.metric.replace("_", " "))
+    model = str(table.protocol.get("model_name_or_path", "the model")).rpartition("/")[2]
+    data = f" of {table.protocol['dataset']}" if table.protocol.get("dataset") else ""
+    seeds = f"Mean and standard error over {len(table.seeds)} seeds" if len(table.seeds) > 1 else "One seed"
+    return (
+        f"{metric[0].upper()}{metric[1:]} of {model} on each held-out domain{data}\n{seeds}; "
+        f"{SELECTION_RULES[table.selection]}"
+    )
 
 
 def cells(table: Table) -> tuple[list[str], list[list[str]]]:
@@ -66,6 +81,15 @@ def notes(table: Table) -> list[str]:
         lines.append("'missing' and [k/n] mark runs that are missing, among them any that the selection rule needs.")
     if named := [f"{line.name} is {line.trained}" for line in table.lines if line.name != line.trained]:
         lines.append(f"What the rows trained: {'; '.join(named)}.")
+    for line in table.lines:
+        places: dict[str, list[str]] = defaultdict(list)
+        for (domain, seed), choice in line.choices.items():
+            places[choice].append(domain if len(table.seeds) == 1 else f"{domain}/{seed}")
+        if set(places) - {"final weights"}:
+            named = [
+                f"{choice} ({first_few(where, 4)})" if len(places) > 1 else choice for choice, where in places.items()
+            ]
+            lines.append(f"Chosen for {line.name}: {'; '.join(named[:8])}{'; and others' * (len(named) > 8)}.")
     return lines + table.warnings
 
 
@@ -117,7 +141,7 @@ def plot(tables: list[Table], path: Path) -> None:
     height = sum(1.6 + 0.3 * len(table.lines) for table in tables)
     figure = new_figure(2 + 2.2 * columns, height)
     for table, panel in zip(tables, figure.subfigures(len(tables), 1, squeeze=False)[:, 0], strict=True):
-        panel.suptitle(plot_text(f"{title(table)} Bars: standard error."), fontsize=9, wrap=True)
+        panel.suptitle(plot_text(plot_title(table)), fontsize=11, wrap=True)
         axes = panel.subplots(1, len(table.domains) + 1, sharey=True)
         for place, (name, axis) in enumerate(zip([*table.domains, "average"], axes, strict=True)):
             for height, line in enumerate(table.lines):
@@ -125,7 +149,7 @@ def plot(tables: list[Table], path: Path) -> None:
                     axis.errorbar(
                         value.mean * _scale(table), -height, xerr=(value.error or 0) * _scale(table), fmt="o", capsize=3
                     )
-            axis.set(title=plot_text(name), xlabel=table.metric)
+            axis.set(title=plot_text(name), xlabel=table.metric + " (%)" * (_scale(table) == 100))
             axis.grid(alpha=0.3)
         axes[0].set_yticks(
             [-height for height in range(len(table.lines))], [plot_text(line.name) for line in table.lines]

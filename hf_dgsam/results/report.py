@@ -1,5 +1,6 @@
 """The figures of a report: means over seeds, and paired differences."""
 
+import json
 import math
 from dataclasses import dataclass
 from statistics import fmean, median, pstdev, stdev
@@ -9,7 +10,7 @@ from ..common.names import find_name
 from ..errors import require, unknown
 from ..evaluation.metrics import lower_is_better
 from .grouping import Group, Row, group_results
-from .selection import SELECTION_RULES, select
+from .selection import SELECTION_RULES, Candidate, Checkpoint, select
 from .store import Result
 
 
@@ -31,6 +32,8 @@ class Line:
     spread: float | None
     seconds_per_update: float | None
     trained: str
+    choices: dict[tuple[str, int], str]
+    """The searched settings and the step that were chosen."""
     difference: Estimate | None = None
 
 
@@ -61,7 +64,7 @@ def build_report(
 def _table(group: Group, selection: str, metric: str | None, baseline: str) -> Table:
     scored = next(each["test"] for each in group.rows[0].runs[0].checkpoints if each.get("test"))
     available = list(next(iter(scored.values())))
-    metric = metric or next(name for name in ("accuracy", "pearson", "loss") if name in available)
+    metric = metric or next(name for name in ("micro_f1", "accuracy", "pearson", "loss") if name in available)
     if metric not in available:
         raise unknown("metric", metric, available)
     lines = [_line(row, group, selection, metric) for row in group.rows]
@@ -90,13 +93,14 @@ def _line(row: Row, group: Group, selection: str, metric: str) -> Line:
         f"The runs of {row.name} did not record what the oracle rule needs. Train with score_checkpoints, as "
         "sweeps do.",
     )
-    values, seconds = {}, []
+    values, seconds, choices = {}, [], {}
     for held_out in group.held_out:
         for seed in group.seeds:
             choice = select(selection, [run for run in row.runs if run.seed == seed], held_out, row.trials)
-            scores: list[Any] = [each[metric] for each in choice[1]["test"].values()] if choice else [None]
+            scores: list[Any] = [each.get(metric) for each in choice[1]["test"].values()] if choice else [None]
             if choice and None not in scores:
                 values["+".join(held_out), seed] = fmean(scores)
+                choices["+".join(held_out), seed] = _describe_choice(*choice)
                 seconds += [choice[0].seconds_per_update] if choice[0].seconds_per_update else []
 
     domains = group.columns
@@ -106,7 +110,14 @@ def _line(row: Row, group: Group, selection: str, metric: str) -> Line:
     means = [cell.mean for cell in cells.values() if cell]
     complete = len(means) == len(domains)
     worst, spread = ((max if lower_is_better(metric) else min)(means), pstdev(means)) if complete else (None, None)
-    return Line(row.name, values, cells, average, worst, spread, median(seconds) if seconds else None, row.trained)
+    return Line(
+        row.name, values, cells, average, worst, spread, median(seconds) if seconds else None, row.trained, choices
+    )
+
+
+def _describe_choice(run: Candidate, checkpoint: Checkpoint) -> str:
+    settings = [f"{key}={'default' if value is None else value}" for key, value in json.loads(run.trial).items()]
+    return ", ".join([*settings, f"step {checkpoint['step']}" if "step" in checkpoint else "final weights"])
 
 
 def _mean_over_seeds(values: list[float]) -> Estimate | None:

@@ -82,7 +82,7 @@ def cache_name(task: Task, pipeline: InputPipeline, precision: str) -> str:
     settings = {
         key: value
         for key, value in described.items()
-        if not re.search("label|name_or_path|classes|problem_type|architectures", key)
+        if not re.search("label|name_or_path|classes|problem_type|architectures|thresholds", key)
     }
     images = pipeline.images and pipeline.images.format
     digest = hashlib.sha256(repr((type(task.model), sorted(settings.items()), images, precision)).encode())
@@ -113,7 +113,10 @@ def extract_features(
     """The features and the label of each row, as it is evaluated. Every rank computes a share, and gets all."""
     rows = len(reader.dataset)
     batches = chunks(range(rows), args.per_device_eval_batch_size)[args.process_index :: args.world_size]
-    features, labels = torch.zeros(rows, task.head.in_features), torch.zeros(rows)
+    features, labels = (
+        torch.zeros(rows, task.head.in_features),
+        torch.zeros((rows, task.head.out_features) if task.multi_label else (rows,)),
+    )
     hidden = args.disable_tqdm or args.process_index > 0
     progress = tqdm(
         unfinished_batches(reader, batches, args),
@@ -125,7 +128,7 @@ def extract_features(
     )
     with evaluation_mode(task.model), forked_random(args.device, seed=args.seed), closing(cache):
         for indices, inputs in zip(batches, progress, strict=True):
-            labels[indices] = inputs[task.label_key].flatten().float()
+            labels[indices] = inputs[task.label_key].reshape(-1, *labels.shape[1:]).float()
             features[indices] = _features_of(inputs, task, reader.pipeline, args, cache)
     if args.world_size > 1:  # each row is zero on all ranks but one
         for piece in (*features.split(ROWS_PER_FILE), labels):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.columns import class_names, read_domains
+from ..data.columns import class_names, domains_or_one
 from ..inputs.collate import RowReader
 from ..models.labels import require_same_numbering
 from ..models.linear_probe import Examples, Head, LinearProbe
@@ -78,7 +78,7 @@ def _validation_examples(run: RunPlan, cache: FeatureCache) -> Examples | None:
     domains = (
         np.repeat(range(len(parts)), list(map(len, parts)))
         if isinstance(dataset, Mapping)
-        else read_domains(dataset, run.args.domain_column).ids
+        else domains_or_one(dataset, run.args.domain_column).ids
     )
     classes = labels.long().numpy() if run.args.class_balanced else None
     return Examples(features, labels, row_weights(domains, np.ones(len(labels), dtype=bool), classes))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from ..data.columns import read_domains
+from ..data.columns import domains_or_one
 from ..data.provenance import read_provenance
 from ..data.rows import Rows, RowsByDomain
 from ..errors import UsageError, require
@@ -18,7 +18,7 @@ def require_not_held_out(dataset: RowsByDomain, train_dataset: Rows | None, doma
         if held_out and {domain_column, "domain"} & set(
             getattr(part, "column_names", [domain_column] * (name is None))
         ):
-            leaked = sorted(held_out.intersection(read_domains(part, domain_column).names))
+            leaked = sorted(held_out.intersection(domains_or_one(part, domain_column).names))
             if leaked and not own.get("is_held_out"):
                 raise UsageError(f"The data to validate on has rows of the held-out {leaked}. {ADVICE}")
         else:

@@ -23,6 +23,7 @@ from ..inputs.loaders import MicroBatch, PrefetchedRows, TrainingRows, to_device
 from ..models.batchnorm import synchronize_statistics
 from ..models.checks import CHECKPOINTING
 from ..models.conv_folding import speed_up_convolutions
+from ..models.labels import store_thresholds, stored_thresholds
 from . import checkpoints
 from .auto_radius import find_radius
 from .data_wait import DataWait
@@ -74,6 +75,8 @@ class TrainingHooks(TrainerCallback):
         run, task = self._run, self._run.task
         if args.tune_model and args.device.type == "cpu":
             self._stack.enter_context(keeping_freed_memory())
+        if stored_thresholds(task.model):
+            store_thresholds(task.model, None)  # they were chosen for the earlier weights
         if self._checkpoint is None and args.head_init == "probe":
             self.chosen |= fit_probe(run)
         if self._checkpoint is None and run.prepared.zero_shot is not None:

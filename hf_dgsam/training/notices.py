@@ -5,12 +5,15 @@ from collections.abc import Collection, Iterable, Iterator
 import torch
 
 from ..config import DGConfig, StockDefault
+from ..data.columns import ONE_DOMAIN
 from ..engine.part import Plan
+from ..errors import first_few
 from ..inputs.collate import RowReader
 from ..models.forward import Task
 from .method import Method
 
 SMALLEST_BF16_RADIUS = 0.01
+MANY_DOMAINS = 16
 
 
 def doubts(args: DGConfig, task: Task, method: Method, plan: Plan, validated: list[str]) -> Iterator[str]:
@@ -29,11 +32,17 @@ def doubts(args: DGConfig, task: Task, method: Method, plan: Plan, validated: li
         and rows * plan.domains_per_step != total
     ):
         yield f"per_device_train_batch_size={total} does not split evenly, so each domain gets {rows} rows."
+    if plan.domains_per_step > MANY_DOMAINS and not args.domains_per_step and plan.updates:
+        yield (
+            f"Each update takes {rows} rows from each of {len(plan.domains)} domains, "
+            f"{rows * len(plan.domains):,} in all. "
+            "Set domains_per_step to 8 or so, which draws a few for each update."
+        )
     if len(plan.domains) == 1:
         yield f"There is one source domain, {plan.domains[0]!r}, so {method.rule.title} has nothing to compare."
-    unseen = [name for name in validated if name not in plan.domains]
+    unseen = [name for name in validated if name not in (*plan.domains, ONE_DOMAIN)]
     if unseen:
-        yield f"eval_dataset holds {unseen}, which do not train. Scores on them are not held-out scores."
+        yield f"eval_dataset holds {first_few(unseen, 5)}, which do not train. Scores on them are not held-out scores."
     if args.device.type == "cuda" and args.world_size == 1 and torch.cuda.device_count() > 1:
         yield f"Training on one of {torch.cuda.device_count()} GPUs. Start with `accelerate launch` to use all."
     if plan.model.head_name and not plan.model.head_is_trainable and plan.model.task:

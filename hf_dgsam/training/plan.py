@@ -1,20 +1,21 @@
 """Resolving, and checking, everything about a run that can be known before its first update."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..config import DGConfig
-from ..data.columns import Domains, read_domains, read_labels
+from ..data.columns import Domains, class_names, domains_or_one, read_domains, read_labels
 from ..data.rows import Rows, RowsByDomain
 from ..engine import cuda_graph
 from ..engine.batches import can_join
 from ..engine.part import Part, Plan
 from ..engine.replay import refusal
 from ..errors import require, unknown
-from ..evaluation.metrics import expected_keys
+from ..evaluation.metrics import RECALL, expected_keys
 from ..inputs.collate import InputPipeline, RowReader
 from ..inputs.prepare import PreparedModel
 from ..inputs.sampler import DomainGroupedBatchSampler, epoch_length
@@ -23,6 +24,7 @@ from ..models.blocks import Stack, freeze_all_but
 from ..models.checks import CHECKPOINTING, require_sound_checkpointing, require_trainable
 from ..models.facts import ModelFacts
 from ..models.forward import Task
+from ..models.labels import label_names
 from .held_out import require_not_held_out
 from .method import Method
 from .notices import doubts, idle_settings
@@ -86,8 +88,8 @@ def plan_run(request: RunRequest, earlier: RunPlan | None) -> RunPlan:
     freeze_all_but(args.trainable, task.model, task.stack)
     _check_fine_tuning(args, task, trial)
     require(
-        not (args.label_smoothing_factor and facts.task == "regression"),
-        "label_smoothing_factor needs classes. Set it to 0.",
+        not (args.label_smoothing_factor and facts.task in ("regression", "multi_label")),
+        "label_smoothing_factor needs one class per row. Set it to 0.",
     )
     require_sound_checkpointing(task.model, args)
     require(not args.head_dropout or task.head, "head_dropout needs a model that ends in an nn.Linear. Set it to 0.")
@@ -99,6 +101,7 @@ def plan_run(request: RunRequest, earlier: RunPlan | None) -> RunPlan:
     sampler.require_every_domain_trains(plan.updates, domains.names)
     if args.cuda_graphs:
         _check_replay(request, reader)
+    _check_calibration(request, facts)
     validated = _check_validation(request, plan)
     notices = [*doubts(args, task, request.method, plan, validated), *idle_settings(args, task, plan, reader)]
     return RunPlan(
@@ -134,6 +137,28 @@ def _check_fine_tuning(args: DGConfig, task: Task, trial: TrialBatch) -> None:
             facts.task and (facts.head_gives_logits or is_decoder) and can_join([trial.inputs]),
             "head_init=probe needs one class or number per row, and logits that are the final nn.Linear's own output.",
         )
+
+
+def _check_calibration(request: RunRequest, facts: ModelFacts) -> None:
+    args, model = request.args, request.task.model
+    for name in (each for each in ("calibrate", "choose_thresholds") if getattr(args, each)):
+        require(
+            request.eval_dataset is not None and len(request.eval_dataset), f"{name} needs validation rows. Give some."
+        )
+        require(
+            facts.task in ("classification", "multi_label") and not args.prediction_loss_only,
+            f"{name} needs a classifier's logits.",
+        )
+        facts.require_own_head(name, "leave it out")
+    require(
+        not args.calibrate or facts.head_gives_logits or not facts.has_row_features,
+        "calibrate needs logits that are the final nn.Linear's own output.",
+    )
+    require(
+        not args.choose_thresholds
+        or (hasattr(model, "config") and (request.task.multi_label or request.task.head.out_features == 2)),
+        "choose_thresholds needs a Transformers model with two classes, or with several labels to a row.",
+    )
 
 
 def _check_replay(request: RunRequest, reader: RowReader) -> None:
@@ -217,12 +242,16 @@ def _check_validation(request: RunRequest, plan: Plan) -> list[str]:
     if isinstance(dataset, Mapping):
         names = [str(name) for name in dataset]
     else:
-        names = read_domains(dataset, args.domain_column).names
+        names = domains_or_one(dataset, args.domain_column).names
     require(
         names or not plan.evaluates, "eval_dataset has no rows. Raise validation_fraction, or set eval_strategy to no."
     )
     if (wanted := args.metric_for_best_model) and not request.has_own_metrics:
-        keys = [*expected_keys(names, plan.model.task), "eval_runtime"]
+        classes = class_names(request.train_dataset) or label_names(request.task.model) or re.findall(r"\d+$", wanted)
+        keys = [
+            *expected_keys(names, plan.model.task, [name for name in classes if wanted.endswith(RECALL + name)]),
+            "eval_runtime",
+        ]
         if f"eval_{wanted.removeprefix('eval_')}" not in keys:
             raise unknown("metric_for_best_model", wanted, keys)
     return [] if isinstance(dataset, Mapping) else names

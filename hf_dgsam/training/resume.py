@@ -14,7 +14,7 @@ from transformers.trainer_callback import ExportableState
 
 from ..common.options import values_with_trait
 from ..common.settings import FIXED
-from ..data.columns import fingerprint, read_domains
+from ..data.columns import domains_or_one, fingerprint
 from ..data.contents import digest_of_contents
 from ..errors import UsageError, require
 from ..models.export import export_small_files
@@ -52,7 +52,7 @@ def signature(run: RunPlan) -> dict[str, Any]:
         "training images or texts": digest_of_contents(run.train_dataset),
         "validation data": None
         if validation is None or isinstance(validation, Mapping)
-        else fingerprint(validation, read_domains(validation, args.domain_column)),
+        else fingerprint(validation, domains_or_one(validation, args.domain_column)),
         "per_domain_batch_size": plan.per_domain_batch_size,
         "domains_per_step": plan.domains_per_step,
         "intervals": run.sampler.intervals,

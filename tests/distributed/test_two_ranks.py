@@ -49,7 +49,9 @@ def test_two_ranks_under_torchrun():
     scores = {key: value for key, value in alone.items() if "second" not in key and "runtime" not in key}
     assert (scores["eval_d0_rows"], scores["eval_d1_rows"], scores["eval_d2_rows"]) == (7, 11, 1)
     for rank in (0, 1):
-        assert {key: torch.load(f"metrics-{rank}.pt")[key] for key in scores} == scores
+        assert {key: torch.load(f"metrics-{rank}.pt")[key] for key in scores} == pytest.approx(
+            scores, rel=0, abs=0, nan_ok=True
+        )
     probed = trained(
         data=vector_data([40] * 3), trainer={"eval_dataset": vector_data(seed=1)}, head_init="probe", trainable="none"
     )

@@ -17,6 +17,7 @@ from hf_dgsam.engine.finiteness import Readback
 from hf_dgsam.objectives import OBJECTIVES
 from hf_dgsam.steps import STEP_RULES
 from tests import reference
+from tests.evaluation import test_scores
 from tests.helpers import Net, Trajectory, flat, make_trainer, trained, use_scaler, vector_data
 
 DATA = vector_data([40, 40, 40])
@@ -130,6 +131,13 @@ def evaluates_uneven_domains():
     torch.save(metrics, f"metrics-{dist.get_rank()}.pt")
 
 
+def scores_as_scikit_learn_does():
+    for task in test_scores.TASKS:
+        test_scores.test_every_metric_equals_scikit_learns(task)
+    model, data = test_scores.case("several labels")
+    assert_ranks_agree(trained(model, data, {"eval_dataset": data}, calibrate=True, choose_thresholds=True).model)
+
+
 def hosts_without_a_shared_disk_end_with_the_best_weights():
     path = Trajectory()
     best = {
@@ -179,6 +187,7 @@ if __name__ == "__main__":
     an_overflow_on_one_rank_skips_on_both()
     a_bad_update_on_one_rank_stops_both_when_read_late()
     evaluates_uneven_domains()
+    scores_as_scikit_learn_does()
     hosts_without_a_shared_disk_end_with_the_best_weights()
     probes_and_fine_tunes()
     refuses_on_every_rank()

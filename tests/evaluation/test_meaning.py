@@ -63,7 +63,7 @@ def test_leaks_and_unseen_classes_are_warned_of_and_recorded(checked, train, ima
 
 
 def test_clean_data_gets_no_warning_and_copied_text_does(image_folder, caplog):
-    leave_one_domain_out(load_domain_dataset(image_folder), "photo")
+    leave_one_domain_out(load_domain_dataset(image_folder), "photo", stratify=True)
     assert not [record for record in caplog.records if record.levelname == "WARNING"]
     leave_one_domain_out(datasets.Dataset.from_dict({"text": ["same"] * 10, "domain": ["a"] * 10}), None)
     assert "2 of the 2 validation texts are also among the training rows" in caplog.text

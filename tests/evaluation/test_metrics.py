@@ -18,7 +18,9 @@ def test_classification_by_hand():
         predictions=[0, 0, 0, 0, 1, 2], references=[0, 0, 0, 1, 1, 1], domains=list("aaaabb")
     )
     assert scores["a"] == pytest.approx({"accuracy": 3 / 4, "balanced_accuracy": 1 / 2, "macro_f1": 3 / 7})
-    assert scores["b"] == pytest.approx({"accuracy": 1 / 2, "balanced_accuracy": 1 / 2, "macro_f1": 1 / 3})
+    assert scores["b"] == pytest.approx(
+        {"accuracy": 1 / 2, "balanced_accuracy": math.nan, "macro_f1": 1 / 3}, nan_ok=True
+    )
 
 
 def test_regression_by_hand():

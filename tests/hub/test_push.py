@@ -36,7 +36,8 @@ def download(hub, folder="pushed"):
 def test_a_push_holds_the_average_a_valid_card_and_nothing_private(hub, models, image_splits, tmp_path_factory):
     path = Trajectory()
     Path("run").mkdir()
-    Path("run/predictions.csv").write_text("per-row data")
+    for name in ("predictions.csv", "report.html"):
+        Path("run", name).write_text("per-row data")
     extra = {"eval_dataset": image_splits["validation"], "callbacks": [path]}
     settings = {
         "averaging": "swa",
@@ -166,7 +167,7 @@ def test_odd_names_stay_text_or_are_left_out(hide, hub, models):
     else:
         assert configs == set(names) and "<b>" not in card.text
         table = [line for line in card.text.splitlines() if line.startswith(("| validation", "| held out", "| Split"))]
-        assert len(table) == 5 and {len(re.findall(r"(?<!\\)\|", line)) for line in table} == {7}
+        assert len(table) == 5 and {len(re.findall(r"(?<!\\)\|", line)) for line in table} == {12}
 
 
 SERVE = """

@@ -363,4 +363,4 @@ def test_a_pure_probe_is_scored_from_the_cache_as_the_model_would_score(models, 
     assert not calls
     trainer.save_model("saved")
     whole = DGTrainer("saved", config(), eval_dataset=image_splits["validation"]).score(image_splits["validation"])
-    assert all(cached[domain] == pytest.approx(whole[domain], abs=1e-5) for domain in whole)
+    assert all(cached[domain] == pytest.approx(whole[domain], abs=1e-5, nan_ok=True) for domain in whole)

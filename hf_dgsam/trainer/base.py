@@ -17,45 +17,47 @@ from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, set_seed
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
-from .callbacks import AveragingCallback
-from .common.compat import CountsTokensOfBlocks
-from .common.files import explaining_failed_writes, write_failure, write_text
-from .config import DGConfig
-from .data.columns import class_names
-from .data.rows import Rows, RowsByDomain
-from .engine.part import Part
-from .errors import require
-from .evaluation.loop import Evaluation, Evaluator, Prediction
-from .evaluation.metrics import Scores, flatten, remarks_on, stated_direction
-from .evaluation.user_metrics import UserMetrics
-from .hub import publish
-from .hub.card import build_card
-from .hub.publish import Destination
-from .hub.redact import redact
-from .inputs.collate import InputPipeline, RowReader
-from .inputs.loaders import MicroBatch, PlainRows, make_loader, training_loader
-from .inputs.prepare import example_rows, pipeline_for_scoring, prepare
-from .inputs.raw_columns import Collator
-from .models.adapters import is_peft_model
-from .models.batchnorm import evaluation_mode, synchronize_statistics
-from .models.export import export_model
-from .models.forward import Task
-from .models.labels import label_names
-from .models.processors import Processor
-from .objectives import Objective
-from .registry import GivenParts
-from .results.record import RunRecord
-from .steps import StepRule
-from .training import checkpoints
-from .training.features import predicting_from_cache
-from .training.held_out import require_not_held_out, require_unseen
-from .training.hooks import TrainingHooks
-from .training.method import Method, build_method
-from .training.optimizer import coupled_adam, learning_rate_fraction, set_layer_rates
-from .training.output_dir import RunFolder
-from .training.plan import RunPlan, RunRequest, plan_run
-from .training.recording import guessing_warning, record_run
-from .training.resume import choose_start, claimed
+from ..callbacks import AveragingCallback
+from ..common.compat import CountsTokensOfBlocks
+from ..common.files import explaining_failed_writes, write_failure, write_text
+from ..config import DGConfig
+from ..data.columns import class_names, is_multi_label
+from ..data.rows import Rows, RowsByDomain
+from ..engine.part import Part
+from ..errors import require
+from ..evaluation.loop import Evaluator, Prediction
+from ..evaluation.metrics import Scores, flatten, remarks_on, stated_direction
+from ..evaluation.outputs import Outputs
+from ..evaluation.user_metrics import UserMetrics
+from ..hub import publish
+from ..hub.card import build_card
+from ..hub.publish import Destination
+from ..hub.redact import redact
+from ..inputs.collate import InputPipeline, RowReader
+from ..inputs.loaders import MicroBatch, PlainRows, make_loader, training_loader
+from ..inputs.prepare import example_rows, pipeline_for_scoring, prepare
+from ..inputs.raw_columns import Collator
+from ..models.adapters import is_peft_model
+from ..models.batchnorm import evaluation_mode, synchronize_statistics
+from ..models.export import export_model
+from ..models.forward import Task
+from ..models.labels import gives_several_labels, label_names, stored_thresholds
+from ..models.processors import Processor
+from ..objectives import Objective
+from ..registry import GivenParts
+from ..results.record import RunRecord
+from ..steps import StepRule
+from ..training import checkpoints
+from ..training.calibration import calibrate
+from ..training.features import predicting_from_cache
+from ..training.held_out import require_not_held_out, require_unseen
+from ..training.hooks import TrainingHooks
+from ..training.method import Method, build_method
+from ..training.optimizer import coupled_adam, learning_rate_fraction, set_layer_rates
+from ..training.output_dir import RunFolder
+from ..training.plan import RunPlan, RunRequest, plan_run
+from ..training.recording import guessing_warning, record_run
+from ..training.resume import choose_start, claimed
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -183,6 +185,7 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
             self.compute_loss_func,
             self.args.label_smoothing_factor,
             self.prepared.freeze_batchnorm,
+            self._outputs().multi_label,
         )
         request = RunRequest(
             self.args,
@@ -274,6 +277,9 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
                 hooks, self._hooks, self._make_hooks = self._hooks, None, None
                 self.pop_callback(TrainingHooks)
         self._chosen = hooks.chosen if hooks else {}
+        if self.args.calibrate or self.args.choose_thresholds:
+            with self._evaluator() as evaluator:
+                self._chosen |= calibrate(self.setup, evaluator)
         output.metrics.update(self._chosen)
         if hooks and hooks.live_scores:
             self.scores["live_eval"] = hooks.live_scores
@@ -359,25 +365,36 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
 
     def score(self, dataset: RowsByDomain, ignore_keys: list[str] | None = None) -> Scores:
         """Each domain's metrics. Unlike `evaluate`, this logs nothing and tells no callback."""
-        return self._evaluation(dataset, ignore_keys).scores
+        with self._evaluator(ignore_keys) as evaluator:
+            return evaluator.score(dataset).scores
 
     def _flat(self, scores: Scores, prefix: str) -> dict[str, float]:
         return flatten(scores, prefix, stated_direction(self.args.metric_for_best_model, self.args.greater_is_better))
 
-    def _evaluation(self, dataset: RowsByDomain, ignore_keys: list[str] | None) -> Evaluation:
+    def _outputs(self) -> Outputs:
+        rows = self._example if self.train_dataset is None else self.train_dataset
+        return Outputs(
+            class_names(self.train_dataset) or label_names(self.model),
+            gives_several_labels(self.model) or is_multi_label(rows),
+            self.args.positive_class,
+            stored_thresholds(self.model),
+            self.args.metric_for_best_model,
+        )
+
+    @contextmanager
+    def _evaluator(self, ignore_keys: list[str] | None = None) -> Iterator[Evaluator]:
         def predict(inputs: dict[str, Any]) -> Prediction:
             with self.accelerator.autocast():
                 return self.prediction_step(self.model, inputs, self.args.prediction_loss_only, ignore_keys)
 
         main_input = getattr(self.model, "main_input_name", "input_ids")
         own = UserMetrics(self.compute_metrics, self.preprocess_logits_for_metrics, self.args, main_input)
-        classes = class_names(self.train_dataset) or label_names(self.model)
-        evaluator = Evaluator(predict, self.reader_for, self.args, self.args.domain_column, classes, own)
+        evaluator = Evaluator(predict, self.reader_for, self.args, self.args.domain_column, self._outputs(), own)
         with evaluation_mode(self.model), ExitStack() as stack:
             if self.train_dataset is not None and self.args.trainable == "none" and self.setup.scores_from_features:
                 from_cache = stack.enter_context(predicting_from_cache(self.setup.task, self.preparation, self.args))
                 evaluator = replace(evaluator, predict=from_cache, takes_unfinished=True)
-            return evaluator.score(dataset)
+            yield evaluator
 
     def evaluate(
         self,
@@ -407,7 +424,8 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
             synchronize_statistics(self.setup.task.live_batchnorm)
         if callable(getattr(self.optimizer, "eval", None)):
             self.optimizer.eval()
-        scores, is_guessing, self._own_metric_names = self._evaluation(dataset, ignore_keys)
+        with self._evaluator(ignore_keys) as evaluator:
+            scores, is_guessing, self._own_metric_names = evaluator.score(dataset)
         self._tell(remarks_on(scores))
         if self._hooks is None:
             self.scores[metric_key_prefix] = scores

@@ -1,0 +1,81 @@
+"""What a domain's scores have behind them: its size, intervals, confusions, curves and worst mistakes."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Z = 1.959964
+"""For 95% intervals."""
+
+
+class Mistake(NamedTuple):
+    row: int
+    predicted: str
+    true: str
+    confidence: float
+    """For regression, the size of the error."""
+
+
+@dataclass
+class Details:
+    rows: int
+    intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
+    recall: dict[str, float] = field(default_factory=dict)
+    confusion: list[tuple[int, int, int]] = field(default_factory=list)
+    """The cells that are not zero: true class, predicted class, rows."""
+    label_counts: dict[str, tuple[int, int, int, int]] = field(default_factory=dict)
+    """For multi-label data: true negatives, false positives, false negatives and true positives."""
+    roc: list[tuple[float, float]] = field(default_factory=list)
+    reliability: list[tuple[float, float, int]] = field(default_factory=list)
+    """Mean confidence, share that is right, and count, for each bin."""
+    mistakes: list[Mistake] = field(default_factory=list)
+
+    def to_store(self) -> dict[str, Any]:
+        """Nothing that is about a single row."""
+        return {
+            key: value
+            for key in ("rows", "intervals", "recall", "confusion", "label_counts")
+            if (value := getattr(self, key))
+        }
+
+
+class DomainScores(dict[str, Any]):
+    """One domain's metrics by name, with their `details`."""
+
+    details: Details
+
+
+def details_of(values: Mapping[str, Any]) -> Details | None:
+    """None for scores that were read from a file."""
+    return getattr(values, "details", None)
+
+
+def size_and_interval(values: Mapping[str, Any], metric: str, show: Callable[[float], str]) -> list[str]:
+    """Two cells of a table."""
+    details = details_of(values)
+    interval = details.intervals.get(metric) if details else None
+    return [str(details.rows) if details else "", "–".join(map(show, interval or ()))]
+
+
+def wilson_interval(successes: float, rows: int) -> tuple[float, float]:
+    centre, half = successes + Z**2 / 2, Z * math.sqrt(successes * (rows - successes) / rows + Z**2 / 4)
+    return max(0.0, (centre - half) / (rows + Z**2)), min(1.0, (centre + half) / (rows + Z**2))
+
+
+def auroc_interval(area: float, positives: int, negatives: int) -> tuple[float, float]:
+    """Hanley and McNeil's variance, in Newcombe's score form, which keeps its width at an area of 1."""
+    areas, others = np.linspace(0, 1, 10_001), (positives + negatives) / 2 - 1
+    variances = (
+        areas * (1 - areas) * (1 + others * ((1 - areas) / (2 - areas) + areas / (1 + areas))) / (positives * negatives)
+    )
+    inside = areas[(area - areas) ** 2 <= Z**2 * variances]
+    return (float(inside[0]), float(inside[-1])) if len(inside) else (area, area)
+
+
+def mean_interval(values: np.ndarray) -> tuple[float, float]:
+    """Normal, for a mean of values that are not negative."""
+    half = Z * values.std(ddof=1) / math.sqrt(len(values))
+    return max(0.0, float(values.mean() - half)), float(values.mean() + half)

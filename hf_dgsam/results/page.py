@@ -1,0 +1,136 @@
+"""One self-contained HTML page of a model's scores, curves and mistakes. It holds rows of the data."""
+
+import base64
+import io
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import datasets
+import jinja2
+import numpy as np
+from PIL import Image
+
+from ..common.files import without_local_paths
+from ..common.formatting import PERCENTAGES, number, percent
+from ..data.columns import undecoded
+from ..data.images import read_image
+from ..errors import first_few
+from ..evaluation.details import Details, details_of
+from ..evaluation.metrics import Scores, headline_metrics, lower_is_better, remarks_on, summarize
+from ..evaluation.outputs import Outputs
+from .score_table import interval_metric
+
+THUMBNAIL_SIDE = 112
+LONGEST_TEXT = 400
+MOST_IN_A_MATRIX, MOST_LISTED = 12, 10
+
+
+def render_page(title: str, scores: Scores, outputs: Outputs, dataset: datasets.Dataset) -> str:
+    classes = outputs.classes or []
+    metrics = headline_metrics(next(iter(scores.values())))
+    main, stored = interval_metric(metrics) or "loss", undecoded(dataset)
+    order = sorted(scores, key=lambda name: scores[name][main], reverse=lower_is_better(main))
+    summary = summarize(scores)
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("hf_dgsam.results", ""),
+        autoescape=True,
+        trim_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    return environment.get_template("page_template.html").render(
+        title=title,
+        metrics=[metric + " %" * (metric in PERCENTAGES) for metric in metrics],
+        main=main,
+        summaries={
+            name: [_shown(metric, summary[key.format(metric)]) for metric in metrics]
+            for name, key in (("Mean", "{}"), ("Worst", "worst_{}"))
+        },
+        remarks=[*remarks_on(scores), *_decisions(outputs)],
+        domains=[_domain(name, scores[name], metrics, main, classes, stored) for name in order],
+        opened=3 if len(scores) > MOST_LISTED else len(scores),
+        is_regression="mse" in metrics,
+        is_multi_label="micro_f1" in metrics,
+        is_binary=len(classes) == 2,
+    )
+
+
+def _decisions(outputs: Outputs) -> Iterator[str]:
+    if len(names := outputs.classes or []) == 2 and not outputs.multi_label:
+        yield f"The positive class is {names[outputs.positive]}."
+    if outputs.thresholds:
+        chosen = first_few([f"{name} above {value:.3g}" for name, value in outputs.thresholds.items()])
+        yield f"Predictions use the model's stored thresholds: {chosen}."
+
+
+def _shown(metric: str, value: float) -> str:
+    if metric in PERCENTAGES:
+        return percent(value)
+    return f"{value:.3f}" if abs(value) < 100 else number(value)
+
+
+def _domain(
+    name: str, values: Mapping[str, Any], metrics: list[str], main: str, classes: list[str], dataset: datasets.Dataset
+) -> dict[str, Any]:
+    details = details_of(values) or Details(0)
+    cells = [
+        (_shown(metric, values[metric]), "–".join(_shown(metric, end) for end in details.intervals.get(metric, ())))
+        for metric in metrics
+    ]
+    confused = sorted((cell for cell in details.confusion if cell[0] != cell[1]), key=lambda cell: -cell[2])
+    label_rows = sorted(details.label_counts.items(), key=lambda item: -item[1][1] - item[1][2])
+    return {
+        "name": name,
+        "rows": details.rows,
+        "cells": cells,
+        "headline": _shown(main, values[main]),
+        "matrix": _matrix(details, classes) if details.confusion and len(classes) <= MOST_IN_A_MATRIX else None,
+        "heat_map": _heat_map(details, len(classes)) if details.confusion and len(classes) > MOST_IN_A_MATRIX else None,
+        "confused": [(classes[true], classes[predicted], count) for true, predicted, count in confused[:MOST_LISTED]],
+        "labels": label_rows[: 3 * MOST_LISTED],
+        "roc": _points(details.roc),
+        "reliability": _points([point[:2] for point in details.reliability]),
+        "bins": [
+            (100 * x, 100 - 100 * y, 1 + 4 * math.sqrt(count / sum(each[2] for each in details.reliability)))
+            for x, y, count in details.reliability
+        ],
+        "mistakes": [mistake._asdict() | _row_content(dataset[mistake.row]) for mistake in details.mistakes],
+    }
+
+
+def _points(points: Sequence[Sequence[float]]) -> str:
+    return " ".join(f"{100 * x:.1f},{100 - 100 * y:.1f}" for x, y in points)
+
+
+def _counts(details: Details, classes: int) -> tuple[np.ndarray, np.ndarray]:
+    """The confusion matrix, and each cell's share of its true class."""
+    counts = np.zeros((classes, classes), dtype=int)
+    for true, predicted, count in details.confusion:
+        counts[true, predicted] = count
+    return counts, counts / counts.sum(axis=1, keepdims=True).clip(min=1)
+
+
+def _matrix(details: Details, classes: list[str]) -> list[tuple[str, list[tuple[int, float]], str]]:
+    counts, shares = _counts(details, len(classes))
+    return [
+        (name, list(zip(counts[row].tolist(), shares[row].tolist(), strict=True)), percent(details.recall.get(name)))
+        for row, name in enumerate(classes)
+    ]
+
+
+def _heat_map(details: Details, classes: int) -> str:
+    return _data_url(Image.fromarray((255 - 255 * np.sqrt(_counts(details, classes)[1])).astype(np.uint8)), "png")
+
+
+def _row_content(row: Mapping[str, Any]) -> dict[str, str | None]:
+    if not isinstance(row.get("image"), Mapping):
+        return {"image": None, "caption": row["text"][:LONGEST_TEXT] + "…" * (len(row["text"]) > LONGEST_TEXT)}
+    image = read_image(row["image"], allow_truncated=True)
+    image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+    return {"image": _data_url(image, "jpeg"), "caption": without_local_paths(row.get("path"))}
+
+
+def _data_url(image: Image.Image, kind: str) -> str:
+    image.info.clear()  # such as where a photo was taken
+    image.save(content := io.BytesIO(), format=kind)
+    return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"

@@ -1,0 +1,5 @@
+"""The subclasses of `Trainer`."""
+
+from .base import DGTrainer
+
+__all__ = ["DGTrainer"]

@@ -1,0 +1,97 @@
+"""`Seq2SeqDGTrainer` and its settings."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers import (
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    DataCollatorForSeq2Seq,
+    PreTrainedTokenizerBase,
+    Seq2SeqTrainer,
+    Seq2SeqTrainingArguments,
+)
+
+from ..config import DGConfig
+from ..data.rows import Rows, RowsByDomain
+from ..errors import require
+from ..evaluation.generation import generation_metrics
+from ..inputs.raw_columns import Collator
+from ..models.loading import load_whole
+from ..models.processors import Processor
+from .base import DGTrainer
+
+
+@dataclass(repr=False)
+class Seq2SeqDGConfig(DGConfig, Seq2SeqTrainingArguments):
+    """`Seq2SeqTrainingArguments`, plus all that `DGConfig` adds."""
+
+
+class Seq2SeqDGTrainer(DGTrainer, Seq2SeqTrainer):
+    """A `DGTrainer` for tokenized rows with `input_ids` and `labels`, which can generate when it evaluates.
+
+    With `predict_with_generate`, `compute_metrics` gets each domain's generated tokens. Without one of yours, the
+    metrics are `exact_match` and `rouge_l`. With a tokenizer, the default collator pads the labels too.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | str | Path | None = None,
+        args: Seq2SeqDGConfig | None = None,
+        data_collator: Collator | None = None,
+        train_dataset: Rows | None = None,
+        eval_dataset: RowsByDomain | None = None,
+        processing_class: Processor | None = None,
+        *stock_arguments: Any,
+        **keywords: Any,
+    ) -> None:
+        args = Seq2SeqDGConfig() if args is None else args
+        require(isinstance(args, Seq2SeqDGConfig), "args must be a Seq2SeqDGConfig.")
+        if isinstance(model, str | Path):
+            processing_class = processing_class or AutoTokenizer.from_pretrained(model)
+            model = load_whole(str(model), AutoModelForSeq2SeqLM)
+        has_tokenizer = isinstance(processing_class, PreTrainedTokenizerBase)
+        if data_collator is None and has_tokenizer:
+            data_collator = DataCollatorForSeq2Seq(processing_class)
+        self._generation_options: dict[str, Any] = {}
+        if args.predict_with_generate and has_tokenizer and not stock_arguments and not keywords.get("compute_metrics"):
+            keywords["compute_metrics"] = partial(generation_metrics, processing_class)
+        super().__init__(
+            model, args, data_collator, train_dataset, eval_dataset, processing_class, *stock_arguments, **keywords
+        )
+
+    def evaluate(
+        self,
+        eval_dataset: RowsByDomain | str | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+        **generation_options: Any,
+    ) -> dict[str, float]:
+        """As in `DGTrainer`. Further arguments go to `generate`."""
+        self._generation_options = generation_options
+        try:
+            return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+        finally:
+            self._generation_options = {}
+
+    def predict(
+        self,
+        test_dataset: Rows,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "test",
+        **generation_options: Any,
+    ) -> Any:
+        self._generation_options = generation_options
+        try:
+            return super().predict(test_dataset, ignore_keys, metric_key_prefix)
+        finally:
+            self._generation_options = {}
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        configured = {"max_length": self.args.generation_max_length, "num_beams": self.args.generation_num_beams}
+        if "max_new_tokens" in self._generation_options:
+            del configured["max_length"]
+        return super().prediction_step(*args, **configured | self._generation_options | kwargs)
