@@ -15,7 +15,7 @@ from hf_dgsam.cli.arguments import parse
 from hf_dgsam.common.options import MethodOptions, RunOptions
 from hf_dgsam.experiments.jobs import read_sweep
 from hf_dgsam.experiments.recipe import check_fields
-from tests.helpers import REPOSITORY, flat
+from tests.helpers import REPOSITORY, flat, read_json
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md")), REPOSITORY / "model_cards/README.md"]
 
@@ -101,3 +101,10 @@ def test_the_vit_table_follows_from_the_committed_results(cli):
     for line in lines:
         cells = [cell.strip() for cell in re.sub(r"\\\[\d/\d\\\]", "", line).split("|")[1:-1]]
         assert f"| {' | '.join([*cells[:6], cells[-1]])}".strip() in page
+
+
+def test_the_probes_row_follows_from_the_committed_results():
+    files = sorted((REPOSITORY / "results/pacs_probe").rglob("results.json"))
+    scores = [100 * each["accuracy"] for path in files for each in read_json(path)["final"]["test"].values()]
+    row = " | ".join(f"{score:.1f}" for score in [*scores, sum(scores) / 4])
+    assert f"| probe | {row} |" in (REPOSITORY / "docs/results.md").read_text(encoding="utf-8")
