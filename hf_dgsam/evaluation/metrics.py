@@ -1,7 +1,7 @@
 """Summaries of per-domain scores, and the flat keys under which they are logged."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import chain
 from statistics import fmean
 from typing import Any
@@ -84,6 +84,11 @@ def expected_keys(domains: Iterable[str], task: str | None, classes: Iterable[st
 def headline_metrics(values: Mapping[str, Any]) -> list[str]:
     """Those for a table's columns."""
     return [name for name, value in values.items() if isinstance(value, int | float) and not name.startswith(RECALL)]
+
+
+def default_metric(available: Collection[str]) -> str:
+    """What a run is judged by, unless the user names a metric."""
+    return next((name for name in ("micro_f1", "accuracy", "mse") if name in available), "loss")
 
 
 def require_finite(scores: Scores) -> Scores:

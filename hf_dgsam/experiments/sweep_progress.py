@@ -6,7 +6,7 @@ from datetime import timedelta
 from statistics import fmean
 
 from ..common.formatting import PERCENTAGES, number, percent
-from ..evaluation.metrics import summarize
+from ..evaluation.metrics import default_metric, summarize
 from ..results.store import FILE_NAME, read_result
 from .jobs import Job, Sweep
 
@@ -33,7 +33,7 @@ class SweepProgress:
     def _note_score(self, job: Job) -> str:
         final = read_result(job.folder / FILE_NAME)["final"]
         test = summarize(final["test"])
-        metric = next(name for name in ("micro_f1", "accuracy", "mse", "loss") if name in test)
+        metric = default_metric(test)
         show, own = percent if metric in PERCENTAGES else number, self._scores[job.name]
         own.append(test[metric])
         validation = f"{show(final['validation'].get(metric))} on validation, " if final["validation"] else ""

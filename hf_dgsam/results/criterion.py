@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import require
-from ..evaluation.metrics import Scores, flatten, lower_is_better, summarize
+from ..evaluation.metrics import Scores, default_metric, flatten, lower_is_better, summarize
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Criterion:
 
     def score(self, validation: Mapping[str, Any]) -> float:
         """Higher is better."""
-        metric = self.metric or next((name for name in ("micro_f1", "accuracy", "mse") if name in validation), "loss")
+        metric = self.metric or default_metric(validation)
         require(
             metric in validation or not validation,
             f"These runs were to be chosen by {metric}, which they did not record. "

@@ -1,5 +1,7 @@
 """`Seq2SeqDGTrainer` and its settings."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -71,11 +73,8 @@ class Seq2SeqDGTrainer(DGTrainer, Seq2SeqTrainer):
         **generation_options: Any,
     ) -> dict[str, float]:
         """As in `DGTrainer`. Further arguments go to `generate`."""
-        self._generation_options = generation_options
-        try:
+        with self._generating_with(generation_options):
             return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
-        finally:
-            self._generation_options = {}
 
     def predict(
         self,
@@ -84,9 +83,14 @@ class Seq2SeqDGTrainer(DGTrainer, Seq2SeqTrainer):
         metric_key_prefix: str = "test",
         **generation_options: Any,
     ) -> Any:
-        self._generation_options = generation_options
-        try:
+        with self._generating_with(generation_options):
             return super().predict(test_dataset, ignore_keys, metric_key_prefix)
+
+    @contextmanager
+    def _generating_with(self, options: dict[str, Any]) -> Iterator[None]:
+        self._generation_options = options
+        try:
+            yield
         finally:
             self._generation_options = {}
 
