@@ -95,6 +95,9 @@ class MethodOptions:
     choose_thresholds: bool = option(
         False, "For two classes or multi-label data: store thresholds chosen on validation."
     )
+    probe_penalty: float | None = option(
+        None, "The probe's L2 penalty. Default: chosen on source validation.", FIXED, low=0
+    )
 
 
 @dataclass
@@ -161,6 +164,15 @@ class RunOptions(DataOptions):
         None, "Set by `hf-dgsam sweep`: this run's place in the sweep.", BOOKKEEPING | LOCAL
     )
     stratify: bool | None = option(None, "Give every class its share of each domain's validation rows.", PROTOCOL)
+    max_rows_per_domain: int | None = option(
+        None, "Use a sample of this many rows of each source domain. Default: all.", PROTOCOL, low=1
+    )
+    max_held_out_rows: int | None = option(
+        None, "Score a sample of this many rows of each held-out domain. Default: all.", PROTOCOL, low=1
+    )
+    skip_domain: list[str] | None = option(
+        None, "Domains that neither train nor are scored.", PROTOCOL | NAMES_DATA | VERBATIM
+    )
 
 
 SETTINGS: dict[str, Setting] = STOCK_SETTINGS | {

@@ -154,6 +154,9 @@ def _load_path(path: Path, names: ColumnNames, options: ReadingOptions) -> datas
     if path.is_file() and names.optional and is_image_name(path.name):
         options.require_only("one image")
         return _finish(list_images(path.parent, [(path.name,)]), names, options)
+    if path.is_file() and path.suffix == ".arrow":
+        options.require_only("a saved data set", "data_dir", "split", "decimal_mark")
+        return _from_stored(_read_arrow(path), str(path), path.parent, names, options)
     if path.is_file():
         return _finish(read_tables([path], names, options), names, options)
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
@@ -168,6 +171,13 @@ def _load_path(path: Path, names: ColumnNames, options: ReadingOptions) -> datas
         options.require_only("a folder of Parquet files", "data_dir", "split", "decimal_mark", "config_name")
         return _from_stored(_load_repository(str(path), options.config_name), str(path), path, names, options)
     return _finish(read_folder(path, names, options), names, options)
+
+
+def _read_arrow(path: Path) -> datasets.Dataset:
+    try:
+        return datasets.Dataset.from_file(str(path))
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot read {path}: {error}. Give an Arrow file that `datasets` wrote.") from error
 
 
 def _from_stored(

@@ -13,6 +13,7 @@ from .columns import class_names, label_matrix, read_domains
 from .groups import Groups
 from .leaks import find_leaks
 from .provenance import with_provenance
+from .sampling import rows_in_sample_order
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +30,9 @@ def leave_one_domain_out(
     group_column: str | None = None,
     held_out_rows: str = "all",
     stratify: bool | None = False,
+    max_rows_per_domain: int | None = None,
+    max_held_out_rows: int | None = None,
+    skip_domain: str | Sequence[str] | None = None,
 ) -> datasets.DatasetDict:
     """Split into `train` and `validation` (both from the source domains) and `test`.
 
@@ -38,6 +42,9 @@ def leave_one_domain_out(
         group_column: Rows that share this value, such as a patient, stay on one side of the validation split.
         held_out_rows: "all"; "in" for the 80% that DomainBed scores; or "out" for the other 20%.
         stratify: Give every class with two rows, or groups, in a domain its share of that domain's validation.
+        max_rows_per_domain: Split a sample of this many rows of each source domain, with classes in proportion.
+        max_held_out_rows: Likewise for each held-out domain.
+        skip_domain: Domains that go into no split.
     """
     require(
         0 <= validation_fraction < 1, f"validation_fraction must be at least 0 and below 1, not {validation_fraction}."
@@ -46,13 +53,19 @@ def leave_one_domain_out(
     if held_out_rows not in ("all", "in", "out"):
         raise unknown("held_out_rows", held_out_rows, ["all", "in", "out"])
     rows_of = read_domains(dataset, domain_column).rows()
-    names = sorted(rows_of)
-    asked = [] if test_domain is None else [test_domain] if isinstance(test_domain, str | int) else test_domain
-    held_out = {match_name(name, names, "domain") for name in asked}
+    held_out, skipped = (match_domains(asked, sorted(rows_of)) for asked in (test_domain, skip_domain))
+    require(
+        not held_out & skipped, f"{first_few(sorted(held_out & skipped))} is both held out and skipped. Choose one."
+    )
+    names = sorted(rows_of.keys() - skipped)
+    if max_rows_per_domain is not None or max_held_out_rows is not None:
+        for name, rows in rows_in_sample_order(dataset, domain_column, seed).items():
+            size = max_held_out_rows if name in held_out else max_rows_per_domain
+            require(size is None or size > 0, f"A sample must have 1 row or more, not {size}.")
+            rows_of[name] = np.sort(rows[:size])
     require(len(held_out) < len(names), f"No domain is left to train on: the data has only {names}. Hold out fewer.")
 
-    in_test, in_validation = np.zeros(len(dataset), dtype=bool), np.zeros(len(dataset), dtype=bool)
-    in_source = np.ones(len(dataset), dtype=bool)
+    in_test, in_validation, in_source = np.zeros((3, len(dataset)), dtype=bool)
     groups = None if group_column is None else Groups(dataset, group_column)
     classes = label_matrix(dataset) if isinstance(dataset, datasets.Dataset) else None
     require(not stratify or classes is not None, "stratify needs a `label` column of classes. Leave it out.")
@@ -63,10 +76,9 @@ def leave_one_domain_out(
         rows = rows_of[name][_domainbed_order(len(rows_of[name]), seed, index)]
         if name in held_out:
             cut = int(len(rows) * DOMAINBED_FRACTION)
-            in_source[rows] = False
             in_test[{"all": rows, "in": rows[cut:], "out": rows[:cut]}[held_out_rows]] = True
             continue
-        wanted = int(len(rows) * validation_fraction)
+        in_source[rows], wanted = True, int(len(rows) * validation_fraction)
         if stratify and groups is not None and classes is not None:
             in_validation[groups.take_by_class(rows, classes[rows], validation_fraction)] = True
         else:
@@ -110,6 +122,11 @@ def leave_one_domain_out(
             for split, mask in masks.items()
         }
     )
+
+
+def match_domains(asked: str | int | Sequence[str] | None, names: list[str]) -> set[str]:
+    listed = [] if asked is None else [asked] if isinstance(asked, str | int) else asked
+    return {match_name(name, names, "domain") for name in listed}
 
 
 def _select(dataset: datasets.Dataset, mask: np.ndarray) -> datasets.Dataset:

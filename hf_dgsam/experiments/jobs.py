@@ -179,9 +179,9 @@ def _job(output_dir: Path, row_fields: Fields, trial: Trial, place: Fields, seed
     require("hub_token" not in own, "A sweep writes each job's recipe to a file. Set HF_TOKEN instead of hub_token.")
     # The digest keeps a job with changed settings from being taken for a finished one. It must never change.
     digest = hashlib.sha256(json.dumps([place["name"], own], sort_keys=True).encode()).hexdigest()[:8]
-    folder = output_dir / _file_name(place["name"]) / f"{_file_name('+'.join(held_out))}-seed{seed}-{digest}"
+    folder = output_dir / file_name(place["name"]) / f"{file_name('+'.join(held_out))}-seed{seed}-{digest}"
     return Job(place["name"], folder, own | {"output_dir": str(folder), "sweep_job": place | {"searched": trial.shown}})
 
 
-def _file_name(name: str) -> str:
+def file_name(name: str) -> str:
     return re.sub(r"[^\w+\-]", "_", name)[:80]

@@ -28,7 +28,7 @@ from ..training import checkpoints
 from ..training.output_dir import DESCRIPTIONS, SCORES, SIGNATURE, RunFolder
 from ..training.resume import on_first_rank
 from .history import HistoryCallback
-from .recipe import Recipe, idle_options, load_data, lora_config
+from .recipe import SPLIT_FIELDS, Recipe, idle_options, load_data, lora_config
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,8 @@ logger = logging.getLogger(__name__)
 class Experiment:
     """Constructing one loads and checks everything, and changes nothing on disk but to create `output_dir`."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, dataset: datasets.Dataset | None = None) -> None:
+        """`dataset` is the recipe's data, if that has been loaded already."""
         self.options, config = recipe.options, recipe.config
         self.output_dir = Path(config.output_dir)
         self.resume = _resume_point(config)
@@ -47,7 +48,7 @@ class Experiment:
             logger.warning(notice)
 
         with config.main_process_first(desc="loading data"):
-            self.dataset = load_data(self.options, config.domain_column)
+            self.dataset = load_data(self.options, config.domain_column) if dataset is None else dataset
         self.splits = self._split(config.seed, self.options.held_out_rows)
         scores_in_split = self.options.held_out_rows == "in" and self.options.score_checkpoints != "none"
         self._oracle_rows = self._split(config.seed, "out")["test"] if scores_in_split else []
@@ -81,16 +82,8 @@ class Experiment:
             self._folder.require_no_earlier_run()
 
     def _split(self, seed: int, held_out_rows: str) -> datasets.DatasetDict:
-        options = self.options
-        return leave_one_domain_out(
-            self.dataset,
-            options.test_domain,
-            seed=seed,
-            validation_fraction=options.validation_fraction,
-            group_column=options.group_column,
-            held_out_rows=held_out_rows,
-            stratify=options.stratify,
-        )
+        settings = {name: getattr(self.options, name) for name in SPLIT_FIELDS} | {"held_out_rows": held_out_rows}
+        return leave_one_domain_out(self.dataset, self.options.test_domain, seed=seed, **settings)
 
     def rows(self) -> dict[str, dict[str, int]]:
         return {name: read_domains(split, "domain").counts() for name, split in self.splits.items()}

@@ -33,13 +33,12 @@ from ..results.store import Result, read_result
 from ..trainer import DGTrainer
 from ..training.output_dir import RunFolder
 from ..training.resume import claimed
-from .recipe import check_fields, load_data
+from .recipe import SPLIT_FIELDS, check_fields, load_data
 from .saved_model import SavedModel
 
 logger = logging.getLogger(__name__)
 
 CITATION = "Wortsman et al. Model Soups: Averaging Weights of Multiple Fine-Tuned Models Improves Accuracy. 2022."
-SPLIT_FIELDS = ("validation_fraction", "group_column", "held_out_rows", "stratify")
 ROW = "hf_dgsam_row"
 
 
@@ -146,17 +145,20 @@ def _has_batchnorm(folder: Path) -> bool:
 
 
 def _rows_for_soup(runs: list[Ingredient], dataset: datasets.Dataset) -> dict[str, datasets.Dataset]:
-    """A row trains if it did in any run, and is held out only if it was in all. The rest validate."""
+    """A row trains if it did in any run, and is held out only if it was in all. Others that a run used validate."""
     numbered = dataset.add_column(ROW, np.arange(len(dataset)), new_fingerprint=new_fingerprint())
     trained, tested = np.zeros(len(dataset), dtype=bool), np.ones(len(dataset), dtype=bool)
+    used = trained.copy()
     for run in runs:
         own = {key: run.recipe[key] for key in SPLIT_FIELDS if key in run.recipe}
         splits = leave_one_domain_out(numbered, run.recipe.get("test_domain"), seed=run.recipe["seed"], **own)
         trained[arrow_column(splits["train"], ROW).to_numpy()] = True
+        for split in splits.values():
+            used[arrow_column(split, ROW).to_numpy()] = True
         tested &= np.isin(np.arange(len(dataset)), arrow_column(splits["test"], ROW).to_numpy())
     domains = read_domains(dataset, "domain")
     in_source = np.isin(domains.ids, domains.ids[trained])
-    masks = {"train": trained, "validation": in_source & ~trained, "test": tested}
+    masks = {"train": trained, "validation": in_source & used & ~trained, "test": tested}
     return {name: dataset.select(np.flatnonzero(mask), keep_in_memory=True) for name, mask in masks.items()}
 
 

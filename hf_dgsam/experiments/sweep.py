@@ -9,7 +9,8 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from functools import partial
+from typing import Any, TextIO
 
 import torch
 
@@ -31,24 +32,34 @@ Report = Callable[[Job, str | None], None]
 """Told of each job that has ended, and of why it failed if its log cannot say."""
 
 
-def run_job(job: Job, keep_weights: bool, environment: dict[str, str] | None = None) -> bool:
-    """Train or resume one job, and say whether it finished."""
+def run_job(
+    job: Job,
+    keep_weights: bool,
+    environment: dict[str, str] | None = None,
+    train: Callable[[Job, TextIO], None] | None = None,
+    timeout: float | None = None,
+) -> bool:
+    """Train or resume a job, and say whether it finished. Without `train` it gets a process, for `timeout` seconds."""
     job.folder.mkdir(parents=True, exist_ok=True)
     # A job can outlive a killed sweep. The child inherits the lock's file, so we wait for it and do not join in.
-    with (job.folder / LOG_NAME).open("a") as log:
+    with (job.folder / LOG_NAME).open("a", encoding="utf-8") as log:
         _lock(log.fileno())
         if not job.finished:
             if checkpoints.newest_complete(job.folder, quiet=True)[0] is None:
                 remove(RunFolder(job.folder).earlier_run())  # the folder is this job's alone
             write_text(job.folder / JOB_FILE, dump_yaml(job.fields))
-            command = [sys.executable, "-m", "hf_dgsam", "train", str(job.folder / JOB_FILE)]
-            command += ["--resume_from_checkpoint", "true", "--disable_tqdm", "true"]
-            code = subprocess.run(command, stdout=log, stderr=log, env=os.environ | (environment or {})).returncode
-            if code in (-signal.SIGINT, 128 + signal.SIGINT):
-                raise KeyboardInterrupt
+            (train or partial(_train_in_new_process, environment or {}, timeout))(job, log)
         if job.finished and not keep_weights:
             RunFolder(job.folder).remove_weights()
     return job.finished
+
+
+def _train_in_new_process(environment: dict[str, str], timeout: float | None, job: Job, log: TextIO) -> None:
+    command = [sys.executable, "-m", "hf_dgsam", "train", str(job.folder / JOB_FILE)]
+    command += ["--resume_from_checkpoint", "true", "--disable_tqdm", "true"]
+    code = subprocess.run(command, stdout=log, stderr=log, env=os.environ | environment, timeout=timeout).returncode
+    if code in (-signal.SIGINT, 128 + signal.SIGINT):
+        raise KeyboardInterrupt
 
 
 def _lock(descriptor: int) -> None:
@@ -61,7 +72,7 @@ def _lock(descriptor: int) -> None:
             logger.debug("This file system has no locks.")
 
 
-def _slots(workers: int | None) -> list[dict[str, str]]:
+def worker_slots(workers: int | None) -> list[dict[str, str]]:
     """The environment of each job that runs at one time: a GPU each, in turn, and a share of the cores."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     count = torch.cuda.device_count()
@@ -107,7 +118,7 @@ def _failure_of(submitted: Any) -> str | None:
 
 def run_locally(sweep: Sweep, jobs: list[Job], through_submitit: bool, workers: int | None, report: Report) -> None:
     free: queue.SimpleQueue[dict[str, str]] = queue.SimpleQueue()
-    for slot in _slots(workers):
+    for slot in worker_slots(workers):
         free.put(slot)
     executor = _executor(sweep, "local") if through_submitit else None
 

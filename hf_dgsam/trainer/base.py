@@ -392,8 +392,8 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
         evaluator = Evaluator(predict, self.reader_for, self.args, self.args.domain_column, self._outputs(), own)
         with evaluation_mode(self.model), ExitStack() as stack:
             if self.train_dataset is not None and self.args.trainable == "none" and self.setup.scores_from_features:
-                from_cache = stack.enter_context(predicting_from_cache(self.setup.task, self.preparation, self.args))
-                evaluator = replace(evaluator, predict=from_cache, takes_unfinished=True)
+                cached = predicting_from_cache(self.setup.task, self.preparation, self.args, self.accelerator.autocast)
+                evaluator = replace(evaluator, predict=stack.enter_context(cached), takes_unfinished=True)
             yield evaluator
 
     def evaluate(

@@ -8,7 +8,7 @@ import logging
 import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -158,13 +158,15 @@ def _features_of(
 
 @contextmanager
 def predicting_from_cache(
-    task: Task, pipeline: InputPipeline, args: TrainingArguments
+    task: Task, pipeline: InputPipeline, args: TrainingArguments, autocast: Callable[[], AbstractContextManager[None]]
 ) -> Iterator[Callable[[dict[str, Any]], Prediction]]:
     """Scores a pure probe without running its backbone on rows that it has seen. It takes unfinished inputs."""
 
     @torch.no_grad()
     def predict(inputs: dict[str, Any]) -> Prediction:
-        logits = task.head(_features_of(inputs, task, pipeline, args, cache).to(task.head.weight))
+        with autocast():  # but not the head, which is cheap, and is served in float32
+            features = _features_of(inputs, task, pipeline, args, cache)
+        logits = task.head(features.to(task.head.weight))
         labels = inputs[task.label_key].to(logits.device)
         return task.loss_from_logits(logits, labels), logits, labels
 

@@ -28,7 +28,7 @@ def fit_probe(run: RunPlan) -> dict[str, float]:
     args, task = run.args, run.task
     cache = FeatureCache(cache_name(task, run.pipeline, args.mixed_precision))
     features, labels = extract_features(task, run.reader, args, cache)
-    validation = _validation_examples(run, cache)
+    validation = _validation_examples(run, cache) if args.probe_penalty is None else None
 
     def fit() -> tuple[float, Head]:
         on_device = features.to(args.device) if args.device.type == "cuda" else features
@@ -41,6 +41,8 @@ def fit_probe(run: RunPlan) -> dict[str, float]:
             )
 
         everything = np.ones(len(labels), dtype=bool)
+        if args.probe_penalty is not None:
+            return args.probe_penalty, probe_on(everything).fit(args.probe_penalty)
         if validation is not None:
             return probe_on(everything).fit_best(validation)
         aside = np.random.default_rng(args.seed).permutation(len(labels)) % OWN_VALIDATION_EVERY == 0

@@ -76,6 +76,7 @@ def idle_settings(args: DGConfig, task: Task, plan: Plan, reader: RowReader) -> 
             "trainable=none makes no update",
         ),
         (args.head_init != "zero_shot", "class_prompt", "head_init is not zero_shot"),
+        (args.head_init != "probe", "probe_penalty", "head_init is not probe"),
         (task.loss_func, "label_smoothing_factor", "compute_loss_func gives the loss"),
     ]
     yield from no_effect(given, causes)

@@ -65,8 +65,8 @@ class RunPlan(RunRequest):
 
     @property
     def scores_from_features(self) -> bool:
-        """Whether the head's inputs alone give all the scores. Mixed precision would round its logits otherwise."""
-        is_plain = self.plan.model.loss_follows_from_logits and self.args.mixed_precision == "no"
+        """Whether the head's inputs alone give all the scores."""
+        is_plain = self.plan.model.loss_follows_from_logits
         return is_plain and not self.has_own_metrics and not self.args.prediction_loss_only
 
     @property

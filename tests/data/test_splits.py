@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_dgsam import leave_one_domain_out, load_domain_dataset
+from hf_dgsam.errors import UsageError
 
 
 def table(sizes, names=None, **columns):
@@ -82,3 +83,26 @@ def test_reaching_the_first_batch_decodes_only_its_images(image_folder, monkeypa
     assert len(opened) == 3  # one row of each class, to check the model
     next(iter(trainer.get_train_dataloader()))
     assert len(opened) == 3 + 12
+
+
+def sampled(**settings):
+    labels = np.tile(np.repeat([0, 1, 2], [150, 48, 2]), 3)
+    rows = datasets.Dataset.from_dict({"x": range(600), "label": labels, "domain": np.repeat(list("abc"), 200)})
+    return leave_one_domain_out(rows.cast_column("label", datasets.ClassLabel(3)), validation_fraction=0, **settings)
+
+
+def test_a_sample_keeps_the_class_shares_and_holds_the_smaller_samples():
+    small, large = (sampled(test_domain="c", max_rows_per_domain=size) for size in (10, 50))
+    assert np.bincount(large["train"]["label"]).tolist() == [74, 24, 2]
+    assert set(small["train"]["x"]) < set(large["train"]["x"]) and set(small["train"]["label"]) == {0, 1, 2}
+    assert len(small["test"]) == 200
+    assert set(sampled(test_domain="c", max_rows_per_domain=10, seed=1)["train"]["x"]) != set(small["train"]["x"])
+
+
+def test_a_domain_has_one_sample_whether_it_trains_or_is_scored_and_a_skipped_one_is_nowhere():
+    trains = sampled(test_domain="a", max_rows_per_domain=20, skip_domain="c")
+    scored = sampled(test_domain="b", max_held_out_rows=20, skip_domain=["C"])
+    assert list(trains["train"]["x"]) == list(scored["test"]["x"]) and set(trains["train"]["domain"]) == {"b"}
+    assert list(scored["train"]["x"]) == list(range(200))
+    with pytest.raises(UsageError, match="both held out and skipped"):
+        sampled(test_domain="a", skip_domain="a")
