@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .config import DGConfig
     from .data.sources import load_domain_dataset
     from .data.splits import leave_one_domain_out
+    from .experiments.fit.main import FitResult, fit
     from .inputs.sampler import DomainGroupedBatchSampler
     from .objectives import Objective
     from .sharpness.measure import measure_sharpness
@@ -22,6 +23,7 @@ __all__ = [
     "DGConfig",
     "DGTrainer",
     "DomainGroupedBatchSampler",
+    "FitResult",
     "GradientMaskingCallback",
     "Objective",
     "SWACallback",
@@ -29,6 +31,7 @@ __all__ = [
     "Seq2SeqDGConfig",
     "Seq2SeqDGTrainer",
     "StepRule",
+    "fit",
     "leave_one_domain_out",
     "load_domain_dataset",
     "measure_sharpness",
@@ -39,6 +42,7 @@ _HOMES = {
     "DGConfig": "config",
     "DGTrainer": "trainer",
     "DomainGroupedBatchSampler": "inputs.sampler",
+    "FitResult": "experiments.fit.main",
     "GradientMaskingCallback": "callbacks",
     "Objective": "objectives",
     "SWACallback": "callbacks",
@@ -46,6 +50,7 @@ _HOMES = {
     "Seq2SeqDGConfig": "trainer.seq2seq",
     "Seq2SeqDGTrainer": "trainer.seq2seq",
     "StepRule": "steps",
+    "fit": "experiments.fit.main",
     "leave_one_domain_out": "data.splits",
     "load_domain_dataset": "data.sources",
     "measure_sharpness": "sharpness.measure",

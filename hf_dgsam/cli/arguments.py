@@ -9,12 +9,12 @@ from ..common.version import VERSION
 from ..errors import UsageError
 
 # These take any recipe field as a flag, and the fields' types are known only once Transformers is imported.
-TAKE_FIELDS = ("train", "sweep")
+TAKE_FIELDS = ("train", "sweep", "fit")
 
 
-def _describe(*kinds: type) -> str:
+def _describe(*kinds: type, but: str = "") -> str:
     lines = []
-    for each in (each for kind in kinds for each in fields(kind)):
+    for each in (each for kind in kinds for each in fields(kind) if each.name != but):
         default = "" if each.default is None else f" Default: {str(each.default).lower()}."
         text = textwrap.fill(each.metadata["help"] + default, 100, initial_indent=" " * 26, subsequent_indent=" " * 26)
         lines.append(f"  --{each.name:<22}{text.lstrip()}")
@@ -61,9 +61,23 @@ def build_parser() -> argparse.ArgumentParser:
             name, help=text, description=text, formatter_class=style, allow_abbrev=False, **options
         )
 
-    demo = command("demo", "Train ERM and DGSAM on rotated digits, with no download.")
+    fit = command(
+        "fit",
+        "From labelled domains to one model, and an estimate for a new domain. Run it again to continue.",
+        usage="hf-dgsam fit SOURCE --output_dir FOLDER [options] [--field value ...]",
+        epilog="SOURCE is a folder, zip, table, Hub id or benchmark. To read it:\n"
+        f"{_describe(DataOptions, but='dataset_name')}"
+        "\n\nAny other field of `train` applies to every candidate:\n"
+        "--domain_column, --group_column, --test_domain, --seed, --push_to_hub, --hub_model_id, ...",
+    )
+    fit.add_argument("--time_limit", default="30m", help="Such as 90s, 30m (the default) or 1h30m.")
+    fit.add_argument("--metric", help="What to choose by. Default: by the task and the class balance.")
+    fit.add_argument("--models", nargs="+", metavar="MODEL", help="Hub ids or folders to try, the cheapest first.")
+    fit.add_argument("--ladder", type=Path, help="A YAML file of candidates, in the place of the default one.")
+
+    demo = command("demo", "Run `fit` on rotated digits, with no download.")
     demo.add_argument("--output_dir", type=Path, help="Default: runs/demo, or runs/demo-2 if that exists, and so on.")
-    demo.add_argument("--max_steps", type=int, default=500, help="Updates for each method.")
+    demo.add_argument("--max_steps", type=int, default=200, help="Updates in each run of a method.")
 
     command(
         "train",
@@ -140,7 +154,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     arguments, rest = parser.parse_known_args(argv)
     if arguments.command not in TAKE_FIELDS:
         return parser.parse_args(argv)
-    arguments.file = Path(rest.pop(0)) if rest and not rest[0].startswith("--") else None
+    arguments.source = rest.pop(0) if rest and not rest[0].startswith("--") else None
+    arguments.file = arguments.source and Path(arguments.source)
     arguments.fields = _parse_fields(rest)
     return arguments
 
@@ -154,7 +169,7 @@ def _parse_fields(words: list[str]) -> dict[str, Any]:
             name, has_value, value = word[2:].partition("=")
             current = values[name.replace("-", "_")] = [value] if has_value else []
         elif current is None:
-            raise UsageError(f"Unexpected argument {word!r}. Give one YAML file first, then --field value pairs.")
+            raise UsageError(f"Unexpected argument {word!r}. Give one file or source first, then --field value pairs.")
         else:
             current.append(word)
     return {name: True if not given else given[0] if len(given) == 1 else given for name, given in values.items()}

@@ -2,35 +2,23 @@ from argparse import Namespace
 from itertools import count
 from pathlib import Path
 
-from ..common.formatting import percent
-from ..experiments.demo import HELD_OUT, demo_trainer, rotated_digits, train_and_score
-from .printing import print_table, quiet_libraries
-from .progress import shorten_progress
+from ..experiments.demo import HELD_OUT, rotated_digits, write_ladder
+from ..experiments.fit.main import fit
+from .fit import print_fit
+from .printing import quiet_libraries
 
-METHODS = ("erm", "dgsam")
+SECONDS_PER_UPDATE = 0.4
+"""Of the time limit, for each update of a run. It leaves a slow machine room for all three methods."""
+FIELDS = {"random_crop": False, "random_flip": False, "random_color": False, "per_device_eval_batch_size": 128}
 
 
 def run(arguments: Namespace) -> None:
     quiet_libraries()
     folders = (Path("runs", "demo" if number == 1 else f"demo-{number}") for number in count(1))
     output_dir = arguments.output_dir or next(folder for folder in folders if not folder.exists())
-    splits = rotated_digits()
-    scores = {}
-    for method in METHODS:
-        print(
-            f"Training a small ViT with {method.upper()} on {len(splits['train'])} rotated digits; {HELD_OUT} "
-            "is held out.",
-            flush=True,
-        )
-        trainer = demo_trainer(method, splits, output_dir / method, arguments.max_steps)
-        shorten_progress(trainer)
-        scores[method] = train_and_score(trainer, splits["test"])
-
-    rows = [
-        [split, domain, *(percent(scores[method][prefix][domain]["accuracy"]) for method in METHODS)]
-        for prefix, split in (("eval", "validation"), ("test", "held out"))
-        for domain in scores[METHODS[0]][prefix]
-    ]
-    print_table(["split", "domain", *(method.upper() for method in METHODS)], rows, "Accuracy (%)", text_columns=2)
-    print(f"\nThis is one seed and {len(splits['test'])} held-out rows, which is too little to rank the methods.")
-    print(f"The models are saved in {output_dir}.")
+    print(f"Fitting a small ViT to handwritten digits at four angles. A fifth, {HELD_OUT}, is held out.", flush=True)
+    ladder = write_ladder(output_dir / "inputs", arguments.max_steps)
+    limit = max(60, SECONDS_PER_UPDATE * arguments.max_steps)
+    result = fit(rotated_digits(), output_dir, limit, test_domain=HELD_OUT, ladder=ladder, **FIELDS)
+    print_fit(result, output_dir)
+    print("On your own data: hf-dgsam fit my_images --output_dir model")

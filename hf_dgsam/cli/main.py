@@ -4,6 +4,7 @@ import errno
 import logging
 import os
 import sys
+import time
 from importlib import import_module
 
 from ..errors import NonFiniteError, PushError, SaveError, UsageError
@@ -13,6 +14,7 @@ from .arguments import parse
 def main(argv: list[str] | None = None) -> int:
     try:
         arguments = parse(sys.argv[1:] if argv is None else argv)
+        arguments.started = time.monotonic()  # importing torch counts towards a time limit
         _show_notices()
         return import_module(f".{arguments.command}", __package__).run(arguments) or 0
     except (UsageError, NonFiniteError, PushError, SaveError) as error:

@@ -36,3 +36,19 @@ def csv_cell(value: object) -> object:
     """The value, with a leading apostrophe if a spreadsheet would run it as a formula."""
     is_formula = isinstance(value, str) and value.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{value}" if is_formula and not re.fullmatch(r"[-+]?[0-9.]+", str(value)) else value
+
+
+def metric_value(metric: str, value: float | None) -> str:
+    """With its unit."""
+    return f"{percent(value)}%" if metric in PERCENTAGES and value is not None else number(value)
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(max(0.0, seconds)), 60)
+    return (
+        f"{minutes // 60} h {minutes % 60} min"
+        if minutes >= 60
+        else f"{minutes} min {rest} s"
+        if minutes
+        else f"{rest} s"
+    )

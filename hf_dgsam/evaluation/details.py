@@ -79,3 +79,10 @@ def mean_interval(values: np.ndarray) -> tuple[float, float]:
     """Normal, for a mean of values that are not negative."""
     half = Z * values.std(ddof=1) / math.sqrt(len(values))
     return max(0.0, float(values.mean() - half)), float(values.mean() + half)
+
+
+def restored_scores(values: Mapping[str, Any], details: Mapping[str, Any] | None) -> DomainScores:
+    """From a result file, in which null stands for NaN."""
+    scores = DomainScores({name: math.nan if value is None else value for name, value in values.items()})
+    scores.details = Details(**(details or {"rows": 0}))
+    return scores

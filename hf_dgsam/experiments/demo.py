@@ -1,5 +1,6 @@
-"""The main job with no download: scikit-learn's handwritten digits, rotated into four domains."""
+"""`fit` with no download: scikit-learn's handwritten digits, rotated into five domains."""
 
+import copy
 import io
 from pathlib import Path
 
@@ -9,21 +10,18 @@ from PIL import Image
 from sklearn.datasets import load_digits
 from transformers import ViTConfig, ViTForImageClassification, ViTImageProcessor, set_seed
 
-from ..common.files import write_json
-from ..config import DGConfig
+from ..common.files import write_text
+from ..common.recipe_files import dump_yaml
+from ..data.provenance import with_provenance
 from ..data.sources import load_domain_dataset
-from ..data.splits import leave_one_domain_out
-from ..evaluation.metrics import Scores
-from ..trainer import DGTrainer
-from ..training.output_dir import RunFolder
 
-ANGLES = (0, 15, 30, 45)
-HELD_OUT = "45_degrees"
+ANGLES = (0, 10, 20, 30, 40)
+HELD_OUT = "40_degrees"
 SIZE = 16
 
 
-def rotated_digits() -> datasets.DatasetDict:
-    """Each digit is in one domain only, so the held-out domain has new handwriting as well as a new angle."""
+def rotated_digits() -> datasets.Dataset:
+    """Each digit is in one domain only, so a new domain has new handwriting as well as a new angle."""
     digits = load_digits()
     angles = np.random.default_rng(0).permutation(np.resize(ANGLES, len(digits.target)))
     images = []
@@ -33,39 +31,23 @@ def rotated_digits() -> datasets.DatasetDict:
         images.append({"bytes": content.getvalue(), "path": None})
     columns = {"image": images, "label": digits.target, "domain": [f"{angle}_degrees" for angle in angles]}
     dataset = datasets.Dataset.from_dict(columns).cast_column("image", datasets.Image())
-    return leave_one_domain_out(load_domain_dataset(dataset, task="classification"), HELD_OUT)
+    return with_provenance(load_domain_dataset(dataset, task="classification"), source="rotated digits")
 
 
-def demo_trainer(method: str, splits: datasets.DatasetDict, output_dir: Path, updates: int) -> DGTrainer:
-    set_seed(0)  # every method starts from the same weights
-    sizes = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 96}
-    model = ViTForImageClassification(
-        ViTConfig(image_size=SIZE, patch_size=4, num_labels=10, initializer_range=0.1, **sizes)
+def write_ladder(folder: Path, updates: int) -> Path:
+    """A small ViT with random weights stands in for a pretrained one, so it needs a ladder with a higher rate."""
+    set_seed(0)
+    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 128}
+    model = folder.absolute() / "untrained-vit"
+    ViTForImageClassification(ViTConfig(image_size=SIZE, patch_size=8, initializer_range=0.1, **sizes)).save_pretrained(
+        model
     )
-    args = DGConfig(
-        str(output_dir),
-        method=method,
-        max_steps=updates,
-        learning_rate=3e-3,
-        warmup_steps=0.1,
-        random_crop=False,
-        random_flip=False,
-        random_color=False,
-        per_device_eval_batch_size=128,
-        save_strategy="no",
-        logging_strategy="no",
-    )
-    processor = ViTImageProcessor(size={"height": SIZE, "width": SIZE})
-    return DGTrainer(
-        model, args, train_dataset=splits["train"], eval_dataset=splits["validation"], processing_class=processor
-    )
-
-
-def train_and_score(trainer: DGTrainer, held_out: datasets.Dataset) -> dict[str, Scores]:
-    trainer.train()
-    trainer.evaluate()
-    trainer.evaluate(held_out, metric_key_prefix="test")
-    with RunFolder(trainer.args.output_dir).publishing(guarded=True) as staging:
-        trainer.export(staging)
-        write_json(staging / "all_results.json", trainer.run_record().flat_scores())
-    return trainer.scores
+    ViTImageProcessor(size={"height": SIZE, "width": SIZE}).save_pretrained(model)
+    shared = {"max_steps": updates, "learning_rate": 3e-3, "averaging": "swa", "averaging_kwargs": {"start": 0.5}}
+    ladder = {
+        "models": [str(model)],
+        "probes": {"probe": {"probe_penalty": 0.1}},
+        "tuning": {method: {"method": method, **copy.deepcopy(shared)} for method in ("erm", "dgsam", "sdt")},
+    }
+    write_text(path := folder / "ladder.yaml", dump_yaml(ladder))
+    return path

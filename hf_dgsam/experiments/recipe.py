@@ -16,7 +16,7 @@ from ..common.recipe_files import Fields, convert_fields
 from ..common.settings import NEEDS_DEVICE
 from ..config import DGConfig
 from ..data.raw import ColumnNames, ReadingOptions
-from ..data.sources import load_source
+from ..data.sources import Source, load_source
 from ..errors import UsageError, require, unknown
 from ..registry import REGISTRIES, options_of
 from ..steps import STEP_RULES
@@ -149,8 +149,11 @@ def idle_options(recipe: Recipe) -> Iterator[str]:
     return no_effect(given, causes)
 
 
-def load_data(options: DataOptions, domain_column: str, *, optional_columns: bool = False) -> datasets.Dataset:
-    require(options.dataset_name, "dataset_name is not set. Give --dataset_name.")
+def load_data(
+    options: DataOptions, domain_column: str, *, optional_columns: bool = False, source: Source | None = None
+) -> datasets.Dataset:
+    """`source` takes the place of the options' `dataset_name`."""
+    require(source is not None or options.dataset_name, "dataset_name is not set. Give --dataset_name.")
     names = ColumnNames(domain_column, None, options.text_column, options.image_column, optional_columns)
     names = names.with_labels(options.label_column, options.task)
     reading = ReadingOptions(
@@ -165,7 +168,7 @@ def load_data(options: DataOptions, domain_column: str, *, optional_columns: boo
         options.decimal_mark,
         options.layout,
     )
-    return load_source(str(options.dataset_name), names, reading)
+    return load_source(str(options.dataset_name) if source is None else source, names, reading)
 
 
 def lora_config(options: RunOptions) -> "LoraConfig | None":

@@ -66,7 +66,7 @@ def read_rows(spec: Fields, path: Path, flags: Fields) -> list[SweepRow]:
         require(
             "method" in fields, f"{path}: {name} is no step rule, so it needs a `method` field that says which to use."
         )
-        _require_true_name(name, fields)
+        require_true_name(name, fields)
         rows.append(SweepRow(name, fields, search))
     _require_still_distinct(rows, before_flags)
     return rows
@@ -85,7 +85,7 @@ def _named_fields(methods: Any, path: Path) -> dict[str, Fields]:
     return named
 
 
-def _require_true_name(name: str, fields: Fields) -> None:
+def require_true_name(name: str, fields: Fields) -> None:
     rule = STEP_RULES.get(fields["method"])
     if rule is None:
         raise unknown("method", fields["method"], STEP_RULES)

@@ -8,7 +8,7 @@ from typing import Any
 import datasets
 
 from ..common.files import explaining_failed_writes, write_json, write_text
-from ..common.recipe_files import dump_yaml
+from ..common.recipe_files import Fields, dump_yaml
 from ..common.version import VERSION
 from ..config import DGConfig
 from ..data.columns import fingerprint, read_domains
@@ -92,8 +92,8 @@ class Experiment:
         parts = {"test": self.splits["test"], "oracle": self._oracle_rows}
         return {name: self.trainer.score(rows) for name, rows in parts.items() if len(rows)}
 
-    def run(self) -> dict[str, Any]:
-        """Returns the metrics of training."""
+    def run(self, keep_model: bool = True) -> dict[str, Any]:
+        """Returns the metrics of training. Without `keep_model`, only the recipe and the results are written."""
         trainer = self.trainer
         with trainer.holding_output_dir():
             small_files = partial(export_small_files, trainer.model, trainer.processor_to_save)
@@ -107,7 +107,9 @@ class Experiment:
                 raise UsageError(f"{error} The model is saved in {self.output_dir}, without scores.") from error
             if trainer.is_world_process_zero():
                 with self._folder.publishing(guarded=True) as staging, explaining_failed_writes(self.output_dir):
-                    trainer.export(staging)
+                    if keep_model:
+                        trainer.export(staging)
+                        write_text(staging / "README.md", str(trainer.model_card()))
                     self._write_files(staging, training.metrics, oracle)
             elif trainer.args.should_save:
                 trainer.save_model(_internal_call=True)
@@ -174,7 +176,7 @@ class Experiment:
     def _write_files(self, folder: Path, training: dict[str, Any], oracle: dict[str, Any]) -> None:
         record = self.trainer.run_record()
         excluded, rows = read_provenance(self.dataset)["excluded"], self.rows()
-        write_text(folder / "recipe.yaml", f"# {SIGNATURE} {VERSION}.\n{dump_yaml(record.recipe)}")
+        write_recipe(folder, record.recipe)
         summary = {
             "seconds_per_update": self.history.seconds_per_update,
             "updates": record.updates,
@@ -185,7 +187,6 @@ class Experiment:
             **({"chosen": record.chosen} if record.chosen else {}),
         }
         write_json(folder / "all_results.json", {**record.flat_scores(), **training, **summary})
-        write_text(folder / "README.md", str(self.trainer.model_card()))
 
         validation = record.scores.get("eval")
         final = {
@@ -202,6 +203,7 @@ class Experiment:
             **summary,
             "history": self.history.entries,
             "final": final,
+            "validation_domains": validation,
             "classes": record.labels,
             "details": {
                 split: {
@@ -214,6 +216,10 @@ class Experiment:
             },
         }
         write_json(folder / store.FILE_NAME, result)
+
+
+def write_recipe(folder: Path, recipe: Fields) -> None:
+    write_text(folder / "recipe.yaml", f"# {SIGNATURE} {VERSION}.\n{dump_yaml(recipe)}")
 
 
 def _resume_point(config: DGConfig) -> bool | str:

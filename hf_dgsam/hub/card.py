@@ -12,6 +12,7 @@ from ..common.formatting import markdown_table, markdown_text
 from ..common.version import VERSION
 from ..errors import first_few
 from ..evaluation.metrics import RECALL, Scores, headline_metrics, summarize
+from ..results.estimate import describe_estimate, estimate_table
 from ..results.record import RunRecord
 from ..results.score_table import MOST_DOMAINS, score_table
 
@@ -53,6 +54,7 @@ def build_card(run: RunRecord, repo_id: str, **user: Any) -> ModelCard:
             f"{base}, trained with {' + '.join(markdown_text(part.upper()) for part in parts)} on {dataset}{held_out}."
         ),
         results=_results_table(run),
+        estimate=_estimate(run),
         usage=_usage(run, repo_id),
         training=_training_table(run),
         weights=markdown_text(run.weights),
@@ -107,6 +109,13 @@ def _results_table(run: RunRecord) -> str:
     for row in rows:
         row[0] = "validation, last live weights" if row[0] == "live_eval" else _split_name(run, row[0], row[1])
     return markdown_table(["Split", "Domain", *header], rows, text_columns=2)
+
+
+def _estimate(run: RunRecord) -> str:
+    if run.estimate is None:
+        return ""
+    said = (" ".join(map(markdown_text, each)) for each in (describe_estimate(run.estimate), run.findings))
+    return "\n\n".join([markdown_table(*estimate_table(run.estimate, MOST_DOMAINS)), *said])
 
 
 def _training_table(run: RunRecord) -> str:
@@ -183,7 +192,7 @@ _BENCHMARK_NAMES = ("pacs", "office_home", "domain_net")
 def _limits(run: RunRecord) -> list[str]:
     limits = (
         []
-        if set(run.scores.get("test", {})) - set(run.source_rows)
+        if run.estimate or set(run.scores.get("test", {})) - set(run.source_rows)
         else ["It was scored on no held-out domain, so its generalization is unmeasured."]
     )
     if size := run.recipe.get("image_size"):

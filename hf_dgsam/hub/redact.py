@@ -34,6 +34,11 @@ def _without_names(record: RunRecord) -> RunRecord:
         },
         source_rows={alias[name]: count for name, count in record.source_rows.items()},
         held_out=[alias[name] for name in record.held_out],
+        estimate=record.estimate
+        and {
+            key: {alias[name]: each for name, each in value.items()} if isinstance(value, dict) else value
+            for key, value in record.estimate.items()
+        },
         dataset_source=None,
         dataset_id=None,
     )

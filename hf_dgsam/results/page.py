@@ -26,19 +26,21 @@ LONGEST_TEXT = 400
 MOST_IN_A_MATRIX, MOST_LISTED = 12, 10
 
 
+def render_template(name: str, **values: Any) -> str:
+    """Every value is escaped, so that users' text stays text."""
+    loader = jinja2.PackageLoader("hf_dgsam.results", "")
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    return environment.get_template(name).render(**values)
+
+
 def render_page(title: str, scores: Scores, outputs: Outputs, dataset: datasets.Dataset) -> str:
     classes = outputs.classes or []
     metrics = headline_metrics(next(iter(scores.values())))
     main, stored = interval_metric(metrics) or "loss", undecoded(dataset)
     order = sorted(scores, key=lambda name: scores[name][main], reverse=lower_is_better(main))
     summary = summarize(scores)
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("hf_dgsam.results", ""),
-        autoescape=True,
-        trim_blocks=True,
-        undefined=jinja2.StrictUndefined,
-    )
-    return environment.get_template("page_template.html").render(
+    return render_template(
+        "page_template.html",
         title=title,
         metrics=[metric + " %" * (metric in PERCENTAGES) for metric in metrics],
         main=main,

@@ -41,6 +41,10 @@ class RunRecord:
     thresholds: dict[str, float] | None = None
     ingredients: int = 0
     """The number of runs in a soup."""
+    estimate: dict[str, Any] | None = None
+    """Of a model from `fit`: what to expect in a new domain, as in `fit.json`."""
+    findings: list[str] = field(default_factory=list)
+    """Of a model from `fit`: how it was chosen, in sentences that name no domain."""
     license: dict[str, str] = field(default_factory=dict)
     """The base model's `license` and, with it, `license_name` and `license_link`."""
 

@@ -29,6 +29,7 @@ WEIGHTS = (
 )
 SCORES = ("results.json", "all_results.json")
 DESCRIPTIONS = ("README.md", "recipe.yaml")
+FIT_FILES = ("fit.json", "report.html")
 
 
 class RunFolder:
@@ -201,7 +202,7 @@ class RunFolder:
         ):
             scores = [
                 path
-                for path in self._matching((SCORES[0], "*_results.json", *DESCRIPTIONS))
+                for path in self._matching((SCORES[0], "*_results.json", *DESCRIPTIONS, *FIT_FILES))
                 if path.name not in current
             ]
             self._remove_ours([*scores, *(path for path in stale if path.name not in new)])

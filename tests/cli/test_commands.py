@@ -206,10 +206,9 @@ def test_inspect_finds_no_shortcut_in_balanced_data(cli, text_table):
 
 
 def test_demo_reports_what_it_measured(cli):
-    row = next(line for line in cli("demo", "--max_steps", 25).out.splitlines() if line.startswith(" held out"))
-    stored = [results(f"runs/demo/{method}")["test_accuracy"] for method in ("erm", "dgsam")]
-    assert row.split()[-2:] == [f"{100 * accuracy:.1f}" for accuracy in stored]
-    assert Path("runs/demo/dgsam/model.safetensors").is_file()
+    printed = cli("demo", "--max_steps", 3).out
+    assert f"the model's accuracy is {100 * results('runs/demo')['test_accuracy']:.1f}%" in printed
+    assert "DGSAM was" in printed and "a 95% interval" in printed and Path("runs/demo/model.safetensors").is_file()
 
 
 @pytest.mark.parametrize("name", ["README.md", "recipe.yaml"])

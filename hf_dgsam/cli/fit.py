@@ -1,0 +1,34 @@
+from argparse import Namespace
+from pathlib import Path
+
+from ..common.formatting import duration, metric_value
+from ..errors import require
+from ..experiments.fit.main import FitResult, fit
+from ..experiments.recipe import check_fields
+from ..results.estimate import describe_estimate, estimate_table
+from ..results.fit_page import leaderboard_table
+from ..results.score_table import MOST_DOMAINS
+from .printing import print_table, quiet_libraries
+
+
+def run(arguments: Namespace) -> None:
+    quiet_libraries()
+    fields = check_fields(arguments.fields)
+    source, output_dir = arguments.source or fields.pop("dataset_name", None), fields.pop("output_dir", None)
+    require(source, "Give the data first: hf-dgsam fit SOURCE --output_dir FOLDER.")
+    require(output_dir, "Give --output_dir, the folder for the model.")
+    own = {name: getattr(arguments, name) for name in ("time_limit", "metric", "models", "ladder", "started")}
+    print_fit(fit(source, output_dir, **own, **fields), Path(output_dir))
+
+
+def print_fit(result: FitResult, output_dir: Path) -> None:
+    summary, metric = result.summary, result.estimate["metric"]
+    print_table(*leaderboard_table(summary), "Leaderboard")
+    print("", *summary["findings"], sep="\n")
+    print_table(*estimate_table(result.estimate, MOST_DOMAINS), "What to expect in a new domain")
+    print("", *describe_estimate(result.estimate), *(f"Warning: {each}" for each in summary["notices"]), sep="\n")
+    for name, score in summary["held_out"].items():
+        print(f"On {name}, which was held out from everything, the model's {metric} is {metric_value(metric, score)}.")
+    print(f"\nThe fit took {duration(summary['seconds'])}. The model and report.html are in {output_dir}.")
+    if result.hub_model_id:
+        print(f"Pushed to {result.hub_model_id}.")

@@ -1,0 +1,1 @@
+"""`fit`: from labelled domains to one model and an estimate, within a time limit."""

@@ -1,0 +1,71 @@
+"""Choosing among candidates by their scores in each domain, which are noisy."""
+
+import math
+from collections.abc import Callable, Sequence
+from statistics import fmean, stdev
+from typing import NamedTuple
+
+from ...evaluation.metrics import Scores, lower_is_better, summarize
+from ...results.estimate import defined, standard_error
+from .ladder import Candidate
+
+ScoresOf = Callable[[Candidate], Scores]
+
+
+class Gain(NamedTuple):
+    mean: float
+    noise: float
+
+    @property
+    def is_clear(self) -> bool:
+        return self.mean > self.noise
+
+
+def mean_of(scores: Scores, metric: str) -> float:
+    return summarize(scores)[metric]
+
+
+def merit(scores: Scores, metric: str) -> float:
+    """The mean over domains, with the sign that makes higher better."""
+    return (-1 if lower_is_better(metric) else 1) * mean_of(scores, metric) if defined(scores, metric) else -math.inf
+
+
+def gain(costlier: Candidate, cheaper: Candidate, scores_of: ScoresOf, metric: str) -> Gain:
+    """The noise is the standard error between domains, or that from their rows if it is larger.
+
+    Fine-tuning must clear the latter twice: it is tried in many ways, and varies by itself from seed to seed.
+    """
+    new, old = (defined(scores_of(each), metric) for each in (costlier, cheaper))
+    if not (domains := sorted(new.keys() & old.keys())):
+        return Gain(math.inf if new else 0.0, 0.0)
+    sign = -1 if lower_is_better(metric) else 1
+    gains = [sign * (new[name][metric] - old[name][metric]) for name in domains]
+    between = stdev(gains) / math.sqrt(len(gains)) if len(gains) > 1 else 0.0
+    within = math.sqrt(sum(fmean(standard_error(each[name], metric) ** 2 for each in (new, old)) for name in domains))
+    return Gain(fmean(gains), max(between, (1 if costlier.is_probe else 2) * within / len(domains)))
+
+
+def best(candidates: Sequence[Candidate], scores_of: ScoresOf, metric: str) -> Candidate:
+    return max(candidates, key=lambda each: merit(scores_of(each), metric))
+
+
+def choose(candidates: Sequence[Candidate], scores_of: ScoresOf, metric: str) -> Candidate:
+    """The cheapest candidate that no costlier one clearly beats. They come in the ladder's order.
+
+    One takes part only if these scores lead to its parent, so that a choice without some domain owes nothing to it.
+    """
+
+    def cheapest_unbeaten(pool: list[Candidate]) -> Candidate:
+        return next(
+            own
+            for place, own in enumerate(pool)
+            if not any(gain(other, own, scores_of, metric).is_clear for other in pool[place + 1 :])
+        )
+
+    # The probes of one model cost the same, so the best stands for them all.
+    models = dict.fromkeys(each.model for each in candidates if each.is_probe)
+    probes = [best([c for c in candidates if c.is_probe and c.model == model], scores_of, metric) for model in models]
+    probe = cheapest_unbeaten(probes)
+    tuned = [each for each in candidates if each.parent == probe.name]
+    finished = [each for each in candidates if tuned and each.parent == best(tuned, scores_of, metric).name]
+    return cheapest_unbeaten([probe, *tuned, *finished])

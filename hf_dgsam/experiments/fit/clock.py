@@ -1,0 +1,70 @@
+"""A fit's time limit, and its progress."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+from tqdm.auto import tqdm
+
+from ...common.formatting import duration
+from ...errors import UsageError
+
+LONGEST = timedelta(days=365).total_seconds()
+
+
+class OutOfTime(Exception):
+    """A run was stopped, since it would have ended too late."""
+
+
+def parse_time_limit(limit: str | float | timedelta) -> float:
+    """In seconds, which is also what a bare number means."""
+    import pandas
+
+    for read in (float, lambda text: pandas.Timedelta(text.lower()).total_seconds()):
+        with suppress(ValueError, OverflowError):
+            if "," not in str(limit) and 0 < (seconds := read(str(limit))) <= LONGEST:  # pandas would drop a comma
+                return seconds
+    raise UsageError(f"time_limit cannot be {limit!r}. Give a time above 0 and up to a year: 90s, 30m, 1.5h or 1h30m.")
+
+
+class Clock:
+    def __init__(self, limit: float, started: float | None, quiet: bool) -> None:
+        """`started` is a reading of `time.monotonic`."""
+        self.limit, self._started, self._quiet = limit, started or time.monotonic(), quiet
+        self._bar = tqdm(total=limit, bar_format="{desc} |{bar:20}|", leave=False, disable=quiet or None)
+        self._activity = ""
+
+    @property
+    def spent(self) -> float:
+        return time.monotonic() - self._started
+
+    @property
+    def left(self) -> float:
+        return self.limit - self.spent
+
+    def charge(self, seconds: float) -> None:
+        self._started -= seconds
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        before = self.spent
+        try:
+            yield
+        finally:
+            self.charge(before - self.spent)
+
+    def say(self, text: str) -> None:
+        if not self._quiet:
+            tqdm.write(f"[{duration(self.left)} left] {text}")
+            sys.stdout.flush()
+
+    def show(self, activity: str | None = None) -> None:
+        """Move the bar, which only a terminal shows."""
+        self._activity = activity or self._activity
+        self._bar.n = min(self.limit, self.spent)
+        self._bar.set_description_str(f"{duration(self.left)} left: {self._activity}")
+
+    def close(self) -> None:
+        self._bar.close()

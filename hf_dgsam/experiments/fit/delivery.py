@@ -1,0 +1,154 @@
+"""The refit, and putting it into `output_dir` with the files that describe the fit."""
+
+import json
+import math
+import shutil
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ...common.files import check_format, explaining_failed_writes, write_json, write_text
+from ...evaluation.details import details_of, restored_scores
+from ...hub import publish
+from ...hub.card import build_card
+from ...hub.publish import Destination
+from ...hub.redact import redact
+from ...results.estimate import make_estimate
+from ...results.fit_page import render_fit_page
+from ...results.record import RunRecord, public_recipe
+from ...training.output_dir import DESCRIPTIONS, FIT_FILES, SCORES, RunFolder
+from ..jobs import JOB_FILE, Job
+from ..run import Experiment, write_recipe
+from ..sweep import LOG_NAME
+from .choice import merit
+from .climb import Climb
+from .findings import describe_outcome
+from .state import FORMAT_VERSION, WORK_FOLDER
+
+RECORD_FILE = "record.json"
+Summary = dict[str, Any]
+"""The content of `fit.json`."""
+
+
+def read_summary(output_dir: Path) -> Summary | None:
+    """Of the fit whose model the folder holds."""
+    folder, path = RunFolder(output_dir), output_dir / FIT_FILES[0]
+    if not (path.is_file() and folder.holds_a_model() and (output_dir / SCORES[0]).is_file()):
+        return None
+    check_format(summary := json.loads(path.read_text(encoding="utf-8")), FORMAT_VERSION, path)
+    return summary
+
+
+def _save_record(experiment: Experiment) -> None:
+    """So that a later call can write another card, or push, without training again."""
+    record, folder = experiment.trainer.run_record(), experiment.output_dir
+    details = {
+        prefix: {name: each.to_store() for name, values in scores.items() if (each := details_of(values))}
+        for prefix, scores in record.scores.items()
+    }
+    not_the_models = {*SCORES, *DESCRIPTIONS, JOB_FILE, LOG_NAME}
+    files = [path.name for path in folder.glob("[!.]*") if path.is_file() and path.name not in not_the_models]
+    write_json(folder / RECORD_FILE, {"record": vars(record), "details": details, "files": sorted(files)})
+
+
+def _read_record(output_dir: Path, refit: str) -> tuple[RunRecord, list[str]]:
+    """And the names of the model's files."""
+    stored = json.loads((output_dir / WORK_FOLDER / refit / RECORD_FILE).read_text(encoding="utf-8"))
+    record = RunRecord(**stored["record"])
+    scores = {
+        prefix: {name: restored_scores(values, stored["details"][prefix].get(name)) for name, values in each.items()}
+        for prefix, each in record.scores.items()
+    }
+    return replace(record, scores=scores, recipe=record.recipe | {"output_dir": str(output_dir)}), stored["files"]
+
+
+def _with_findings(record: RunRecord, summary: Summary) -> RunRecord:
+    warnings = list(dict.fromkeys([*record.warnings, *summary["notices"]]))
+    return replace(record, estimate=summary["estimate"], findings=summary["findings"], warnings=warnings)
+
+
+def _copy(names: Iterable[str], source: Path, target: Path) -> None:
+    target.mkdir(exist_ok=True)
+    for name in names:
+        shutil.copyfile(source / name, target / name)
+
+
+def _refit(climb: Climb, job: Job) -> None:
+    if (job.folder / RECORD_FILE).is_file() and RunFolder(job.folder).holds_a_model():
+        return
+
+    def keep(experiment: Experiment) -> None:
+        _save_record(experiment)
+        # The held-out rows must influence nothing, so their time is not the fit's.
+        climb.clock.charge(-sum(entry.get("test_runtime", 0) for entry in experiment.trainer.state.log_history))
+
+    shutil.rmtree(job.folder, ignore_errors=True)
+    climb.runs.run_here(job, None, keep)
+
+
+def deliver(climb: Climb, rows: int, output_dir: Path, hide_names: bool, *, finished: bool) -> Summary:
+    """Refit the choice so far. The model before it stays in place until this one is whole."""
+    chosen, folder, earlier = climb.chosen, RunFolder(output_dir), read_summary(output_dir)
+    job = climb.runs.refit(chosen, rows, scores_held_out=finished)
+    refit = job.folder.relative_to(output_dir / WORK_FOLDER).as_posix()
+    is_new = earlier is None or earlier["refit"] != refit or not (job.folder / RECORD_FILE).is_file()
+    if is_new:
+        climb.clock.show(f"refitting {chosen.name}")
+        _refit(climb, job)
+    record, model_files = _read_record(output_dir, refit)
+    summary = _summarize(climb, record, rows) | {"finished": finished, "refit": refit, "request": climb.state.request}
+    record = _with_findings(record, summary)
+    with explaining_failed_writes(output_dir), folder.publishing(guarded=True) as staging:
+        _copy([*model_files, *SCORES] if is_new else [], job.folder, staging)
+        write_recipe(staging, record.recipe)
+        write_text(staging / "README.md", str(build_card(redact(record, hide_names), output_dir.absolute().name)))
+        write_json(staging / FIT_FILES[0], summary)
+        write_text(staging / FIT_FILES[1], render_fit_page(output_dir.absolute().name, summary))
+        if is_new:  # another model's tokenizer files, say, could be loaded with the new one
+            require_replaceable_run(folder)
+            folder.remove_earlier_run(chosen.model)
+    RunFolder(job.folder).remove_weights()
+    return summary
+
+
+def require_replaceable_run(folder: RunFolder) -> None:
+    folder.require_ours([*folder.earlier_run(), *(folder.path / name for name in (*DESCRIPTIONS, *FIT_FILES))])
+
+
+def _summarize(climb: Climb, record: RunRecord, refit_rows: int) -> Summary:
+    problem, clock, metric = climb.problem, climb.clock, climb.problem.metric
+    leaderboard = []
+    for candidate in sorted(climb.board, key=lambda each: -merit(climb.scores(each), metric)):
+        scores = make_estimate(climb.scores(candidate), metric, left_out=False, nested=False)
+        leaderboard.append(
+            {"name": candidate.name}
+            | {key: scores[key] for key in ("mean", "worst", "domains")}
+            | {"seconds": round(climb.seconds(candidate), 1), "recipe": public_recipe(candidate.fields)}
+        )
+    held_out = {name: values[metric] for name, values in record.scores.get("test", {}).items()}
+    return {
+        "format_version": FORMAT_VERSION,
+        "chosen": climb.chosen.name,
+        "estimate": climb.estimate(),
+        "held_out": {name: None if math.isnan(score) else score for name, score in held_out.items()},
+        "leaderboard": leaderboard,
+        "not_tried": dict(climb.planner.not_tried),
+        "findings": list(describe_outcome(climb, refit_rows)),
+        "notices": list(dict.fromkeys([*problem.notices, *record.warnings])),
+        "rows": {
+            "source": sum(problem.sizes.values()),
+            "compared": problem.rows(climb.state.rows),
+            "refit": problem.rows(refit_rows),
+        },
+        "seconds": round(clock.spent, 1),
+        "time_limit": clock.limit,
+    }
+
+
+def push(output_dir: Path, summary: Summary, repo_id: str, destination: Destination, hide_names: bool) -> None:
+    record, model_files = _read_record(output_dir, summary["refit"])
+    record = redact(_with_findings(record, summary), hide_names)
+    folder = publish.stage(output_dir, partial(_copy, model_files, output_dir), record, build_card(record, repo_id))
+    publish.upload(folder, repo_id, destination, "End of fit")

@@ -1,0 +1,131 @@
+"""Timing this machine, and what follows for the length of a run."""
+
+import time
+import timeit
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import datasets
+import torch
+
+from ...common.allocator import keeping_freed_memory
+from ...inputs.collate import RowReader
+from ...inputs.loaders import chunks, to_device
+from ...models.batchnorm import evaluation_mode
+from ...registry import has_radius
+from ...trainer import DGTrainer
+from ...training.features import FeatureCache, cache_name, extract_features
+from .ladder import Candidate
+
+TIMING_SECONDS, MOST_TIMED_BATCHES = 0.6, 8
+BF16_GAIN = 1.4
+RUN_SECONDS = 0.4
+UPDATE_SECONDS = 0.01
+SOLVER_SECONDS = 5e-10
+"""For each row, feature and output, in one iteration of a probe."""
+SOLVER_ITERATIONS = {"search": 900, "fixed": 150}
+SOLVER_OVERHEAD_ROWS = 150
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Seconds to load a model, to read a row, and to run a row through it; and the model's shape."""
+
+    load: float
+    read: float
+    forward: float
+    features: int
+    blocks: int
+
+
+class Backbone:
+    """A loaded model, which fills the feature cache that its probes will read."""
+
+    def __init__(self, build: Callable[[], DGTrainer], dataset: datasets.Dataset) -> None:
+        started = time.monotonic()
+        self._trainer, self._dataset = build(), dataset
+        self._task, self._pipeline = self._trainer.setup.task, self._trainer.preparation
+        self._cache = FeatureCache(cache_name(self._task, self._pipeline, self._trainer.args.mixed_precision))
+        self._load = time.monotonic() - started
+
+    def extract(self, rows: list[int]) -> None:
+        reader = RowReader(self._dataset.select(rows, keep_in_memory=True), self._pipeline)
+        with self._trainer.accelerator.autocast(), keeping_freed_memory():
+            extract_features(self._task, reader, self._trainer.args, self._cache)
+
+    def time(self, rows: list[int], bf16: bool = False) -> Speed:
+        """On batches of these rows, past the cache."""
+        args, task = self._trainer.args, self._task
+        reader, size = self._trainer.reader_for(self._dataset), args.per_device_eval_batch_size
+        autocast = torch.autocast("cpu", torch.bfloat16) if bf16 else self._trainer.accelerator.autocast()
+
+        def run(batch: list[int]) -> tuple[float, float]:
+            started = time.monotonic()
+            inputs, read = reader.read(batch), time.monotonic()
+            task.forward(task.model, self._pipeline.finish(to_device(inputs, args))).loss.item()
+            return read - started, time.monotonic() - read
+
+        reading = running = count = 0.0
+        with torch.no_grad(), evaluation_mode(task.model), autocast, keeping_freed_memory():
+            run(rows[: 1 if args.device.type == "cpu" else size])  # the first pass also sets the kernels up
+            for batch in chunks(rows, size)[:MOST_TIMED_BATCHES]:
+                read, ran = run(batch)
+                reading, running, count = reading + read, running + ran, count + len(batch)
+                if running > TIMING_SECONDS:
+                    break
+        return Speed(self._load, reading / count, running / count, task.head.in_features, len(task.stack.blocks))
+
+
+def bf16_is_faster() -> bool:
+    """On this CPU. Without instructions for it, it is several times slower."""
+
+    def seconds(dtype: torch.dtype) -> float:
+        matrix = torch.ones(512, 512, dtype=dtype)
+        return min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=7))
+
+    return BF16_GAIN * seconds(torch.bfloat16) < seconds(torch.float32)
+
+
+@dataclass
+class Costs:
+    """Seconds that work should take. Each run that ends corrects the forecast for the next ones of its kind."""
+
+    outputs: int
+    speeds: dict[str, Speed] = field(default_factory=dict)
+    _corrections: dict[object, float] = field(default_factory=dict)
+
+    def extraction(self, model: str, rows: int) -> float:
+        return rows * (self.speeds[model].read + self.speeds[model].forward)
+
+    def run(self, candidate: Candidate, trained: int, scored: int, domains: int) -> float:
+        """With the features in the cache."""
+        correction = next((self._corrections[key] for key in _kinds(candidate) if key in self._corrections), 1.0)
+        return correction * self._forecast(candidate, trained, scored, domains)
+
+    def learn(self, candidate: Candidate, trained: int, scored: int, domains: int, seconds: float) -> None:
+        ratio = seconds / self._forecast(candidate, trained, scored, domains)
+        for key in _kinds(candidate):
+            self._corrections[key] = (ratio + self._corrections.get(key, ratio)) / 2
+
+    def _forecast(self, candidate: Candidate, trained: int, scored: int, domains: int) -> float:
+        speed, fields = self.speeds[candidate.model], candidate.fields
+        iterations = SOLVER_ITERATIONS["fixed" if "probe_penalty" in fields else "search"]
+        solving = iterations * SOLVER_SECONDS * (trained + SOLVER_OVERHEAD_ROWS) * speed.features * (self.outputs + 4)
+        probe = RUN_SECONDS + 1.5 * speed.load + (trained + scored) * speed.read + solving
+        if candidate.is_probe:
+            return probe
+        kind, _, count = fields["trainable"].partition(":")
+        share = {"last": int(count or 0) / max(1, speed.blocks), "head": 0.0}.get(kind, 1.0)
+        # In forward passes: the frozen blocks once, and the others with a backward pass that costs two.
+        passes = 1 - share + 3 * share * (1.5 if has_radius(fields["method"]) else 1)
+        rows = min(domains, fields.get("domains_per_step", domains)) * fields.get("per_domain_batch_size", 16)
+        updates = fields.get("max_steps") or fields.get("num_train_epochs", 3) * trained / rows
+        rows *= fields.get("gradient_accumulation_steps", 1)
+        return (
+            probe + updates * (UPDATE_SECONDS + rows * (speed.read + passes * speed.forward)) + scored * speed.forward
+        )
+
+
+def _kinds(candidate: Candidate) -> list[object]:
+    """From the narrowest."""
+    return [candidate.name, (candidate.model, candidate.is_probe), candidate.is_probe]

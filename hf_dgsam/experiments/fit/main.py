@@ -1,0 +1,225 @@
+"""`fit` itself: its arguments, and the order of its steps."""
+
+import hashlib
+import json
+import logging
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, fields
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import datasets
+import pyarrow as pa
+
+from ...common.files import cache_folder, replacing
+from ...common.options import DataOptions
+from ...common.recipe_files import Fields
+from ...data.columns import class_names, fingerprint, is_multi_label, read_domains
+from ...data.contents import digest_of_contents
+from ...data.provenance import read_provenance
+from ...errors import UsageError, require
+from ...hub.publish import Destination, open_repository
+from ...results.estimate import Estimate
+from ...training.output_dir import FIT_FILES, RunFolder
+from ...training.resume import claimed
+from ..recipe import check_fields, load_data
+from .climb import Climb
+from .clock import Clock, parse_time_limit
+from .delivery import Summary, deliver, push, read_summary, require_replaceable_run
+from .findings import describe_plan
+from .ladder import DEFAULT_LADDER, read_ladder
+from .planning import Planner, uses_gpu
+from .problem import look_at
+from .runs import Runs
+from .state import WORK_FOLDER, State
+
+logger = logging.getLogger(__name__)
+
+LONG_WAIT = 30
+"""Seconds. With less left, a model for the meantime is not worth its refit."""
+DATA_FIELDS = (*(each.name for each in fields(DataOptions)), "domain_column")
+DELIVERY_FIELDS = ("hub_model_id", "hub_token", "hub_private_repo", "hub_revision", "hide_domain_names")
+OWN_FIELDS = (*DELIVERY_FIELDS, "overwrite_output_dir", "disable_tqdm")
+REFUSED = {
+    "model_name_or_path": "Give the models to try as `models`",
+    "dataset_name": "Give the data as the first argument",
+    "resume_from_checkpoint": "The same command continues by itself",
+    **dict.fromkeys(
+        ("method", "trainable", "head_init"), "It is among what fit compares. To change that, give a ladder"
+    ),
+    **dict.fromkeys(("sweep_job", "held_out_rows", "score_checkpoints"), "Leave it out"),
+}
+
+
+@dataclass(frozen=True)
+class FitResult:
+    """What `fit` found, as in `fit.json`.
+
+    Args:
+        leaderboard: Each candidate's `name`, `mean`, `worst`, `domains`, `seconds` and `recipe`, the best first.
+        chosen: The name of the one that was refitted.
+        estimate: `metric`, `domains`, `mean`, `worst`, `interval` and `nested`: what to expect in a new domain.
+        summary: All of `fit.json`.
+        hub_model_id: Where it was pushed, if it was.
+    """
+
+    leaderboard: list[dict[str, Any]]
+    chosen: str
+    estimate: Estimate
+    summary: Summary
+    hub_model_id: str | None
+
+
+def fit(
+    dataset: datasets.Dataset | str | os.PathLike[str],
+    output_dir: str | os.PathLike[str],
+    time_limit: str | float | timedelta = "30m",
+    *,
+    metric: str | None = None,
+    models: Sequence[str | os.PathLike[str]] | str | None = None,
+    test_domain: str | Sequence[str] | None = None,
+    ladder: str | os.PathLike[str] | None = None,
+    push_to_hub: bool = False,
+    started: float | None = None,
+    **recipe_fields: Any,
+) -> FitResult:
+    """Choose a model for a new domain, refit it on all source domains, and say what to expect of it.
+
+    Args:
+        dataset: From `load_domain_dataset`, or any source that `hf-dgsam train` reads.
+        output_dir: It gets the model, `fit.json` and `report.html`. A call with the same one continues.
+        time_limit: Such as "30m", or seconds. Downloads, and scoring `test_domain`, do not count.
+        metric: By default it follows from the task and the class balance.
+        models: Hub ids or folders, the cheapest first, in the place of the ladder's.
+        test_domain: Domains on which the finished model is scored, and which influence nothing.
+        ladder: A YAML file of candidates, in the place of the default one.
+        started: The `time.monotonic()` from which the limit counts. Default: now.
+        recipe_fields: How to read the data, `hub_model_id` and the like, and fields for every candidate.
+    """
+    limit, output_dir = parse_time_limit(time_limit), Path(output_dir)
+    given = _checked({"seed": 0, **recipe_fields, "test_domain": test_domain})
+    own, data_fields = ({key: given.pop(key) for key in keys if key in given} for keys in (OWN_FIELDS, DATA_FIELDS))
+    names = [models] if isinstance(models, str | os.PathLike) else models or []
+    name = own.get("hub_model_id") or output_dir.absolute().name
+    destination = Destination(name, own.get("hub_token"), own.get("hub_private_repo"), own.get("hub_revision"))
+    hide_names, clock = own.get("hide_domain_names", False), Clock(limit, started, own.get("disable_tqdm", False))
+    with closing(clock), claimed(str(output_dir), rank=0):
+        repo_id = open_repository(destination) if push_to_hub else None
+        loaded, data_fields, data_digest = _load(dataset, data_fields)
+        problem = look_at(loaded, given, metric)
+        steps = read_ladder(
+            Path(ladder or DEFAULT_LADDER), problem.modality, uses_gpu(given), list(map(os.fspath, names))
+        )
+        request = _digest([given, problem.metric, vars(steps), hide_names])
+        state = _state_in(output_dir, State(data_digest, request), own.get("overwrite_output_dir", False))
+        summary = read_summary(output_dir)
+        if summary and summary["finished"] and summary["request"] == request and summary["time_limit"] >= limit:
+            clock.say("This fit has already finished. A longer time_limit would climb on.")
+        else:
+            flags = {key: value for key, value in given.items() if key not in ("test_domain", "skip_domain")}
+            summary = _climb(Planner(problem, steps, flags, state, clock), data_fields, output_dir, hide_names)
+        if repo_id is not None:
+            push(output_dir, summary, repo_id, destination, hide_names)
+    return FitResult(summary["leaderboard"], summary["chosen"], summary["estimate"], summary, repo_id)
+
+
+def _checked(given: Fields) -> Fields:
+    require(
+        int(os.environ.get("WORLD_SIZE", 1)) == 1, "fit uses all local GPUs by itself. Start it without a launcher."
+    )
+    plain = {
+        key: os.fspath(value) if isinstance(value, os.PathLike) else list(value) if isinstance(value, tuple) else value
+        for key, value in given.items()
+        if value is not None
+    }
+    for key in plain.keys() & REFUSED.keys():
+        raise UsageError(f"fit does not take {key}. {REFUSED[key]}.")
+    return check_fields(plain)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
+def _load(source: datasets.Dataset | str | os.PathLike[str], reading: Fields) -> tuple[datasets.Dataset, Fields, str]:
+    """The data, the fields by which a recipe finds it, and its digest."""
+    column = reading.get("domain_column", "domain")
+    options = DataOptions(**{key: value for key, value in reading.items() if key != "domain_column"})
+    if is_named := isinstance(source, str | os.PathLike):
+        reading = reading | {"dataset_name": os.fspath(source)}
+    dataset = source if read_provenance(source) and not reading else load_data(options, column, source=source)
+    digest = _digest([fingerprint(dataset, read_domains(dataset, "domain")), digest_of_contents(dataset)])
+    if is_named:
+        return dataset, reading, digest
+    # The object may have been filtered since it was loaded, so only a copy can repeat the run. Files stay paths in it.
+    path = cache_folder() / "fit-data" / f"{digest}.arrow"
+    with replacing(path) as temporary, pa.ipc.new_stream(str(temporary), dataset.features.arrow_schema) as writer:
+        for batch in dataset.with_format("arrow").iter(1000):
+            writer.write_table(batch)
+    task = "multi_label" if is_multi_label(dataset) else "classification" if class_names(dataset) else "regression"
+    return dataset, {"dataset_name": str(path), "task": task, "merge_names": False, "check_images": False}, digest
+
+
+def _state_in(output_dir: Path, new: State, overwrite: bool) -> State:
+    folder, state = RunFolder(output_dir), State.read(output_dir)
+    require_replaceable_run(folder)
+    require(
+        state or not any((output_dir / WORK_FOLDER).glob("[!.]*")),
+        f"The fit would write into your {output_dir / WORK_FOLDER}. Choose another output_dir, or move that away.",
+    )
+    if overwrite:
+        shutil.rmtree(output_dir / WORK_FOLDER, ignore_errors=True)
+        return new
+    if state is None or (
+        folder.holds_a_model() and not (output_dir / FIT_FILES[0]).is_file() and not folder.was_cut_short()
+    ):
+        folder.require_no_earlier_run()
+    require(
+        state is None or state.data == new.data,
+        f"{output_dir} holds a fit of other data. Choose another output_dir, or replace it with overwrite_output_dir.",
+    )
+    return state if state and state.request == new.request else new
+
+
+def _climb(planner: Planner, data_fields: Fields, output_dir: Path, hide_names: bool) -> Summary:
+    problem, clock, state = planner.problem, planner.clock, planner.state
+    clock.charge(state.seconds)
+
+    def save() -> None:
+        state.seconds = clock.spent
+        state.save(output_dir)
+
+    def deliver_for_now() -> None:
+        """So that a kill leaves a model. One from a finished fit stays until the end."""
+        earlier = read_summary(output_dir)
+        if climb.board and (earlier is None or not (earlier["finished"] or earlier["chosen"] == climb.chosen.name)):
+            deliver(climb, state.rows, output_dir, hide_names, finished=False)
+            clock.say(f"A usable model is in {output_dir}.")
+
+    planner.check_candidates()
+    for notice in problem.notices:
+        logger.warning(notice)
+    planner.plan()
+    save()
+    climb = Climb(planner, Runs(output_dir / WORK_FOLDER, problem, data_fields, planner.digests, clock), save)
+    for line in describe_plan(planner, len(climb.runs.slots)):
+        clock.say(line)
+    for model in state.models:
+        climb.try_probes(model)
+        if clock.left > LONG_WAIT:
+            deliver_for_now()
+    require(climb.board, f"No candidate could be trained. {' '.join(dict.fromkeys(planner.not_tried.values()))}")
+    climb.repeat_the_choice()
+    climb.try_tuning()
+    climb.repeat_the_choice()
+    climb.score_two_domains()
+    rows = climb.rows_for_refit()
+    then = " Then the held-out rows are scored, outside the limit." * bool(problem.held_out)
+    clock.say(f"Refitting {climb.chosen.name} on {problem.rows(rows):,} rows.{then}")
+    summary = deliver(climb, rows, output_dir, hide_names, finished=True)
+    save()
+    return summary

@@ -1,0 +1,149 @@
+"""What a fit makes of the data before it trains. It looks at the source domains alone."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import combinations
+
+import datasets
+import numpy as np
+
+from ...common.recipe_files import Fields
+from ...data.columns import class_names, is_multi_label, read_domains, read_labels
+from ...data.sampling import rows_in_sample_order
+from ...data.splits import match_domains
+from ...errors import first_few, require, unknown
+from ...evaluation.metrics import TASK_METRICS
+from ...inputs.raw_columns import modality_of
+from ..audit import SHORTCUT_THRESHOLD, Audit, audit
+
+FEWEST_TO_LEAVE_OUT, MOST_LEFT_OUT_ALONE, GROUPS = 3, 6, 5
+IMBALANCE = 3
+"""The ratio of the largest class to the smallest from which accuracy misleads."""
+
+Fold = tuple[str, ...]
+"""The source domains that a run leaves out."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    dataset: datasets.Dataset
+    modality: str
+    task: str
+    metric: str
+    outputs: int
+    order: dict[str, np.ndarray]
+    """Each source domain's rows, in the order in which they join a sample."""
+    sizes: dict[str, int]
+    """Their counts, before the user's `max_rows_per_domain`."""
+    held_out: list[str]
+    skipped: list[str]
+    notices: list[str]
+
+    @property
+    def largest(self) -> int:
+        return max(map(len, self.order.values()))
+
+    def rows(self, per_domain: int, domains: Fold | None = None) -> int:
+        return sum(min(per_domain, len(self.order[name])) for name in (self.order if domains is None else domains))
+
+    def shape(self, per_domain: int, fold: Fold) -> tuple[int, int, int]:
+        """Of a run without these domains: the rows that train, the rows that are scored, and the domains that train."""
+        scored = self.rows(per_domain, fold)
+        return self.rows(per_domain) - scored, scored, len(self.order) - len(fold)
+
+    def sample(self, start: int, stop: int) -> list[int]:
+        """The rows that a sample gains as it grows from `start` to `stop` of each domain."""
+        return np.concatenate([rows[start:stop] for rows in self.order.values()]).tolist()
+
+    @property
+    def folds(self) -> list[Fold]:
+        """Each domain by itself or, of many, groups with about equal rows."""
+        if len(self.order) <= MOST_LEFT_OUT_ALONE:
+            return [(name,) for name in self.order]
+        by_size = sorted(self.order, key=lambda name: len(self.order[name]))
+        return [tuple(sorted(by_size[start::GROUPS])) for start in range(GROUPS)]
+
+    @property
+    def chooses_by_leaving_out(self) -> bool:
+        return len(self.order) >= FEWEST_TO_LEAVE_OUT
+
+    @property
+    def choosing_folds(self) -> list[Fold]:
+        """A fold that leaves nothing out is scored on source validation."""
+        return self.folds if self.chooses_by_leaving_out else [()]
+
+    @property
+    def inner_folds(self) -> list[Fold]:
+        """A run without two folds serves the choice for either."""
+        return [joined(*pair) for pair in combinations(self.folds, 2)]
+
+
+def joined(first: Fold, second: Fold) -> Fold:
+    return tuple(sorted((*first, *second)))
+
+
+def look_at(dataset: datasets.Dataset, fields: Fields, metric: str | None) -> Problem:
+    modality, order = modality_of(dataset), rows_in_sample_order(dataset, "domain", fields["seed"])
+    require(modality, "The data has no image or text column. Name it with image_column or text_column.")
+    classes = class_names(dataset)
+    require(
+        classes or read_labels(dataset) is not None,
+        "fit needs a class, several labels or a number for each row. Set label_column.",
+    )
+    held_out, skipped = (match_domains(fields.get(key), list(order)) for key in ("test_domain", "skip_domain"))
+    order = {name: rows for name, rows in sorted(order.items()) if name not in held_out | skipped}
+    require(order, "No domain is left to train on. Hold out fewer.")
+    source = dataset.select(np.sort(np.concatenate(list(order.values()))), keep_in_memory=True)
+    found = audit(source)
+    task = "multi_label" if is_multi_label(dataset) else "classification" if classes else "regression"
+    sizes = np.array([list(by_domain.values()) for by_domain in found.counts.values() if any(by_domain.values())])
+    require(task != "classification" or len(sizes) > 1, "The source domains have a single class. Add rows of another.")
+    metric = metric.lower().removeprefix("eval_") if metric else _metric_for(task, sizes, len(classes or ()))
+    if metric not in (valid := (*TASK_METRICS[task], "loss")):
+        raise unknown(f"metric for {task}:", metric, valid)
+    order = {name: rows[: fields.get("max_rows_per_domain")] for name, rows in order.items()}
+    notices = list(_notices(found, read_domains(source, "domain").ids))
+    return Problem(
+        dataset,
+        str(modality),
+        task,
+        metric,
+        max(1, len(sizes)),
+        order,
+        found.rows,
+        sorted(held_out),
+        sorted(skipped),
+        notices,
+    )
+
+
+def _metric_for(task: str, sizes: np.ndarray, classes: int) -> str:
+    """`sizes` counts the rows of each class that has some, by domain."""
+    if task != "classification":
+        return "mse" if task == "regression" else "micro_f1"
+    totals, domains_with_a_choice = sizes.sum(axis=1), (sizes > 0).sum(axis=0) > 1
+    if totals.max() < IMBALANCE * totals.min() or domains_with_a_choice.mean() < 0.5:
+        return "accuracy"
+    return "auroc" if classes == 2 else "balanced_accuracy"
+
+
+def _notices(found: Audit, domains: np.ndarray) -> Iterator[str]:
+    """They go on the card, so they name no domain."""
+    if found.excluded:
+        yield f"{len(found.excluded)} file(s) were skipped. `hf-dgsam inspect` lists them."
+    if shared := sum(len(rows) for rows in found.duplicates if len(set(domains[rows])) > 1):
+        yield (
+            f"{shared} rows have a copy in another domain, which flatters the estimate. `hf-dgsam inspect` lists them."
+        )
+    if lacking := [
+        classes for classes in found.missing_classes.values() if any(any(found.counts[c].values()) for c in classes)
+    ]:
+        yield f"{len(lacking)} domain(s) lack a class. `hf-dgsam inspect` lists them."
+    lonely = [name for name, by_domain in found.counts.items() if sum(map(bool, by_domain.values())) == 1]
+    if lonely and len(found.rows) > 1:
+        yield f"Only one domain has {first_few(lonely, 5)}, so a run that leaves that domain out cannot learn them."
+    if found.domain_explains >= SHORTCUT_THRESHOLD:
+        yield (
+            f"The domain alone predicts {found.domain_explains:.0%} of the label, so a model can score well by "
+            "recognising the domain, and then fail in a new one."
+        )

@@ -1,0 +1,164 @@
+"""A fit's runs, as the jobs of a sweep. A finished one is never run again."""
+
+import gc
+import hashlib
+import json
+import logging
+import math
+import queue
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any, TextIO
+
+import torch
+from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from ...common.files import write_json
+from ...common.recipe_files import Fields
+from ...errors import NonFiniteError, UsageError, require
+from ...evaluation.details import restored_scores
+from ...evaluation.metrics import Scores
+from ...results.store import FILE_NAME, read_result
+from ..jobs import Job, file_name
+from ..recipe import build_recipe
+from ..run import Experiment
+from ..sweep import LOG_NAME, run_job, worker_slots
+from .clock import Clock, OutOfTime
+from .ladder import Candidate
+from .problem import Fold, Problem
+
+SECONDS_FILE = "seconds.json"
+VALIDATION_FRACTION = 0.2
+UPDATES_TO_JUDGE_PACE = 10
+FAILURES = (UsageError, NonFiniteError, torch.OutOfMemoryError)
+"""They end one candidate, and not the fit."""
+
+
+class Deadline(TrainerCallback):
+    """Stops a run as soon as its pace shows that it would leave less than `reserve` seconds."""
+
+    def __init__(self, clock: Clock, reserve: float) -> None:
+        self._clock, self._reserve, self._first_end = clock, reserve, 0.0
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        self._clock.show()
+        self._first_end, done = self._first_end or self._clock.spent, state.global_step
+        pace = (self._clock.spent - self._first_end) / (done - 1) if done > UPDATES_TO_JUDGE_PACE else 0.0
+        if pace * (state.max_steps - done) > self._clock.left - self._reserve:
+            raise OutOfTime
+
+
+@contextmanager
+def logging_to(log: TextIO) -> Iterator[None]:
+    """What a run says would be the same for each of dozens."""
+    logger = logging.getLogger("hf_dgsam")
+    earlier = logger.handlers, logger.propagate
+    logger.handlers, logger.propagate = [logging.StreamHandler(log)], False
+    try:
+        with redirect_stdout(log):
+            yield
+    finally:
+        logger.handlers, logger.propagate = earlier
+
+
+class Runs:
+    def __init__(
+        self, folder: Path, problem: Problem, data_fields: Fields, digests: Mapping[str, str], clock: Clock
+    ) -> None:
+        self._folder, self._problem, self._data_fields, self._clock = folder, problem, data_fields, clock
+        self._digests, self.slots = digests, worker_slots(None)
+
+    def fold(self, candidate: Candidate, rows: int, left_out: Fold) -> Job:
+        problem = self._problem
+        split: Fields = {"test_domain": list(left_out), "skip_domain": [*problem.held_out, *problem.skipped]}
+        split |= {"max_held_out_rows": self._cap(rows, left_out), "disable_tqdm": True}
+        return self._job(candidate, rows, split, "+".join(left_out)[:60] or "validation", validates=not left_out)
+
+    def refit(self, candidate: Candidate, rows: int, scores_held_out: bool) -> Job:
+        held_out, skipped = self._problem.held_out, self._problem.skipped
+        split = (
+            {"test_domain": held_out, "skip_domain": skipped}
+            if scores_held_out
+            else {"skip_domain": held_out + skipped}
+        )
+        return self._job(candidate, rows, split, "refit", validates=False)
+
+    def _cap(self, rows: int, domains: Fold) -> int | None:
+        sizes = self._problem.sizes
+        return rows if any(sizes[name] > rows for name in domains) else None
+
+    def _job(self, candidate: Candidate, rows: int, split: Fields, label: str, validates: bool) -> Job:
+        own = candidate.fields | {
+            "save_strategy": "no",
+            "max_rows_per_domain": self._cap(rows, tuple(self._problem.order)),
+        }
+        # A probe's own validation would split a group; and otherwise every row may as well train.
+        validates = validates or any(own.get(key) for key in ("group_column", "calibrate", "choose_thresholds"))
+        own.setdefault("validation_fraction", VALIDATION_FRACTION if validates else 0)
+        if own["validation_fraction"] and self._problem.task != "regression":
+            own.setdefault("stratify", True)
+        trained = len(self._problem.order) - len(self._problem.order.keys() & set(split.get("test_domain", ())))
+        if own.get("domains_per_step", 0) > trained:
+            own["domains_per_step"] = trained
+        own = {key: value for key, value in (own | split).items() if value not in (None, [])}
+        digest = hashlib.sha256(json.dumps([own, self._digests[candidate.model]], sort_keys=True).encode())
+        folder = self._folder / file_name(candidate.name) / f"{file_name(label)}-{digest.hexdigest()[:8]}"
+        return Job(candidate.name, folder, self._data_fields | own | {"output_dir": str(folder)})
+
+    def run_here(self, job: Job, reserve: float | None, keep: Callable[[Experiment], None] | None = None) -> None:
+        """In this process. With `keep`, the model is saved, and that function is called with the finished run."""
+
+        def train(job: Job, log: TextIO) -> None:
+            with logging_to(log):
+                experiment = Experiment(build_recipe(job.fields), self._problem.dataset)
+                experiment.trainer.remove_callback(ProgressCallback)  # the clock's bar takes its place
+                experiment.trainer.add_callback(Deadline(self._clock, -math.inf if reserve is None else reserve))
+                experiment.run(keep_model=keep is not None)
+                if keep is not None:
+                    keep(experiment)
+
+        started = time.monotonic()
+        run_job(job, keep_weights=keep is not None, train=train)
+        _note_seconds(job, started)
+
+    def run_on_each_gpu(self, jobs: list[Job], reserve: float) -> None:
+        free: queue.SimpleQueue[dict[str, str]] = queue.SimpleQueue()
+        for slot in self.slots:
+            free.put(slot)
+
+        def work(job: Job) -> None:
+            slot, started = free.get(), time.monotonic()
+            try:
+                finished = run_job(job, False, slot, timeout=self._clock.left - reserve)
+            except subprocess.TimeoutExpired:
+                raise OutOfTime from None
+            finally:
+                free.put(slot)
+            require(finished, f"See {job.folder / LOG_NAME}.")
+            _note_seconds(job, started)
+
+        gc.collect()
+        torch.cuda.empty_cache()  # this process shares a GPU with one of them
+        with ThreadPoolExecutor(len(self.slots)) as pool:
+            list(pool.map(work, jobs))
+
+
+def _note_seconds(job: Job, started: float) -> None:
+    write_json(job.folder / SECONDS_FILE, round(time.monotonic() - started, 2))
+
+
+def seconds_of(job: Job) -> float:
+    path = job.folder / SECONDS_FILE
+    return json.loads(path.read_text(encoding="utf-8")) if path.is_file() else 0.0
+
+
+def scores_of(folder: Path) -> Scores:
+    """Of the domains that a run left out or, without any, of its validation rows."""
+    result = read_result(folder / FILE_NAME)
+    split = "test" if result["final"]["test"] else "validation"
+    by_domain = result["final"]["test"] or result["validation_domains"]
+    return {name: restored_scores(values, result["details"][split][name]) for name, values in by_domain.items()}

@@ -1,0 +1,55 @@
+"""`report.html`: one self-contained page of a fit. It is made from `fit.json` alone, and holds no row of the data."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..common.formatting import duration, metric_value
+from .estimate import describe_estimate, estimate_table
+from .page import render_template
+from .score_table import MOST_DOMAINS
+
+MOST_COLUMNS = 8
+
+
+def leaderboard_table(fit: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
+    metric, entries = fit["estimate"]["metric"], fit["leaderboard"]
+    domains = list(entries[0]["domains"]) if len(entries[0]["domains"]) <= MOST_COLUMNS else []
+    rows = [
+        [
+            entry["name"] + " (chosen)" * (entry["name"] == fit["chosen"]),
+            *(metric_value(metric, score) for score in (entry["mean"], entry["worst"])),
+            *(metric_value(metric, entry["domains"][domain]) for domain in domains),
+            duration(entry["seconds"]),
+        ]
+        for entry in entries
+    ]
+    return ["Candidate", f"Mean {metric}", "Worst", *domains, "Time"], rows
+
+
+def render_fit_page(title: str, fit: Mapping[str, Any]) -> str:
+    estimate = fit["estimate"]
+    header, rows = estimate_table(estimate, 10 * MOST_DOMAINS)
+    spans = [(estimate["domains"][row[0]], estimate["domain_intervals"].get(row[0])) for row in rows[:-1]]
+    spans.append((estimate["mean"], estimate["interval"]))
+    ends = [end for score, interval in spans for end in (score, *(interval or ())) if end is not None]
+
+    def place(value: float) -> float:
+        return round(2 + 96 * (value - min(ends)) / (max(ends) - min(ends) or 1), 1)
+
+    if estimate["interval"]:
+        rows[-1][-1] = " to ".join(metric_value(estimate["metric"], end) for end in estimate["interval"])
+        rows[-1][0] += ", and the interval for a new domain"
+    marks = [
+        None if score is None else list(map(place, (score, *(interval or [score] * 2)))) for score, interval in spans
+    ]
+    return render_template(
+        "fit_template.html",
+        title=title,
+        fit=fit,
+        said=list(describe_estimate(estimate)),
+        header=header,
+        rows=list(zip(rows, marks, strict=True)),
+        leaderboard=leaderboard_table(fit),
+        held_out={name: metric_value(estimate["metric"], score) for name, score in fit["held_out"].items()},
+        times=[duration(fit[key]) for key in ("seconds", "time_limit")],
+    )

@@ -1,0 +1,124 @@
+"""The limit, on a clock that only the model's passes advance, so that a busy machine changes nothing."""
+
+from datetime import timedelta
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from transformers import pipeline
+
+from hf_dgsam.errors import UsageError
+from hf_dgsam.experiments.fit import clock, machine, planning, runs
+from hf_dgsam.experiments.run import Experiment
+from hf_dgsam.models.forward import Task
+from tests import stand_ins
+from tests.helpers import read_json
+
+
+@pytest.fixture
+def watch(monkeypatch, tmp_path):
+    """A row takes `pace` seconds, and three times that with a backward pass."""
+    now, forward = SimpleNamespace(seconds=1.0, pace=1.0, change=None), Task.forward
+
+    def timed(task, model, inputs, *more):
+        if now.change and now.seconds > now.change[0]:
+            now.pace = now.change[1]
+        now.seconds += now.pace * len(inputs["labels"]) * (3 if torch.is_grad_enabled() else 1)
+        return forward(task, model, inputs, *more)
+
+    monkeypatch.setattr(Task, "forward", timed)
+    monkeypatch.setattr(planning, "bf16_is_faster", lambda: False)
+    monkeypatch.setenv("HF_DGSAM_CACHE", str(tmp_path / "cache"))
+    for module in (clock, machine, runs):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now.seconds))
+    return now
+
+
+@pytest.fixture(scope="module")
+def many_images(tmp_path_factory):
+    return stand_ins.write_images(tmp_path_factory.mktemp("data") / "many", stand_ins.DOMAINS[:3], count=80)
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """The folders of the runs that start. The one at the place `kill_at` is interrupted."""
+    log, run = SimpleNamespace(folders=[], kill_at=None), Experiment.run
+
+    def noted(experiment, **options):
+        log.folders.append(experiment.output_dir)
+        if len(log.folders) == log.kill_at:
+            raise KeyboardInterrupt
+        return run(experiment, **options)
+
+    monkeypatch.setattr(Experiment, "run", noted)
+    return log
+
+
+@pytest.mark.parametrize("change", [None, (60, 2.0), (60, 0.6)], ids=["steady", "slows", "quickens"])
+def test_a_short_limit_is_kept_with_a_stated_sample(change, fit, watch, many_images, cli):
+    watch.change = change
+    summary = fit(many_images, time_limit=400).summary
+    assert 0.85 * 400 < watch.seconds < 1.1 * 400
+    rows = summary["rows"]
+    assert rows["compared"] <= rows["refit"] < rows["source"] == 720
+    assert f"a sample of {rows['refit']} of the 720 rows" in Path("model/README.md").read_text()
+    cli("train", "model/recipe.yaml", "--output_dir", "again")
+    assert sum(read_json("again/all_results.json")["rows"]["train"].values()) == rows["refit"]
+
+
+def test_a_longer_limit_climbs_on_and_the_same_one_does_nothing(fit, ladder, watch, started):
+    steps = ladder("erm", "dgsam")
+    short = fit(time_limit=300, ladder=steps)
+    assert len(short.leaderboard) == 1 and "DGSAM was not reached in the time" in " ".join(short.summary["findings"])
+    count = len(started.folders)
+    assert fit(time_limit=300, ladder=steps) == short and len(started.folders) == count
+    long = fit(time_limit=5000, ladder=steps)
+    assert len(long.leaderboard) == 3 and len(set(started.folders)) == len(started.folders)
+
+
+def test_a_run_that_is_slower_than_forecast_is_stopped(fit, ladder, watch):
+    watch.change = (200, 4.0)
+    result = fit(
+        time_limit=6000, ladder=ladder(tuning={"erm": {"method": "erm", "max_steps": 40, "per_domain_batch_size": 2}})
+    )
+    assert len(result.leaderboard) == 1 and 200 < watch.seconds < 1500
+
+
+def test_a_kill_loses_only_the_run_in_progress(fit, ladder, started, image_folder):
+    whole = fit(output_dir="whole", ladder=ladder("erm"), test_domain="photo")
+    count, started.folders, started.kill_at = len(started.folders), [], 9
+    with pytest.raises(KeyboardInterrupt):
+        fit(ladder=ladder("erm"), test_domain="photo")
+    assert not read_json("model/fit.json")["finished"]
+    assert pipeline("image-classification", "model")(str(image_folder / "photo/dog/0.png"))[0]["label"] == "dog"
+    assert fit(ladder=ladder("erm"), test_domain="photo").estimate == whole.estimate
+    assert len(started.folders) == count + 1
+
+
+def test_a_hopeless_limit_is_refused_with_the_time_needed(fit, watch):
+    watch.pace = 10
+    with pytest.raises(UsageError, match=r"takes about \d+ min"):
+        fit(time_limit=5)
+
+
+@pytest.mark.parametrize(
+    ("given", "seconds"),
+    [
+        ("30m", 1800),
+        ("1h30m", 5400),
+        ("1.5 Hours", 5400),
+        ("90", 90),
+        (45, 45),
+        ("10 min", 600),
+        (timedelta(hours=2), 7200),
+    ],
+)
+def test_limits_as_people_type_them(given, seconds):
+    assert clock.parse_time_limit(given) == seconds
+
+
+@pytest.mark.parametrize("given", ["", "soon", "0", "-5m", "nan", "inf", "1,5h", "1:30", None, True, "9999999h"])
+def test_other_limits_are_refused(given):
+    with pytest.raises(UsageError, match="time_limit cannot be"):
+        clock.parse_time_limit(given)

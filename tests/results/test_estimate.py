@@ -1,0 +1,69 @@
+import math
+
+import numpy as np
+import pytest
+from scipy import special, stats
+
+from hf_dgsam.evaluation.details import restored_scores
+from hf_dgsam.results.estimate import describe_estimate, make_estimate, new_domain_interval, score_interval
+
+
+def sites(metric, values, rows=500):
+    sizes = np.broadcast_to(rows, len(values)).tolist()
+    return {f"s{i}": restored_scores({metric: float(v)}, {"rows": sizes[i]}) for i, v in enumerate(values)}
+
+
+def test_the_interval_is_students_on_the_logits():
+    right = np.array([410, 350, 470, 390, 440])
+    logits = np.log((right + 0.5) / (500 - right + 0.5))
+    ends = stats.t.interval(0.95, 4, logits.mean(), logits.std(ddof=1) * math.sqrt(1 + 1 / 5))
+    assert new_domain_interval(sites("accuracy", right / 500), "accuracy") == pytest.approx(
+        special.expit(ends), abs=1e-3
+    )
+
+
+def simulated(metric, rng, count, spread, rows):
+    effects = spread * rng.normal(size=count)
+    if metric == "accuracy":
+        return rng.binomial(rows, special.expit(1.4 + effects)) / rows
+    if metric == "mse":
+        return np.exp(effects) * rng.chisquare(rows) / rows
+    return np.tanh(0.8 + effects + rng.normal(size=count) / np.sqrt(rows - 3))
+
+
+@pytest.mark.parametrize("metric", ["accuracy", "mse", "pearson"])
+@pytest.mark.parametrize(("count", "spread"), [(4, 0.5), (10, 0.5), (5, 0.1), (30, 0.3)])
+def test_the_interval_covers_a_new_site_at_its_stated_rate(metric, count, spread):
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(800):
+        rows = rng.integers(200, 800, count + 1)
+        *known, new = simulated(metric, rng, count + 1, spread, rows)
+        low, high = new_domain_interval(sites(metric, known, rows[:-1]), metric)
+        covered.append(low <= new <= high)
+    # Where the sites differ by little more than their rows' noise, it errs on the wide side.
+    assert 0.93 <= np.mean(covered) <= (0.975 if spread > 0.1 else 1)
+
+
+def test_perfect_sites_give_an_interval_with_some_width_that_holds_them():
+    low, high = new_domain_interval(sites("accuracy", [1.0] * 4, 50), "accuracy")
+    assert low < 0.9 and high == 1
+
+
+def test_three_sites_get_no_interval_and_an_undefined_one_does_not_count():
+    estimate = make_estimate(sites("auroc", [0.7, 0.9, math.nan, 0.8]), "auroc", left_out=True, nested=False)
+    assert (estimate["interval"], estimate["domains"]["s2"], estimate["worst"]) == (None, None, 0.7)
+    assert estimate["mean"] == pytest.approx(0.8)
+    assert all(
+        words in " ".join(describe_estimate(estimate)) for words in ("too few", "selection score", "undefined in 1")
+    )
+
+
+def test_the_worst_error_is_the_largest():
+    assert make_estimate(sites("mse", [1, 3]), "mse", left_out=True, nested=False)["worst"] == 3
+
+
+def test_a_rare_class_widens_the_interval_of_balanced_accuracy():
+    confusion = [(0, 0, 792), (0, 1, 198), (1, 1, 8), (1, 0, 2)]
+    values = restored_scores({"balanced_accuracy": 0.8}, {"rows": 1000, "confusion": confusion})
+    low, high = score_interval(values, "balanced_accuracy")
+    assert (high - low) / 2 == pytest.approx(1.96 * math.sqrt(0.16 / 990 + 0.16 / 10) / 2, rel=0.05)
