@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 from torch.nn import functional
 
@@ -20,6 +21,8 @@ CHUNK_ROWS = 8192
 MAX_ITERATIONS = 2000
 FLOAT64_UP_TO = 10**9
 """Of rows × features × outputs. Larger problems are computed in float32, at twice the speed."""
+COPY_UP_TO = 2**25
+"""Of rows × features. So few are converted once, and not in each iteration."""
 BIAS_PENALTY = 1e-8
 """Keeps finite the bias of a class that has no row."""
 
@@ -43,6 +46,8 @@ class LinearProbe:
     def __init__(self, examples: Examples, outputs: int, *, regression: bool, has_bias: bool) -> None:
         self._examples, self._regression, self._has_bias = examples, regression, has_bias
         self._dtype = torch.float64 if examples.features.numel() * outputs <= FLOAT64_UP_TO else torch.float32
+        if examples.features.numel() <= COPY_UP_TO:
+            self._examples = replace(examples, features=examples.features.to(self._dtype))
         width = examples.features.shape[1]
         self._mean = torch.zeros(width, dtype=torch.float64)
         if has_bias:
@@ -106,7 +111,10 @@ class LinearProbe:
 
         tolerance = 1e-13 if self._dtype == torch.float64 else 1e-7
         options = {"maxiter": MAX_ITERATIONS, "ftol": tolerance, "gtol": 1e-7}
-        found = minimize(self._objective, self._solution.ravel(), (penalty,), "L-BFGS-B", jac=True, options=options)
+        # SciPy's threads would spin on the cores that torch needs.
+        with ThreadpoolController().select(internal_api="openblas").limit(limits=1):
+            start = self._solution.ravel()
+            found = minimize(self._objective, start, (penalty,), "L-BFGS-B", jac=True, options=options)
         if found.nit >= MAX_ITERATIONS:
             logger.info("At a penalty of %g the probe was stopped after %d iterations.", penalty, found.nit)
         self._solution = found.x.reshape(self._solution.shape)

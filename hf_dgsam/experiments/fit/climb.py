@@ -15,7 +15,7 @@ from .clock import OutOfTime
 from .ladder import Candidate
 from .planning import Planner
 from .problem import Fold, joined
-from .runs import FAILURES, Runs, scores_of, seconds_of
+from .runs import FAILURES, Deadline, Runs, scores_of, seconds_of
 
 MARGIN = 1.15
 """On the forecast of a refit."""
@@ -94,40 +94,39 @@ class Climb:
         two_domains = self._forecast(candidate, self.problem.folds) if len(self.problem.order) == 2 else 0
         return MARGIN * (self.planner.seconds(candidate, rows, [()]) + two_domains)
 
-    def _reserve(self, candidate: Candidate, with_more_rows: bool = False) -> float:
+    def _reserve(self, candidate: Candidate) -> float:
         """What must be left after a candidate's runs, whether it wins or not."""
-        problem, rows = self.problem, self.state.rows
-        refit = max(self._refit_seconds(each, rows) for each in [candidate, *([self.chosen] if self.board else [])])
-        more = self.planner.costs.extraction(candidate.model, problem.rows(problem.largest) - problem.rows(rows))
-        return refit + with_more_rows * min(MARGIN * more, MORE_ROWS_SHARE * self.clock.limit)
+        return max(self._refit_seconds(each, self.state.rows) for each in (candidate, self.chosen))
+
+    def _for_more_rows(self, candidate: Candidate) -> float:
+        unused = self.problem.rows(self.problem.largest) - self.problem.rows(self.state.rows)
+        return min(MARGIN * self.planner.costs.extraction(candidate.model, unused), MORE_ROWS_SHARE * self.clock.limit)
 
     # The work
 
-    def _run(self, candidate: Candidate, folds: Iterable[Fold], reserve: float | None) -> None:
+    def _run(self, candidate: Candidate, folds: Iterable[Fold], reserve: float) -> None:
         jobs = self._jobs(candidate, self._waiting(candidate, folds))
-        if jobs and reserve is not None and self._runs_side_by_side(candidate):
+        if jobs and self._runs_side_by_side(candidate):
             self.runs.run_on_each_gpu(list(jobs.values()), reserve)
-        for fold, job in jobs.items():
-            if not job.finished:
-                later = self._forecast(candidate, jobs.keys() - {fold})
-                if reserve is not None and self._forecast(candidate, [fold]) + later > self.clock.left - reserve:
-                    raise OutOfTime
-                self.clock.show(candidate.name)
-                self.runs.run_here(job, None if reserve is None else reserve + later)
-                self.planner.costs.learn(candidate, *self.problem.shape(self.state.rows, fold), seconds_of(job))
+            self._save()
+            return
+        for number, (fold, job) in enumerate(jobs.items(), start=1):
+            if self._forecast(candidate, jobs) > self.clock.left - reserve:
+                raise OutOfTime
+            self.clock.show(candidate.name)
+            self.runs.run_here(job, Deadline(self.clock, reserve, len(jobs) - number))
+            self.planner.costs.learn(candidate, *self.problem.shape(self.state.rows, fold), seconds_of(job))
             self._save()
 
     def _try(self, candidate: Candidate) -> None:
         """The first candidate runs whatever the time, or there would be no model."""
         folds, metric = self.problem.choosing_folds, self.problem.metric
-        reserve = self._reserve(candidate, with_more_rows=not candidate.is_probe) if self.board else None
+        reserve = self._reserve(candidate) if self.board else -math.inf
+        room = self.clock.left - reserve - (0 if candidate.is_probe else self._for_more_rows(candidate))
         try:
-            if (
-                self._waiting(candidate, folds)
-                and self._forecast(candidate, folds) + (reserve or -math.inf) > self.clock.left
-            ):
+            if self._waiting(candidate, folds) and self._forecast(candidate, folds) > room:
                 raise OutOfTime
-            self._run(candidate, folds, reserve and self._reserve(candidate))
+            self._run(candidate, folds, reserve)
             require(defined(self.scores(candidate), metric), f"{metric} is undefined in every domain. Choose another.")
         except OutOfTime:
             needs = self._forecast(candidate, folds) + self._refit_seconds(candidate, self.state.rows)

@@ -25,6 +25,7 @@ from ..sweep import LOG_NAME
 from .choice import merit
 from .climb import Climb
 from .findings import describe_outcome
+from .runs import Deadline
 from .state import FORMAT_VERSION, WORK_FOLDER
 
 RECORD_FILE = "record.json"
@@ -85,7 +86,7 @@ def _refit(climb: Climb, job: Job) -> None:
         climb.clock.charge(-sum(entry.get("test_runtime", 0) for entry in experiment.trainer.state.log_history))
 
     shutil.rmtree(job.folder, ignore_errors=True)
-    climb.runs.run_here(job, None, keep)
+    climb.runs.run_here(job, Deadline(climb.clock), keep)
 
 
 def deliver(climb: Climb, rows: int, output_dir: Path, hide_names: bool, *, finished: bool) -> Summary:

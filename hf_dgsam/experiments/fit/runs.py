@@ -39,16 +39,16 @@ FAILURES = (UsageError, NonFiniteError, torch.OutOfMemoryError)
 
 
 class Deadline(TrainerCallback):
-    """Stops a run as soon as its pace shows that it would leave less than `reserve` seconds."""
+    """Stops a run as soon as its pace shows that it and `later_runs` like it would leave under `reserve` seconds."""
 
-    def __init__(self, clock: Clock, reserve: float) -> None:
-        self._clock, self._reserve, self._first_end = clock, reserve, 0.0
+    def __init__(self, clock: Clock, reserve: float = -math.inf, later_runs: int = 0) -> None:
+        self._clock, self._reserve, self._later_runs, self._first_end = clock, reserve, later_runs, 0.0
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         self._clock.show()
         self._first_end, done = self._first_end or self._clock.spent, state.global_step
         pace = (self._clock.spent - self._first_end) / (done - 1) if done > UPDATES_TO_JUDGE_PACE else 0.0
-        if pace * (state.max_steps - done) > self._clock.left - self._reserve:
+        if pace * ((1 + self._later_runs) * state.max_steps - done) > self._clock.left - self._reserve:
             raise OutOfTime
 
 
@@ -109,14 +109,14 @@ class Runs:
         folder = self._folder / file_name(candidate.name) / f"{file_name(label)}-{digest.hexdigest()[:8]}"
         return Job(candidate.name, folder, self._data_fields | own | {"output_dir": str(folder)})
 
-    def run_here(self, job: Job, reserve: float | None, keep: Callable[[Experiment], None] | None = None) -> None:
+    def run_here(self, job: Job, deadline: Deadline, keep: Callable[[Experiment], None] | None = None) -> None:
         """In this process. With `keep`, the model is saved, and that function is called with the finished run."""
 
         def train(job: Job, log: TextIO) -> None:
             with logging_to(log):
                 experiment = Experiment(build_recipe(job.fields), self._problem.dataset)
                 experiment.trainer.remove_callback(ProgressCallback)  # the clock's bar takes its place
-                experiment.trainer.add_callback(Deadline(self._clock, -math.inf if reserve is None else reserve))
+                experiment.trainer.add_callback(deadline)
                 experiment.run(keep_model=keep is not None)
                 if keep is not None:
                     keep(experiment)

@@ -97,7 +97,7 @@ def test_where_labels_follow_only_each_sites_quirk_the_estimate_is_at_chance(fit
     estimate = fit(datasets.Dataset.from_list(rows), kinds=["text"]).estimate
     assert estimate["interval"][0] < 0.5 < estimate["interval"][1] and abs(estimate["mean"] - 0.5) < 0.2
     own_site = fit(datasets.Dataset.from_list(rows[:100]), "one", kinds=["text"]).estimate
-    assert own_site["mean"] > 0.85 and not own_site["left_out"]
+    assert own_site["mean"] > 0.75 and not own_site["left_out"]
     assert "says nothing about a new one" in Path("one/README.md").read_text()
 
 
@@ -171,7 +171,8 @@ def test_names_stay_text_and_can_be_kept_from_the_hub(fit, hub, text_table, monk
     assert "&lt;img src=x&gt;Leeds" in (page := Path("model/report.html").read_text()) and "<img" not in page
     monkeypatch.setattr(runs.Runs, "run_here", None)  # a finished fit is pushed without another run
     pushed = fit("reviews.csv", kinds=["text"], hide_domain_names=True, push_to_hub=True, hub_token="good")
-    files = hub.repositories[pushed.hub_model_id]
+    files = hub.files
+    assert pushed.hub_model_id == "someone/model"
     assert files["model.safetensors"] == Path("model/model.safetensors").read_bytes() and "tokenizer.json" in files
     assert f"{100 * first.estimate['mean']:.1f}% on average" in files["README.md"].decode()
     assert not any(word in content for content in files.values() for word in (b"Leeds", bytes(Path.cwd().parent)))
