@@ -9,13 +9,14 @@ from tests.helpers import Net, flat, logged, make_trainer, same_state, trained, 
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
 ON_GPU = {"use_cpu": False}
+DRAW_ON_THE_DEVICE = ("gga_l", "genie")  # so their noise is not that of the formulas
 
 
-@pytest.mark.parametrize("method", [name for name in STEP_RULES if name != "sdt"])
+@pytest.mark.parametrize("method", [name for name in STEP_RULES if name not in ("sdt", *DRAW_ON_THE_DEVICE)])
 def test_updates_equal_the_formulas(method):
     model = trained(method=method, **ON_GPU).model
     assert model.head.weight.is_cuda
-    assert_close(flat(model), reference.descend(getattr(reference, method), vector_data()), rtol=0, atol=1e-10)
+    assert_close(flat(model), reference.at_defaults(method, vector_data()), rtol=0, atol=1e-10)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
@@ -56,11 +57,11 @@ def test_tuning_changes_no_update(models, image_splits):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("method", [name for name in STEP_RULES if name != "sdt"])
+@pytest.mark.parametrize("method", [name for name in STEP_RULES if name not in ("sdt", *DRAW_ON_THE_DEVICE)])
 def test_replayed_updates_equal_the_formulas(method, compiled):
     torch.compiler.reset()
     model = trained(method=method, cuda_graphs=True, torch_compile=compiled, **ON_GPU).model
-    assert_close(flat(model), reference.descend(getattr(reference, method), vector_data()), rtol=0, atol=1e-9)
+    assert_close(flat(model), reference.at_defaults(method, vector_data()), rtol=0, atol=1e-9)
 
 
 @pytest.mark.parametrize(

@@ -24,10 +24,15 @@ from .settings import (
 class MethodOptions:
     """What `DGConfig` adds to `TrainingArguments`."""
 
-    method: str = option("dgsam", "The step rule: erm, sam, dgsam, sdt, asam, gsam, sagm, disam, gam or andmask.")
+    method: str = option(
+        "dgsam",
+        "The step rule: erm, sam, dgsam, sdt, asam, gsam, sagm, disam, gam, andmask, gga, gga_l, genie or lookbehind.",
+    )
     method_kwargs: dict | str | None = option(None, "The step rule's options, as a mapping or JSON.")
     rho: float | str | None = option(None, "Radius of a sharpness-aware rule, or auto. Default: the rule's own.", low=0)
-    objective: str | None = option(None, "coral, mixup, vrex, groupdro, irm, rsc or miro. Default: the model's loss.")
+    objective: str | None = option(
+        None, "coral, mixup, vrex, groupdro, irm, rsc, miro or sagnet. Default: the model's loss."
+    )
     objective_kwargs: dict | str | None = option(None, "The objective's options.")
     averaging: str | None = option(None, "none, swa, swad or ema. Default: swa for sdt, otherwise none.")
     averaging_kwargs: dict | str | None = option(None, "The averaging's options.")

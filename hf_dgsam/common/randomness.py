@@ -30,3 +30,8 @@ def host_random_state(device: torch.device) -> bytes:
     """Changes when the host draws a random number. On a CPU, torch's generator counts as the device's."""
     of_torch = b"" if device.type == "cpu" else torch.get_rng_state().numpy().tobytes()
     return pickle.dumps((random.getstate(), np.random.get_state(), of_torch))
+
+
+def seeded_generator(device: torch.device, *keys: int) -> torch.Generator:
+    """A stream of its own for each list of keys, so that it needs no state in a checkpoint."""
+    return torch.Generator(device).manual_seed(int(np.random.SeedSequence(keys).generate_state(1, np.uint64)[0]))

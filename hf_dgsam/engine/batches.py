@@ -25,6 +25,7 @@ class Batches:
     micro_batches: int
     mean_over_ranks: Callable[[Tensor], Tensor]
     seed: tuple[int, ...]
+    """The run's seed, the update and the micro-batch's place in it."""
     task: Task
     model: nn.Module
     repeated: bool = False

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils import get_total_norm
 
 from ..common.compat import foreach_mul_
+from ..common.randomness import seeded_generator
 from ..models.forward import Task
 from .batches import Batches, LossOfBatches, can_join
 from .finiteness import Witnesses
@@ -52,6 +53,7 @@ class Passes:
         self._space, self._batches = space, batches
         self.names, self.parameters = space.weights.names, space.weights.parameters
         self.update = batches.update
+        self.is_first_micro_batch = batches.seed[2] == 0
         self.learning_rate_fraction = learning_rate_fraction
         self.domains = batches.domains
         """The domains that train on this update, in a fresh random order. A rule may sort the list in place."""
@@ -105,6 +107,29 @@ class Passes:
             space.witnesses.add([each], loss)
         return self._checked(Vector(tensors), domains)
 
+    @torch.no_grad()
+    def loss(self) -> Tensor:
+        """The whole objective at the present weights, with no gradient."""
+        with self._pass(self.domains, self._can_join(self.domains), reduce=False) as batches:
+            loss = self._space.objective.joint_loss(replace(batches, model=self._space.task.model))
+            self._note_losses(batches, self.domains, loss)
+        return loss
+
+    def mean_over_ranks(self, value: Tensor) -> Tensor:
+        """For a decision that every rank must make alike."""
+        return self._space.ranks.mean(value)
+
+    def shared_generator(self) -> torch.Generator:
+        """Random numbers on the weights' device that are the same on every rank and micro-batch of this update."""
+        return seeded_generator(self.parameters[0].device, *self._batches.seed[:2])
+
+    @property
+    def in_head(self) -> list[bool]:
+        """For each trainable parameter, whether it is the final linear layer's."""
+        head = self._space.task.head
+        own = set() if head is None else set(map(id, head.parameters()))
+        return [id(parameter) in own for parameter in self.parameters]
+
     def perturb(self, direction: Vector, factor: float | Tensor = 1.0) -> None:
         """Move the weights by factor * direction, until `restore` or the end of the step."""
         self._space.weights.perturb(direction, factor)
@@ -116,6 +141,13 @@ class Passes:
     def restore(self) -> None:
         """Return to the weights at which the step began, bit for bit."""
         self._space.weights.restore()
+
+    def keep(self) -> None:
+        """Make the present weights last: `restore` returns to them, and the optimizer steps from them.
+
+        Every rank must hold the same weights then.
+        """
+        self._space.weights.keep()
 
     def add(self, direction: Vector, weight: float = 1.0) -> None:
         """Add weight * direction to the gradient that the optimizer will get."""
@@ -133,6 +165,10 @@ class Passes:
         if key not in self._space.averages:
             self._space.averages[key] = [torch.zeros_like(tensor) for tensor in vector.borrowed]
         add_scaled(self._space.averages[key], vector, 1 / self._batches.micro_batches)
+
+    def for_later(self) -> Batches:
+        """This micro-batch, for `engine.extra_gradient`."""
+        return replace(self._batches, model=self._space.task.model, joined=self._can_join(self.domains), repeated=True)
 
     def reported_loss(self) -> Tensor:
         """This micro-batch's share of the logged loss: the mean over each domain's first pass."""

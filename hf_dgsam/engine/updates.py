@@ -4,9 +4,9 @@ Whether an update was finite is decided on the device. Where the optimizer can s
 that verdict one update later, when the device has plenty of work queued, and before the optimizer steps again.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from accelerate import Accelerator
@@ -21,7 +21,7 @@ from .logs import RunningLogs
 from .passes import Passes, Workspace
 from .reduction import Ranks
 from .replay import Replayer
-from .weights import Weights, should_pool_gradients
+from .weights import Weights, gradients_set_aside, should_pool_gradients
 
 # A scaler halves its scale on each overflow, so after this many in a row the scale is not the cause.
 MAX_OVERFLOWS_IN_A_ROW = 40
@@ -81,6 +81,40 @@ class GradientEngine:
             self._unread.if_finite.append(action)
         elif not self._overflows_in_a_row:
             action()
+
+    def extra_gradient(
+        self, micro_batches: Sequence[Batches], loss_of: Callable[[Batches], Tensor], parameters: Sequence[Tensor]
+    ) -> list[Tensor | None] | None:
+        """For a further update by a callback: unscaled, averaged over micro-batches and ranks, and None on overflow."""
+        scale = self._space.loss_scale()
+        with gradients_set_aside(list(dict.fromkeys([*parameters, *self._weights.parameters]))):
+            with self.task.statistics_paused(True):
+                for batches in micro_batches:
+                    loss = loss_of(replace(batches, losses={}, _joined_outputs={}))
+                    (loss * scale / len(micro_batches)).backward()
+                    self.task.prefix_cache.clear()
+            self._ranks.average_gradients(parameters)
+            gradients = [None if each.grad is None else each.grad / scale for each in parameters]
+        if get_total_norm([each for each in gradients if each is not None]).isfinite():
+            return gradients
+        if self._accelerator.scaler is None:
+            raise NonFiniteError("The gradient of a method's further update is not finite. Lower learning_rate.")
+        return None
+
+    def extra_step(self, gradients: Mapping[Tensor, Tensor | None], max_norm: float) -> None:
+        """One more step of the run's optimizer, on these parameters alone. The schedule does not advance."""
+        with gradients_set_aside(self._weights.parameters):
+            for parameter, gradient in gradients.items():
+                # Fused optimizers need the parameter's own memory layout.
+                parameter.grad = None if gradient is None else torch.empty_like(parameter).copy_(gradient)
+            if max_norm > 0:
+                nn.utils.clip_grad_norm_(gradients.keys(), max_norm)
+            self._optimizer.step()
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        """Those that train now."""
+        return self._weights.parameters
 
     def take_logs(self) -> dict[str, float]:
         self.settle()

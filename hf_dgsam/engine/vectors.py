@@ -33,6 +33,16 @@ class Vector:
         vector.buffer, vector._pool, vector._return = buffer, pool, weakref.finalize(vector, pool.give_back, buffer)
         return vector
 
+    def drawn(self, generator: torch.Generator, draw: Callable[..., Tensor] = torch.randn) -> "Vector":
+        """Random numbers in this vector's shape, by `torch.randn` or `torch.rand`."""
+        return Vector(
+            draw(each.shape, generator=generator, dtype=each.dtype, device=each.device) for each in self.borrowed
+        )
+
+    def unit(self) -> "Vector":
+        """This vector at length 1. A zero vector stays zero."""
+        return self * (1 / (self.norm() + EPSILON))
+
     @property
     def tensors(self) -> list[Tensor]:
         """The tensors. They may be kept, so their storage is not reused."""

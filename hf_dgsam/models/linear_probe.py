@@ -5,7 +5,7 @@ It minimises the weighted mean loss plus penalty / 2 times the squared norm of t
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np

@@ -12,6 +12,7 @@ from torch.nn import functional
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..callbacks.base import DGCallback
+from ..callbacks.own_weights import OwnWeights
 from ..engine.batches import Batches, Inputs
 from ..engine.part import Plan
 from ..engine.passes import Passes
@@ -59,7 +60,7 @@ class MIRO(Objective):
         ]
         if not batches.repeated:
             keeper.note([gap.detach() for gap in gaps])
-        return loss + self.penalty_weight * _penalty(gaps, [each.detach() for each in keeper.raw_variances])
+        return loss + self.penalty_weight * _penalty(gaps, [each.detach() for each in keeper.raw_variances.tensors])
 
 
 def _mean_square_by_channel(difference: Tensor, mask: Tensor | None) -> Tensor:
@@ -89,8 +90,7 @@ class StartingModel(DGCallback):
         self._weights: dict[str, Tensor] = {}
         self._outputs: dict[int, list[Tensor]] = {}
         self._gaps: list[list[Tensor]] = []
-        self._moments: dict[str, Any] = {}
-        self.raw_variances: list[Tensor] = []
+        self.raw_variances = OwnWeights()
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -103,9 +103,9 @@ class StartingModel(DGCallback):
             self._weights = {
                 name: each.detach().clone() for name, each in tensors if each.requires_grad or id(each) in live
             }
-            self.raw_variances, self._moments = [], {}
+            self.raw_variances = OwnWeights()
         self._weights = send_to_device(self._weights, args.device)
-        self.raw_variances = send_to_device(self.raw_variances, args.device)
+        self.raw_variances = self.raw_variances.to(args.device)
 
     def before_passes(self, passes: Passes) -> None:
         self._outputs = {}
@@ -133,7 +133,8 @@ class StartingModel(DGCallback):
     def note(self, gaps: list[Tensor]) -> None:
         self._gaps.append(gaps)
         first = math.log(math.expm1(FIRST_VARIANCE - VARIANCE_FLOOR))
-        self.raw_variances = self.raw_variances or [torch.full_like(gap, first) for gap in gaps]
+        if not self.raw_variances.tensors:
+            self.raw_variances = OwnWeights([torch.full_like(gap, first) for gap in gaps])
 
     def on_pre_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -143,18 +144,12 @@ class StartingModel(DGCallback):
         rate = self._rate * float(kwargs["optimizer"].param_groups[0]["lr"])
         if self.engine.update_skipped:  # the next update's passes need the new variances, so this cannot wait
             return
-        variances = [each.detach().requires_grad_() for each in self.raw_variances]
-        adam = torch.optim.Adam(variances, lr=rate)
-        if self._moments:
-            adam.load_state_dict(
-                adam.state_dict() | {"state": {int(place): each for place, each in self._moments.items()}}
-            )
-        _penalty(gaps, variances).backward()
-        adam.step()
-        self._moments = {str(place): each for place, each in adam.state_dict()["state"].items()}
+        variances = self.raw_variances
+        variances.step(torch.autograd.grad(_penalty(gaps, variances.tensors), variances.tensors), rate)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"weights": self._weights, "raw_variances": self.raw_variances, "moments": self._moments}
+        own = self.raw_variances.state_dict()
+        return {"weights": self._weights, "raw_variances": own["tensors"], "moments": own["moments"]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._weights, self.raw_variances, self._moments = state["weights"], state["raw_variances"], state["moments"]
+        self._weights, self.raw_variances = state["weights"], OwnWeights(state["raw_variances"], state["moments"])

@@ -1,6 +1,9 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+import torch
+from transformers import TrainingArguments
+
 from ..engine.part import Part, Plan
 from ..engine.passes import Passes
 
@@ -22,6 +25,10 @@ class StepRule(Part):
     @property
     def takes_only_pooled_gradients(self) -> bool:
         return self.asks_for == "joint"
+
+    def optimizer(self, args: TrainingArguments) -> tuple[type[torch.optim.Optimizer], dict[str, Any]] | None:
+        """An optimizer's class and arguments, to take the place of `optim`."""
+        return None
 
     def sampler_options(self, plan: Plan) -> dict[str, Any]:
         """Extra arguments for `DomainGroupedBatchSampler`."""

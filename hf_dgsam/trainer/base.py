@@ -53,7 +53,7 @@ from ..training.features import predicting_from_cache
 from ..training.held_out import require_not_held_out, require_unseen
 from ..training.hooks import TrainingHooks
 from ..training.method import Method, build_method
-from ..training.optimizer import coupled_adam, learning_rate_fraction, set_layer_rates
+from ..training.optimizer import chosen_optimizer, learning_rate_fraction, set_layer_rates
 from ..training.output_dir import RunFolder
 from ..training.plan import RunPlan, RunRequest, plan_run
 from ..training.recording import guessing_warning, record_run
@@ -111,7 +111,7 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
         self._method_callbacks: list[TrainerCallback] = []
         self._plan: RunPlan | None = None
         self._plan_is_stale = True
-        self._holds_output_dir = False
+        self._holds_output_dir = self._chose_optimizer = False
         self._guessing: set[str] = set()
         self._own_metric_names: Collection[str] = ()
         self._chosen: dict[str, float] = {}
@@ -163,12 +163,12 @@ class DGTrainer(CountsTokensOfBlocks, Trainer):
     def _follow_settings(self) -> list[Part]:
         """Bring the optimizer, the method and its callbacks into line with `args`. Returns the user's own parts."""
         self.prepared.require_same_settings(self.args)
-        if (optimizer := coupled_adam(self.args, self._own_optimizer)) is not None:
-            self.optimizer_cls_and_kwargs = optimizer
         self.processing_class = self.callback_handler.processing_class = self.prepared.processor
         flow, *others = (each for each in self.callback_handler.callbacks if each not in self._method_callbacks)
         user_parts = [each for each in others if isinstance(each, Part)]
         self.method = build_method(self.args, self._given_parts, user_parts, getattr(self, "method", None))
+        if (optimizer := chosen_optimizer(self.args, self.method.rule, self._own_optimizer)) or self._chose_optimizer:
+            self.optimizer_cls_and_kwargs, self._chose_optimizer = optimizer, optimizer is not None
         self._method_callbacks = [each for each in self.method.callbacks() if type(each) not in map(type, user_parts)]
         # Ahead of the user's, so that those see the masked gradient and, at the end, the averaged model.
         self.callback_handler.callbacks = [flow, *self._method_callbacks, *others]

@@ -7,17 +7,24 @@ import torch
 from ..config import DGConfig
 from ..errors import require
 from ..models.forward import Task
+from ..steps.base import StepRule
 
 
-def coupled_adam(args: DGConfig, user_gave_one: bool) -> tuple[type[torch.optim.Optimizer], dict[str, Any]] | None:
-    """Adam with L2 and its arguments, if the settings ask for it."""
-    if not args.coupled_weight_decay or args.optim == "sgd":
-        return None
+def chosen_optimizer(
+    args: DGConfig, rule: StepRule, user_gave_one: bool
+) -> tuple[type[torch.optim.Optimizer], dict[str, Any]] | None:
+    """The class and arguments of the rule's own optimizer, or of Adam with L2, if the settings ask for either."""
+    chooser, chosen = rule.title, rule.optimizer(args)
+    if chosen is None and args.coupled_weight_decay and args.optim != "sgd":
+        options = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+        chooser, chosen = (
+            "coupled_weight_decay",
+            (torch.optim.Adam, options | {"fused": args.optim == "adamw_torch_fused"}),
+        )
     require(
-        not user_gave_one, "coupled_weight_decay chooses the optimizer, but you gave your own. Drop one of the two."
+        not (chosen and user_gave_one), f"{chooser} chooses the optimizer, but you gave your own. Drop one of the two."
     )
-    options = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-    return torch.optim.Adam, options | {"fused": args.optim == "adamw_torch_fused"}
+    return chosen
 
 
 def learning_rate_fraction(optimizer: torch.optim.Optimizer, configured_rate: float) -> float:

@@ -29,7 +29,13 @@ def assert_ranks_agree(model):
 
 
 def equals_one_process():
-    for method, joined in product([name for name in STEP_RULES if name != "sdt"], (False, True)):
+    for name, options in reference.STATEFUL_CASES:
+        trainer = trained(data=DATA, gradient_accumulation_steps=2, **reference.settings_of(name, options))
+        expected = reference.with_state(name, DATA, accumulation=2, ranks=2, **options)
+        assert_close(flat(trainer.model), expected, rtol=0, atol=1e-9)
+        assert_ranks_agree(trainer.model)
+
+    for method, joined in product(sorted(STEP_RULES.keys() - {"sdt", *dict(reference.STATEFUL_CASES)}), (False, True)):
         trainer = trained(data=DATA, method=method, join_domains=joined, gradient_accumulation_steps=2)
         assert trainer.args.world_size == dist.get_world_size() == 2
         expected = reference.descend(getattr(reference, method), DATA, accumulation=2, ranks=2)
@@ -59,7 +65,8 @@ def equals_one_process():
 
 
 def resumes_exactly():
-    cases = [{"method": name} for name in ("dgsam", "sam", "erm", "sdt", "gam")] + [{"warm_start_steps": 3}]
+    cases = [{"method": name} for name in ("dgsam", "sam", "erm", "sdt", "gam", "gga_l", "genie", "lookbehind")]
+    cases += [{"warm_start_steps": 3}, {"method": "gga", "method_kwargs": {"start": 1, "tries": 2, "radius": 0.05}}]
     cases += [{"method": "sam", "objective": name} for name in OBJECTIVES if name != "miro"] + [{"objective": "coral"}]
     for number, case in enumerate(cases):
         settings = case | {"output_dir": f"resume-{number}", "save_strategy": "steps", "save_steps": 2, "max_steps": 5}

@@ -41,7 +41,7 @@ def test_weights_are_restored_bit_for_bit_when_a_pass_raises(method, passes):
     assert torch.equal(flat(trained(Net(dtype=torch.float32), method=method, rho=3.0, learning_rate=0).model), start)
 
 
-@pytest.mark.parametrize("method", STEP_RULES)
+@pytest.mark.parametrize("method", [name for name in STEP_RULES if name != "gga_l"])  # whose noise stays
 def test_a_zero_gradient_perturbs_nothing(method):
     trainer = make_trainer(method=method)
     trainer.model.head.register_forward_hook(lambda _, __, output: output * 0)

@@ -36,7 +36,7 @@ def graphs(monkeypatch):
 @pytest.mark.parametrize("method", [name for name in STEP_RULES if name != "sdt"])
 def test_a_replayed_update_equals_the_formula(method, joined, graphs):
     trainer = trained(method=method, cuda_graphs=True, join_domains=joined, gradient_accumulation_steps=2)
-    expected = reference.descend(getattr(reference, method), vector_data(), accumulation=2)
+    expected = reference.at_defaults(method, vector_data(), accumulation=2)
     assert_close(flat(trainer.model), expected, rtol=0, atol=1e-11)
     assert StandInGraph.replays > 6
 

@@ -9,11 +9,13 @@ from hf_dgsam.objectives import OBJECTIVES
 from hf_dgsam.steps import STEP_RULES
 from tests.helpers import Net, flat, make_trainer, same_state, trained, vector_data
 
-JOINT_ONLY = {"vrex", "groupdro", "rsc"}
+JOINT_ONLY = {"vrex", "groupdro", "rsc", "sagnet"}
 REFUSED = {
     "dgsam": JOINT_ONLY,
     "disam": {*JOINT_ONLY, "coral"},
     "andmask": {*JOINT_ONLY, "coral"},
+    "gga": {*JOINT_ONLY, "coral"},
+    "gga_l": {*JOINT_ONLY, "coral"},
     "sdt": {*JOINT_ONLY, "coral", "mixup"},
 }
 
@@ -30,6 +32,7 @@ def test_every_combination_trains_and_resumes_exactly_or_is_refused(method):
         }
         settings |= {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "optim": "adamw_torch"}
         settings |= {"objective_kwargs": {"anneal_updates": 2}} if objective in ("vrex", "irm") else {}
+        settings |= {"method_kwargs": {"start": 1, "tries": 2, "radius": 0.05}} if method == "gga" else {}
         if averaging == "swad":
             settings |= {
                 "eval_strategy": "steps",
