@@ -270,7 +270,9 @@ def with_state(name, data, updates=3, accumulation=1, ranks=1, uses_adam=True, *
         rows = [(place, next(stream)) for place in range(accumulation) for stream in streams]
 
         def sagnet(theta, style_head, stage, update=update, rows=rows):
-            return sum(sagnet_losses(theta, style_head, each, (update, place))[stage] for place, each in rows) / len(rows)
+            return sum(sagnet_losses(theta, style_head, each, (update, place))[stage] for place, each in rows) / len(
+                rows
+            )
 
         if name == "lookbehind":
             theta = lookbehind(theta, [batches for _, batches in rows], adam if uses_adam else sgd, **options)

@@ -102,3 +102,54 @@ def save_models(root):
             part.save_pretrained(root / kind)
     (root / "vit" / "README.md").write_text("---\nlicense: apache-2.0\n---\n")
     return {kind: str(root / kind) for kind in kinds}
+
+
+def bands(rng, value, shift=0.0, side=8):
+    """Eight channels on scales of their own. Only the sixth less the seventh shows the value."""
+    array = rng.normal(size=(8, side, side)) + shift
+    array[5] += value
+    array[6] -= value
+    return (array * np.geomspace(1, 3000, 8)[:, None, None] + 100).astype(np.float32)
+
+
+def write_poverty_map(root, rows_per_country=8):
+    from hf_dgsam.data.readers.wilds import COUNTRIES
+
+    rng, folder = np.random.default_rng(0), root / "poverty_v1.1"
+    (folder / "images").mkdir(parents=True)
+    lines = [",country,year,lat,wealthpooled,urban"]
+    for row, country in enumerate(rng.permutation(np.repeat(np.concatenate([*COUNTRIES.values()]), rows_per_country))):
+        wealth = rng.normal()
+        np.savez_compressed(folder / f"images/landsat_poverty_img_{row}.npz", x=bands(rng, wealth, len(country) / 30))
+        lines.append(f"{row},{country},2011,-12.35,{wealth},{row % 2 == 0}")
+    (folder / "dhs_metadata.csv").write_text("\n".join(lines))
+    return root
+
+
+def write_global_wheat(root, rows_per_session=6):
+    """A yellow square, or now and then none, on each session's own ground."""
+    rng, folder = np.random.default_rng(0), root / "globalwheat_v1.1"
+    (folder / "images").mkdir(parents=True)
+    sessions = {"official_train": range(6), "official_val": [18], "official_test": [30, 31]}
+    for table, numbers in (sessions | {"fixed_train_val": [0], "fixed_train_test": [1]}).items():
+        lines = ["image_name,BoxesString,domain"]
+        for session, row in ((session, row) for session in numbers for row in range(rows_per_session)):
+            pixels = rng.integers(0, 30, (40, 48, 3)) + np.random.default_rng(session).integers(0, 60, 3)
+            (left, top), boxes = rng.integers(0, 22, 2), "no_box"
+            if row % 6:
+                pixels[top : top + 18, left : left + 24], boxes = (240, 220, 60), f"{left} {top} {left + 24} {top + 18}"
+            Image.fromarray(pixels.astype(np.uint8)).save(folder / "images" / (name := f"{table}{session}_{row}.png"))
+            lines.append(f"{name},{boxes},{session}")
+        (folder / f"{table}.csv").write_text("\n".join(lines))
+    return root
+
+
+def save_detector(folder):
+    torch.manual_seed(0)
+    backbone = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[16, 32], depths=[1, 1], layer_type="basic")
+    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
+    heads = {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "dropout": 0.0, "init_std": 0.2}
+    config = transformers.DetrConfig(backbone_config=backbone, num_queries=2, num_labels=5, **sizes, **heads)
+    transformers.DetrForObjectDetection(config).save_pretrained(folder)
+    transformers.DetrImageProcessor(size={"shortest_edge": 32, "longest_edge": 48}).save_pretrained(folder)
+    return str(folder)

@@ -70,3 +70,13 @@ def test_the_scoring_manual_goes_from_tables_to_served_models(real_data, downloa
             served[positive] == pytest.approx(float(row[f"score_{positive}"]), abs=1e-4)
             and row["site"] == "art_painting"
         )
+
+
+def test_detr_trains_and_pipeline_serves_it(downloaded, cli, tmp_path):
+    flags = ["--model_name_or_path", downloaded("facebook/detr-resnet-50"), "--dataset_name", "global_wheat"]
+    flags += ["--data_dir", stand_ins.write_global_wheat(tmp_path, 2), "--split_column", "split", "--image_size", 64]
+    flags += ["--domains_per_step", 2, "--per_domain_batch_size", 1, "--max_steps", 1, "--save_strategy", "no"]
+    cli("train", *flags, "--output_dir", "run")
+    found = pipeline("object-detection", "run")("globalwheat_v1.1/images/official_test30_1.png", threshold=0)
+    assert len(found) == 100 and {each["label"] for each in found} == {"wheat_head"}
+    assert 0 <= read_json("run/all_results.json")["test_map"] <= 1

@@ -33,7 +33,7 @@ def _add_data_flags(parser: argparse.ArgumentParser, *, positional: bool = False
         options: dict[str, Any] = {"default": each.default, "help": each.metadata["help"]}
         if each.name == "dataset_name" and positional:
             group.add_argument(each.name, metavar="SOURCE", help=options["help"])
-        elif isinstance(each.default, bool):
+        elif each.type in (bool, bool | None):
             group.add_argument(f"--{each.name}", type=_boolean, nargs="?", const=True, metavar="BOOL", **options)
         else:
             group.add_argument(f"--{each.name}", required=each.name == "dataset_name", metavar="TEXT", **options)
@@ -94,6 +94,7 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--output", type=Path, help="Also write the metrics to this JSON file.")
     evaluate.add_argument("--html", type=Path, help="Also write a page with plots and the worst mistakes.")
     evaluate.add_argument("--positive_class", help="For binary metrics. Default: the second of the two classes.")
+    evaluate.add_argument("--worst_group_column", help="Also score this column's groups, with the domains pooled.")
 
     predict = command("predict", "Write a prediction for each row. The data needs no labels or domains.")
     _add_model_flags(predict)

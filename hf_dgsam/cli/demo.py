@@ -2,6 +2,7 @@ from argparse import Namespace
 from itertools import count
 from pathlib import Path
 
+from ..common.recipe_files import Fields
 from ..experiments.demo import HELD_OUT, rotated_digits, write_ladder
 from ..experiments.fit.main import fit
 from .fit import print_fit
@@ -9,7 +10,7 @@ from .printing import quiet_libraries
 
 SECONDS_PER_UPDATE = 0.4
 """Of the time limit, for each update of a run. It leaves a slow machine room for all three methods."""
-FIELDS = {"random_crop": False, "random_flip": False, "random_color": False, "per_device_eval_batch_size": 128}
+FIELDS: Fields = {"random_crop": False, "random_flip": False, "random_color": False, "per_device_eval_batch_size": 128}
 
 
 def run(arguments: Namespace) -> None:

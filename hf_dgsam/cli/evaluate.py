@@ -18,7 +18,9 @@ def run(arguments: Namespace) -> None:
         require_replaceable(path)
     dataset = load_from_flags(arguments)
     saved = SavedModel.load(arguments.model_name_or_path, dataset)
-    scores = evaluate_model(saved, dataset, arguments.batch_size, arguments.positive_class)
+    scores = evaluate_model(
+        saved, dataset, arguments.batch_size, arguments.positive_class, arguments.worst_group_column
+    )
     for remark in remarks_on(scores):
         print(f"warning: {remark}", file=sys.stderr)
     print_scores({"test": scores})

@@ -2,6 +2,7 @@ from argparse import Namespace
 
 from ..common.files import writing_output
 from ..common.formatting import number
+from ..data.columns import has_arrays
 from ..errors import first_few, require
 from ..experiments.audit import SHORTCUT_THRESHOLD, audit, describe_rows, draw_contact_sheet
 from ..results.score_table import MOST_DOMAINS
@@ -48,7 +49,7 @@ def run(arguments: Namespace) -> None:
             f"{'errors of a blind guess' if found.counts else 'variance'}, so a model can score well by "
             "recognising the domain."
         )
-    if "image" in dataset.column_names:
+    if "image" in dataset.column_names and not has_arrays(dataset):
         with writing_output(arguments.contact_sheet):
             draw_contact_sheet(dataset, arguments.image_size, arguments.contact_sheet)
         print(f"\nWhat the model will see: {arguments.contact_sheet}")

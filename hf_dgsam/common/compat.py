@@ -8,6 +8,7 @@ from typing import Any
 import datasets
 import pyarrow as pa
 import torch
+from accelerate import PartialState
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -71,6 +72,16 @@ def without_accelerates_autocast(model: nn.Module) -> Iterator[None]:
     finally:
         if wrapped:
             attributes["forward"] = wrapped
+
+
+@contextmanager
+def without_accelerates_state() -> Iterator[None]:
+    """Code inside that asks whether it runs under Accelerate hears that it does not."""
+    state, PartialState._shared_state = PartialState._shared_state, {}
+    try:
+        yield
+    finally:
+        PartialState._shared_state = state
 
 
 class CountsTokensOfBlocks:

@@ -3,7 +3,7 @@
 import math
 import re
 
-PERCENTAGES = ("accuracy", "balanced_accuracy", "macro_f1", "micro_f1")
+PERCENTAGES = ("accuracy", "balanced_accuracy", "macro_f1", "micro_f1", "detection_accuracy")
 
 
 def number(value: float | None) -> str:

@@ -103,6 +103,9 @@ class MethodOptions:
     probe_penalty: float | None = option(
         None, "The probe's L2 penalty. Default: chosen on source validation.", FIXED, low=0
     )
+    worst_group_column: str | None = option(
+        None, "Also score the groups in this column, with the domains pooled, and give the worst.", VERBATIM
+    )
 
 
 @dataclass
@@ -123,7 +126,7 @@ class DataOptions:
     text_column: str | None = option(None, "The column that holds the text. Default: text.")
     image_column: str | None = option(None, "The column that holds the images or their paths. Default: found.")
     task: str | None = option(
-        None, "classification, regression or multi_label. Default: by the labels, never the last."
+        None, "classification or regression, by default as the labels suggest; multi_label; or detection."
     )
     skip_unreadable: bool = option(False, "Leave out, and record, images that cannot be read.")
     check_images: bool = option(True, "Decode each image file once when loading.", BOOKKEEPING)
@@ -133,6 +136,11 @@ class DataOptions:
     layout: str | None = option(
         None, "A folder's levels, such as domain/split/class or */class/domain. Default: found."
     )
+    as_arrays: bool | None = option(
+        None, "Read files as arrays at their own scale, not as RGB. Default: .npy, .npz and TIFF of over 4 bands."
+    )
+    channel_axis: str | None = option(None, "first or last, in an array. Default: what the shape shows.")
+    box_format: str | None = option(None, "For detection: xywh, as in COCO and by default, or xyxy.")
 
 
 @dataclass
@@ -177,6 +185,12 @@ class RunOptions(DataOptions):
     )
     skip_domain: list[str] | None = option(
         None, "Domains that neither train nor are scored.", PROTOCOL | NAMES_DATA | VERBATIM
+    )
+    domain_ratio: float | None = option(
+        None, "Thin the source domains to this ratio of the largest to the smallest.", PROTOCOL, low=1
+    )
+    split_column: str | None = option(
+        None, "A column that says train, val or test, in the place of test_domain.", BOOKKEEPING | VERBATIM
     )
 
 

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 import torch
 
 from ..common.compat import selected_rows
+from ..common.names import match_name
 from ..common.randomness import forked_random
 from ..errors import UsageError, require
 from .images import image_bytes
@@ -184,7 +185,8 @@ def fingerprint(dataset: Rows, domains: Domains) -> str:
     if isinstance(dataset, datasets.Dataset) and len(dataset):
         sample = np.linspace(0, len(dataset) - 1, FINGERPRINT_ROWS, dtype=int).tolist()
         columns = undecoded(dataset)[sample]
-        for name in sorted(set(columns) - {"path"}):
+        # `digest_of_contents` covers array files.
+        for name in sorted(set(columns) - {"path", *["array"] * has_array_files(dataset)}):
             is_image = isinstance(dataset.features[name], datasets.Image)
             for cell in columns[name]:
                 digest.update(image_bytes(cell) if is_image else repr(cell).encode())
@@ -194,3 +196,26 @@ def fingerprint(dataset: Rows, domains: Domains) -> str:
 def group_rows(ids: np.ndarray, groups: int) -> list[np.ndarray]:
     """The row numbers of each id, in order."""
     return np.split(np.argsort(ids, kind="stable"), np.cumsum(np.bincount(ids, minlength=groups))[:-1])
+
+
+def read_groups(dataset: Rows, column: str) -> Domains:
+    """Of `worst_group_column`."""
+    if isinstance(dataset, datasets.Dataset) and read_provenance(dataset).get("domain_column") != column:
+        column = match_name(column, dataset.column_names, "worst_group_column")
+    return read_domains(dataset, column)
+
+
+def has_arrays(dataset: object) -> bool:
+    """Whether `load_domain_dataset` has found arrays. A column's name alone does not show it."""
+    return "channel_axis" in read_provenance(dataset) and "array" in getattr(dataset, "column_names", ())
+
+
+def has_array_files(dataset: datasets.Dataset) -> bool:
+    return has_arrays(dataset) and getattr(dataset.features["array"], "dtype", None) == "string"
+
+
+def object_classes(dataset: Any) -> list[str] | None:
+    """The classes of detection data's boxes."""
+    if not (read_provenance(dataset).get("detection") and "objects" in dataset.column_names):
+        return None
+    return dataset.features["objects"]["category"].feature.names

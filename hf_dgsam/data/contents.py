@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .columns import arrow_column, undecoded
+from .columns import arrow_column, has_array_files, undecoded
 from .provenance import read_provenance
 from .verify import content_digest, known_verdicts
 
@@ -20,6 +20,8 @@ MOST_UNCHECKED_FILES = 50_000
 def _contents(dataset: datasets.Dataset) -> pa.Array | None:
     if isinstance(dataset.features.get("image"), datasets.Image):
         return _image_digests(dataset)
+    if has_array_files(dataset):
+        return _file_digests(dataset, arrow_column(dataset, "array"))
     is_text = getattr(dataset.features.get("text"), "dtype", None) in ("string", "large_string")
     return arrow_column(dataset, "text") if is_text else None
 
@@ -43,7 +45,11 @@ def _image_digests(dataset: datasets.Dataset) -> pa.Array | None:
         return pa.array(
             [content_digest(cell["bytes"] or str(cell["path"]).encode()) if cell else None for cell in cells]
         )
-    paths = arrow_column(dataset, "image", "path").dictionary_encode()
+    return _file_digests(dataset, arrow_column(dataset, "image", "path"))
+
+
+def _file_digests(dataset: datasets.Dataset, files: pa.Array) -> pa.Array | None:
+    paths = files.dictionary_encode()
     verdicts = known_verdicts(read_provenance(dataset).get("checked", ""))
     digests = {verdict.converted or path: verdict.digest for path, verdict in verdicts.items()}
     distinct = paths.dictionary.to_pylist()

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from ..common.names import find_name
 from ..errors import UsageError, first_few, require
-from .images import is_image_name
 from .raw import ColumnNames, RawData, ReadingOptions
-from .readers.folders import list_folder, list_images, suffix_of, walk
+from .readers.folders import list_folder, list_images, pictures_among, suffix_of, walk
 from .readers.layout import Parts
 from .readers.list_files import read_list
 from .readers.tables import SUFFIXES, read_sheet, read_tables
@@ -22,9 +21,10 @@ DATA_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl")
 
 def read_folder(root: Path, names: ColumnNames, options: ReadingOptions) -> RawData:
     files = list(walk(str(root)))
-    images = sum(is_image_name(parts[-1]) for parts in files)
+    images = len(pictures_among(files, options.as_arrays))
     tables = [] if options.layout else _find_tables(root, files, images)
-    if chosen := names.chosen() + [name for name in ("encoding", "decimal_mark") if getattr(options, name)]:
+    boxes = ["task"] * (options.task == "detection" and not names.optional)
+    if chosen := names.chosen() + [name for name in ("encoding", "decimal_mark") if getattr(options, name)] + boxes:
         require(tables, f"{chosen[0]} is set, but {root} is not read from a table. Leave it out, or give the table.")
         raw = _read_found(tables, names, options, f"{chosen[0]} is set")
         raw.excluded += [] if images else unread_tables(root, tables)
@@ -42,7 +42,7 @@ def _read_images(
 ) -> RawData:
     raw, failure = None, None
     try:
-        raw = list_folder(root, files, options.layout, options.split).raw()
+        raw = list_folder(root, files, options.layout, options.split, options.as_arrays).raw()
     except UsageError as error:
         if options.layout or not (tables or names.optional):
             raise
@@ -59,7 +59,7 @@ def _read_images(
     # Every image gets a prediction, even if that leaves them all without their labels.
     if raw is None or (names.optional and not options.split and len(raw.dataset) < images):
         options.require_only("a folder of loose images", "layout")
-        return list_images(root, files)
+        return list_images(root, files, options.as_arrays)
     return raw
 
 

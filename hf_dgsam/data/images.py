@@ -67,7 +67,9 @@ def open_image(content: bytes, allow_truncated: bool = False) -> Image.Image:
     if has_deep_colour:
         _redo_in_full_depth(image, content)
     if has_pages:
-        image.info[REMARK] = "Only the first page or frame of these files is used"
+        image.info[REMARK] = (
+            "Only the first page or frame of these files is used (as_arrays reads a TIFF's pages as channels)"
+        )
     if is_turned_tiff or has_deep_colour:
         image.info[CORRECTED] = True
     return image

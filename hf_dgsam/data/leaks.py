@@ -13,7 +13,7 @@ from .contents import content_ids
 def find_leaks(dataset: datasets.Dataset, masks: Mapping[str, np.ndarray]) -> Iterator[str]:
     """`masks` mark the rows of `train`, `validation` and `test`."""
     if (ids := content_ids(dataset)) is not None:
-        kind = "images" if "image" in dataset.column_names else "texts"
+        kind = "images" if {"image", "array"} & set(dataset.column_names) else "texts"
         sides = {
             "held-out": ("test", masks["train"] | masks["validation"], "in a source domain"),
             "validation": ("validation", masks["train"], "among the training rows"),

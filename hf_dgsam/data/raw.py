@@ -53,6 +53,9 @@ class ReadingOptions:
     encoding: str | None = None
     decimal_mark: str | None = None
     layout: str | None = None
+    as_arrays: bool | None = None
+    channel_axis: str | None = None
+    box_format: str | None = None
 
     def require_only(self, source: str, *used: str) -> None:
         """Refuse an argument that would mean nothing for this kind of source."""

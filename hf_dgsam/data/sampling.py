@@ -5,6 +5,7 @@ import zlib
 import datasets
 import numpy as np
 
+from ..errors import require
 from .columns import class_names, group_rows, read_domains, read_labels
 
 
@@ -27,3 +28,20 @@ def rows_in_sample_order(dataset: datasets.Dataset, domain_column: str, seed: in
     labels = read_labels(dataset) if class_names(dataset) else None
     rows_of = read_domains(dataset, domain_column).rows()
     return {name: sample_order(rows, labels, name, seed) for name, rows in rows_of.items()}
+
+
+def sizes_with_ratio(sizes: dict[str, int], ratio: float) -> dict[str, int]:
+    """Sizes whose largest is `ratio` times the smallest, by thinning alone.
+
+    Each domain keeps its place between the two on a log scale. Domains that are all alike spread evenly, by name.
+    """
+    names = sorted(sizes)
+    counts = np.array([sizes[name] for name in names])
+    require(len(names) > 1 or ratio == 1, "domain_ratio needs two source domains or more. Leave it out.")
+    present = counts.max() / counts.min()
+    places = np.log(counts.max() / counts) / np.log(present) if present > 1 else np.linspace(0, 1, len(names))
+    largest = min(counts.max(), counts.min() * ratio)
+    require(
+        largest >= ratio, f"domain_ratio={ratio:g} would leave a domain no row. Lower it to {counts.max()} or less."
+    )
+    return dict(zip(names, np.rint(largest * ratio**-places).astype(int).tolist(), strict=True))

@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 
 from ..common.names import find_name, loose_key, match_name
 from ..errors import UsageError, first_few, require, unknown
+from .arrays import is_array_name
 from .categories import read_values
 from .columns import require_indexable
 from .folder_source import read_folder, unread_tables
@@ -27,6 +28,7 @@ from .readers.benchmarks import BENCHMARKS, Benchmark, in_folder_order, read_ben
 from .readers.folders import list_images
 from .readers.layout import split_key, warn_of_emptied_domains
 from .readers.tables import SUFFIXES, read_tables
+from .readers.wilds import WILDS, load_wilds
 from .standardize import standardize
 
 logger = logging.getLogger(__name__)
@@ -51,6 +53,9 @@ def load_domain_dataset(
     encoding: str | None = None,
     decimal_mark: str | None = None,
     layout: str | None = None,
+    as_arrays: bool | None = None,
+    channel_axis: str | None = None,
+    box_format: str | None = None,
 ) -> datasets.Dataset:
     """One data set with the inputs, `label` and `domain`.
 
@@ -58,7 +63,8 @@ def load_domain_dataset(
         source: A benchmark's name, a folder or zip of `<domain>/<class>/<file>`, a table, several tables (as
             a folder, list or glob), a `save_to_disk` folder, a Hub id, or a data set.
         label_column: None if the task has no label column. For multi-label data, it may be several 0/1 columns.
-        task: "classification", "regression" or "multi_label". By default, fractional labels mean regression.
+        task: "classification", "regression", "multi_label" or "detection". By default, fractional labels mean
+            regression.
         data_dir: Where a benchmark lies on disk; or, for a table, the folder that its image paths start from.
         config_name: The configuration of a Hub data set.
         split: Take one split, by its name, its folders or a `split` column. By default all are joined.
@@ -68,13 +74,19 @@ def load_domain_dataset(
         encoding: A text table's encoding, if it is neither Unicode nor Windows-1252.
         decimal_mark: "." or ",", where a table's numbers leave that open.
         layout: A folder's levels from the top down, such as "domain/split/class". `*` skips one.
+        as_arrays: Read the files into an `array` column at their own scale, and not as RGB. By default, .npy and .npz
+            files and TIFFs of more than four bands are.
+        channel_axis: "first" or "last", where the arrays' shape leaves that open.
+        box_format: For detection: "xywh", as in COCO and by default, or "xyxy".
     """
     names = ColumnNames(domain_column, None, text_column, image_column).with_labels(label_column, task)
     folder = None if data_dir is None else Path(data_dir)
     options = ReadingOptions(
         task, merge_names, check_images, skip_unreadable, folder, config_name, split, encoding, decimal_mark, layout
     )
-    return load_source(source, names, options)
+    return load_source(
+        source, names, replace(options, as_arrays=as_arrays, channel_axis=channel_axis, box_format=box_format)
+    )
 
 
 def load_source(source: Source, names: ColumnNames, options: ReadingOptions) -> datasets.Dataset:
@@ -94,6 +106,8 @@ def load_source(source: Source, names: ColumnNames, options: ReadingOptions) -> 
     benchmark = BENCHMARKS.get(loose_key(name)) if isinstance(source, str) else None
     if benchmark is not None and (options.data_dir is not None or not path.exists()):
         return _load_benchmark(benchmark, names, options)
+    if isinstance(source, str) and loose_key(name) in WILDS and (options.data_dir is not None or not path.exists()):
+        return load_wilds(WILDS[loose_key(name)], names, options)
     if path.exists():
         return with_provenance(_load_path(path, names, options), source=path.resolve().name)
     if matches := sorted(glob.glob(str(path), recursive=True)):
@@ -103,7 +117,7 @@ def load_source(source: Source, names: ColumnNames, options: ReadingOptions) -> 
         or path.suffix.lower() in (*SUFFIXES, ".zip")
         or path.parent.is_dir()
     ):
-        known = ", ".join(each.name for each in BENCHMARKS.values())
+        known = ", ".join([*(each.name for each in BENCHMARKS.values()), *(each.name for each in WILDS.values())])
         raise UsageError(f"There is no file or folder {name!r}. Give a path, a Hub id (owner/name), or one of {known}.")
     options.require_only("a Hub data set", "data_dir", "split", "decimal_mark", "config_name")
     dataset = _from_stored(_load_repository(name, options.config_name), name, None, names, options)
@@ -111,8 +125,13 @@ def load_source(source: Source, names: ColumnNames, options: ReadingOptions) -> 
 
 
 def _checked(options: ReadingOptions) -> ReadingOptions:
-    if options.task not in (None, *(tasks := ["classification", "regression", "multi_label"])):
+    if options.task not in (None, *(tasks := ["classification", "regression", "multi_label", "detection"])):
         raise unknown("task", options.task, tasks)
+    for name, valid in {"channel_axis": ["first", "last"], "box_format": ["xywh", "xyxy"]}.items():
+        if getattr(options, name) not in (None, *valid):
+            raise unknown(name, getattr(options, name), valid)
+    require(options.task == "detection" or not options.box_format, "box_format needs task=detection. Set that too.")
+    options = replace(options, as_arrays=True) if options.channel_axis else options
     require(options.decimal_mark in (None, ".", ","), f"decimal_mark must be . or , and not {options.decimal_mark!r}.")
     try:
         encoding = options.encoding and codecs.lookup(options.encoding).name
@@ -151,7 +170,7 @@ def _load_benchmark(benchmark: Benchmark, names: ColumnNames, options: ReadingOp
 def _load_path(path: Path, names: ColumnNames, options: ReadingOptions) -> datasets.Dataset:
     if path.is_file() and path.suffix.lower() == ".zip":
         path = unpack(path)
-    if path.is_file() and names.optional and is_image_name(path.name):
+    if path.is_file() and names.optional and (is_image_name(path.name) or is_array_name(path.name)):
         options.require_only("one image")
         return _finish(list_images(path.parent, [(path.name,)]), names, options)
     if path.is_file() and path.suffix == ".arrow":
@@ -193,7 +212,9 @@ def _from_stored(
 def _finish(raw: RawData, names: ColumnNames, options: ReadingOptions) -> datasets.Dataset:
     if raw.from_folders:  # whose reader has taken the split, and whose columns are ours
         dataset = standardize(
-            raw, ColumnNames(optional=names.optional), replace(options, task=options.task or "classification")
+            raw,
+            ColumnNames(image="image", optional=names.optional),
+            replace(options, task=options.task or "classification"),
         )
         return dataset if names.label else dataset.remove_columns("label")
     if options.split is not None:

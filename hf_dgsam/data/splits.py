@@ -10,10 +10,11 @@ import numpy as np
 from ..common.names import match_name
 from ..errors import first_few, require, unknown
 from .columns import class_names, label_matrix, read_domains
+from .given_splits import given_masks, held_out_by
 from .groups import Groups
 from .leaks import find_leaks
 from .provenance import with_provenance
-from .sampling import rows_in_sample_order
+from .sampling import rows_in_sample_order, sizes_with_ratio
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +34,8 @@ def leave_one_domain_out(
     max_rows_per_domain: int | None = None,
     max_held_out_rows: int | None = None,
     skip_domain: str | Sequence[str] | None = None,
+    domain_ratio: float | None = None,
+    split_column: str | None = None,
 ) -> datasets.DatasetDict:
     """Split into `train` and `validation` (both from the source domains) and `test`.
 
@@ -45,6 +48,9 @@ def leave_one_domain_out(
         max_rows_per_domain: Split a sample of this many rows of each source domain, with classes in proportion.
         max_held_out_rows: Likewise for each held-out domain.
         skip_domain: Domains that go into no split.
+        domain_ratio: Thin the source domains until the largest has this many times the rows of the smallest.
+        split_column: A column that says train, val or test, which then decides in the place of `test_domain` and
+            `validation_fraction`. Rows with any other value go into no split.
     """
     require(
         0 <= validation_fraction < 1, f"validation_fraction must be at least 0 and below 1, not {validation_fraction}."
@@ -52,27 +58,80 @@ def leave_one_domain_out(
     require(seed >= 0, f"seed must be 0 or more, not {seed}.")
     if held_out_rows not in ("all", "in", "out"):
         raise unknown("held_out_rows", held_out_rows, ["all", "in", "out"])
-    rows_of = read_domains(dataset, domain_column).rows()
-    held_out, skipped = (match_domains(asked, sorted(rows_of)) for asked in (test_domain, skip_domain))
+    require(domain_ratio is None or domain_ratio >= 1, f"domain_ratio must be 1 or more, not {domain_ratio}.")
+    domains = read_domains(dataset, domain_column)
+    held_out, skipped = (match_domains(asked, sorted(domains.names)) for asked in (test_domain, skip_domain))
+    given = None if split_column is None else given_masks(dataset, split_column)
+    if given is not None:
+        asked, held_out = held_out, held_out_by(given, domains, str(split_column)) - skipped
+        require(asked in (set(), held_out), "split_column decides what is held out. Leave test_domain out.")
+        require(held_out_rows == "all", "split_column decides which rows are scored. Leave held_out_rows out.")
     require(
         not held_out & skipped, f"{first_few(sorted(held_out & skipped))} is both held out and skipped. Choose one."
     )
-    names = sorted(rows_of.keys() - skipped)
-    if max_rows_per_domain is not None or max_held_out_rows is not None:
-        for name, rows in rows_in_sample_order(dataset, domain_column, seed).items():
-            size = max_held_out_rows if name in held_out else max_rows_per_domain
-            require(size is None or size > 0, f"A sample must have 1 row or more, not {size}.")
-            rows_of[name] = np.sort(rows[:size])
-    require(len(held_out) < len(names), f"No domain is left to train on: the data has only {names}. Hold out fewer.")
+    rows_of = {name: rows for name, rows in domains.rows().items() if name not in skipped}
+    require(
+        rows_of.keys() - held_out,
+        f"No domain is left to train on: the data has only {sorted(rows_of)}. Hold out fewer.",
+    )
+    if (max_rows_per_domain, max_held_out_rows, domain_ratio) != (None, None, None):
+        order = rows_in_sample_order(dataset, domain_column, seed)
+        limits = {name: max_held_out_rows if name in held_out else max_rows_per_domain for name in rows_of}
+        rows_of = _sampled(order, limits, held_out, domain_ratio)
 
-    in_test, in_validation, in_source = np.zeros((3, len(dataset)), dtype=bool)
     groups = None if group_column is None else Groups(dataset, group_column)
+    if given is None:
+        masks = _drawn_masks(dataset, rows_of, held_out, groups, seed, validation_fraction, held_out_rows, stratify)
+    else:
+        is_used = np.isin(np.arange(len(dataset)), np.concatenate(list(rows_of.values())))
+        masks = {split: mask & is_used for split, mask in given.items()}
+    warnings = (
+        []
+        if held_out_rows == "out"
+        else [
+            *find_leaks(dataset, masks),
+            *(groups.shared(masks["train"] | masks["validation"], masks["test"]) if groups else []),
+        ]
+    )
+    for warning in warnings:
+        logger.warning(warning)
+    return datasets.DatasetDict(
+        {
+            split: with_provenance(
+                _select(dataset, mask), held_out=sorted(held_out), is_held_out=split == "test", warnings=warnings
+            )
+            for split, mask in masks.items()
+        }
+    )
+
+
+def _sampled(
+    order: dict[str, np.ndarray], limits: dict[str, int | None], held_out: set[str], ratio: float | None
+) -> dict[str, np.ndarray]:
+    require(all(size is None or size > 0 for size in limits.values()), "A sample must have 1 row or more.")
+    sizes = {name: len(order[name][:size]) for name, size in limits.items()}
+    if ratio is not None:
+        sizes |= sizes_with_ratio({name: size for name, size in sizes.items() if name not in held_out}, ratio)
+    return {name: np.sort(order[name][:size]) for name, size in sizes.items()}
+
+
+def _drawn_masks(
+    dataset: datasets.Dataset,
+    rows_of: dict[str, np.ndarray],
+    held_out: set[str],
+    groups: Groups | None,
+    seed: int,
+    validation_fraction: float,
+    held_out_rows: str,
+    stratify: bool | None,
+) -> dict[str, np.ndarray]:
+    in_test, in_validation, in_source = np.zeros((3, len(dataset)), dtype=bool)
     classes = label_matrix(dataset) if isinstance(dataset, datasets.Dataset) else None
     require(not stratify or classes is not None, "stratify needs a `label` column of classes. Leave it out.")
     groups = groups or (Groups(dataset, None) if stratify else None)
     too_small: list[str] = []
     incomplete: list[str] = []
-    for index, name in enumerate(names):
+    for index, name in enumerate(sorted(rows_of)):
         rows = rows_of[name][_domainbed_order(len(rows_of[name]), seed, index)]
         if name in held_out:
             cut = int(len(rows) * DOMAINBED_FRACTION)
@@ -106,22 +165,7 @@ def leave_one_domain_out(
             advice,
         )
 
-    masks = {"train": in_source & ~in_validation, "validation": in_validation, "test": in_test}
-    warnings = (
-        []
-        if held_out_rows == "out"
-        else [*find_leaks(dataset, masks), *(groups.shared(in_source, in_test) if groups else [])]
-    )
-    for warning in warnings:
-        logger.warning(warning)
-    return datasets.DatasetDict(
-        {
-            split: with_provenance(
-                _select(dataset, mask), held_out=sorted(held_out), is_held_out=split == "test", warnings=warnings
-            )
-            for split, mask in masks.items()
-        }
-    )
+    return {"train": in_source & ~in_validation, "validation": in_validation, "test": in_test}
 
 
 def match_domains(asked: str | int | Sequence[str] | None, names: list[str]) -> set[str]:

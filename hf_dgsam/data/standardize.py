@@ -3,6 +3,7 @@
 import logging
 import os
 import posixpath
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -14,17 +15,21 @@ import pyarrow.compute as pc
 from ..common.compat import with_feature
 from ..common.names import find_name
 from ..errors import UsageError, first_few, require
+from .array_files import check_array, common_channel_axis
+from .arrays import is_array_name, needs_array_reading
+from .boxes import encode_objects, find_objects_column, require_boxes_inside
 from .categories import encode_domains, encode_labels, read_values
 from .columns import arrow_column, undecoded
 from .images import OurImage, is_image_name, read_image
 from .multi_label import encode_label_sets, join_flag_columns
 from .provenance import with_provenance
 from .raw import ColumnNames, RawData, ReadingOptions, new_fingerprint
-from .verify import check_key, verify_images
+from .verify import Verdict, check_key, verify_images
 
 logger = logging.getLogger(__name__)
 
 SAMPLE_ROWS = 200
+AS_ARRAYS = " as arrays"
 
 
 def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> datasets.Dataset:
@@ -32,8 +37,14 @@ def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> da
     raw.dataset = raw.dataset.with_format(None)
     if names.flag_columns:
         names = replace(names, label=join_flag_columns(raw, names.flag_columns))
-    found = _find_columns(raw, names)
     encoded: dict[str, tuple[pa.Array, Any]] = {}
+    facts: dict[str, Any] = {"checked": check_key(raw.origin)}
+    if options.task == "detection":
+        objects, names = find_objects_column(raw, names), replace(names, label=None)
+    found = _find_columns(raw, names)
+    if options.task == "detection" and objects is not None:
+        require("image" in found, f"{raw.origin} has no column of images to go with its boxes. Set image_column.")
+        found["objects"], encoded["objects"] = objects, encode_objects(raw, objects, options)
     if "domain" in found:
         encoded["domain"] = encode_domains(raw, found["domain"], options.merge_names)
     is_multi_label = "label" in found and options.task == "multi_label"
@@ -44,15 +55,37 @@ def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> da
     if "text" in found and "image" not in found:
         read_values(raw, found["text"])  # refuses blank text
     readable = None
-    if "image" in found and (paths := _image_paths(raw, found["image"])) is not None:
+    column = found.get("image") or (None if "text" in found else _array_column(raw, found))
+    if column is not None and (paths := _image_paths(raw, column)) is not None:
         if "label" in encoded:
             _require_one_label_per_image(raw, paths, encoded["label"][0])
-        cells, readable = _checked_images(raw, paths, options)
-        encoded["image"] = (cells, datasets.Image(mode="RGB"))
-        encoded["path"] = (pa.array(paths), datasets.Value("string"))
+        files = [os.path.join(os.path.abspath(raw.folder or "."), path) for path in paths]
+        as_arrays = options.as_arrays or (options.as_arrays is None and needs_array_reading(files[0]))
+        verdicts = _verdicts(raw, paths, files, options, bool(as_arrays))
+        readable = np.array([not each.problem for each in verdicts] or [True] * len(files))
+        if as_arrays:
+            checked = verdicts or [check_array(files[0])]
+            shapes = {row: tuple(each.shape) for row, each in enumerate(checked) if not each.problem}
+            require(shapes, f"Cannot read {files[0]}: {checked[0].problem}.")
+            facts = {"channel_axis": common_channel_axis(raw, shapes, options.channel_axis)}
+            facts["checked"] = check_key(raw.origin + AS_ARRAYS)
+            encoded["array"] = (pa.array(files), datasets.Value("string"))
+            found |= {"array": found.pop("image")} if "image" in found else {}
+        else:
+            files = [each.converted or file for file, each in zip(files, verdicts, strict=False)] or files
+            cells = pa.StructArray.from_arrays([pa.nulls(len(files), pa.binary()), pa.array(files)], ["bytes", "path"])
+            encoded["image"] = (cells, datasets.Image(mode="RGB"))
+        if column in found.values():  # a column of arrays that nobody named stays, for a user's own transform
+            encoded["path"] = (pa.array(paths), datasets.Value("string"))
+    elif options.as_arrays:
+        require(
+            "array" in raw.dataset.column_names,
+            f"as_arrays is set, but {raw.origin} holds no paths of files. Set image_column.",
+        )
+        facts["channel_axis"] = options.channel_axis
     elif "image" in found and options.skip_unreadable:
         readable = _readable_stored_images(raw, found["image"])
-    is_relocated = options.data_dir is None or "path" in encoded or raw.allows_truncated
+    is_relocated = options.data_dir is None or encoded.keys() & {"path", "array"} or raw.allows_truncated
     require(is_relocated, f"data_dir is set, but {raw.origin} holds no image paths to start there. Leave it out.")
 
     dataset = _assemble(raw.dataset, found, encoded)
@@ -63,8 +96,10 @@ def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> da
         logger.warning("Skipped %d files in %s: %s.", len(raw.excluded), raw.origin, examples)
     if isinstance(dataset.features.get("image"), datasets.Image):
         dataset = with_feature(dataset, "image", OurImage(mode="RGB", decode=dataset.features["image"].decode))
-    facts = {"excluded": raw.excluded, "checked": check_key(raw.origin), "allows_truncated": raw.allows_truncated}
-    facts["multi_label"] = is_multi_label
+    if "objects" in encoded:
+        require_boxes_inside(raw, dataset, np.arange(len(dataset)) if readable is None else np.flatnonzero(readable))
+    facts |= {"excluded": raw.excluded, "allows_truncated": raw.allows_truncated, "multi_label": is_multi_label}
+    facts["detection"] = "objects" in encoded
     return with_provenance(dataset, domain_column=names.domain, is_held_out=False, held_out=[], warnings=[], **facts)
 
 
@@ -104,12 +139,33 @@ def _find_columns(raw: RawData, names: ColumnNames) -> dict[str, str]:
 
 
 def _holds_images(dataset: datasets.Dataset, column: str) -> bool:
-    if isinstance(dataset.features[column], datasets.Image):
-        return True
+    return isinstance(dataset.features[column], datasets.Image) or bool(_file_names(dataset, column, is_image_name))
+
+
+def _file_names(dataset: datasets.Dataset, column: str, is_wanted: Callable[[str], bool]) -> list[str]:
+    """Some of the column's values, if most are such names."""
     if getattr(dataset.features[column], "dtype", None) not in ("string", "large_string"):
-        return False
-    sample = [value for value in dataset.data.column(column)[:SAMPLE_ROWS].to_pylist() if value]
-    return 2 * sum(is_image_name(value.strip()) for value in sample) > len(sample)
+        return []
+    sample = [value.strip() for value in dataset.data.column(column)[:SAMPLE_ROWS].to_pylist() if value]
+    return sample if 2 * sum(map(is_wanted, sample)) > len(sample) else []
+
+
+def _array_column(raw: RawData, found: dict[str, str]) -> str | None:
+    """The one column of .npy or .npz files. If they are not where it says, they are the user's own to find."""
+    rest = [column for column in raw.dataset.column_names if column not in found.values()]
+    columns = [column for column in rest if _file_names(raw.dataset, column, is_array_name)]
+    column = find_name("array", columns) or (columns[0] if len(columns) == 1 else None)
+    if column is None or arrow_column(raw.dataset, column).null_count:
+        return None
+    paths = (_image_paths(raw, column) or [])[:SAMPLE_ROWS]
+    if not any(os.path.isfile(os.path.join(raw.folder or "", path)) for path in paths):
+        logger.warning(
+            "The files in %r, such as %s, were not found. Set data_dir to where they start.", column, paths[0]
+        )
+        return None
+    if column == "array":
+        found["array"] = column
+    return column
 
 
 def _image_paths(raw: RawData, column: str) -> list[str] | None:
@@ -147,27 +203,27 @@ def _require_one_label_per_image(raw: RawData, paths: list[str], labels: pa.Arra
             )
 
 
-def _checked_images(raw: RawData, paths: list[str], options: ReadingOptions) -> tuple[pa.Array, np.ndarray]:
-    folder = os.path.abspath(raw.folder or ".")
-    files = [os.path.join(folder, path) for path in paths]
-    readable = np.ones(len(files), dtype=bool)
-    if options.check_images:
-        verdicts = verify_images(files, raw.origin, raw.allows_truncated)
-        bad = [row for row, verdict in enumerate(verdicts) if verdict.problem]
-        if bad and (not options.skip_unreadable or len(bad) == len(files)):
-            places = {row: "" if raw.locate(row) == paths[row] else f"{raw.locate(row)}: " for row in bad}
-            listed = first_few([f"{places[row]}{paths[row]} ({verdicts[row].problem})" for row in bad])
-            raise UsageError(
-                f"{len(bad)} of the images in {raw.origin} cannot be read: {listed}. "
-                "Repair them, or set skip_unreadable to leave them out."
-            )
-        raw.excluded += [{"path": paths[row], "reason": f"unreadable: {verdicts[row].problem}"} for row in bad]
-        readable[bad] = False
-        for remark in dict.fromkeys(verdict.remark for verdict in verdicts if verdict.remark):
-            concerned = [path for path, verdict in zip(paths, verdicts, strict=True) if verdict.remark == remark]
-            logger.warning("%s: %s.", remark, first_few(concerned, 5))
-        files = [verdict.converted or file for file, verdict in zip(files, verdicts, strict=True)]
-    return pa.StructArray.from_arrays([pa.nulls(len(files), pa.binary()), pa.array(files)], ["bytes", "path"]), readable
+def _verdicts(
+    raw: RawData, paths: list[str], files: list[str], options: ReadingOptions, as_arrays: bool
+) -> list[Verdict]:
+    """Empty if the files are not to be checked."""
+    if not options.check_images:
+        return []
+    source, check = (raw.origin + AS_ARRAYS, check_array) if as_arrays else (raw.origin, None)
+    verdicts = verify_images(files, source, raw.allows_truncated, check)
+    bad = [row for row, verdict in enumerate(verdicts) if verdict.problem]
+    if bad and (not options.skip_unreadable or len(bad) == len(files)):
+        places = {row: "" if raw.locate(row) == paths[row] else f"{raw.locate(row)}: " for row in bad}
+        listed = first_few([f"{places[row]}{paths[row]} ({verdicts[row].problem})" for row in bad])
+        raise UsageError(
+            f"{len(bad)} of the images in {raw.origin} cannot be read: {listed}. "
+            "Repair them, or set skip_unreadable to leave them out."
+        )
+    raw.excluded += [{"path": paths[row], "reason": f"unreadable: {verdicts[row].problem}"} for row in bad]
+    for remark in dict.fromkeys(verdict.remark for verdict in verdicts if verdict.remark):
+        concerned = [path for path, verdict in zip(paths, verdicts, strict=True) if verdict.remark == remark]
+        logger.warning("%s: %s.", remark, first_few(concerned, 5))
+    return verdicts
 
 
 def _readable_stored_images(raw: RawData, column: str) -> np.ndarray:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +28,8 @@ class Verdict(NamedTuple):
     """A plain RGB copy in the cache, made where stock decoding would give wrong pixels to a user's own transform."""
     remark: str = ""
     was_truncated: bool = False
+    shape: Sequence[int] = ()
+    """Of an array."""
 
 
 def check_key(source: str) -> str:
@@ -48,7 +51,9 @@ def known_verdicts(key: str) -> dict[str, Verdict]:
         return {}
 
 
-def verify_images(paths: list[str], source: str, allow_truncated: bool) -> list[Verdict]:
+def verify_images(
+    paths: list[str], source: str, allow_truncated: bool, check: Callable[[str], Verdict] | None = None
+) -> list[Verdict]:
     """A verdict for each path. Files whose size and modification time are known are not read again."""
     cache, known = _cache_file(check_key(source)), known_verdicts(check_key(source))
     verdicts = {path: known[path] for path in paths if path in known and _is_current(path, known[path])}
@@ -59,7 +64,7 @@ def verify_images(paths: list[str], source: str, allow_truncated: bool) -> list[
             with progress, ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
                 for start in range(0, len(unchecked), CHUNK):
                     chunk = unchecked[start : start + CHUNK]
-                    verdicts.update(zip(chunk, pool.map(_check, chunk), strict=True))
+                    verdicts.update(zip(chunk, pool.map(check or _check, chunk), strict=True))
                     progress.update(len(chunk))
         finally:
             _remember(cache, verdicts)

@@ -13,11 +13,30 @@ from ..errors import first_few, not_finite_outputs
 Scores = dict[str, dict[str, Any]]
 """Metric values by domain."""
 
+WORST_GROUP = "worst_group_"
+
+
+class ScoresWithGroups(dict[str, dict[str, Any]]):
+    """Scores by domain, and beside them those of another column's groups, with the domains pooled."""
+
+    groups: Scores
+
+
+def groups_of(scores: Scores) -> Scores:
+    return getattr(scores, "groups", {})
+
+
+def worst_of_groups(groups: Scores) -> dict[str, float]:
+    summary = summarize(groups) if groups else {}
+    return {metric: summary[f"worst_{metric}"] for metric in undefined_metrics(groups)}
+
+
 SCORE_METRICS = ("auroc", "average_precision", "ece")
 TASK_METRICS = {
     "classification": ("accuracy", "balanced_accuracy", "macro_f1", *SCORE_METRICS),
     "multi_label": ("accuracy", "micro_f1", "macro_f1", *SCORE_METRICS),
     "regression": ("mse", "pearson"),
+    "detection": ("map", "map_50", "map_75", "detection_accuracy"),
 }
 RECALL = "recall_"
 """Followed by a class's name."""
@@ -34,7 +53,7 @@ def stated_direction(metric_for_best_model: str | None, greater_is_better: bool 
     """Whether lower is better, for the metric that chooses the best model."""
     if not metric_for_best_model or greater_is_better is None:
         return {}
-    name = metric_for_best_model.removeprefix("eval_").removeprefix("worst_")
+    name = metric_for_best_model.removeprefix("eval_").removeprefix(WORST_GROUP).removeprefix("worst_")
     return {} if name in ("loss", *chain(*TASK_METRICS.values())) else {name: not greater_is_better}
 
 
@@ -62,12 +81,13 @@ def summarize(scores: Scores, stated: Mapping[str, bool] | None = None) -> dict[
         summary[metric] = fmean(numbers)
         summary[f"worst_{metric}"] = (max if lower_is_better(metric, stated) else min)(numbers)
         summary[f"{metric}_std"] = float(np.std(numbers)) if np.isfinite(numbers).all() else math.nan
-    return summary
+    return summary | {WORST_GROUP + metric: value for metric, value in worst_of_groups(groups_of(scores)).items()}
 
 
 def flatten(scores: Scores, prefix: str, stated: Mapping[str, bool] | None = None) -> dict[str, Any]:
     """A domain whose keys would clash with others (one called `worst`, say) goes by `domain_<name>`."""
     flat: dict[str, Any] = summarize(scores, stated)
+    flat |= {f"group_{name}_{metric}": each[metric] for name, each in groups_of(scores).items() for metric in each}
     for domain, values in scores.items():
         label = domain
         while any(f"{label}_{metric}" in flat or f"{label}_{metric}" in STOCK_KEYS for metric in values):
@@ -76,9 +96,13 @@ def flatten(scores: Scores, prefix: str, stated: Mapping[str, bool] | None = Non
     return {f"{prefix}_{key}": value for key, value in flat.items()}
 
 
-def expected_keys(domains: Iterable[str], task: str | None, classes: Iterable[str] = ()) -> list[str]:
-    metrics = ("loss", *TASK_METRICS.get(task or "", ()), *(RECALL + name for name in classes))
-    return list(flatten({domain: dict.fromkeys(metrics, 0.0) for domain in domains}, "eval"))
+def expected_keys(
+    domains: Iterable[str], task: str | None, classes: Iterable[str] = (), groups: Iterable[str] = ()
+) -> list[str]:
+    metrics = (*TASK_METRICS.get(task or "", ()), *(RECALL + name for name in classes))
+    scores = ScoresWithGroups({domain: dict.fromkeys(("loss", *metrics), 0.0) for domain in domains})
+    scores.groups = {group: dict.fromkeys(metrics, 0.0) for group in groups}
+    return list(flatten(scores, "eval"))
 
 
 def headline_metrics(values: Mapping[str, Any]) -> list[str]:
@@ -88,7 +112,7 @@ def headline_metrics(values: Mapping[str, Any]) -> list[str]:
 
 def default_metric(available: Collection[str]) -> str:
     """What a run is judged by, unless the user names a metric."""
-    return next((name for name in ("micro_f1", "accuracy", "mse") if name in available), "loss")
+    return next((name for name in ("micro_f1", "accuracy", "mse", "map") if name in available), "loss")
 
 
 def require_finite(scores: Scores) -> Scores:

@@ -38,7 +38,7 @@ FIELD_TYPES = {each.name: each.type for kind in (DGConfig, RunOptions) for each 
 PLACE_TYPES = {"name": str, "trials": int, "seeds": list[int], "test_domains": list[str], "searched": dict}
 SPLIT_FIELDS = (
     *("validation_fraction", "group_column", "held_out_rows", "stratify"),
-    *("max_rows_per_domain", "max_held_out_rows", "skip_domain"),
+    *("max_rows_per_domain", "max_held_out_rows", "skip_domain", "domain_ratio", "split_column"),
 )
 ALWAYS_SAVED = {"method", "averaging", "seed", "per_domain_batch_size", "freeze_batchnorm"}
 REPLACED_BY = {"per_device_train_batch_size": "per_domain_batch_size", "num_train_epochs": "max_steps"}
@@ -142,7 +142,12 @@ def idle_options(recipe: Recipe) -> Iterator[str]:
         *config.changed_fields(),
     }
     causes = [
-        (not options.test_domain, "held_out_rows score_checkpoints max_held_out_rows", "no domain is held out"),
+        (options.split_column, "validation_fraction stratify", "split_column decides"),
+        (
+            not (options.test_domain or options.split_column),
+            "held_out_rows score_checkpoints max_held_out_rows",
+            "no domain is held out",
+        ),
         (not options.validation_fraction, "group_column stratify", "validation_fraction is 0"),
         (not config.push_to_hub, "hub_model_id hub_private_repo hub_revision", "push_to_hub is off"),
     ]
@@ -167,6 +172,9 @@ def load_data(
         options.encoding,
         options.decimal_mark,
         options.layout,
+        options.as_arrays,
+        options.channel_axis,
+        options.box_format,
     )
     return load_source(str(options.dataset_name) if source is None else source, names, reading)
 

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from .search import SET_PER_JOB, Search
 logger = logging.getLogger(__name__)
 
 SEARCH_TYPES = {"grid": dict | None, "random": dict | None, "trials": int | None, "first_trial_at_defaults": bool}
+CONDITION = "domain_ratio"
 NEGATIONS = ("no", "not", "without", "wo", "minus")
 
 
@@ -69,7 +70,19 @@ def read_rows(spec: Fields, path: Path, flags: Fields) -> list[SweepRow]:
         require_true_name(name, fields)
         rows.append(SweepRow(name, fields, search))
     _require_still_distinct(rows, before_flags)
-    return rows
+    return [each for row in rows for each in _under_each_condition(row)]
+
+
+def _under_each_condition(row: SweepRow) -> list[SweepRow]:
+    """A grid of `domain_ratio` gives a table for each value. It is no setting to choose the best of."""
+    require(CONDITION not in row.search.random, f"{row.name}: {CONDITION} cannot be drawn. List its values in `grid`.")
+    require(
+        not row.fields.get("split_column"), f"{row.name}: a sweep holds domains out by itself. Leave split_column out."
+    )
+    if CONDITION not in (grid := row.search.grid):
+        return [row]
+    search = replace(row.search, grid={key: values for key, values in grid.items() if key != CONDITION})
+    return [SweepRow(row.name, row.fields | check_fields({CONDITION: value}), search) for value in grid[CONDITION]]
 
 
 def _named_fields(methods: Any, path: Path) -> dict[str, Fields]:

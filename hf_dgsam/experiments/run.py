@@ -11,13 +11,13 @@ from ..common.files import explaining_failed_writes, write_json, write_text
 from ..common.recipe_files import Fields, dump_yaml
 from ..common.version import VERSION
 from ..config import DGConfig
-from ..data.columns import fingerprint, read_domains
+from ..data.columns import fingerprint, read_domains, read_groups
 from ..data.contents import digest_of_contents
 from ..data.provenance import read_provenance
 from ..data.splits import leave_one_domain_out
 from ..errors import UsageError, require
 from ..evaluation.details import details_of
-from ..evaluation.metrics import Scores, require_finite, summarize
+from ..evaluation.metrics import Scores, groups_of, require_finite, summarize
 from ..models.export import export_small_files
 from ..results import store
 from ..results.criterion import Criterion
@@ -58,6 +58,8 @@ class Experiment:
             "There are no validation rows to evaluate. Raise validation_fraction, or set eval_strategy to no.",
         )
 
+        if config.worst_group_column:  # now, though perhaps only the held-out rows are scored
+            read_groups(self.splits["test"], config.worst_group_column)
         self._criterion = Criterion.of(config.changed_fields())
         self.history = HistoryCallback(
             self._score_held_out, self.options.score_checkpoints, validation is not None, self._criterion
@@ -82,7 +84,9 @@ class Experiment:
             self._folder.require_no_earlier_run()
 
     def _split(self, seed: int, held_out_rows: str) -> datasets.DatasetDict:
-        settings = {name: getattr(self.options, name) for name in SPLIT_FIELDS} | {"held_out_rows": held_out_rows}
+        settings: Fields = {name: getattr(self.options, name) for name in SPLIT_FIELDS} | {
+            "held_out_rows": held_out_rows
+        }
         return leave_one_domain_out(self.dataset, self.options.test_domain, seed=seed, **settings)
 
     def rows(self) -> dict[str, dict[str, int]]:
@@ -90,7 +94,8 @@ class Experiment:
 
     def _score_held_out(self) -> dict[str, Any]:
         parts = {"test": self.splits["test"], "oracle": self._oracle_rows}
-        return {name: self.trainer.score(rows) for name, rows in parts.items() if len(rows)}
+        scores = {name: self.trainer.score(rows) for name, rows in parts.items() if len(rows)}
+        return scores | _test_groups(scores.get("test"))
 
     def run(self, keep_model: bool = True) -> dict[str, Any]:
         """Returns the metrics of training. Without `keep_model`, only the recipe and the results are written."""
@@ -192,6 +197,7 @@ class Experiment:
         final = {
             "validation": summarize(validation) | self._criterion.values_in(validation) if validation else None,
             "test": record.scores.get("test"),
+            **_test_groups(record.scores.get("test")),
             **oracle,
         }
         result = {
@@ -216,6 +222,10 @@ class Experiment:
             },
         }
         write_json(folder / store.FILE_NAME, result)
+
+
+def _test_groups(scores: Scores | None) -> dict[str, Scores]:
+    return {"test_groups": groups} if (groups := groups_of(scores or {})) else {}
 
 
 def write_recipe(folder: Path, recipe: Fields) -> None:

@@ -5,7 +5,7 @@ import json
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -23,25 +23,33 @@ from ..common.files import replacing
 from ..common.formatting import csv_cell
 from ..common.names import find_name, match_name
 from ..config import DGConfig
+from ..data.boxes import with_classes
 from ..data.columns import (
     class_names,
+    has_arrays,
     is_multi_label,
     label_matrix,
     named_values,
+    object_classes,
     read_domains,
     read_labels,
 )
 from ..data.images import to_rgb
-from ..data.provenance import with_provenance
+from ..data.provenance import read_provenance, with_provenance
 from ..data.raw import new_fingerprint
-from ..errors import first_few, not_finite_outputs, require
+from ..errors import UsageError, first_few, not_finite_outputs, require
+from ..evaluation.box_scores import LEAST_SCORE
 from ..evaluation.metrics import Scores, require_finite
+from ..inputs.arrays import ArrayPipeline
 from ..inputs.loaders import chunks
 from ..inputs.raw_columns import modality_of
+from ..models.channels import stored_array_format
 from ..models.labels import gives_several_labels, label_names, stored_thresholds
-from ..models.loading import load_processor, load_trained
+from ..models.loading import is_detector, load_processor, load_trained
 from ..models.processors import Processor, longest_input, padding_tokenizer
 from ..trainer import DGTrainer
+
+BOXES = ("objects", "prediction")
 
 
 @dataclass
@@ -50,19 +58,26 @@ class SavedModel:
     processor: Processor
     modality: str
     max_length: int | None
+    facts: Mapping[str, Any]
+    """The data's provenance."""
 
     @classmethod
     def load(cls, name: str, dataset: datasets.Dataset) -> "SavedModel":
-        modality = modality_of(dataset)
         require(
-            modality in dataset.column_names, "The data has no image or text column. Set image_column or text_column."
+            modality_of(dataset) and {"image", "text", "array"} & set(dataset.column_names),
+            "The data has no image or text column. Set image_column or text_column.",
         )
-        model = load_trained(name, str(modality)).to(
-            torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        modality = "detection" if is_detector(name) else str(modality_of(dataset))
+        model = load_trained(name, modality).to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+        takes_arrays = stored_array_format(model) is not None
+        require(
+            takes_arrays == has_arrays(dataset),
+            f"The model {'takes' if takes_arrays else 'was not trained on'} arrays at their own scale. "
+            + ("Set as_arrays." if takes_arrays else "Give ordinary images."),
         )
-        processor = load_processor(name, str(modality))
+        processor = None if takes_arrays else load_processor(name, modality)
         tokenizer = padding_tokenizer(model, processor, name) if modality == "text" else None
-        return cls(model, processor, str(modality), longest_input(model, tokenizer))
+        return cls(model, processor, modality, longest_input(model, tokenizer), read_provenance(dataset))
 
     @property
     def is_multi_label(self) -> bool:
@@ -97,7 +112,16 @@ class SavedModel:
         return [f"{name} ({index})" if name in repeated else name for index, name in enumerate(names)]
 
     def collate(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
-        if self.modality == "image":
+        if arrays := stored_array_format(self.model):
+            pipeline = ArrayPipeline(arrays)
+            try:
+                pixels = np.stack([pipeline.example(row, None, self.facts)[0] for row in rows])
+            except (OSError, ValueError) as error:
+                raise UsageError(
+                    f"An array does not suit the model: {error}. Give arrays like those it trained on."
+                ) from error
+            inputs = {"pixel_values": pipeline.normalize(torch.from_numpy(pixels))}
+        elif self.modality != "text":
             inputs = self.processor([to_rgb(row["image"]) for row in rows], return_tensors="pt")
         else:
             texts = [row["text"] for row in rows]
@@ -105,6 +129,21 @@ class SavedModel:
                 texts, truncation=True, max_length=self.max_length, padding=True, return_tensors="pt"
             )
         return {**inputs, **({"labels": torch.tensor([row["label"] for row in rows])} if "label" in rows[0] else {})}
+
+    def predict(self, rows: list[dict[str, Any]], numbers: list[int]) -> Iterator[dict[str, Any]]:
+        with torch.inference_mode():
+            outputs = self.model(**send_to_device(self.collate(rows), self.model.device))
+        for number, logits in zip(numbers, outputs.logits, strict=True):
+            if not logits.isfinite().all():
+                raise not_finite_outputs(f"row {number}")
+        if self.modality != "detection":
+            yield from map(self.describe_output, outputs.logits)
+            return
+        sizes = [to_rgb(row["image"]).size[::-1] for row in rows]
+        for found in self.processor.post_process_object_detection(outputs, LEAST_SCORE, sizes):
+            corners, names = found["boxes"].cpu(), [self.outputs[each] for each in found["labels"].tolist()]
+            boxes = torch.cat([corners[:, :2], corners[:, 2:] - corners[:, :2]], dim=1)
+            yield {"prediction": {"bbox": boxes.tolist(), "category": names, "score": found["scores"].tolist()}}
 
     def with_own_labels(self, dataset: datasets.Dataset) -> datasets.Dataset:
         """The data with each class numbered as the model numbers the class of that name."""
@@ -150,9 +189,22 @@ def only_domains(dataset: datasets.Dataset, names: Sequence[str] | None) -> data
     return dataset.select(np.sort(np.concatenate([rows[name] for name in wanted])), keep_in_memory=True)
 
 
-def evaluate_model(saved: SavedModel, dataset: datasets.Dataset, batch_size: int, positive_class: str | None) -> Scores:
+def evaluate_model(
+    saved: SavedModel,
+    dataset: datasets.Dataset,
+    batch_size: int,
+    positive_class: str | None,
+    worst_group_column: str | None = None,
+) -> Scores:
     with tempfile.TemporaryDirectory() as scratch:
         args = DGConfig(scratch, per_device_eval_batch_size=batch_size, positive_class=positive_class)
+        args.worst_group_column = worst_group_column
+        if saved.modality == "detection":
+            require(
+                object_classes(dataset), "The model is a detector, and the data has no boxes. Set task to detection."
+            )
+            trainer = DGTrainer(saved.model, args, processing_class=saved.processor)
+            return require_finite(trainer.score(with_classes(dataset, saved.outputs)))
         trainer = DGTrainer(saved.model, args, data_collator=saved.collate)
         return require_finite(trainer.score(saved.with_own_labels(dataset)))
 
@@ -161,20 +213,12 @@ def predict_rows(name: str, dataset: datasets.Dataset, batch_size: int) -> Itera
     require(batch_size > 0, f"batch_size must be 1 or more, not {batch_size}.")
     saved = SavedModel.load(name, dataset)
     known = _known_columns(dataset)
-    inputs = dataset.select_columns([saved.modality])
+    inputs = dataset.select_columns(
+        ["array" if has_arrays(dataset) else "text" if saved.modality == "text" else "image"]
+    )
     for rows in tqdm(chunks(range(len(dataset)), batch_size), "Predicting", leave=False, delay=1):
-        with torch.inference_mode():
-            logits = saved.model(
-                **send_to_device(saved.collate([inputs[row] for row in rows]), saved.model.device)
-            ).logits
-        for row, values in zip(rows, logits, strict=True):
-            if not values.isfinite().all():
-                raise not_finite_outputs(f"row {row}")
-            yield {
-                "row": row,
-                **{column: entries[row] for column, entries in known.items()},
-                **saved.describe_output(values),
-            }
+        for row, output in zip(rows, saved.predict([inputs[row] for row in rows], rows), strict=True):
+            yield {"row": row, **{column: entries[row] for column, entries in known.items()}, **output}
 
 
 def _known_columns(dataset: datasets.Dataset) -> dict[str, list[Any]]:
@@ -203,5 +247,8 @@ def write_predictions(records: Iterator[dict[str, Any]], path: Path) -> int:
                 continue
             if count == 1:
                 writer.writerow(map(csv_cell, record))
-            writer.writerow(map(csv_cell, record.values()))
+            writer.writerow(
+                csv_cell(json.dumps(each) if isinstance(each, dict) and key in BOXES else each)
+                for key, each in record.items()
+            )
     return count

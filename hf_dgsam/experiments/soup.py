@@ -24,6 +24,7 @@ from ..errors import require
 from ..evaluation.metrics import Scores, require_finite
 from ..hub.card import build_card
 from ..hub.redact import redact
+from ..models.channels import array_channels
 from ..models.labels import label_names
 from ..models.loading import load_trained
 from ..results import store
@@ -64,6 +65,7 @@ class Ingredient:
             "start": start,
             "data": self.result["data"],
             "input size": sizes,
+            "arrays' statistics": config.get("array_format"),
         }
 
 
@@ -206,8 +208,9 @@ def _record(
         averaging=None,
         citations=[CITATION],
         labels=label_names(saved.model) if len(saved.outputs) > 1 else None,
-        pipeline_tag=f"{saved.modality}-classification",
-        regression=len(saved.outputs) == 1,
+        pipeline_tag="object-detection" if saved.modality == "detection" else f"{saved.modality}-classification",
+        channels=array_channels(saved.model),
+        regression=len(saved.outputs) == 1 and saved.modality != "detection",
         is_adapter=False,
         base_model=runs[0].recipe["model_name_or_path"],
         base_weights=runs[0].result.get("start"),

@@ -18,6 +18,27 @@ from ..results.score_table import MOST_DOMAINS, score_table
 
 TEMPLATE = Path(__file__).with_name("card_template.md")
 SPLITS = {"eval": "validation", "test": "held out"}
+AUTO_CLASSES = {
+    "image-classification": "AutoModelForImageClassification",
+    "text-classification": "AutoModelForSequenceClassification",
+    "object-detection": "AutoModelForObjectDetection",
+}
+ARRAY_USAGE = """It takes arrays of {channels} channel(s), in the order and at the scale of its training data. \
+`pipeline` would turn them into RGB, so feed it by the `array_format` in `config.json`:
+
+```python
+import numpy as np
+import torch
+from transformers import AutoModelForImageClassification
+
+model = AutoModelForImageClassification.from_pretrained({repo!r})
+feed = model.config.array_format
+mean, std = (torch.tensor(feed[key])[:, None, None] for key in ("mean", "std"))
+array = torch.from_numpy(np.load("image.npy").astype("float32"))  # channels, height, width
+array = torch.where(array.isfinite(), array, mean)
+array = torch.nn.functional.interpolate(array[None], feed["size"], mode="bilinear", antialias=True)
+print(logits := model((array - mean) / std).logits)
+```"""
 USER_FIELDS = {"language": "language", "license": "license", "finetuned_from": "base_model", "dataset_tags": "datasets"}
 
 
@@ -144,14 +165,16 @@ def _training_table(run: RunRecord) -> str:
 def _usage(run: RunRecord, repo_id: str) -> str:
     if run.pipeline_tag is None:
         return "Build the model's class as it was built for training, and load the weights from `model.safetensors`."
-    is_image = run.pipeline_tag == "image-classification"
+    if run.channels:
+        return ARRAY_USAGE.format(repo=repo_id, channels=run.channels)
+    is_image = run.pipeline_tag != "text-classification"
     lines = [
         "from transformers import pipeline",
         "",
         f"classifier = pipeline({run.pipeline_tag!r}, model={repo_id!r}{'' if is_image else ', truncation=True'})",
     ]
     if run.is_adapter:
-        auto = "AutoModelForImageClassification" if is_image else "AutoModelForSequenceClassification"
+        auto = AUTO_CLASSES[run.pipeline_tag]
         lines = [
             "from peft import PeftModel",
             f"from transformers import AutoConfig, {auto}, pipeline",
@@ -195,7 +218,7 @@ def _limits(run: RunRecord) -> list[str]:
         if run.estimate or set(run.scores.get("test", {})) - set(run.source_rows)
         else ["It was scored on no held-out domain, so its generalization is unmeasured."]
     )
-    if size := run.recipe.get("image_size"):
+    if (size := run.recipe.get("image_size")) and not run.channels:
         limits.append(f"It sees each image as 8-bit RGB, resized to {size} × {size} pixels without a crop.")
     if run.recipe.get("bf16") or run.recipe.get("fp16"):
         limits.append("It was scored in mixed precision. In float32, predictions that are near a tie can differ.")

@@ -1,7 +1,8 @@
 """From row numbers to a model's inputs: the user's transform or ours, then the collator."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +13,9 @@ from PIL import Image
 from transformers import DataCollatorWithPadding, PreTrainedTokenizerBase, default_data_collator
 
 from ..data.columns import class_names, is_multi_label, undecoded
-from ..data.images import read_image
 from ..data.provenance import read_provenance
 from ..data.rows import Rows
-from ..errors import UsageError
+from ..errors import UsageError, require
 from .raw_columns import LABEL_KEYS, Collator, first_row, has_transform, raw_modality
 from .transforms import ImagePipeline
 
@@ -51,16 +51,20 @@ class RowReader:
     def __init__(self, dataset: Rows, pipeline: InputPipeline) -> None:
         self.pipeline = pipeline
         self._label_count = len(class_names(dataset) or ()) if is_multi_label(dataset) else 0
-        self._allows_truncated = read_provenance(dataset).get("allows_truncated", False)
+        self._facts = read_provenance(dataset)
         raw = raw_modality(dataset, pipeline.collator, pipeline.arguments)
-        self.images = pipeline.images if raw == "image" else None
+        self.images = pipeline.images if raw not in (None, "text") else None
         self.tokenizer = pipeline.tokenizer if raw == "text" else None
         self.collator = pipeline.collator or (
             DataCollatorWithPadding(pipeline.tokenizer) if pipeline.tokenizer else default_data_collator
         )
 
         present = [key for key in first_row(dataset) if key not in (pipeline.domain_column, "domain")]
-        prepared = [raw] if self.images or self.tokenizer else []
+        prepared = list(self.images.columns) if self.images else ["text"] * bool(self.tokenizer)
+        require(
+            set(prepared) <= set(present),
+            f"The model is prepared for rows with {' and '.join(prepared)}, which these lack. Load them the same way.",
+        )
         wanted = [key for key in present if key in (*pipeline.arguments, *LABEL_KEYS) and key not in prepared]
         # With no input that the model knows by name, the user's collator must be what makes one.
         collator_makes_inputs = pipeline.collator is not None and set(wanted) <= set(LABEL_KEYS)
@@ -106,9 +110,11 @@ class RowReader:
 
         pixels = []
         for place, (index, row) in enumerate(zip(indices, stored, strict=True)):
-            image = _decode(row["image"], index, self._allows_truncated)
             rng = None if seeds is None else np.random.default_rng(seeds[place])
-            pixels.append(self.images.resize(image) if rng is None else self.images.augment(image, rng))
+            with _naming_the_row(row[self.images.columns[0]], index):
+                own, labels = self.images.example(row, rng, self._facts)
+            pixels.append(own)
+            rows[place] |= labels
         if (patcher := self.images.format.patcher) is not None:
             patches = patcher([Image.fromarray(each) for each in pixels], return_tensors="pt")
             return self.collator(
@@ -116,7 +122,7 @@ class RowReader:
             )
         stacked = torch.from_numpy(np.stack(pixels))
         if self.pipeline.collator is None:
-            return {**default_data_collator(rows), "_pixels": stacked}
+            return {**self.images.collate(rows), "_pixels": stacked}
         key = self.pipeline.image_key
         return self.collator(
             [row | {key: image} for row, image in zip(rows, self.images.normalize(stacked), strict=True)]
@@ -126,11 +132,12 @@ class RowReader:
         return self.pipeline.finish(self.read(indices))
 
 
-def _decode(cell: Any, index: int, allow_truncated: bool) -> Image.Image:
+@contextmanager
+def _naming_the_row(cell: Any, index: int) -> Iterator[None]:
     try:
-        return read_image(cell, allow_truncated)
+        yield
     except (OSError, SyntaxError, TypeError, ValueError) as error:
-        path = cell.get("path") if isinstance(cell, dict) else None
+        path = cell.get("path") if isinstance(cell, dict) else cell if isinstance(cell, str) else None
         raise UsageError(
             f"Cannot read the image {path or ''} in row {index}: {error}. Repair it, or remove the row."
         ) from error

@@ -14,28 +14,26 @@ from ..common.compat import is_compiled
 from ..common.options import MethodOptions, values_with_trait
 from ..common.randomness import forked_random
 from ..common.settings import PREPARES
-from ..data.columns import class_names, is_multi_label, read_labels, require_indexable
+from ..data.columns import class_names, is_multi_label, object_classes, read_labels, require_indexable
 from ..data.rows import Rows, RowsByDomain
 from ..errors import UsageError, require
 from ..models import loading, zero_shot
 from ..models.adapters import add_adapter, has_injected_adapter, is_peft_model
 from ..models.batchnorm import batchnorm_layers, has_pretrained_statistics
+from ..models.detectors import name_boxes
 from ..models.forward import forward_arguments
 from ..models.labels import name_outputs
-from ..models.processors import Processor, base_model_name, image_format_of, longest_input, padding_tokenizer
+from ..models.processors import Processor, base_model_name, longest_input, padding_tokenizer
 from ..models.resizing import fit_to_image_size
-from ..models.vision import matching_processor
 from ..models.zero_shot import ZeroShotHead
 from .collate import InputPipeline
+from .pixel_kinds import PIXEL_KINDS, pixels_for_scoring
 from .raw_columns import Collator, modality_of, raw_modality
-from .transforms import ImagePipeline
 
 if TYPE_CHECKING:
     from peft import PeftConfig
 
 logger = logging.getLogger(__name__)
-
-SMALLEST_SHARE_OF_SIZE = 0.6
 
 
 @dataclass(frozen=True)
@@ -93,6 +91,8 @@ def prepare(
         base_weights = loading.weights_digest(model, new_modules)
     elif prompt:
         raise zero_shot.refusal("a model object")
+    elif trains and (classes := object_classes(dataset)):
+        name_boxes(model, classes)
     elif trains and (classes := class_names(dataset)):
         name_outputs(model, classes)
         if is_multi_label(dataset) and hasattr(model, "config"):
@@ -101,18 +101,8 @@ def prepare(
 
     raw = None if dataset is None else raw_modality(dataset, collator, forward_arguments(model))
     images, resized = None, False
-    if raw == "image":
-        images = ImagePipeline(
-            image_format_of(model, processor, args.image_size),
-            args.random_crop,
-            args.random_flip,
-            args.random_color,
-        )
-        _warn_if_much_smaller(
-            args.image_size, image_format_of(model, processor, None).size if args.image_size else 0, base_model
-        )
-        resized = fit_to_image_size(model, images.format.size)
-        processor = matching_processor(model, images.format)
+    if dataset is not None and raw in PIXEL_KINDS:
+        images, processor, resized = PIXEL_KINDS[raw](model, dataset, args, processor, trains)
         model.dg_processor = processor  # the base model's own no longer suits this object
     elif args.image_size is not None:
         resized = fit_to_image_size(model, args.image_size)
@@ -135,7 +125,8 @@ def prepare(
         )
         require(
             args.merge_adapter or not resized,
-            "An adapter cannot hold position embeddings for another image_size. Set merge_adapter to true.",
+            "An adapter cannot hold position embeddings for another image_size, or new channels. "
+            "Set merge_adapter to true.",
         )
 
     tokenizer = processor if isinstance(processor, PreTrainedTokenizerBase) else None
@@ -177,6 +168,9 @@ def _load(
         )
     if not trains:
         return loading.load_trained(name, modality), [], None
+    if modality == "detection":
+        require(not zero_shot_prompt, "head_init=zero_shot is for classes, not boxes. Leave it out.")
+        return *loading.load_for_training(name, modality, object_classes(dataset)), None
     classes, labels = class_names(dataset), read_labels(dataset)
     if classes is None:
         if labels is None:
@@ -193,16 +187,6 @@ def _load(
     return *loading.load_for_training(name, modality, classes, is_multi_label(dataset)), None
 
 
-def _warn_if_much_smaller(size: int | None, own_size: int, base_model: str | None) -> None:
-    if base_model and size and size <= SMALLEST_SHARE_OF_SIZE * own_size:
-        logger.warning(
-            "image_size=%d is far below the %d that %s is made for, which can cost many points on a new domain. "
-            "To save "
-            "time, try trainable=last:2 or head_init=probe first.",
-            *(size, own_size, base_model),
-        )
-
-
 def base_weights_of(name: str, dataset: datasets.Dataset, is_zero_shot: bool) -> str:
     """The digest that a run from this model on this data would record."""
     with forked_random():
@@ -214,7 +198,7 @@ def pipeline_for_scoring(
 ) -> InputPipeline:
     """Like `prepare`, for a model that must stay as it is."""
     raw = raw_modality(dataset, collator, forward_arguments(model))
-    images = ImagePipeline(image_format_of(model, processor, None)) if raw == "image" else None
+    images = pixels_for_scoring(raw, model, dataset, processor) if raw in PIXEL_KINDS else None
     if raw == "text" and processor is None:
         require(base_model_name(model), "The data holds raw text. Pass the model's tokenizer as processing_class.")
         processor = loading.load_processor(str(base_model_name(model)), "text")

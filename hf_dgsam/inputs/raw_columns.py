@@ -7,7 +7,7 @@ import datasets
 from PIL import Image
 
 from ..common.randomness import forked_random
-from ..data.columns import undecoded
+from ..data.columns import has_arrays, object_classes, undecoded
 from ..data.rows import Rows
 
 LABEL_KEYS = ("label", "labels", "label_ids")
@@ -28,8 +28,11 @@ def first_row(dataset: Rows) -> Mapping[str, Any]:
 
 
 def modality_of(dataset: Rows) -> str | None:
+    """Which class of model the data needs: image, text or detection."""
     row = first_row(dataset)
-    if "pixel_values" in row or "image" in row:
+    if object_classes(dataset):
+        return "detection"
+    if "pixel_values" in row or "image" in row or (has_arrays(dataset) and "array" in row):
         return "image"
     return "text" if "input_ids" in row or "text" in row else None
 
@@ -39,9 +42,14 @@ def raw_modality(dataset: Rows, collator: Collator | None, arguments: Sequence[s
     row = first_row(dataset)
     if "pixel_values" in row or "input_ids" in row:
         return None
-    kind = (
-        "image" if isinstance(row.get("image"), Image.Image) else "text" if isinstance(row.get("text"), str) else None
-    )
+    is_image = isinstance(row.get("image"), Image.Image)
+    kinds = {
+        "detection": is_image and "objects" in row and object_classes(dataset),
+        "image": is_image,
+        "text": isinstance(row.get("text"), str),
+        "array": has_arrays(dataset) and "array" in row and not (arguments and arguments[0] in row),
+    }
+    kind = next((name for name, applies in kinds.items() if applies), None)
     if kind is None or collator is None or getattr(collator, "__module__", "").startswith("transformers."):
         return kind
     passed_on = {key: row[key] for key in (*arguments, *LABEL_KEYS) if key in row and key != kind}

@@ -1,14 +1,18 @@
 """DomainBed's image pipelines. Pixels stay 8-bit until `normalize`."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from transformers import default_data_collator
 
+from ..data.images import read_image
 from ..models.vision import ImageFormat
 
 CROP_AREA = (0.7, 1.0)
@@ -17,10 +21,25 @@ CROP_RATIO = (3 / 4, 4 / 3)
 
 @dataclass(frozen=True)
 class ImagePipeline:
+    """RGB images. Another kind of pixel input is a subclass with its own `columns` and `example`."""
+
+    columns: ClassVar[tuple[str, ...]] = ("image",)
+
     format: ImageFormat
     crop: bool = True
     flip: bool = True
     color: bool = True
+
+    def example(
+        self, row: Mapping[str, Any], rng: np.random.Generator | None, facts: Mapping[str, Any]
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        """A row's pixels, augmented if `rng` is given, and any labels that move with them. `facts` are the data's."""
+        image = read_image(row["image"], facts.get("allows_truncated", False))
+        return self.resize(image) if rng is None else self.augment(image, rng), {}
+
+    def collate(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
+        """All but the pixels."""
+        return default_data_collator(rows)
 
     def resize(self, image: Image.Image) -> np.ndarray:
         if self.format.patcher is not None:
@@ -37,14 +56,14 @@ class ImagePipeline:
 
     def normalize(self, pixels: Tensor) -> Tensor:
         """From 8-bit [..., height, width, 3] to the model's [..., 3, height, width]."""
-        mean, std = _statistics_on(self.format, pixels.device)
+        mean, std = statistics_on(self.format, pixels.device)
         pixels = pixels.flip(-1) if self.format.bgr else pixels
         channels_first = pixels.movedim(-1, -3).to(torch.float32, memory_format=torch.contiguous_format)
         return channels_first.div_(255).sub_(mean).div_(std)
 
 
 @cache
-def _statistics_on(images: ImageFormat, device: torch.device) -> Tensor:
+def statistics_on(images: ImageFormat, device: torch.device) -> Tensor:
     """Cached, because each copy to a device makes the host wait."""
     return torch.tensor([images.mean, images.std], device=device)[..., None, None]
 

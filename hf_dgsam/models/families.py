@@ -1,5 +1,6 @@
 """What differs between families of models: the class that loads them, and where their head is."""
 
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -7,8 +8,12 @@ import transformers
 from torch import nn
 from transformers import PreTrainedModel
 
+DETECTOR_HEADS = re.compile(r"(class_labels_classifier|class_embed|score_head|bbox_predictor)$")
+
 
 def auto_class(modality: str) -> Any:
+    if modality == "detection":
+        return transformers.AutoModelForObjectDetection
     if modality == "image":
         return transformers.AutoModelForImageClassification
     return transformers.AutoModelForSequenceClassification
@@ -20,6 +25,8 @@ def head_prefixes(model: PreTrainedModel) -> tuple[str, ...]:
         found = model.timm_model.get_classifier()
         heads = found if isinstance(found, tuple) else (found,)
         return tuple(f"{name}." for name, module in model.named_modules() if any(module is head for head in heads))
+    if type(model).__name__.endswith("ForObjectDetection"):  # some keep their class layers inside the backbone
+        return tuple(f"{name}." for name, _ in model.named_modules() if DETECTOR_HEADS.search(name))
     # CLIP and SigLIP are their own `base_model`, and hold the backbone as a model under another name.
     children = dict(model.named_children())
     return tuple(

@@ -16,7 +16,7 @@ from ..errors import UsageError, first_few, require
 from . import zero_shot
 from .as_timm import timm_classifier
 from .families import auto_class, drop_distillation_head, head_prefixes, may_be_absent
-from .labels import label_names, set_label_names
+from .labels import label_names, require_same_numbering, set_label_names
 from .zero_shot import ZeroShotHead
 
 
@@ -51,7 +51,7 @@ def load_for_training(
         drop_distillation_head(config)
         config.num_labels = len(outputs)
         set_label_names(config, outputs)
-        config.problem_type = _problem_type(classes, multi_label)
+        config.problem_type = None if modality == "detection" else _problem_type(classes, multi_label)
         model, report = auto_class(modality).from_pretrained(
             name, config=config, ignore_mismatched_sizes=True, output_loading_info=True, dtype=torch.float32
         )
@@ -63,7 +63,9 @@ def load_for_training(
         f"{name!r} holds no weights for {first_few(lost, 5)}, which would train from random values. "
         "Use a complete checkpoint, or pass a model object if that is what you want.",
     )
-    if stored_names and stored_count == len(outputs):
+    if modality == "detection":
+        require_same_numbering(stored_names if stored_count == len(outputs) else None, outputs)
+    elif stored_names and stored_count == len(outputs):
         _adapt_stored_head(model, heads, stored_names, outputs, fresh)
     return model, sorted({key.rpartition(".")[0] for key in fresh})
 
@@ -169,5 +171,13 @@ def _not_loaded(report: Mapping[str, Any]) -> set[str]:
 
 def load_processor(name: str | Path, modality: str) -> Any:
     with _loading(str(name)):
-        auto = transformers.AutoImageProcessor if modality == "image" else transformers.AutoTokenizer
+        auto = transformers.AutoTokenizer if modality == "text" else transformers.AutoImageProcessor
         return auto.from_pretrained(name)
+
+
+def is_detector(name: str) -> bool:
+    try:
+        architectures = transformers.AutoConfig.from_pretrained(name).architectures or []
+    except (OSError, ValueError):
+        return False  # loading it says what is wrong
+    return any(each.endswith("ForObjectDetection") for each in architectures)

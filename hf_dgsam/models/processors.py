@@ -20,10 +20,13 @@ def base_model_name(model: PreTrainedModel) -> str | None:
     return getattr(getattr(model, "config", None), "name_or_path", None) or None
 
 
+def processor_of(model: PreTrainedModel, given: Processor | None) -> Any:
+    """For images."""
+    return given or getattr(model, "dg_processor", None) or _own_processor(base_model_name(model))
+
+
 def image_format_of(model: PreTrainedModel, processor: Processor | None, size: int | None) -> ImageFormat:
-    return image_format(
-        model, processor or getattr(model, "dg_processor", None) or _own_processor(base_model_name(model)), size
-    )
+    return image_format(model, processor_of(model, processor), size)
 
 
 def _own_processor(base_model: str | None) -> Any:

@@ -35,7 +35,7 @@ def _side(size: Any) -> int | None:
     return size.get("height") or size.get("shortest_edge")
 
 
-def _declared_format(
+def declared_format(
     model: PreTrainedModel, processor: transformers.BaseImageProcessor | None, size: int | None
 ) -> ImageFormat:
     """From the processor, else the model, else ImageNet's custom. `size` overrides the side."""
@@ -55,7 +55,7 @@ def image_format(
     model: PreTrainedModel, processor: transformers.BaseImageProcessor | None, size: int | None
 ) -> ImageFormat:
     """What the processor really does to a pixel, which its attributes do not always tell."""
-    declared = _declared_format(model, processor, size)
+    declared = declared_format(model, processor, size)
     if not isinstance(processor, transformers.BaseImageProcessor):
         return declared
     if hasattr(processor, "max_num_patches"):

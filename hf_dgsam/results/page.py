@@ -125,8 +125,13 @@ def _heat_map(details: Details, classes: int) -> str:
 
 
 def _row_content(row: Mapping[str, Any]) -> dict[str, str | None]:
+    if isinstance(row.get("array"), str):
+        return {"image": None, "caption": without_local_paths(row["array"])}
     if not isinstance(row.get("image"), Mapping):
-        return {"image": None, "caption": row["text"][:LONGEST_TEXT] + "…" * (len(row["text"]) > LONGEST_TEXT)}
+        return {
+            "image": None,
+            "caption": (text := row.get("text", ""))[:LONGEST_TEXT] + "…" * (len(text) > LONGEST_TEXT),
+        }
     image = read_image(row["image"], allow_truncated=True)
     image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
     return {"image": _data_url(image, "jpeg"), "caption": without_local_paths(row.get("path"))}

@@ -41,6 +41,8 @@ class RunRecord:
     thresholds: dict[str, float] | None = None
     ingredients: int = 0
     """The number of runs in a soup."""
+    channels: int | None = None
+    """Of a model that takes arrays, and not RGB images."""
     estimate: dict[str, Any] | None = None
     """Of a model from `fit`: what to expect in a new domain, as in `fit.json`."""
     findings: list[str] = field(default_factory=list)

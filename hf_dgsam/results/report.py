@@ -8,7 +8,8 @@ from typing import Any
 
 from ..common.names import find_name
 from ..errors import require, unknown
-from ..evaluation.metrics import lower_is_better
+from ..evaluation.details import restored_scores
+from ..evaluation.metrics import WORST_GROUP, Scores, lower_is_better, worst_of_groups
 from .grouping import Group, Row, group_results
 from .selection import SELECTION_RULES, Candidate, Checkpoint, select
 from .store import Result
@@ -62,9 +63,8 @@ def build_report(
 
 
 def _table(group: Group, selection: str, metric: str | None, baseline: str) -> Table:
-    scored = next(each["test"] for each in group.rows[0].runs[0].checkpoints if each.get("test"))
-    available = list(next(iter(scored.values())))
-    metric = metric or next(name for name in ("micro_f1", "accuracy", "pearson", "loss") if name in available)
+    available = list(_held_out(next(each for each in group.rows[0].runs[0].checkpoints if each.get("test")))[0])
+    metric = metric or next(name for name in ("micro_f1", "accuracy", "pearson", "map", "loss") if name in available)
     if metric not in available:
         raise unknown("metric", metric, available)
     lines = [_line(row, group, selection, metric) for row in group.rows]
@@ -87,6 +87,13 @@ def _table(group: Group, selection: str, metric: str | None, baseline: str) -> T
     return Table(group.protocol, metric, selection, domains, group.seeds, reference and reference.name, lines, warnings)  # type: ignore[arg-type]
 
 
+def _held_out(checkpoint: Checkpoint) -> list[dict[str, Any]]:
+    """Each held-out domain's scores, with the worst group's, which are of them all together."""
+    groups: Scores = {name: restored_scores(values, None) for name, values in checkpoint.get("test_groups", {}).items()}
+    worst = {WORST_GROUP + metric: value for metric, value in worst_of_groups(groups).items() if not math.isnan(value)}
+    return [values | worst for values in checkpoint["test"].values()]
+
+
 def _line(row: Row, group: Group, selection: str, metric: str) -> Line:
     require(
         selection != "oracle" or row.serves_oracle,
@@ -97,7 +104,7 @@ def _line(row: Row, group: Group, selection: str, metric: str) -> Line:
     for held_out in group.held_out:
         for seed in group.seeds:
             choice = select(selection, [run for run in row.runs if run.seed == seed], held_out, row.trials)
-            scores: list[Any] = [each.get(metric) for each in choice[1]["test"].values()] if choice else [None]
+            scores: list[Any] = [each.get(metric) for each in _held_out(choice[1])] if choice else [None]
             if choice and None not in scores:
                 values["+".join(held_out), seed] = fmean(scores)
                 choices["+".join(held_out), seed] = _describe_choice(*choice)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..common.formatting import PERCENTAGES, number, percent
 from ..evaluation.details import size_and_interval
-from ..evaluation.metrics import Scores, headline_metrics, lower_is_better, summarize
+from ..evaluation.metrics import Scores, groups_of, headline_metrics, lower_is_better, summarize, worst_of_groups
 
 MOST_DOMAINS, WORST_SHOWN = 20, 5
 
@@ -41,5 +41,10 @@ def score_table(by_split: Mapping[str, Scores], *, percentages: bool) -> tuple[l
         if len(scores) > 1:
             label = "(mean)" if len(domains) == len(scores) else f"(mean of {len(scores)}; the worst stand above)"
             rows.append([split, label, *cells(summarize(scores))])
+        if groups := groups_of(scores):
+            rows += [
+                [split, f"(group {name})", *cells(groups[name])] for name in shown_domains(groups, main or metrics[0])
+            ]
+            rows.append([split, "(worst group)", *cells(worst_of_groups(groups))])
     names = [[metric + " %" * (show[metric] is percent), *["95% interval"] * (metric == main)] for metric in metrics]
     return ["split", "domain", "rows", *chain.from_iterable(names)], rows

@@ -157,7 +157,8 @@ def require_same_run(folder: Path, signature: dict[str, Any], model: PreTrainedM
     differences = [
         f"{key} was {was!r} and is now {signature.get(key)!r}"
         for key, was in stored.items()
-        if was != signature.get(key)
+        # Arrays, which a user's own transform once read, then had no digest.
+        if was != signature.get(key) and (key, was) != ("training images or texts", None)
     ]
     require(
         not differences,

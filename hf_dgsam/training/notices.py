@@ -8,6 +8,7 @@ from ..config import DGConfig, StockDefault
 from ..data.columns import ONE_DOMAIN
 from ..engine.part import Plan
 from ..errors import first_few
+from ..inputs.arrays import ArrayPipeline
 from ..inputs.collate import RowReader
 from ..models.forward import Task
 from .method import Method
@@ -61,6 +62,7 @@ def idle_settings(args: DGConfig, task: Task, plan: Plan, reader: RowReader) -> 
     causes: list[tuple[object, str, str]] = [
         (no_images, "random_crop random_flip random_color", "the trainer prepares no images"),
         (no_images and not has_vision_config, "image_size", "the trainer prepares no images"),
+        (isinstance(reader.images, ArrayPipeline), "random_color", "arrays keep their values"),
         (no_text, "max_length", "the trainer tokenizes no text"),
         (args.freeze_batchnorm and not task.frozen_batchnorm, "freeze_batchnorm", "the model has no BatchNorm"),
         (not hasattr(model, "peft_config"), "merge_adapter", "there is no adapter"),

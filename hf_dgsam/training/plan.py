@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..config import DGConfig
-from ..data.columns import Domains, class_names, domains_or_one, read_domains, read_labels
+from ..data.columns import Domains, class_names, domains_or_one, read_domains, read_groups, read_labels
 from ..data.rows import Rows, RowsByDomain
 from ..engine import cuda_graph
 from ..engine.batches import can_join
@@ -16,6 +16,7 @@ from ..engine.part import Part, Plan
 from ..engine.replay import refusal
 from ..errors import require, unknown
 from ..evaluation.metrics import RECALL, expected_keys
+from ..inputs.boxes import BoxPipeline
 from ..inputs.collate import InputPipeline, RowReader
 from ..inputs.prepare import PreparedModel
 from ..inputs.sampler import DomainGroupedBatchSampler, epoch_length
@@ -236,6 +237,8 @@ def _make_sampler(request: RunRequest, domains: Domains, plan: Plan) -> DomainGr
 def _check_validation(request: RunRequest, plan: Plan) -> list[str]:
     """The values in the validation set's domain column."""
     dataset, args = request.eval_dataset, request.args
+    task = "detection" if isinstance(request.pipeline.images, BoxPipeline) else plan.model.task
+    require(task or not args.worst_group_column, "worst_group_column needs classes, numbers or boxes. Leave it out.")
     if dataset is None:
         return []
     require_not_held_out(dataset, request.train_dataset, args.domain_column)
@@ -246,10 +249,13 @@ def _check_validation(request: RunRequest, plan: Plan) -> list[str]:
     require(
         names or not plan.evaluates, "eval_dataset has no rows. Raise validation_fraction, or set eval_strategy to no."
     )
+    parts = list(dataset.values()) if isinstance(dataset, Mapping) else [dataset]
+    column = args.worst_group_column
+    groups = [name for part in parts for name in read_groups(part, column).names] if column else []
     if (wanted := args.metric_for_best_model) and not request.has_own_metrics:
         classes = class_names(request.train_dataset) or label_names(request.task.model) or re.findall(r"\d+$", wanted)
         keys = [
-            *expected_keys(names, plan.model.task, [name for name in classes if wanted.endswith(RECALL + name)]),
+            *expected_keys(names, task, [name for name in classes if wanted.endswith(RECALL + name)], groups),
             "eval_runtime",
         ]
         if f"eval_{wanted.removeprefix('eval_')}" not in keys:

@@ -9,11 +9,16 @@ from transformers import TrainerState
 from ..data.provenance import read_provenance
 from ..evaluation.metrics import Scores, stated_direction
 from ..models.adapters import is_peft_model, without_adapter
+from ..models.channels import array_channels
 from ..models.labels import label_names, stored_thresholds
 from ..results.record import RunRecord
 from .plan import RunPlan
 
-PIPELINE_TAGS = {"ForImageClassification": "image-classification", "ForSequenceClassification": "text-classification"}
+PIPELINE_TAGS = {
+    "ForObjectDetection": "object-detection",
+    "ForImageClassification": "image-classification",
+    "ForSequenceClassification": "text-classification",
+}
 
 
 def record_run(
@@ -54,6 +59,7 @@ def record_run(
             *(guessing_warning(prefix) for prefix in scores if prefix in guessing),
         ],
         chosen=dict(chosen),
+        channels=array_channels(model),
         thresholds=stored_thresholds(model),
         stated_direction=stated_direction(run.args.metric_for_best_model, run.args.greater_is_better),
     )

@@ -1,5 +1,6 @@
 """Each private name that `compat` relies on still does what we need of it."""
 
+import inspect
 from pathlib import Path
 
 import datasets
@@ -91,3 +92,13 @@ def test_forget_injected_adapter():
     compat.forget_injected_adapter(model)
     model.save_pretrained("saved")
     assert Path("saved/model.safetensors").exists() and not Path("saved/adapter_config.json").exists()
+
+
+def test_accelerates_state_can_be_hidden_from_a_detectors_loss():
+    from accelerate import PartialState
+    from transformers.loss.loss_for_object_detection import ImageLoss
+
+    state = dict(vars(PartialState(cpu=True)))
+    with compat.without_accelerates_state():
+        assert not PartialState._shared_state and "PartialState._shared_state" in inspect.getsource(ImageLoss.forward)
+    assert PartialState._shared_state == state != {}

@@ -106,3 +106,33 @@ def test_a_domain_has_one_sample_whether_it_trains_or_is_scored_and_a_skipped_on
     assert list(scored["train"]["x"]) == list(range(200))
     with pytest.raises(UsageError, match="both held out and skipped"):
         sampled(test_domain="a", skip_domain="a")
+
+
+def thinned(sizes, ratio):
+    rows = datasets.Dataset.from_dict({"domain": np.repeat(list("abcd"), sizes)})
+    splits = leave_one_domain_out(rows, "d", validation_fraction=0, domain_ratio=ratio)
+    assert len(splits["test"]) == sizes[-1]
+    return [splits["train"]["domain"][:].count(name) for name in "abc"]
+
+
+def test_domains_are_thinned_to_a_ratio():
+    assert thinned([400, 100, 200, 7], 16) == [400, 25, 100]
+    assert thinned([400, 100, 200, 7], 4) == [400, 100, 200]
+    assert thinned([400, 100, 200, 7], 1) == [100, 100, 100]
+    assert thinned([90, 90, 90, 900], 9) == [90, 30, 10]
+    with pytest.raises(UsageError, match="would leave a domain no row"):
+        thinned([9, 9, 9, 9], 50)
+
+
+def test_a_given_split_must_hold_its_test_domains_out():
+    rows = datasets.Dataset.from_dict(
+        {"domain": list("aaabbc"), "split": ["train", "Val", "id_val", "train", "test", "test"]}
+    )
+    with pytest.raises(UsageError, match="b would be tested and also train"):
+        leave_one_domain_out(rows, None, split_column="split")
+    splits = leave_one_domain_out(rows.select([0, 1, 2, 3, 5]), None, split_column="split")
+    assert {name: "".join(each["domain"]) for name, each in splits.items()} == {
+        "train": "ab",
+        "validation": "a",
+        "test": "c",
+    }

@@ -13,6 +13,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.testing import assert_close
 from transformers import TrainerCallback
 
+from hf_dgsam import load_domain_dataset
 from hf_dgsam.engine.finiteness import Readback
 from hf_dgsam.objectives import OBJECTIVES
 from hf_dgsam.steps import STEP_RULES
@@ -186,6 +187,18 @@ def fails_on_one_rank():
     trainer.train()
 
 
+def detects_on_uneven_batches():
+    """A detector's own loss would wait for the rank that has a batch fewer."""
+    own = Path(f"wheat-{dist.get_rank()}")
+    data = load_domain_dataset("global_wheat", data_dir=stand_ins.write_global_wheat(own))
+    trainer = trained(stand_ins.save_detector(own / "detector"), data, domains_per_step=2, per_device_eval_batch_size=2)
+    assert_ranks_agree(trainer.model)
+    rows = data.select(range(6))
+    batches = (trainer.reader_for(rows).read_finished([row, row + 1]) for row in (0, 2, 4))
+    expected = sum(trainer.model.eval()(**batch).loss.item() for batch in batches) / 3
+    assert trainer.score(rows)["session_0"]["loss"] == pytest.approx(expected, rel=1e-5)
+
+
 if __name__ == "__main__":
     gc.freeze()
     equals_one_process()
@@ -197,6 +210,7 @@ if __name__ == "__main__":
     scores_as_scikit_learn_does()
     hosts_without_a_shared_disk_end_with_the_best_weights()
     probes_and_fine_tunes()
+    detects_on_uneven_batches()
     refuses_on_every_rank()
     Path(f"passed-{dist.get_rank()}").touch()
     dist.barrier()

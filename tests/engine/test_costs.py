@@ -66,7 +66,9 @@ def test_operator_calls_against_the_stock_trainer(method, most, image_splits):
 
 
 @pytest.mark.parametrize(
-    "settings", [*({"method": name} for name in STEP_RULES if name != "lookbehind"), {"log_head_gradients": True}], ids=str
+    "settings",
+    [*({"method": name} for name in STEP_RULES if name != "lookbehind"), {"log_head_gradients": True}],
+    ids=str,
 )
 def test_the_host_reads_nothing_but_when_logging(settings, image_splits):
     assert counted(image_splits["train"], averaging="swa", **settings).reads == 0

@@ -199,3 +199,17 @@ def test_tied_scores_rank_as_in_scikit_learn(rows):
     )
     assert measured["auroc"] == pytest.approx(sk.roc_auc_score(truth, scores))
     assert measured["average_precision"] == pytest.approx(sk.average_precision_score(truth, scores))
+
+
+def test_any_column_gives_groups_that_pool_the_domains():
+    data = vector_data().add_column("age", np.resize(["young", "old", "old"], 38))
+    settings = {"eval_strategy": "steps", "eval_steps": 3, "metric_for_best_model": "worst_group_accuracy"}
+    trainer = trained(data=data, trainer={"eval_dataset": data}, worst_group_column="age", **settings)
+    right = trainer.predict(data).predictions.argmax(1) == np.array(data["label"])
+    expected = {age: right[np.array(data["age"]) == age].mean() for age in ("young", "old")}
+    metrics = trainer.evaluate()
+    assert {age: metrics[f"eval_group_{age}_accuracy"] for age in expected} == pytest.approx(expected)
+    assert metrics["eval_worst_group_accuracy"] == pytest.approx(min(expected.values())) != max(expected.values())
+    assert metrics["eval_worst_group_ece"] == max(metrics[f"eval_group_{age}_ece"] for age in expected)
+    with pytest.raises(ValueError, match="worst_group_column 'agee'"):
+        make_trainer(data=data, trainer={"eval_dataset": data}, worst_group_column="agee")

@@ -14,7 +14,7 @@ FOLDER = REPOSITORY / "recipes"
 FILES = [
     path
     for path in sorted(FOLDER.rglob("*.yaml"))
-    if path.parent.name not in ("sweeps", "accelerate_configs", "fine_tuning")
+    if path.parent.name not in ("sweeps", "accelerate_configs", "fine_tuning", "wilds")
 ]
 RUNNABLE = [path for path in FILES if "output_dir" in read_mapping(path)]
 

@@ -13,6 +13,7 @@ from hf_dgsam.experiments import sweep as running
 from hf_dgsam.experiments.jobs import read_sweep
 from hf_dgsam.results.report import build_report
 from hf_dgsam.results.store import read_results
+from tests.helpers import read_json
 
 
 def figures(folder, selection="validation"):
@@ -114,3 +115,11 @@ def test_each_gpu_gets_a_worker(monkeypatch):
 def test_a_bad_sweep_is_refused_before_any_job(spec, message, write_sweep, cli):
     assert message in cli("sweep", write_sweep(**spec), status=2).err
     assert not Path("sweep").exists()
+
+
+def test_a_grid_of_domain_ratios_gives_a_table_for_each(write_sweep, cli, in_process):
+    cli("sweep", write_sweep(grid={"domain_ratio": [1, 3]}, recipe={"max_steps": 2}))
+    rows = [read_json(path)["rows"] for path in Path("sweep").rglob("results.json")]
+    assert sorted(each["train"]["sketch"] + each["validation"]["sketch"] for each in rows) == [5, 15]
+    printed = cli("report", "sweep").out
+    assert printed.count("domain_ratio") == 2 and "missing" not in printed

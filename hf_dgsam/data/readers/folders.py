@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from ...common.names import match_name
 from ...errors import UsageError, first_few, require
+from ..arrays import ARRAY_SUFFIXES, is_array_name
 from ..images import EXTENSIONS, is_image_name
 from ..raw import RawData, dataset_from
 from .layout import (
@@ -92,10 +93,19 @@ def suffix_of(name: str) -> str:
     return os.path.splitext(name)[1].lower()
 
 
-def list_images(root: Path, files: list[Parts]) -> RawData:
+def pictures_among(files: list[Parts], as_arrays: bool | None) -> list[Parts]:
+    """The images or else the arrays. Beside arrays, a few images that lie higher are previews."""
+    images, arrays = ([parts for parts in files if is_kind(parts[-1])] for is_kind in (is_image_name, is_array_name))
+    if not arrays or as_arrays is False:
+        return images
+    are_previews = len(images) < len(arrays) and max(map(len, images), default=0) < min(map(len, arrays))
+    return arrays if as_arrays or are_previews else images
+
+
+def list_images(root: Path, files: list[Parts], as_arrays: bool | None = None) -> RawData:
     """Every image among the files, whatever the layout, with no domain or label."""
-    paths = ["/".join(parts) for parts in files if is_image_name(parts[-1])]
-    others = _unsupported(files)
+    images = pictures_among(files, as_arrays)
+    paths, others = ["/".join(parts) for parts in images], _unsupported(files, images)
     found = first_few([entry["path"] for entry in others], 3) or "nothing"
     require(paths, f"{root} holds no images in a supported format, but {found}.")
     return RawData(
@@ -103,15 +113,18 @@ def list_images(root: Path, files: list[Parts]) -> RawData:
     )
 
 
-def _unsupported(files: list[Parts]) -> list[dict[str, str]]:
-    others = [parts for parts in files if not is_image_name(parts[-1]) and suffix_of(parts[-1]) not in SIDECARS]
+def _unsupported(files: list[Parts], images: list[Parts]) -> list[dict[str, str]]:
+    read = set(images)
+    others = [parts for parts in files if parts not in read and suffix_of(parts[-1]) not in SIDECARS]
     return [{"path": "/".join(parts), "reason": "not a supported kind of image"} for parts in others]
 
 
-def list_folder(root: Path, files: list[Parts], layout: str | None = None, split: str | None = None) -> Listing:
-    images = [parts for parts in files if is_image_name(parts[-1])]
-    require(images, f"{root} holds no images ({', '.join(sorted(EXTENSIONS))}). {ADVICE}")
-    listing = Listing(root, [], _unsupported(files))
+def list_folder(
+    root: Path, files: list[Parts], layout: str | None = None, split: str | None = None, as_arrays: bool | None = None
+) -> Listing:
+    images = pictures_among(files, as_arrays)
+    require(images, f"{root} holds no images ({', '.join(sorted({*EXTENSIONS, *ARRAY_SUFFIXES}))}). {ADVICE}")
+    listing = Listing(root, [], _unsupported(files, images))
     given = None if layout is None else parse_layout(layout)
     domain_level = given.domain if given else find_domain_level(images, root)
     by_domain: dict[str, list[Parts]] = defaultdict(list)

@@ -11,6 +11,7 @@ from typing import Any
 
 from ...common.files import check_format, explaining_failed_writes, write_json, write_text
 from ...evaluation.details import details_of, restored_scores
+from ...evaluation.metrics import Scores
 from ...hub import publish
 from ...hub.card import build_card
 from ...hub.publish import Destination
@@ -58,7 +59,7 @@ def _read_record(output_dir: Path, refit: str) -> tuple[RunRecord, list[str]]:
     """And the names of the model's files."""
     stored = json.loads((output_dir / WORK_FOLDER / refit / RECORD_FILE).read_text(encoding="utf-8"))
     record = RunRecord(**stored["record"])
-    scores = {
+    scores: dict[str, Scores] = {
         prefix: {name: restored_scores(values, stored["details"][prefix].get(name)) for name, values in each.items()}
         for prefix, each in record.scores.items()
     }

@@ -51,7 +51,9 @@ REFUSED = {
     **dict.fromkeys(
         ("method", "trainable", "head_init"), "It is among what fit compares. To change that, give a ladder"
     ),
-    **dict.fromkeys(("sweep_job", "held_out_rows", "score_checkpoints"), "Leave it out"),
+    **dict.fromkeys(
+        ("sweep_job", "held_out_rows", "score_checkpoints", "split_column", "domain_ratio"), "Leave it out"
+    ),
 }
 
 
@@ -103,7 +105,7 @@ def fit(
     limit, output_dir = parse_time_limit(time_limit), Path(output_dir)
     given = _checked({"seed": 0, **recipe_fields, "test_domain": test_domain})
     own, data_fields = ({key: given.pop(key) for key in keys if key in given} for keys in (OWN_FIELDS, DATA_FIELDS))
-    names = [models] if isinstance(models, str | os.PathLike) else models or []
+    names = [str(each) for each in ([models] if isinstance(models, str | os.PathLike) else models or [])]
     name = own.get("hub_model_id") or output_dir.absolute().name
     destination = Destination(name, own.get("hub_token"), own.get("hub_private_repo"), own.get("hub_revision"))
     hide_names, clock = own.get("hide_domain_names", False), Clock(limit, started, own.get("disable_tqdm", False))
@@ -111,9 +113,7 @@ def fit(
         repo_id = open_repository(destination) if push_to_hub else None
         loaded, data_fields, data_digest = _load(dataset, data_fields)
         problem = look_at(loaded, given, metric)
-        steps = read_ladder(
-            Path(ladder or DEFAULT_LADDER), problem.modality, uses_gpu(given), list(map(os.fspath, names))
-        )
+        steps = read_ladder(Path(ladder or DEFAULT_LADDER), problem.modality, uses_gpu(given), names)
         request = _digest([given, problem.metric, vars(steps), hide_names])
         state = _state_in(output_dir, State(data_digest, request), own.get("overwrite_output_dir", False))
         summary = read_summary(output_dir)
@@ -151,7 +151,9 @@ def _load(source: datasets.Dataset | str | os.PathLike[str], reading: Fields) ->
     options = DataOptions(**{key: value for key, value in reading.items() if key != "domain_column"})
     if is_named := isinstance(source, str | os.PathLike):
         reading = reading | {"dataset_name": os.fspath(source)}
-    dataset = source if read_provenance(source) and not reading else load_data(options, column, source=source)
+    dataset: datasets.Dataset = (
+        source if read_provenance(source) and not reading else load_data(options, column, source=source)
+    )
     digest = _digest([fingerprint(dataset, read_domains(dataset, "domain")), digest_of_contents(dataset)])
     if is_named:
         return dataset, reading, digest

@@ -8,7 +8,7 @@ import datasets
 import numpy as np
 
 from ...common.recipe_files import Fields
-from ...data.columns import class_names, is_multi_label, read_domains, read_labels
+from ...data.columns import class_names, has_arrays, is_multi_label, read_domains, read_labels
 from ...data.sampling import rows_in_sample_order
 from ...data.splits import match_domains
 from ...errors import first_few, require, unknown
@@ -85,6 +85,10 @@ def joined(first: Fold, second: Fold) -> Fold:
 def look_at(dataset: datasets.Dataset, fields: Fields, metric: str | None) -> Problem:
     modality, order = modality_of(dataset), rows_in_sample_order(dataset, "domain", fields["seed"])
     require(modality, "The data has no image or text column. Name it with image_column or text_column.")
+    require(
+        modality != "detection" and not has_arrays(dataset),
+        "fit starts from probes on RGB images or text. For arrays and boxes, use `hf-dgsam train` or `sweep`.",
+    )
     classes = class_names(dataset)
     require(
         classes or read_labels(dataset) is not None,

@@ -92,7 +92,7 @@ class Runs:
         return rows if any(sizes[name] > rows for name in domains) else None
 
     def _job(self, candidate: Candidate, rows: int, split: Fields, label: str, validates: bool) -> Job:
-        own = candidate.fields | {
+        own: Fields = candidate.fields | {
             "save_strategy": "no",
             "max_rows_per_domain": self._cap(rows, tuple(self._problem.order)),
         }

@@ -1,0 +1,100 @@
+"""Images that are not RGB: arrays with any number of channels, at their own scale. No pickle is ever loaded."""
+
+import os
+import zipfile
+from typing import Any
+
+import numpy as np
+
+from .images import CORRECTED, MAX_PIXELS, open_image
+
+ARRAY_SUFFIXES, TIFF_SUFFIXES = (".npy", ".npz"), (".tif", ".tiff")
+WILDS_KEY = "x"
+MOST_COLOUR_BANDS = 4
+TOO_LARGE = f"it has more than the limit of {MAX_PIXELS:,} values"
+
+
+def is_array_name(name: str) -> bool:
+    return name.lower().endswith(ARRAY_SUFFIXES)
+
+
+def needs_array_reading(path: str) -> bool:
+    """Whether the file has no meaning as an ordinary image."""
+    import tifffile
+
+    if not path.lower().endswith(TIFF_SUFFIXES):
+        return is_array_name(path)
+    try:
+        with tifffile.TiffFile(path) as file:
+            page: Any = file.pages[0]
+            has_alpha = any(map(int, page.extrasamples))  # 0 is a band of no stated kind
+            is_colour = page.samplesperpixel == 1 or (page.dtype.kind == "u" and (page.photometric > 1 or has_alpha))
+            return page.samplesperpixel > MOST_COLOUR_BANDS or not is_colour
+    except Exception:  # the check of the files names what is wrong with it
+        return False
+
+
+def load_array(path: str) -> np.ndarray:
+    """As it is stored. A file that cannot serve raises an OSError or a ValueError."""
+    suffix = os.path.splitext(path)[1].lower()
+    if suffix == ".npz":
+        array = _load_archive(path)
+    elif suffix == ".npy":
+        array = np.lib.format.open_memmap(path, "r")  # which reads the header alone, and refuses objects
+    else:
+        array = _load_tiff(path) if suffix in TIFF_SUFFIXES else _load_picture(path)
+    if array.size > MAX_PIXELS:
+        raise OSError(TOO_LARGE)
+    if array.dtype.kind not in "biuf" or array.ndim not in (2, 3) or not array.size:
+        raise OSError(f"it holds {array.dtype} in the shape {array.shape}, not real numbers in two or three axes")
+    return array
+
+
+def _load_archive(path: str) -> np.ndarray:
+    with zipfile.ZipFile(path) as archive:
+        members = {each.filename.removesuffix(".npy"): each for each in archive.infolist()}
+        if len(members) != 1 and WILDS_KEY not in members:
+            raise OSError(f"it holds the arrays {list(members)[:10]}; save the image alone, or as {WILDS_KEY!r}")
+        member = members.get(WILDS_KEY) or next(iter(members.values()))
+        if member.file_size > 8 * MAX_PIXELS:
+            raise OSError(TOO_LARGE)
+        with archive.open(member) as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def _load_tiff(path: str) -> np.ndarray:
+    import tifffile
+
+    with tifffile.TiffFile(path) as file:
+        if file.series[0].size > MAX_PIXELS:
+            raise OSError(TOO_LARGE)
+        # Bands that were appended one by one are a series each.
+        alike = [each for each in file.series if each.shape == file.series[0].shape and each.ndim == 2]
+        return np.stack([each.asarray() for each in alike]) if alike[1:] else file.series[0].asarray()
+
+
+def _load_picture(path: str) -> np.ndarray:
+    """Such as a CT slice in a 16-bit PNG."""
+    with open(path, "rb") as file:
+        image = open_image(file.read())
+    if CORRECTED in image.info:
+        raise OSError("its 16-bit colour cannot be kept in this format; save it as TIFF or .npy")
+    return np.asarray(image.convert("RGB") if image.mode == "P" else image)
+
+
+def guess_channel_axis(shape: tuple[int, ...]) -> str | None:
+    """Two neighbouring axes of one length are the image's sides. Failing that, the channels are clearly the fewest."""
+    if len(shape) == 2:
+        return "first"
+    first, middle, last = shape
+    if (first == middle) != (middle == last):
+        return "last" if first == middle else "first"
+    return "first" if 2 * first <= min(middle, last) else "last" if 2 * last <= min(first, middle) else None
+
+
+def read_array(cell: Any, channel_axis: str | None) -> np.ndarray:
+    """[channels, height, width] in float32, from a path or from the values themselves."""
+    array = np.array(load_array(cell) if isinstance(cell, str) else cell, dtype=np.float32)
+    if (axis := channel_axis or guess_channel_axis(array.shape)) is None:
+        raise ValueError(f"its shape {array.shape} does not show which axis holds the channels; set channel_axis")
+    return array[None] if array.ndim == 2 else array if axis == "first" else np.moveaxis(array, -1, 0)

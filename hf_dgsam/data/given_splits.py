@@ -1,0 +1,31 @@
+"""Splits that the data brings along in a column, as WILDS's benchmarks do."""
+
+import datasets
+import numpy as np
+
+from ..common.names import match_name
+from ..errors import first_few, require
+from .columns import Domains, read_domains
+
+WORDS = {"train": ("train", "training"), "validation": ("val", "valid", "validation", "dev"), "test": ("test",)}
+
+
+def given_masks(dataset: datasets.Dataset, column: str) -> dict[str, np.ndarray]:
+    """The rows of `train`, `validation` and `test`. Those of any other split, such as `id_val`, are in none."""
+    splits = read_domains(dataset, match_name(column, dataset.column_names, "split_column"))
+    values = np.array([name.strip().lower() for name in splits.names])
+    masks = {split: np.isin(values, words)[splits.ids] for split, words in WORDS.items()}
+    require(
+        masks["train"].any(), f"No row has 'train' in {column!r}, only {first_few(splits.names)}. Give another column."
+    )
+    return masks
+
+
+def held_out_by(masks: dict[str, np.ndarray], domains: Domains, column: str) -> set[str]:
+    tested, used = (set(domains.ids[mask].tolist()) for mask in (masks["test"], masks["train"] | masks["validation"]))
+    require(
+        not tested & used,
+        f"By {column!r}, {first_few([domains.names[each] for each in sorted(tested & used)], 5)} would be tested and "
+        "also train or validate, so the score would not be a held-out one. Use test_domain instead.",
+    )
+    return {domains.names[each] for each in tested}
