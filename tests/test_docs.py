@@ -32,18 +32,22 @@ def test_python_snippets_run(page, models, image_folder, text_table, monkeypatch
     sites = ["Leeds", "York", "Bath", "Hull"]
     rows = [f"{path},{path.parent.name},{sites[number // 15]},{number // 3}" for number, path in enumerate(files)]
     Path("scans.csv").write_text("\n".join(["file,diagnosis,hospital,patient", *rows]))
+    Path("ladder.yaml").write_text("probes: {probe: {probe_penalty: 0.1}}")
     pushed = []
     monkeypatch.setattr(hf_dgsam.DGTrainer, "push_to_hub", lambda trainer: pushed.append(trainer))
     stand_ins = {
         "google/vit-base-patch16-224": models["vit"],
         "timm/resnet18.a1_in1k": models["timm"],
         "distilbert/distilbert-base-uncased": models["text"],
+        'time_limit="30m"': f'time_limit=600, models=[{models["vit"]!r}], ladder="ladder.yaml"',
         "max_steps=200": "max_steps=2",
         "rho=0.05, max_rows=128": "rho=0.05, max_rows=2, probes=2, lanczos_steps=2, ascent_steps=1",
     }
     namespace, updates, real_train = {"__name__": __name__}, [], hf_dgsam.DGTrainer.train
 
-    def train(trainer):
+    def train(trainer, **options):
+        if options:  # one of a fit's runs
+            return real_train(trainer, **options)
         before = flat(trainer.model)
         updates.append(real_train(trainer).global_step)
         assert not torch.equal(flat(trainer.model), before)

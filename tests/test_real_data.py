@@ -11,6 +11,7 @@ import pytest
 from transformers import pipeline
 
 from hf_dgsam import DGConfig, DGTrainer, leave_one_domain_out, load_domain_dataset, measure_sharpness
+from tests import stand_ins
 from tests.helpers import REPOSITORY, read_json
 from tests.test_docs import blocks
 

@@ -98,4 +98,6 @@ def with_classes(dataset: datasets.Dataset, wanted: list[str]) -> datasets.Datas
     numbers = [[wanted.index(str(matches[each])) for each in row] for row in objects.field("category").to_pylist()]
     feature = dataset.features["objects"] | {"category": datasets.List(datasets.ClassLabel(names=wanted))}
     cells = pa.StructArray.from_arrays([objects.field("bbox"), pa.array(numbers, pa.list_(pa.int64()))], list(feature))
-    return dataset.remove_columns("objects").add_column("objects", cells, feature=feature, new_fingerprint=new_fingerprint())
+    return dataset.remove_columns("objects").add_column(
+        "objects", cells, feature=feature, new_fingerprint=new_fingerprint()
+    )

@@ -17,7 +17,7 @@ from hf_dgsam import load_domain_dataset
 from hf_dgsam.engine.finiteness import Readback
 from hf_dgsam.objectives import OBJECTIVES
 from hf_dgsam.steps import STEP_RULES
-from tests import reference
+from tests import reference, stand_ins
 from tests.evaluation import test_scores
 from tests.helpers import Net, Trajectory, flat, make_trainer, trained, use_scaler, vector_data
 

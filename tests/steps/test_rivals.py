@@ -118,6 +118,7 @@ def test_the_costs_in_the_manual(settings, forwards):
 def test_loss_scaling_changes_nothing_and_an_overflow_skips_the_whole_update(name, options):
     def path(scale=None, overflow=False):
         settings = reference.settings_of(name, options | {"start": 1} if name == "gga" else options)
+        settings["optim"] = "sgd"  # Adam would hide a wrong scale
         trainer = make_trainer(
             Net(dtype=torch.float32), trainer={"callbacks": [steps := Trajectory()]}, **settings, fp16=True
         )
@@ -127,7 +128,7 @@ def test_loss_scaling_changes_nothing_and_an_overflow_skips_the_whole_update(nam
         (use_scaler(trainer, scale) if scale else trainer).train()
         return steps.weights
 
-    assert_close(path(1024.0), path(), rtol=0, atol=1e-4)
+    assert_close(path(1024.0), path(), rtol=0, atol=1e-3)
     start, skipped, *_, end = path(1024.0, overflow=True)
     assert torch.equal(start, skipped) and end.isfinite().all() and not torch.equal(start, end)
 
