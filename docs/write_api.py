@@ -14,6 +14,7 @@ from hf_dgsam.engine.passes import Passes
 from hf_dgsam.engine.vectors import Vector
 from hf_dgsam.objectives import OBJECTIVES
 from hf_dgsam.steps import STEP_RULES
+from hf_dgsam.trainer.saving import SavingTrainer
 
 CHOSEN_METHODS = {
     hf_dgsam.DGTrainer: ("train", "evaluate", "score", "save_model", "push_to_hub", "run_record"),
@@ -39,7 +40,9 @@ def entry(thing, constructed=True):
     if constructed and not thing.__name__.endswith("Config"):
         parts.append(f"```text\n{textwrap.fill(call(thing.__name__, thing), 110, subsequent_indent='    ')}\n```")
     parts.append(described(thing))
-    for name, method in vars(thing).items():
+    for name, method in (
+        (dict(vars(SavingTrainer)) if thing is hf_dgsam.DGTrainer else {}) | dict(vars(thing))
+    ).items():
         is_public = name in CHOSEN_METHODS[thing] if thing in CHOSEN_METHODS else not name.startswith("_")
         if is_public and inspect.isfunction(method) and method.__doc__:
             parts.append(f"**`{call(name, method)}`** {described(method)}")

@@ -1,6 +1,6 @@
 from argparse import Namespace
 
-from ..experiments.saved_model import predict_rows, write_predictions
+from ..experiments.predictions import predict_rows, write_predictions
 from .data_flags import load_from_flags
 
 

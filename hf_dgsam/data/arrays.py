@@ -29,7 +29,9 @@ def needs_array_reading(path: str) -> bool:
             page: Any = file.pages[0]
             has_alpha = any(map(int, page.extrasamples))  # 0 is a band of no stated kind
             is_colour = page.samplesperpixel == 1 or (page.dtype.kind == "u" and (page.photometric > 1 or has_alpha))
-            return page.samplesperpixel > MOST_COLOUR_BANDS or not is_colour
+            # tifffile, given an array and no more, writes a page for each entry of its first axis.
+            is_one_array = file.is_shaped and len(file.pages) > 1 and file.series[0].ndim == 3
+            return is_one_array or page.samplesperpixel > MOST_COLOUR_BANDS or not is_colour
     except Exception:  # the check of the files names what is wrong with it
         return False
 

@@ -14,7 +14,19 @@ from .columns import arrow_column, object_classes, undecoded
 from .images import read_image
 from .raw import ColumnNames, RawData, ReadingOptions, new_fingerprint
 
-BOX_KEYS, CLASS_KEYS = ("bbox", "bboxes", "boxes", "box"), ("category", "categories", "category_id", "label", "labels")
+BOX_KEYS = ("bbox", "bboxes", "boxes", "box")
+CLASS_KEYS = (
+    "category",
+    "categories",
+    "category_id",
+    "category_name",
+    "label",
+    "labels",
+    "class",
+    "classes",
+    "class_id",
+)
+OTHER_KEYS = ("id", "area", "iscrowd", "segmentation")
 ONE_CLASS = "object"
 CHECKED_ROWS, OVERHANG = 200, 0.05
 SHAPE = 'Write them as {"bbox": [[x, y, width, height]], "category": ["name"]}.'
@@ -64,6 +76,8 @@ def _read_cell(cell: Any, has_corners: bool) -> tuple[list[list[float]], list[st
     box_key, class_key = (next((key for key in keys if key in cell), None) for keys in (BOX_KEYS, CLASS_KEYS))
     if box_key is None:
         raise ValueError(f"it has no bbox, only {list(cell)}")
+    if class_key is None and (others := sorted(cell.keys() - {*BOX_KEYS, *OTHER_KEYS})):
+        raise ValueError(f"it has no category, but {others}, of which one may be the class")
     boxes = np.array(cell[box_key] or np.zeros((0, 4)), dtype=float)
     categories = (cell[class_key] or []) if class_key else [ONE_CLASS] * len(boxes)
     if boxes.shape != (len(categories), 4) or not np.isfinite(boxes).all() or {None, ""} & set(categories):

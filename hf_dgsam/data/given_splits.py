@@ -1,5 +1,7 @@
 """Splits that the data brings along in a column, as WILDS's benchmarks do."""
 
+import logging
+
 import datasets
 import numpy as np
 
@@ -7,7 +9,13 @@ from ..common.names import match_name
 from ..errors import first_few, require
 from .columns import Domains, read_domains
 
-WORDS = {"train": ("train", "training"), "validation": ("val", "valid", "validation", "dev"), "test": ("test",)}
+WORDS = {
+    "train": ("train", "training"),
+    "validation": ("val", "valid", "validation", "dev"),
+    "test": ("test", "testing"),
+}
+
+logger = logging.getLogger(__name__)
 
 
 def given_masks(dataset: datasets.Dataset, column: str) -> dict[str, np.ndarray]:
@@ -18,6 +26,13 @@ def given_masks(dataset: datasets.Dataset, column: str) -> dict[str, np.ndarray]
     require(
         masks["train"].any(), f"No row has 'train' in {column!r}, only {first_few(splits.names)}. Give another column."
     )
+    known = {word for words in WORDS.values() for word in words}
+    if others := [
+        f"{name!r} ({count})" for name, count in splits.counts().items() if name.strip().lower() not in known
+    ]:
+        logger.warning(
+            "Rows with %s in %r are left out, since only train, val and test count.", first_few(others), column
+        )
     return masks
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import datasets
@@ -59,11 +59,20 @@ class Groups:
         self._decided[groups] = True
         return rows[self._validates[ids]]
 
-    def shared(self, in_source: np.ndarray, in_test: np.ndarray) -> Iterator[str]:
-        if len(shared := np.intersect1d(self._ids[in_source], self._ids[in_test])):
-            # Their names may be patients', so they go to the log alone, and not into the results.
-            logger.warning("Groups on both sides: %s.", first_few([self._names[index] for index in shared]))
-            yield f"{len(shared)} groups are in a source domain and in a held-out one, which flatters the test."
+    def shared(self, masks: Mapping[str, np.ndarray]) -> Iterator[str]:
+        """`masks` mark the rows of `train`, `validation` and `test`."""
+        sides = {
+            "are in a source domain and in a held-out one, which flatters the test": (
+                "test",
+                masks["train"] | masks["validation"],
+            ),
+            "both train and validate, which flatters the validation": ("validation", masks["train"]),
+        }
+        for words, (split, others) in sides.items():
+            if len(shared := np.intersect1d(self._ids[others], self._ids[masks[split]])):
+                # Their names may be patients', so they go to the log alone, and not into the results.
+                logger.warning("Groups on both sides: %s.", first_few([self._names[index] for index in shared]))
+                yield f"{len(shared)} groups {words}."
 
 
 def _read_groups(dataset: datasets.Dataset, column: str) -> tuple[list[Any], np.ndarray]:

@@ -66,10 +66,12 @@ def open_image(content: bytes, allow_truncated: bool = False) -> Image.Image:
         image.info |= {REMARK: CUT_SHORT, CORRECTED: True}
     if has_deep_colour:
         _redo_in_full_depth(image, content)
-    if has_pages:
+    if image.format == "TIFF" and image.mode == "RGBA" and image.getchannel("A").getextrema() != (255, 255):
         image.info[REMARK] = (
-            "Only the first page or frame of these files is used (as_arrays reads a TIFF's pages as channels)"
+            "The fourth band of these files counts as transparency (set as_arrays if it is a measurement)"
         )
+    if has_pages:
+        image.info[REMARK] = "Without as_arrays, only the first page or frame of these files is used"
     if is_turned_tiff or has_deep_colour:
         image.info[CORRECTED] = True
     return image

@@ -74,24 +74,22 @@ def leave_one_domain_out(
         rows_of.keys() - held_out,
         f"No domain is left to train on: the data has only {sorted(rows_of)}. Hold out fewer.",
     )
-    if (max_rows_per_domain, max_held_out_rows, domain_ratio) != (None, None, None):
-        order = rows_in_sample_order(dataset, domain_column, seed)
-        limits = {name: max_held_out_rows if name in held_out else max_rows_per_domain for name in rows_of}
-        rows_of = _sampled(order, limits, held_out, domain_ratio)
-
+    is_sampled = (max_rows_per_domain, max_held_out_rows, domain_ratio) != (None, None, None)
+    order = rows_in_sample_order(dataset, domain_column, seed) if is_sampled else rows_of
     groups = None if group_column is None else Groups(dataset, group_column)
     if given is None:
+        sources, tested = ({name: order[name] for name in names} for names in (rows_of.keys() - held_out, held_out))
+        rows_of = _sampled(sources, max_rows_per_domain, domain_ratio) | _sampled(tested, max_held_out_rows)
         masks = _drawn_masks(dataset, rows_of, held_out, groups, seed, validation_fraction, held_out_rows, stratify)
     else:
-        is_used = np.isin(np.arange(len(dataset)), np.concatenate(list(rows_of.values())))
-        masks = {split: mask & is_used for split, mask in given.items()}
+        masks = {}
+        for split, mask in given.items():
+            own = {name: order[name][mask[order[name]]] for name in rows_of if mask[order[name]].any()}
+            size = max_held_out_rows if split == "test" else max_rows_per_domain
+            kept = _sampled(own, size, domain_ratio if split == "train" else None).values()
+            masks[split] = np.isin(np.arange(len(dataset)), np.concatenate([[], *kept]))
     warnings = (
-        []
-        if held_out_rows == "out"
-        else [
-            *find_leaks(dataset, masks),
-            *(groups.shared(masks["train"] | masks["validation"], masks["test"]) if groups else []),
-        ]
+        [] if held_out_rows == "out" else [*find_leaks(dataset, masks), *(groups.shared(masks) if groups else [])]
     )
     for warning in warnings:
         logger.warning(warning)
@@ -105,13 +103,10 @@ def leave_one_domain_out(
     )
 
 
-def _sampled(
-    order: dict[str, np.ndarray], limits: dict[str, int | None], held_out: set[str], ratio: float | None
-) -> dict[str, np.ndarray]:
-    require(all(size is None or size > 0 for size in limits.values()), "A sample must have 1 row or more.")
-    sizes = {name: len(order[name][:size]) for name, size in limits.items()}
-    if ratio is not None:
-        sizes |= sizes_with_ratio({name: size for name, size in sizes.items() if name not in held_out}, ratio)
+def _sampled(order: dict[str, np.ndarray], most: int | None, ratio: float | None = None) -> dict[str, np.ndarray]:
+    require(most is None or most > 0, "A sample must have 1 row or more.")
+    sizes = {name: len(rows[:most]) for name, rows in order.items()}
+    sizes = sizes if ratio is None else sizes_with_ratio(sizes, ratio)
     return {name: np.sort(order[name][:size]) for name, size in sizes.items()}
 
 

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import posixpath
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -10,26 +9,25 @@ from typing import Any
 import datasets
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ..common.compat import with_feature
 from ..common.names import find_name
 from ..errors import UsageError, first_few, require
-from .array_files import check_array, common_channel_axis
-from .arrays import is_array_name, needs_array_reading
+from .array_files import check_array
+from .arrays import is_array_name
 from .boxes import encode_objects, find_objects_column, require_boxes_inside
 from .categories import encode_domains, encode_labels, read_values
-from .columns import arrow_column, undecoded
-from .images import OurImage, is_image_name, read_image
+from .columns import arrow_column
+from .image_files import FILES_TO_JUDGE_BY, image_paths, read_files, readable_stored_images
+from .images import OurImage, is_image_name
 from .multi_label import encode_label_sets, join_flag_columns
 from .provenance import with_provenance
 from .raw import ColumnNames, RawData, ReadingOptions, new_fingerprint
-from .verify import Verdict, check_key, verify_images
+from .verify import check_key
 
 logger = logging.getLogger(__name__)
 
 SAMPLE_ROWS = 200
-AS_ARRAYS = " as arrays"
 
 
 def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> datasets.Dataset:
@@ -41,7 +39,12 @@ def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> da
     facts: dict[str, Any] = {"checked": check_key(raw.origin)}
     if options.task == "detection":
         objects, names = find_objects_column(raw, names), replace(names, label=None)
-    found = _find_columns(raw, names)
+    arrays = None if names.image or options.as_arrays is False else _array_column(raw)
+    found = _find_columns(
+        raw, replace(names, image=arrays) if arrays and (options.as_arrays or arrays == "array") else names
+    )
+    if arrays and arrays not in found.values() and (used := found.get("image") or found.get("text")):
+        logger.warning("The input is the column %r. To use the arrays in %r, set as_arrays.", used, arrays)
     if options.task == "detection" and objects is not None:
         require("image" in found, f"{raw.origin} has no column of images to go with its boxes. Set image_column.")
         found["objects"], encoded["objects"] = objects, encode_objects(raw, objects, options)
@@ -55,26 +58,15 @@ def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> da
     if "text" in found and "image" not in found:
         read_values(raw, found["text"])  # refuses blank text
     readable = None
-    column = found.get("image") or (None if "text" in found else _array_column(raw, found))
-    if column is not None and (paths := _image_paths(raw, column)) is not None:
+    column = found.get("image") or (None if "text" in found else arrays)
+    if column is not None and (paths := image_paths(raw, column)) is not None:
         if "label" in encoded:
             _require_one_label_per_image(raw, paths, encoded["label"][0])
-        files = [os.path.join(os.path.abspath(raw.folder or "."), path) for path in paths]
-        as_arrays = options.as_arrays or (options.as_arrays is None and needs_array_reading(files[0]))
-        verdicts = _verdicts(raw, paths, files, options, bool(as_arrays))
-        readable = np.array([not each.problem for each in verdicts] or [True] * len(files))
-        if as_arrays:
-            checked = verdicts or [check_array(files[0])]
-            shapes = {row: tuple(each.shape) for row, each in enumerate(checked) if not each.problem}
-            require(shapes, f"Cannot read {files[0]}: {checked[0].problem}.")
-            facts = {"channel_axis": common_channel_axis(raw, shapes, options.channel_axis)}
-            facts["checked"] = check_key(raw.origin + AS_ARRAYS)
-            encoded["array"] = (pa.array(files), datasets.Value("string"))
-            found |= {"array": found.pop("image")} if "image" in found else {}
-        else:
-            files = [each.converted or file for file, each in zip(files, verdicts, strict=False)] or files
-            cells = pa.StructArray.from_arrays([pa.nulls(len(files), pa.binary()), pa.array(files)], ["bytes", "path"])
-            encoded["image"] = (cells, datasets.Image(mode="RGB"))
+        if "objects" in encoded:
+            _require_one_row_per_image(raw, paths)
+        kind, encoded_files, readable, facts = read_files(raw, paths, options)
+        encoded[kind] = encoded_files
+        found |= {kind: found.pop("image")} if "image" in found else {}
         if column in found.values():  # a column of arrays that nobody named stays, for a user's own transform
             encoded["path"] = (pa.array(paths), datasets.Value("string"))
     elif options.as_arrays:
@@ -84,7 +76,7 @@ def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> da
         )
         facts["channel_axis"] = options.channel_axis
     elif "image" in found and options.skip_unreadable:
-        readable = _readable_stored_images(raw, found["image"])
+        readable = readable_stored_images(raw, found["image"])
     is_relocated = options.data_dir is None or encoded.keys() & {"path", "array"} or raw.allows_truncated
     require(is_relocated, f"data_dir is set, but {raw.origin} holds no image paths to start there. Leave it out.")
 
@@ -121,8 +113,9 @@ def _find_columns(raw: RawData, names: ColumnNames) -> dict[str, str]:
         if (column := find_name(given, present)) is not None:
             found[role] = column
         elif not (names.optional and role in ("domain", "label")):
+            boxes = " For boxes, set task to detection." * (role == "label" and "objects" in present)
             raise UsageError(
-                f"{raw.origin} has no column {given!r}, only {present}. Set {role}_column to the right one."
+                f"{raw.origin} has no column {given!r}, only {present}. Set {role}_column to the right one.{boxes}"
             )
     require(len(set(found.values())) == len(found), f"One column cannot play two roles: {found}. Name another.")
 
@@ -150,46 +143,17 @@ def _file_names(dataset: datasets.Dataset, column: str, is_wanted: Callable[[str
     return sample if 2 * sum(map(is_wanted, sample)) > len(sample) else []
 
 
-def _array_column(raw: RawData, found: dict[str, str]) -> str | None:
-    """The one column of .npy or .npz files. If they are not where it says, they are the user's own to find."""
-    rest = [column for column in raw.dataset.column_names if column not in found.values()]
-    columns = [column for column in rest if _file_names(raw.dataset, column, is_array_name)]
+def _array_column(raw: RawData) -> str | None:
+    """The one column of .npy or .npz files, if they hold images. Any others are for the user's own code."""
+    columns = [column for column in raw.dataset.column_names if _file_names(raw.dataset, column, is_array_name)]
     column = find_name("array", columns) or (columns[0] if len(columns) == 1 else None)
-    if column is None or arrow_column(raw.dataset, column).null_count:
+    if column is None or not all(value and value.strip() for value in arrow_column(raw.dataset, column).to_pylist()):
         return None
-    paths = (_image_paths(raw, column) or [])[:SAMPLE_ROWS]
-    if not any(os.path.isfile(os.path.join(raw.folder or "", path)) for path in paths):
-        logger.warning(
-            "The files in %r, such as %s, were not found. Set data_dir to where they start.", column, paths[0]
-        )
-        return None
-    if column == "array":
-        found["array"] = column
-    return column
-
-
-def _image_paths(raw: RawData, column: str) -> list[str] | None:
-    """None if the images are stored inside the data set."""
-    if isinstance(raw.dataset.features[column], datasets.Image):
-        stored = raw.dataset.data.column(column)
-        if pc.struct_field(stored, "bytes").null_count < len(stored):
-            return None
-        written = arrow_column(raw.dataset, column, "path").to_pylist()
-    else:
-        written = arrow_column(raw.dataset, column).to_pylist()
-    for row, path in enumerate(written):
-        if not isinstance(path, str) or not path.strip():
-            raise UsageError(f"{raw.where(row)}: {column!r} holds no image path. Fill it in, or remove the row.")
-    if raw.subfolders is not None:
-        written = [
-            posixpath.normpath(posixpath.join(start, path.strip()))
-            for start, path in zip(raw.subfolders, written, strict=True)
-        ]
-    return [path if "\\" not in path and path == path.strip() else _tidied_path(raw, path) for path in written]
-
-
-def _tidied_path(raw: RawData, path: str) -> str:
-    return path if os.path.exists(os.path.join(raw.folder or "", path)) else path.strip().replace("\\", "/")
+    paths = (image_paths(raw, column) or [])[:FILES_TO_JUDGE_BY]
+    problems = [check_array(os.path.join(raw.folder or "", path)).problem for path in paths]
+    if all(problems):
+        logger.warning("%r is left as it is, since %s cannot be read as an image: %s.", column, paths[0], problems[0])
+    return None if all(problems) else column
 
 
 def _require_one_label_per_image(raw: RawData, paths: list[str], labels: pa.Array) -> None:
@@ -203,40 +167,13 @@ def _require_one_label_per_image(raw: RawData, paths: list[str], labels: pa.Arra
             )
 
 
-def _verdicts(
-    raw: RawData, paths: list[str], files: list[str], options: ReadingOptions, as_arrays: bool
-) -> list[Verdict]:
-    """Empty if the files are not to be checked."""
-    if not options.check_images:
-        return []
-    source, check = (raw.origin + AS_ARRAYS, check_array) if as_arrays else (raw.origin, None)
-    verdicts = verify_images(files, source, raw.allows_truncated, check)
-    bad = [row for row, verdict in enumerate(verdicts) if verdict.problem]
-    if bad and (not options.skip_unreadable or len(bad) == len(files)):
-        places = {row: "" if raw.locate(row) == paths[row] else f"{raw.locate(row)}: " for row in bad}
-        listed = first_few([f"{places[row]}{paths[row]} ({verdicts[row].problem})" for row in bad])
-        raise UsageError(
-            f"{len(bad)} of the images in {raw.origin} cannot be read: {listed}. "
-            "Repair them, or set skip_unreadable to leave them out."
-        )
-    raw.excluded += [{"path": paths[row], "reason": f"unreadable: {verdicts[row].problem}"} for row in bad]
-    for remark in dict.fromkeys(verdict.remark for verdict in verdicts if verdict.remark):
-        concerned = [path for path, verdict in zip(paths, verdicts, strict=True) if verdict.remark == remark]
-        logger.warning("%s: %s.", remark, first_few(concerned, 5))
-    return verdicts
-
-
-def _readable_stored_images(raw: RawData, column: str) -> np.ndarray:
-    cells = (cell for batch in undecoded(raw.dataset.select_columns([column])).iter(256) for cell in batch[column])
-    readable = np.ones(len(raw.dataset), dtype=bool)
-    for row, cell in enumerate(cells):
-        try:
-            read_image(cell, raw.allows_truncated)
-        except Exception as error:  # decoders raise anything from SyntaxError to struct.error
-            readable[row] = False
-            raw.excluded.append({"path": (cell or {}).get("path") or raw.locate(row), "reason": f"unreadable: {error}"})
-    require(readable.any(), f"None of the images in {raw.origin} can be read.")
-    return readable
+def _require_one_row_per_image(raw: RawData, paths: list[str]) -> None:
+    first: dict[str, int] = {}
+    for row, path in enumerate(paths):
+        if (earlier := first.setdefault(os.path.normpath(path), row)) != row:
+            raise UsageError(
+                f"{raw.where(row)}: {path} is also in {raw.locate(earlier)}. Put all its boxes in one row."
+            )
 
 
 def _assemble(

@@ -1,14 +1,10 @@
 """Using a saved model on any data, through the model's own processor, as `pipeline` would."""
 
-import csv
-import json
-import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import datasets
@@ -16,11 +12,8 @@ import numpy as np
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor
-from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
-from ..common.files import replacing
-from ..common.formatting import csv_cell
 from ..common.names import find_name, match_name
 from ..config import DGConfig
 from ..data.boxes import with_classes
@@ -29,7 +22,6 @@ from ..data.columns import (
     has_arrays,
     is_multi_label,
     label_matrix,
-    named_values,
     object_classes,
     read_domains,
     read_labels,
@@ -41,15 +33,12 @@ from ..errors import UsageError, first_few, not_finite_outputs, require
 from ..evaluation.box_scores import LEAST_SCORE
 from ..evaluation.metrics import Scores, require_finite
 from ..inputs.arrays import ArrayPipeline
-from ..inputs.loaders import chunks
 from ..inputs.raw_columns import modality_of
 from ..models.channels import stored_array_format
 from ..models.labels import gives_several_labels, label_names, stored_thresholds
 from ..models.loading import is_detector, load_processor, load_trained
 from ..models.processors import Processor, longest_input, padding_tokenizer
 from ..trainer import DGTrainer
-
-BOXES = ("objects", "prediction")
 
 
 @dataclass
@@ -147,6 +136,7 @@ class SavedModel:
 
     def with_own_labels(self, dataset: datasets.Dataset) -> datasets.Dataset:
         """The data with each class numbered as the model numbers the class of that name."""
+        require(self.modality != "detection", "This command takes a classifier or a regression model, not a detector.")
         classes, labels, outputs = class_names(dataset), read_labels(dataset), self.outputs
         require(
             self.is_multi_label == is_multi_label(dataset),
@@ -207,48 +197,3 @@ def evaluate_model(
             return require_finite(trainer.score(with_classes(dataset, saved.outputs)))
         trainer = DGTrainer(saved.model, args, data_collator=saved.collate)
         return require_finite(trainer.score(saved.with_own_labels(dataset)))
-
-
-def predict_rows(name: str, dataset: datasets.Dataset, batch_size: int) -> Iterator[dict[str, Any]]:
-    require(batch_size > 0, f"batch_size must be 1 or more, not {batch_size}.")
-    saved = SavedModel.load(name, dataset)
-    known = _known_columns(dataset)
-    inputs = dataset.select_columns(
-        ["array" if has_arrays(dataset) else "text" if saved.modality == "text" else "image"]
-    )
-    for rows in tqdm(chunks(range(len(dataset)), batch_size), "Predicting", leave=False, delay=1):
-        for row, output in zip(rows, saved.predict([inputs[row] for row in rows], rows), strict=True):
-            yield {"row": row, **{column: entries[row] for column, entries in known.items()}, **output}
-
-
-def _known_columns(dataset: datasets.Dataset) -> dict[str, list[Any]]:
-    """Every column that a table can hold. One with the name of an output gets the suffix `_original`."""
-    first = [column for column in ("path", "image_path", "text", "domain", "label") if column in dataset.column_names]
-    plain = [
-        column
-        for column in dict.fromkeys([*first, *dataset.column_names])
-        if "binary" not in str(dataset.data.schema.field(column).type)
-    ]
-    return {
-        column + "_original" * bool(re.match(r"row$|(prediction|score)(_|$)", column)): named_values(dataset, column)
-        for column in plain
-    }
-
-
-def write_predictions(records: Iterator[dict[str, Any]], path: Path) -> int:
-    require(path.suffix in (".csv", ".jsonl"), f"Cannot write {path}. Give a name that ends in .csv or .jsonl.")
-    require(not path.exists(), f"{path} exists. Delete it, or give another --output.")
-    count = 0
-    with replacing(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        for count, record in enumerate(records, start=1):
-            if path.suffix == ".jsonl":
-                file.write(json.dumps(record, ensure_ascii=False, default=str) + "\n")
-                continue
-            if count == 1:
-                writer.writerow(map(csv_cell, record))
-            writer.writerow(
-                csv_cell(json.dumps(each) if isinstance(each, dict) and key in BOXES else each)
-                for key, each in record.items()
-            )
-    return count

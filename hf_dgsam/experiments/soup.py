@@ -90,6 +90,7 @@ def make_soup(
 
         saved = SavedModel.load(str(runs[0].folder), dataset)
         args = DGConfig(scratch, per_device_eval_batch_size=batch_size)
+        args.worst_group_column = runs[0].recipe.get("worst_group_column")
         scorer = DGTrainer(saved.model, args, processing_class=saved.processor, eval_dataset=dataset)
 
         def validate(chosen: list[Ingredient]) -> float:
@@ -143,24 +144,25 @@ def _require_alike(runs: list[Ingredient]) -> None:
 
 def _has_batchnorm(folder: Path) -> bool:
     with safe_open(next(folder.glob("*.safetensors")), "pt") as file:
-        return "running_mean" in " ".join(file.keys())
+        return "num_batches_tracked" in " ".join(file.keys())  # a detector's frozen layers count none
 
 
 def _rows_for_soup(runs: list[Ingredient], dataset: datasets.Dataset) -> dict[str, datasets.Dataset]:
     """A row trains if it did in any run, and is held out only if it was in all. Others that a run used validate."""
     numbered = dataset.add_column(ROW, np.arange(len(dataset)), new_fingerprint=new_fingerprint())
     trained, tested = np.zeros(len(dataset), dtype=bool), np.ones(len(dataset), dtype=bool)
-    used = trained.copy()
+    used, validated = trained.copy(), tested.copy()
     for run in runs:
         own = {key: run.recipe[key] for key in SPLIT_FIELDS if key in run.recipe}
         splits = leave_one_domain_out(numbered, run.recipe.get("test_domain"), seed=run.recipe["seed"], **own)
         trained[arrow_column(splits["train"], ROW).to_numpy()] = True
         for split in splits.values():
             used[arrow_column(split, ROW).to_numpy()] = True
+        validated &= np.isin(np.arange(len(dataset)), arrow_column(splits["validation"], ROW).to_numpy())
         tested &= np.isin(np.arange(len(dataset)), arrow_column(splits["test"], ROW).to_numpy())
     domains = read_domains(dataset, "domain")
     in_source = np.isin(domains.ids, domains.ids[trained])
-    masks = {"train": trained, "validation": in_source & used & ~trained, "test": tested}
+    masks = {"train": trained, "validation": validated | (in_source & used & ~trained), "test": tested}
     return {name: dataset.select(np.flatnonzero(mask), keep_in_memory=True) for name, mask in masks.items()}
 
 

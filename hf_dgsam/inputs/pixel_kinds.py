@@ -72,6 +72,9 @@ def _boxes(model: PreTrainedModel, dataset: Rows, args: MethodOptions, processor
         hasattr(own, "post_process_object_detection"),
         "Boxes need a detector with its image processor, such as facebook/detr-resnet-50. Give one.",
     )
+    require(
+        not getattr(args, "label_smoothing_factor", 0), "A detector has its own loss. Set label_smoothing_factor to 0."
+    )
     images = _rgb_format(model, own, args.image_size)
     use_local_box_count(model)
     own = detector_processor(own, images)

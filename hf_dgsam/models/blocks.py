@@ -42,14 +42,14 @@ class Stack:
 
     @classmethod
     def of(cls, model: nn.Module, head_name: str | None, new_modules: Collection[str]) -> "Stack":
-        blocks = find_blocks(model)
         inner = without_adapter(model)
         prefix = next(f"{name}.".lstrip(".") for name, module in model.named_modules() if module is inner)
         added = [
-            *(head_prefixes(inner) if "Classification" in type(inner).__name__ else ()),
+            *(head_prefixes(inner) if re.search("Classification|ObjectDetection", type(inner).__name__) else ()),
             *(f"{n}." for n in new_modules),
         ]
         in_head = (*(prefix + name for name in added), *([f"{head_name}."] if head_name else []))
+        blocks = {name: block for name, block in find_blocks(model).items() if not f"{name}.".startswith(in_head)}
         place_of = {
             id(parameter): place for place, block in enumerate(blocks.values()) for parameter in block.parameters()
         }

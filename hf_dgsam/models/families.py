@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 from transformers import PreTrainedModel
 
-DETECTOR_HEADS = re.compile(r"(class_labels_classifier|class_embed|score_head|bbox_predictor)$")
+DETECTOR_HEADS = re.compile(r"(class_labels_classifier|class_embed|score_head|bbox_predictor|bbox_embed|bbox_head)$")
 
 
 def auto_class(modality: str) -> Any:
@@ -34,6 +34,17 @@ def head_prefixes(model: PreTrainedModel) -> tuple[str, ...]:
         for name, child in children.items()
         if child is not model.base_model and not isinstance(child, PreTrainedModel)
     )
+
+
+def class_layers(model: PreTrainedModel, classes: int) -> list[str]:
+    """The layers with a row for each class: a classifier's last, or all of a detector's."""
+    heads = head_prefixes(model)
+    layers = {name: module for name, module in model.named_modules() if f"{name}.".startswith(heads)}
+    if type(model).__name__.endswith("ForObjectDetection"):
+        return [
+            name for name, each in layers.items() if "bbox" not in name and isinstance(each, nn.Linear | nn.Embedding)
+        ]
+    return [name for name, each in layers.items() if isinstance(each, nn.Linear) and each.out_features == classes][-1:]
 
 
 def drop_distillation_head(config: transformers.PreTrainedConfig) -> None:

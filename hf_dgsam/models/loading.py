@@ -15,8 +15,8 @@ from ..common.names import spelling_key
 from ..errors import UsageError, first_few, require
 from . import zero_shot
 from .as_timm import timm_classifier
-from .families import auto_class, drop_distillation_head, head_prefixes, may_be_absent
-from .labels import label_names, require_same_numbering, set_label_names
+from .families import auto_class, class_layers, drop_distillation_head, head_prefixes, may_be_absent
+from .labels import label_names, set_label_names
 from .zero_shot import ZeroShotHead
 
 
@@ -63,10 +63,9 @@ def load_for_training(
         f"{name!r} holds no weights for {first_few(lost, 5)}, which would train from random values. "
         "Use a complete checkpoint, or pass a model object if that is what you want.",
     )
-    if modality == "detection":
-        require_same_numbering(stored_names if stored_count == len(outputs) else None, outputs)
-    elif stored_names and stored_count == len(outputs):
-        _adapt_stored_head(model, heads, stored_names, outputs, fresh)
+    if stored_names and stored_count == len(outputs):
+        for layer in class_layers(model, len(outputs)):
+            _adapt_stored_head(model, layer, stored_names, outputs, fresh)
     return model, sorted({key.rpartition(".")[0] for key in fresh})
 
 
@@ -101,25 +100,16 @@ def _as_classifier(
     return model, ["timm_model.head"]
 
 
-def _adapt_stored_head(
-    model: nn.Module, heads: tuple[str, ...], stored: list[str], wanted: list[str], fresh: set[str]
-) -> None:
-    """Reorder a loaded head by class name or, if its classes are others, initialise it again."""
-    layers = {
-        name: module
-        for name, module in model.named_modules()
-        if f"{name}.".startswith(heads) and isinstance(module, nn.Linear) and module.out_features == len(wanted)
-    }
-    if not layers:
-        return
-    name, head = layers.popitem()
+def _adapt_stored_head(model: nn.Module, name: str, stored: list[str], wanted: list[str], fresh: set[str]) -> None:
+    """Reorder a loaded layer by class name or, if its classes are others, initialise it again."""
+    head: Any = model.get_submodule(name)
     stored, wanted = [spelling_key(each) for each in stored], [spelling_key(each) for each in wanted]
     if sorted(stored) != sorted(wanted):
         head.reset_parameters()
         fresh.add(f"{name}.weight")
     elif stored != wanted:
-        for parameter in head.parameters():
-            parameter.data = parameter.data[[stored.index(each) for each in wanted]]
+        for parameter in head.parameters():  # a detector's last row stands for no object
+            parameter.data[: len(wanted)] = parameter.data[[stored.index(each) for each in wanted]]
 
 
 def weights_digest(model: nn.Module, new_modules: list[str]) -> str:

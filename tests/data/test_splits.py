@@ -1,4 +1,5 @@
 import hashlib
+from collections import Counter
 
 import datasets
 import numpy as np
@@ -136,3 +137,12 @@ def test_a_given_split_must_hold_its_test_domains_out():
         "validation": "a",
         "test": "c",
     }
+
+
+def test_a_given_split_is_thinned_in_training_only_and_says_what_it_drops_and_leaks(caplog):
+    names = np.repeat(list("abvx"), [40, 40, 20, 3])
+    parts = [{"v": "val", "x": "eval"}.get(name, "train") for name in names]
+    rows = datasets.Dataset.from_dict({"domain": names, "split": parts, "patient": np.arange(103) % 2})
+    splits = leave_one_domain_out(rows, None, split_column="split", domain_ratio=10, group_column="patient")
+    assert Counter([*splits["train"]["domain"], *splits["validation"]["domain"]]) == {"a": 40, "b": 4, "v": 20}
+    assert "'eval' (3)" in caplog.text and "2 groups both train and validate" in caplog.text

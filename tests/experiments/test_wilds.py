@@ -78,6 +78,8 @@ def test_dgsam_learns_poverty_from_eight_channels_and_gives_wilds_metric(wilds, 
     assert f"{lower:.3g}"[:4] in cli("report", "run", "--metric", "worst_group_pearson").out
     cli("train", "run/recipe.yaml", "--output_dir", "again", "--max_steps", 1)
     assert read_json("again/all_results.json")["rows"] == after["rows"]
+    cli("soup", "run", "again", "--greedy", "--output_dir", "soup")
+    assert read_json("soup/all_results.json")["eval_worst_group_pearson"] >= after["eval_worst_group_pearson"] - 1e-6
 
 
 @pytest.mark.slow

@@ -24,6 +24,8 @@ WRITERS = {
     "npz": lambda path, array: np.savez_compressed(f"{path}.npz", array),
     "npz among others": lambda path, array: np.savez(f"{path}.npz", year=np.array(2011), x=array),
     "tiff": lambda path, array: tifffile.imwrite(f"{path}.tif", np.moveaxis(array, 0, -1), **LAST),
+    "tiff as tifffile guesses": lambda path, array: tifffile.imwrite(f"{path}.tif", np.moveaxis(array, 0, -1)),
+    "tiff in pages, compressed": lambda path, array: tifffile.imwrite(f"{path}.tif", array, compression="lzw"),
     "tiff in planes": lambda path, array: tifffile.imwrite(
         f"{path}.TIFF", array, **LAST | {"planarconfig": "separate"}
     ),
@@ -186,3 +188,20 @@ def test_arrays_beside_images_change_nothing_and_a_preview_does_not_hide_arrays(
     write_bands()
     Image.new("RGB", (4, 4)).save("bands/preview.png")
     assert len(load_domain_dataset("bands")["array"]) == 18
+
+
+def test_a_fourth_band_that_is_taken_for_transparency_gets_a_notice(caplog):
+    write_bands(writer=lambda path, array: tifffile.imwrite(f"{path}.tif", array[:4].T.astype("u2"), photometric="rgb"))
+    assert "image" in load_domain_dataset("bands").column_names and "set as_arrays" in caplog.text
+
+
+def test_a_tables_arrays_are_taken_on_request_and_left_alone_if_they_are_no_images(caplog):
+    np.save("bands.npy", np.ones((8, 4, 4)))
+    np.save("embedding.npy", np.ones(5))
+    Image.new("RGB", (4, 4)).save("preview.png")
+    Path("both.csv").write_text("scan,thumb,label,domain\nbands.npy,preview.png,a,b")
+    assert "image" in load_domain_dataset("both.csv").column_names and "set as_arrays" in caplog.text
+    assert Path(load_domain_dataset("both.csv", as_arrays=True)["array"][0]).name == "bands.npy"
+    for file, options in (("embedding.npy", {}), ("bands.npy", {"as_arrays": False})):
+        Path("own.csv").write_text(f"own,label,domain\n{file},a,b")
+        assert load_domain_dataset("own.csv", **options).column_names == ["own", "domain", "label"]

@@ -3,24 +3,30 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
+from safetensors.torch import load_file
 
 from hf_dgsam import load_domain_dataset
+from hf_dgsam.data.boxes import with_classes
 from hf_dgsam.errors import UsageError
 from hf_dgsam.evaluation.box_scores import score_boxes
 from hf_dgsam.inputs.boxes import BoxPipeline, ImageBoxes
 from hf_dgsam.models.vision import ImageFormat
+from tests import stand_ins
+from tests.helpers import make_trainer
 
 OBJECTS = [{"bbox": [[4, 6, 10, 8], [20, 2, 9, 9]], "category": ["weed", "crop"]}, {"bbox": [], "category": []}]
 
 
-def load(cells, suffix=".jsonl", **options):
-    Image.new("RGB", (30, 20)).save("a.png")
-    rows = [{"file": "a.png", "objects": cell, "domain": "field"} for cell in cells]
+def load(cells, suffix=".jsonl", files=("a.png", "b.png"), **options):
+    rows = [{"file": name, "objects": cell, "domain": "field"} for name, cell in zip(files, cells, strict=False)]
+    for name in files:
+        Image.new("RGB", (30, 20)).save(name)
     with open(f"t{suffix}", "w", newline="") as file:
         if suffix == ".csv":
             csv.writer(file).writerows(
-                [rows[0], *(["a.png", json.dumps(cell) if cell else "", "field"] for cell in cells)]
+                [rows[0], *([row["file"], row["objects"] and json.dumps(row["objects"]), "field"] for row in rows)]
             )
         else:
             file.writelines(json.dumps(row) + "\n" for row in rows)
@@ -56,6 +62,24 @@ def test_boxes_as_people_write_them(cells, options):
 def test_a_wrong_format_is_named(boxes, options, message):
     with pytest.raises(UsageError, match=message):
         load([{"bbox": boxes, "category": ["weed"]}], **options)
+
+
+def test_a_class_under_another_key_and_a_row_for_each_box_are_refused():
+    with pytest.raises(UsageError, match=r"'species'.*may be the class"):
+        load([{"bbox": [[1, 2, 3, 4]], "species": ["weed"]}])
+    with pytest.raises(UsageError, match="all its boxes in one row"):
+        load(OBJECTS, files=["a.png"] * 2)
+
+
+def test_a_trained_detector_keeps_its_classes_by_name_and_its_head_holds_them():
+    make_trainer(stand_ins.save_detector("base"), load(OBJECTS)).save_model("first")
+    first = load_file("first/model.safetensors")["class_labels_classifier.weight"]
+    swapped = make_trainer("first", with_classes(load(OBJECTS), ["weed", "crop"]), trainable="head").model
+    assert torch.equal(swapped.class_labels_classifier.weight, first[[1, 0, 2]])
+    trains = {name.partition(".")[0] for name, each in swapped.named_parameters() if each.requires_grad}
+    assert trains == {"class_labels_classifier", "bbox_predictor"}
+    others = make_trainer("first", load([OBJECTS[0] | {"category": ["crop", "grass"]}])).model
+    assert not torch.equal(others.class_labels_classifier.weight, first)
 
 
 def test_augmented_boxes_still_frame_their_objects():

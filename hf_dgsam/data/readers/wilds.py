@@ -92,12 +92,15 @@ def _poverty_fold(countries: np.ndarray, fold: str) -> list[str]:
 
 
 def _global_wheat(root: Path, options: ReadingOptions) -> datasets.Dataset:
-    rows, places = [], []
+    rows, places, official = [], [], set()
     for split, file in WHEAT_TABLES.items():
         if split.startswith("id_") and not (root / file).exists():
             continue
         table = _table(root / file, ["domain", "BoxesString", "image_name"], options)
         for number, row in enumerate(table.dataset):
+            if split.startswith("id_") and row["image_name"] in official:
+                continue
+            official.add(row["image_name"])
             places.append(f"{file}, {table.locate(number)}")
             objects = _wheat_heads(row["BoxesString"], f"{root}, {places[-1]}")
             rows.append({"image": f"images/{row['image_name']}", "objects": objects})

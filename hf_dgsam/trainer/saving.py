@@ -1,0 +1,116 @@
+"""The overrides of `Trainer` that save and publish a model."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import CommitInfo, ModelCard
+from transformers import Trainer
+
+from ..common.files import explaining_failed_writes, write_text
+from ..evaluation.metrics import Scores
+from ..hub import publish
+from ..hub.card import build_card
+from ..hub.publish import Destination
+from ..hub.redact import redact
+from ..models.adapters import is_peft_model
+from ..models.export import export_model
+from ..models.processors import Processor
+from ..results.record import RunRecord
+from ..training import checkpoints
+from ..training.hooks import TrainingHooks
+from ..training.output_dir import RunFolder
+
+
+class SavingTrainer(Trainer):
+    """The half of `DGTrainer` that writes files. The other half keeps these attributes, and makes the record."""
+
+    _hooks: TrainingHooks | None
+    _files_about_model: set[str]
+    scores: dict[str, Scores]
+
+    def run_record(self) -> RunRecord:
+        raise NotImplementedError
+
+    @property
+    def processor_to_save(self) -> Processor | None:
+        return self.processing_class or getattr(self.data_collator, "tokenizer", None)
+
+    def export(self, folder: Path, checkpoint: bool = False) -> None:
+        """Write the model and its processor into an empty folder."""
+        export_model(
+            self.model, self.processor_to_save, folder, checkpoint=checkpoint, merge_adapter=self.args.merge_adapter
+        )
+        if is_peft_model(self.model):
+            (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank card
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Save the model and its processor. The arguments are not pickled, since they may hold a token."""
+        folder = Path(output_dir or self.args.output_dir)
+        if self._hooks is not None and _internal_call and folder.name.startswith("checkpoint-"):
+            self._hooks.shared.engine.settle()
+            self._hooks.checkpoint_being_saved = folder
+            checkpoints.begin(folder)
+            if self.args.should_save:
+                self.export(folder, checkpoint=True)
+            if not self.args.save_only_model:
+                self._hooks.save_extra_state(folder, self.state.global_step)
+        elif self.args.should_save:
+            current = self._files_about_model if folder.resolve() == Path(self.args.output_dir).resolve() else ()
+            with (
+                explaining_failed_writes(folder),
+                RunFolder(folder).publishing(guarded=False, current=current) as staging,
+            ):
+                self.export(staging)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save")
+
+    def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
+        """Create the repository, and check the right to write to it."""
+        if self.is_world_process_zero():
+            self.hub_model_id = publish.open_repository(Destination.of(self.args, token, private))
+
+    def save_metrics(self, split: str, metrics: dict[str, float], combined: bool = True) -> None:
+        super().save_metrics(split, metrics, combined)
+        for name in [f"{split}_results.json", *["all_results.json"] * combined] if self.is_world_process_zero() else []:
+            RunFolder(self.args.output_dir).adopt(name)
+            self._files_about_model.add(name)
+
+    def model_card(self, **card_fields: Any) -> ModelCard:
+        record = redact(self.run_record(), self.args.hide_domain_names)
+        return build_card(record, self.hub_model_id or Destination.of(self.args).name, **card_fields)
+
+    def create_model_card(self, **card_fields: Any) -> None:
+        if self.is_world_process_zero():
+            with RunFolder(self.args.output_dir).publishing(guarded=False) as staging:
+                write_text(staging / "README.md", str(self.model_card(**card_fields)))
+            self._files_about_model.add("README.md")
+
+    def _validate_for_card(self) -> None:
+        if "eval" not in self.scores and self.eval_dataset is not None and len(self.eval_dataset):
+            self.evaluate()
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **card_fields: Any,
+    ) -> CommitInfo | None:
+        """Upload the model, its processor, recipe, results and card. It always blocks, so that a failure shows."""
+        self.save_model(_internal_call=True)
+        if self.args.world_size == 1:  # scripts often push from the first rank alone, which would then wait forever
+            self._validate_for_card()
+        if not self.is_world_process_zero():
+            return None
+        self.callback_handler.on_push_begin(self.args, self.state, self.control)
+        output_dir, destination = Path(self.args.output_dir), Destination.of(self.args, token, private, revision)
+        destination = replace(destination, name=self.hub_model_id or destination.name)
+        if self.hub_model_id is None or destination.private is not None:
+            advice = f"The model is saved in {output_dir}. Then call push_to_hub() again."
+            self.hub_model_id = publish.open_repository(destination, advice)
+        record = redact(self.run_record(), self.args.hide_domain_names)
+        folder = publish.stage(output_dir, self.export, record, build_card(record, self.hub_model_id, **card_fields))
+        return publish.upload(folder, self.hub_model_id, destination, commit_message)
