@@ -2,22 +2,26 @@ from argparse import Namespace
 from pathlib import Path
 
 from ..common.formatting import duration, metric_value
-from ..errors import require
+from ..errors import require, unknown
 from ..experiments.fit.main import FitResult, fit
-from ..experiments.recipe import check_fields
+from ..experiments.recipe import FIELD_TYPES, check_fields
 from ..results.estimate import describe_estimate, estimate_table
 from ..results.fit_page import leaderboard_table
 from ..results.score_table import MOST_DOMAINS
 from .printing import print_table, quiet_libraries
 
+OPTIONS = ("time_limit", "metric", "models", "ladder")
+
 
 def run(arguments: Namespace) -> None:
     quiet_libraries()
+    for name in arguments.fields.keys() - FIELD_TYPES.keys():
+        raise unknown("field", name, [*OPTIONS, *FIELD_TYPES])
     fields = check_fields(arguments.fields)
     source, output_dir = arguments.source or fields.pop("dataset_name", None), fields.pop("output_dir", None)
     require(source, "Give the data first: hf-dgsam fit SOURCE --output_dir FOLDER.")
     require(output_dir, "Give --output_dir, the folder for the model.")
-    own = {name: getattr(arguments, name) for name in ("time_limit", "metric", "models", "ladder", "started")}
+    own = {name: getattr(arguments, name) for name in (*OPTIONS, "started")}
     print_fit(fit(source, output_dir, **own, **fields), Path(output_dir))
 
 

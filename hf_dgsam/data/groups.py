@@ -20,12 +20,12 @@ class Groups:
 
     def __init__(self, dataset: datasets.Dataset, column: str | None) -> None:
         """Without a `column`, each row is a group."""
-        self._ids: np.ndarray
-        self._names, self._ids = ([], np.arange(len(dataset))) if column is None else _read_groups(dataset, column)
+        self.ids: np.ndarray
+        self._names, self.ids = ([], np.arange(len(dataset))) if column is None else _read_groups(dataset, column)
         self._decided, self._validates = np.zeros((2, len(dataset)), dtype=bool)
 
     def take(self, rows: np.ndarray, wanted: int) -> np.ndarray:
-        ids = self._ids[rows]
+        ids = self.ids[rows]
         groups, first_seen, sizes = np.unique(ids, return_index=True, return_counts=True)
         taken = int(self._validates[ids].sum())
         for index in np.argsort(first_seen):
@@ -39,7 +39,7 @@ class Groups:
 
     def take_by_class(self, rows: np.ndarray, classes: np.ndarray, fraction: float) -> np.ndarray:
         """Rarest class first, groups join in the order of `rows` until it has its share."""
-        ids, totals = self._ids[rows], classes.sum(axis=0)
+        ids, totals = self.ids[rows], classes.sum(axis=0)
         groups, places = np.unique(ids, return_inverse=True)
         members = group_rows(places, len(groups))
         taken = classes[self._validates[ids]].sum(axis=0)
@@ -69,7 +69,7 @@ class Groups:
             "both train and validate, which flatters the validation": ("validation", masks["train"]),
         }
         for words, (split, others) in sides.items():
-            if len(shared := np.intersect1d(self._ids[others], self._ids[masks[split]])):
+            if len(shared := np.intersect1d(self.ids[others], self.ids[masks[split]])):
                 # Their names may be patients', so they go to the log alone, and not into the results.
                 logger.warning("Groups on both sides: %s.", first_few([self._names[index] for index in shared]))
                 yield f"{len(shared)} groups {words}."

@@ -18,6 +18,8 @@ def redact(record: RunRecord, hide_names: bool) -> RunRecord:
         recipe["dataset_name"] = record.dataset_source
     base = record.base_model
     public_base = base if base and not os.path.exists(base) else None
+    if base and not public_base and "model_name_or_path" in recipe:  # a relative path names folders too
+        recipe["model_name_or_path"] = Path(base).resolve().name
     record = replace(record, recipe=recipe, base_model=public_base, license=_license_of(base))
     return _without_names(record) if hide_names else record
 

@@ -210,7 +210,8 @@ class Climb:
     def rows_for_refit(self) -> int:
         """As many as the time left allows."""
         chosen = self.chosen
+        start = max(self.state.rows, self.state.refitted.get(chosen.name, 0))
         load = self.planner.costs.speeds[chosen.model].load
         return self._extract(
-            chosen.model, self.state.rows, self.problem.largest, lambda rows: load + self._refit_seconds(chosen, rows)
+            chosen.model, start, self.problem.largest, lambda rows: load + self._refit_seconds(chosen, rows)
         )

@@ -43,6 +43,12 @@ def read_summary(output_dir: Path) -> Summary | None:
     return summary
 
 
+def has_answered(summary: Summary, request: str, limit: float, output_dir: Path) -> bool:
+    """Whether the fit in the folder is this very one, and has had its time."""
+    is_whole = summary["finished"] and (output_dir / WORK_FOLDER / summary["refit"] / RECORD_FILE).is_file()
+    return is_whole and summary["request"] == request and summary["time_limit"] >= limit
+
+
 def _save_record(experiment: Experiment) -> None:
     """So that a later call can write another card, or push, without training again."""
     record, folder = experiment.trainer.run_record(), experiment.output_dir
@@ -100,7 +106,7 @@ def deliver(climb: Climb, rows: int, output_dir: Path, hide_names: bool, *, fini
         climb.clock.show(f"refitting {chosen.name}")
         _refit(climb, job)
     record, model_files = _read_record(output_dir, refit)
-    summary = _summarize(climb, record, rows) | {"finished": finished, "refit": refit, "request": climb.state.request}
+    summary = _summarize(climb, record, rows, finished) | {"refit": refit, "request": climb.state.request}
     record = _with_findings(record, summary)
     with explaining_failed_writes(output_dir), folder.publishing(guarded=True) as staging:
         _copy([*model_files, *SCORES] if is_new else [], job.folder, staging)
@@ -119,9 +125,9 @@ def require_replaceable_run(folder: RunFolder) -> None:
     folder.require_ours([*folder.earlier_run(), *(folder.path / name for name in (*DESCRIPTIONS, *FIT_FILES))])
 
 
-def _summarize(climb: Climb, record: RunRecord, refit_rows: int) -> Summary:
+def _summarize(climb: Climb, record: RunRecord, refit_rows: int, finished: bool) -> Summary:
     problem, clock, metric = climb.problem, climb.clock, climb.problem.metric
-    leaderboard = []
+    leaderboard, trained = [], sum(record.source_rows.values())
     for candidate in sorted(climb.board, key=lambda each: -merit(climb.scores(each), metric)):
         scores = make_estimate(climb.scores(candidate), metric, left_out=False, nested=False)
         leaderboard.append(
@@ -137,15 +143,16 @@ def _summarize(climb: Climb, record: RunRecord, refit_rows: int) -> Summary:
         "held_out": {name: None if math.isnan(score) else score for name, score in held_out.items()},
         "leaderboard": leaderboard,
         "not_tried": dict(climb.planner.not_tried),
-        "findings": list(describe_outcome(climb, refit_rows)),
+        "findings": list(describe_outcome(climb, problem.rows(refit_rows), trained, finished)),
         "notices": list(dict.fromkeys([*problem.notices, *record.warnings])),
         "rows": {
             "source": sum(problem.sizes.values()),
             "compared": problem.rows(climb.state.rows),
-            "refit": problem.rows(refit_rows),
+            "refit": trained,
         },
         "seconds": round(clock.spent, 1),
         "time_limit": clock.limit,
+        "finished": finished,
     }
 
 

@@ -47,12 +47,17 @@ def _in_words(found: Gain, metric: str) -> str:
     return f"{found.mean:+.3g}, against a noise of {found.noise:.2g}"
 
 
-def describe_outcome(climb: Climb, refit_rows: int) -> Iterator[str]:
+def describe_outcome(climb: Climb, rows: int, trained: int, finished: bool) -> Iterator[str]:
+    """`rows` are those of the refit, of which it `trained` on some."""
     problem, chosen = climb.problem, climb.chosen
     yield describe_comparison(climb.planner)
-    rows, total = problem.rows(refit_rows), sum(problem.sizes.values())
+    total = sum(problem.sizes.values())
     used = f"all {total:,} rows" if rows == total else f"a sample of {rows:,} of the {total:,} rows"
-    yield f"The choice is {chosen.name}, refitted on {used} of the source domains."
+    kept = f", less {rows - trained:,} kept for validation" if trained < rows else ""
+    yield f"The choice is {chosen.name}, refitted on {used} of the source domains{kept}."
+    if not finished:
+        yield "The fit has not finished, and this is its choice so far. The same command continues it."
+        return
     if (leader := best([chosen, *climb.board], climb.scores, problem.metric)) is not chosen:
         lead = _in_words(gain(leader, chosen, climb.scores, problem.metric), problem.metric)
         yield f"The best mean is that of {leader.name}, which leads the choice by {lead}."

@@ -1,5 +1,6 @@
 """The file that lists a fit's candidates."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -46,7 +47,10 @@ class Ladder:
 
     def label(self, model: str) -> str:
         """Folders can share their last part, and their whole paths must not reach a card."""
-        shown, place = without_local_paths(self.models), self.models.index(model)
+        shown = [
+            Path(each).resolve().name if os.path.exists(each) else without_local_paths(each) for each in self.models
+        ]
+        place = self.models.index(model)
         return shown[place] + f" ({place + 1})" * (shown.count(shown[place]) > 1)
 
     def probes_of(self, model: str) -> list[Candidate]:
@@ -72,7 +76,7 @@ class Ladder:
 def _suited(fields: Fields, blocks: int) -> Fields:
     """A model with too few blocks trains whole."""
     kind, _, count = fields["trainable"].partition(":")
-    fields = fields | {"trainable": "all"} if kind == "last" and int(count) > blocks else fields
+    fields = fields | {"trainable": "all"} if kind == "last" and count.isdigit() and int(count) > blocks else fields
     return {key: value for key, value in fields.items() if blocks or key != "layer_decay"}
 
 

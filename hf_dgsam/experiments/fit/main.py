@@ -16,8 +16,9 @@ import datasets
 import pyarrow as pa
 
 from ...common.files import cache_folder, replacing
-from ...common.options import DataOptions
+from ...common.options import SETTINGS, DataOptions
 from ...common.recipe_files import Fields
+from ...common.settings import Setting
 from ...data.columns import class_names, fingerprint, is_multi_label, read_domains
 from ...data.contents import digest_of_contents
 from ...data.provenance import read_provenance
@@ -29,7 +30,7 @@ from ...training.resume import claimed
 from ..recipe import check_fields, load_data
 from .climb import Climb
 from .clock import Clock, parse_time_limit
-from .delivery import Summary, deliver, push, read_summary, require_replaceable_run
+from .delivery import Summary, deliver, has_answered, push, read_summary, require_replaceable_run
 from .findings import describe_plan
 from .ladder import DEFAULT_LADDER, read_ladder
 from .planning import Planner, uses_gpu
@@ -114,12 +115,14 @@ def fit(
         loaded, data_fields, data_digest = _load(dataset, data_fields)
         problem = look_at(loaded, given, metric)
         steps = read_ladder(Path(ladder or DEFAULT_LADDER), problem.modality, uses_gpu(given), names)
-        request = _digest([given, problem.metric, vars(steps), hide_names])
-        state = _state_in(output_dir, State(data_digest, request), own.get("overwrite_output_dir", False))
-        summary = read_summary(output_dir)
-        if summary and summary["finished"] and summary["request"] == request and summary["time_limit"] >= limit:
+        request = _digest(
+            [data_digest, problem.groups, given, problem.metric, list(map(_as_it_is_now, steps.models)), repr(steps)]
+        )
+        summary, overwrite = read_summary(output_dir), own.get("overwrite_output_dir", False)
+        if summary and not overwrite and has_answered(summary, request, limit, output_dir):
             clock.say("This fit has already finished. A longer time_limit would climb on.")
         else:
+            state = _state_in(output_dir, State(data_digest, request), overwrite)
             flags = {key: value for key, value in given.items() if key not in ("test_domain", "skip_domain")}
             summary = _climb(Planner(problem, steps, flags, state, clock), data_fields, output_dir, hide_names)
         if repo_id is not None:
@@ -138,11 +141,22 @@ def _checked(given: Fields) -> Fields:
     }
     for key in plain.keys() & REFUSED.keys():
         raise UsageError(f"fit does not take {key}. {REFUSED[key]}.")
-    return check_fields(plain)
+    for key, value in (checked := check_fields(plain)).items():
+        SETTINGS.get(key, Setting()).check_range(key, value)
+    return checked
 
 
 def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _as_it_is_now(model: str) -> list[tuple[str, int, int]]:
+    """A folder's name does not say which model it holds."""
+    return [
+        (path.name, path.stat().st_size, path.stat().st_mtime_ns)
+        for path in sorted(Path(model).glob("*.*"))
+        if path.is_file()
+    ]
 
 
 def _load(source: datasets.Dataset | str | os.PathLike[str], reading: Fields) -> tuple[datasets.Dataset, Fields, str]:
@@ -220,8 +234,10 @@ def _climb(planner: Planner, data_fields: Fields, output_dir: Path, hide_names: 
     climb.repeat_the_choice()
     climb.score_two_domains()
     rows = climb.rows_for_refit()
+    state.refitted = {climb.chosen.name: rows}
+    save()
     then = " Then the held-out rows are scored, outside the limit." * bool(problem.held_out)
-    clock.say(f"Refitting {climb.chosen.name} on {problem.rows(rows):,} rows.{then}")
+    clock.say(f"Refitting {climb.chosen.name} with {problem.rows(rows):,} rows.{then}")
     summary = deliver(climb, rows, output_dir, hide_names, finished=True)
     save()
     return summary

@@ -73,7 +73,9 @@ class Planner:
                 own = {"dataset_name": "given", "output_dir": scratch, "disable_tqdm": True, "report_to": "none"}
                 recipe = build_recipe(self.probes_of(model)[0].fields | own)
                 rows = self.problem.dataset.select(self.problem.sample(0, 2), keep_in_memory=True)
-                return DGTrainer(model, recipe.config, train_dataset=rows, peft_config=lora_config(recipe.options))
+                return DGTrainer(
+                    model, recipe.config, train_dataset=rows, eval_dataset=rows, peft_config=lora_config(recipe.options)
+                )
 
         return Backbone(build, self.problem.dataset)
 
@@ -112,7 +114,7 @@ class Planner:
                 backbone = self.backbone(model)
             except UsageError as error:
                 self.not_tried[label] = f"It was skipped. {str(error).replace(model, label)}"
-                logger.warning("Skipping %s. %s", label, error)
+                logger.warning("Skipping %s. %s", model, error)
                 continue
             speeds[model] = backbone.time(rows, self.state.bf16)
             needed = sum(self.costs.extraction(each, len(everything)) for each in speeds)

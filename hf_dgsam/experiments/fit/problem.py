@@ -9,14 +9,17 @@ import numpy as np
 
 from ...common.recipe_files import Fields
 from ...data.columns import class_names, has_arrays, is_multi_label, read_domains, read_labels
+from ...data.groups import Groups
 from ...data.sampling import rows_in_sample_order
 from ...data.splits import match_domains
+from ...data.verify import content_digest
 from ...errors import first_few, require, unknown
 from ...evaluation.metrics import TASK_METRICS
 from ...inputs.raw_columns import modality_of
 from ..audit import SHORTCUT_THRESHOLD, Audit, audit
 
 FEWEST_TO_LEAVE_OUT, MOST_LEFT_OUT_ALONE, GROUPS = 3, 6, 5
+FEW_ROWS = 10
 IMBALANCE = 3
 """The ratio of the largest class to the smallest from which accuracy misleads."""
 
@@ -38,6 +41,8 @@ class Problem:
     held_out: list[str]
     skipped: list[str]
     notices: list[str]
+    groups: str | None
+    """A digest of how `group_column` divides the rows."""
 
     @property
     def largest(self) -> int:
@@ -102,11 +107,13 @@ def look_at(dataset: datasets.Dataset, fields: Fields, metric: str | None) -> Pr
     task = "multi_label" if is_multi_label(dataset) else "classification" if classes else "regression"
     sizes = np.array([list(by_domain.values()) for by_domain in found.counts.values() if any(by_domain.values())])
     require(task != "classification" or len(sizes) > 1, "The source domains have a single class. Add rows of another.")
-    metric = metric.lower().removeprefix("eval_") if metric else _metric_for(task, sizes, len(classes or ()))
+    metric = metric.lower().removeprefix("eval_") if metric else _metric_for(task, sizes)
     if metric not in (valid := (*TASK_METRICS[task], "loss")):
         raise unknown(f"metric for {task}:", metric, valid)
     order = {name: rows[: fields.get("max_rows_per_domain")] for name, rows in order.items()}
-    notices = list(_notices(found, read_domains(source, "domain").ids))
+    groups = Groups(source, fields.get("group_column"))
+    notices = list(_notices(found, read_domains(source, "domain").ids, groups.ids))
+    digest = content_digest(groups.ids.astype("<i8").tobytes()) if fields.get("group_column") else None
     return Problem(
         dataset,
         str(modality),
@@ -118,20 +125,21 @@ def look_at(dataset: datasets.Dataset, fields: Fields, metric: str | None) -> Pr
         sorted(held_out),
         sorted(skipped),
         notices,
+        digest,
     )
 
 
-def _metric_for(task: str, sizes: np.ndarray, classes: int) -> str:
+def _metric_for(task: str, sizes: np.ndarray) -> str:
     """`sizes` counts the rows of each class that has some, by domain."""
     if task != "classification":
         return "mse" if task == "regression" else "micro_f1"
     totals, domains_with_a_choice = sizes.sum(axis=1), (sizes > 0).sum(axis=0) > 1
     if totals.max() < IMBALANCE * totals.min() or domains_with_a_choice.mean() < 0.5:
         return "accuracy"
-    return "auroc" if classes == 2 else "balanced_accuracy"
+    return "auroc" if len(sizes) == 2 else "balanced_accuracy"
 
 
-def _notices(found: Audit, domains: np.ndarray) -> Iterator[str]:
+def _notices(found: Audit, domains: np.ndarray, groups: np.ndarray) -> Iterator[str]:
     """They go on the card, so they name no domain."""
     if found.excluded:
         yield f"{len(found.excluded)} file(s) were skipped. `hf-dgsam inspect` lists them."
@@ -139,6 +147,10 @@ def _notices(found: Audit, domains: np.ndarray) -> Iterator[str]:
         yield (
             f"{shared} rows have a copy in another domain, which flatters the estimate. `hf-dgsam inspect` lists them."
         )
+    if spread := int((np.bincount(np.unique(np.stack([groups, domains]), axis=1)[0]) > 1).sum()):
+        yield f"{spread} groups have rows in several domains, which flatters the estimate."
+    if tiny := sum(size < FEW_ROWS for size in found.rows.values()):
+        yield f"{tiny} domain(s) have fewer than {FEW_ROWS} rows. Their noisy scores count in the mean like any other."
     if lacking := [
         classes for classes in found.missing_classes.values() if any(any(found.counts[c].values()) for c in classes)
     ]:

@@ -105,7 +105,9 @@ class Runs:
         if own.get("domains_per_step", 0) > trained:
             own["domains_per_step"] = trained
         own = {key: value for key, value in (own | split).items() if value not in (None, [])}
-        digest = hashlib.sha256(json.dumps([own, self._digests[candidate.model]], sort_keys=True).encode())
+        digest = hashlib.sha256(
+            json.dumps([own, self._digests[candidate.model], self._problem.groups], sort_keys=True).encode()
+        )
         folder = self._folder / file_name(candidate.name) / f"{file_name(label)}-{digest.hexdigest()[:8]}"
         return Job(candidate.name, folder, self._data_fields | own | {"output_dir": str(folder)})
 
@@ -161,4 +163,7 @@ def scores_of(folder: Path) -> Scores:
     result = read_result(folder / FILE_NAME)
     split = "test" if result["final"]["test"] else "validation"
     by_domain = result["final"]["test"] or result["validation_domains"]
+    require(
+        by_domain, "There are no validation rows to compare by. Raise validation_fraction, or give more groups or rows."
+    )
     return {name: restored_scores(values, result["details"][split][name]) for name, values in by_domain.items()}

@@ -22,6 +22,8 @@ class State:
     models: list[str] = field(default_factory=list)
     bf16: bool = False
     has_tuned: bool = False
+    refitted: dict[str, int] = field(default_factory=dict)
+    """The latest choice, and its refit's rows of each domain. A longer limit never gives it fewer."""
 
     def save(self, output_dir: Path) -> None:
         write_json(output_dir / WORK_FOLDER / STATE_FILE, {"format_version": FORMAT_VERSION, **asdict(self)})

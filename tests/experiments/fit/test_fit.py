@@ -12,7 +12,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
-from transformers import pipeline
+from transformers import AutoModel, pipeline
 
 from hf_dgsam import load_domain_dataset
 from hf_dgsam.data.splits import leave_one_domain_out
@@ -137,7 +137,7 @@ def test_many_domains_are_left_out_in_groups(fit, ladder):
 def test_the_metric_suits_the_class_balance_of_the_source_domains(shares, metric):
     labels = [f"c{number}" for number, share in enumerate(shares) for _ in range(share)]
     rows = [{"text": "x", "label": label, "domain": domain} for domain in "abc" for label in labels]
-    rows += [{"text": "y", "label": "c0", "domain": "test"}] * 99
+    rows += [{"text": "y", "label": label, "domain": "test"} for label in ("c0", "new")] * 99
     data = load_domain_dataset(datasets.Dataset.from_list(rows))
     assert look_at(data, {"seed": 0, "test_domain": "test"}, None).metric == metric
 
@@ -167,7 +167,8 @@ def test_with_several_gpus_each_fold_of_tuning_gets_a_process(fit, ladder, monke
 
 def test_names_stay_text_and_can_be_kept_from_the_hub(fit, hub, text_table, monkeypatch):
     Path("reviews.csv").write_text(text_table.read_text().replace(",toy\n", ",<img src=x>Leeds\n"))
-    first = fit("reviews.csv", kinds=["text"], hide_domain_names=True)
+    first = fit("reviews.csv", kinds=["text"])
+    Path("model/README.md").write_text("An edited card does not stand in the way.")
     assert "&lt;img src=x&gt;Leeds" in (page := Path("model/report.html").read_text()) and "<img" not in page
     monkeypatch.setattr(runs.Runs, "run_here", None)  # a finished fit is pushed without another run
     pushed = fit("reviews.csv", kinds=["text"], hide_domain_names=True, push_to_hub=True, hub_token="good")
@@ -208,6 +209,7 @@ def test_another_run_or_other_data_is_replaced_only_on_request(fit, train):
         ({"method": "sam"}, "give a ladder"),
         ({"test_domain": "skech"}, "Did you mean 'sketch'"),
         ({"learning_rate": -1}, "learning_rate must be"),
+        ({"seed": -1}, "seed must be"),
         ({"lerning_rate": 1}, "Did you mean"),
         ({"kinds": ["text"]}, "No model could be used"),
     ],
@@ -222,6 +224,7 @@ def test_bad_arguments_are_refused_before_any_run(given, message, fit):
     ("spec", "message"),
     [
         ({"probs": {}}, "Did you mean 'probes'"),
+        ({"tuning": {"erm": {"method": "erm", "trainable": "last"}}}, "Unknown trainable"),
         ({"tuning": ["erm"]}, "must map"),
         ({"tuning": {"dgsam": {"method": "erm"}}}, "not what its name says"),
         ({"probes": {"a": {"validation_fraction": 0.5}}}, "same rows"),
@@ -237,3 +240,29 @@ def test_the_default_ladder_runs(fit):
     assert len(read_ladder(DEFAULT_LADDER, "image", True, None).models) == 3
     result = fit(ladder=DEFAULT_LADDER, max_steps=2, per_domain_batch_size=2, skip_domain=["photo", "sketch"])
     assert len(result.leaderboard) == 9 and not result.summary["not_tried"]
+
+
+def test_other_data_weights_or_groups_are_never_taken_for_a_finished_fit(fit, models, text_table):
+    def table(name="t.csv", patient=lambda row: row // 8, label="positive"):
+        header, *lines = text_table.read_text().replace("positive", label).splitlines()
+        Path(name).write_text(
+            "\n".join([f"{header},patient", *(f"{line},p{patient(n)}" for n, line in enumerate(lines))])
+        )
+        return name
+
+    shutil.copytree(models["text"], "clients/acme/base")
+    options = {"models": "clients/acme/base", "group_column": "patient", "calibrate": True, "skip_domain": "toy"}
+    first = fit(table(), **options).summary
+    assert "10 groups have rows in several domains" in (card := Path("model/README.md").read_text())
+    assert f"less {60 - first['rows']['refit']} kept for validation" in card and "acme" not in card
+    regrouped = fit(table(patient=lambda row: 9 if row == 4 else row // 8), **options).summary
+    (base := AutoModel.from_pretrained("clients/acme/base")).embeddings.word_embeddings.weight.data.neg_()
+    base.save_pretrained("clients/acme/base")
+    assert len({first["refit"], regrouped["refit"], fit("t.csv", **options).summary["refit"]}) == 3
+    fit(table("other.csv", label="glad"), overwrite_output_dir=True, **options)
+    assert "glad" in read_json("model/config.json")["label2id"]
+
+
+def test_two_domains_with_nothing_to_validate_on_are_refused(fit):
+    with pytest.raises(UsageError, match="no validation rows to compare by"):
+        fit(skip_domain=["photo", "sketch"], validation_fraction=0)

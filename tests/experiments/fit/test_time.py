@@ -67,6 +67,11 @@ def test_a_short_limit_is_kept_with_a_stated_sample(change, fit, watch, many_ima
     assert sum(read_json("again/all_results.json")["rows"]["train"].values()) == rows["refit"]
 
 
+def test_a_slightly_longer_limit_never_refits_on_fewer_rows(fit, watch, many_images):
+    first, second = (fit(many_images, time_limit=limit).summary["rows"] for limit in (400, 401))
+    assert second["refit"] >= first["refit"] > first["compared"]
+
+
 def test_a_longer_limit_climbs_on_and_the_same_one_does_nothing(fit, ladder, watch, started):
     steps = ladder("erm", "dgsam")
     short = fit(time_limit=300, ladder=steps)
@@ -90,7 +95,7 @@ def test_a_kill_loses_only_the_run_in_progress(fit, ladder, started, image_folde
     count, started.folders, started.kill_at = len(started.folders), [], 9
     with pytest.raises(KeyboardInterrupt):
         fit(ladder=ladder("erm"), test_domain="photo")
-    assert not read_json("model/fit.json")["finished"]
+    assert not read_json("model/fit.json")["finished"] and "has not finished" in Path("model/README.md").read_text()
     assert pipeline("image-classification", "model")(str(image_folder / "photo/dog/0.png"))[0]["label"] == "dog"
     assert fit(ladder=ladder("erm"), test_domain="photo").estimate == whole.estimate
     assert len(started.folders) == count + 1
