@@ -6,6 +6,7 @@ import shlex
 import shutil
 from dataclasses import fields
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from hf_dgsam.cli.arguments import parse
 from hf_dgsam.common.options import MethodOptions, RunOptions
 from hf_dgsam.experiments.jobs import read_sweep
 from hf_dgsam.experiments.recipe import check_fields
+from hf_dgsam.results.fit_page import render_fit_page
 from tests.helpers import REPOSITORY, flat, read_json
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md")), REPOSITORY / "model_cards/README.md"]
@@ -107,8 +109,17 @@ def test_the_vit_table_follows_from_the_committed_results(cli):
         assert f"| {' | '.join([*cells[:6], cells[-1]])}".strip() in page
 
 
-def test_the_probes_row_follows_from_the_committed_results():
-    files = sorted((REPOSITORY / "results/pacs_probe").rglob("results.json"))
-    scores = [100 * each["accuracy"] for path in files for each in read_json(path)["final"]["test"].values()]
-    row = " | ".join(f"{score:.1f}" for score in [*scores, sum(scores) / 4])
-    assert f"| probe | {row} |" in (REPOSITORY / "docs/results.md").read_text(encoding="utf-8")
+def test_the_dinov2_table_follows_from_the_committed_results():
+    table = runpy.run_path(str(REPOSITORY / "examples/pacs_fine_tuning.py"))["table"]
+    lines = list(table(REPOSITORY / "results/pacs_fine_tuning"))
+    assert len(lines) == 9 and "\n".join(lines) in (REPOSITORY / "docs/results.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("limit", ["10m", "1h"])
+def test_the_fits_table_follows_from_the_committed_results(limit):
+    """These files are also the stored format of `fit.json`."""
+    fits = [read_json(path) for path in sorted((REPOSITORY / "results/fits").glob(f"pacs-{limit}-*.json"))]
+    assert len(fits) == 4 and all(each["chosen"] in render_fit_page("model", each) for each in fits)
+    for scores in ([fmean(each["held_out"].values()) for each in fits], [each["estimate"]["mean"] for each in fits]):
+        row = " | ".join(f"{100 * score:.1f}" for score in [*scores, fmean(scores)])
+        assert row in (REPOSITORY / "docs/results.md").read_text(encoding="utf-8").replace("*", "")

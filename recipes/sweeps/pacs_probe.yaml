@@ -1,4 +1,4 @@
-# The probe in docs/results.md. Its folds and seeds share one set of features.
+# A probe of DINOv2-small on PACS. Its folds and seeds share one set of features.
 output_dir: runs/pacs_probe
 recipe:
   extends: ../fine_tuning/probe.yaml
