@@ -18,7 +18,7 @@ def run(arguments: Namespace) -> None:
     folders = (Path("runs", "demo" if number == 1 else f"demo-{number}") for number in count(1))
     output_dir = arguments.output_dir or next(folder for folder in folders if not folder.exists())
     print(f"Fitting a small ViT to handwritten digits at four angles. A fifth, {HELD_OUT}, is held out.", flush=True)
-    ladder = write_ladder(output_dir / "inputs", arguments.max_steps)
+    ladder = write_ladder(arguments.max_steps)
     limit = max(60, SECONDS_PER_UPDATE * arguments.max_steps)
     result = fit(rotated_digits(), output_dir, limit, test_domain=HELD_OUT, ladder=ladder, **FIELDS)
     print_fit(result, output_dir)

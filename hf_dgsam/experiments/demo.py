@@ -10,7 +10,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 from transformers import ViTConfig, ViTForImageClassification, ViTImageProcessor, set_seed
 
-from ..common.files import write_text
+from ..common.files import cache_folder, write_text
 from ..common.recipe_files import dump_yaml
 from ..data.provenance import with_provenance
 from ..data.sources import load_domain_dataset
@@ -34,11 +34,12 @@ def rotated_digits() -> datasets.Dataset:
     return with_provenance(load_domain_dataset(dataset, task="classification"), source="rotated digits")
 
 
-def write_ladder(folder: Path, updates: int) -> Path:
+def write_ladder(updates: int) -> Path:
     """A small ViT with random weights stands in for a pretrained one, so it needs a ladder with a higher rate."""
     set_seed(0)
     sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 128}
-    model = folder.absolute() / "untrained-vit"
+    folder = cache_folder().absolute() / "demo"
+    model = folder / "untrained-vit"
     ViTForImageClassification(ViTConfig(image_size=SIZE, patch_size=8, initializer_range=0.1, **sizes)).save_pretrained(
         model
     )
