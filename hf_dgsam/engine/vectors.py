@@ -33,8 +33,9 @@ class Vector:
         vector.buffer, vector._pool, vector._return = buffer, pool, weakref.finalize(vector, pool.give_back, buffer)
         return vector
 
-    def drawn(self, generator: torch.Generator, draw: Callable[..., Tensor] = torch.randn) -> "Vector":
-        """Random numbers in this vector's shape, by `torch.randn` or `torch.rand`."""
+    def drawn(self, generator: torch.Generator, uniform: bool = False) -> "Vector":
+        """Random numbers in this vector's shape: standard normal, or else between 0 and 1."""
+        draw = torch.rand if uniform else torch.randn
         return Vector(
             draw(each.shape, generator=generator, dtype=each.dtype, device=each.device) for each in self.borrowed
         )

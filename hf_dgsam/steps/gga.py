@@ -56,7 +56,7 @@ class GGA(StepRule):
         agreement, loss = _least_agreement(passes), passes.mean_over_ranks(passes.loss())
         offset = best = zero = passes.weights * 0.0
         for _ in range(self.tries):
-            uniform = zero.drawn(generator, torch.rand).tensors
+            uniform = zero.drawn(generator, uniform=True).tensors
             noise = Vector((2 * each - 1) * radius for each, radius in zip(uniform, radii, strict=True))
             passes.perturb(noise)
             offset = offset + noise  # what was rejected stays, as in the authors' code

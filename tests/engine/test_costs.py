@@ -23,7 +23,8 @@ def storage(request, monkeypatch):
     monkeypatch.setattr(updates, "should_pool_gradients", lambda device: request.param == "accelerator")
 
 
-@pytest.mark.parametrize("method", [name for name in STEP_RULES if name != "sdt"])
+# GENIE's draws go by a tensor's place in the optimizer, which the unused layer would shift.
+@pytest.mark.parametrize("method", [name for name in STEP_RULES if name not in ("sdt", "genie")])
 def test_either_storage_gives_the_formula(method):
     model = Net()
     model.unused = nn.Linear(2, 2, dtype=torch.float32)
