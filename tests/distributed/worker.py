@@ -191,7 +191,9 @@ def detects_on_uneven_batches():
     """A detector's own loss would wait for the rank that has a batch fewer."""
     own = Path(f"wheat-{dist.get_rank()}")
     data = load_domain_dataset("global_wheat", data_dir=stand_ins.write_global_wheat(own))
-    trainer = trained(stand_ins.save_detector(own / "detector"), data, domains_per_step=2, per_device_eval_batch_size=2)
+    detector = stand_ins.save_detector("detector")  # which only the first rank writes
+    dist.barrier()
+    trainer = trained(detector, data, domains_per_step=2, per_device_eval_batch_size=2)
     assert_ranks_agree(trainer.model)
     rows = data.select(range(6))
     batches = (trainer.reader_for(rows).read_finished([row, row + 1]) for row in (0, 2, 4))
