@@ -96,7 +96,7 @@ def test_a_dry_run_lists_the_grid_and_the_random_trials(write_sweep, cli):
 def test_each_gpu_gets_a_worker(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
-    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in running._slots(None)] == ["3", "5"]
+    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in running.worker_slots(None)] == ["3", "5"]
 
 
 @pytest.mark.parametrize(
