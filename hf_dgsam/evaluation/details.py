@@ -86,3 +86,8 @@ def restored_scores(values: Mapping[str, Any], details: Mapping[str, Any] | None
     scores = DomainScores({name: math.nan if value is None else value for name, value in values.items()})
     scores.details = Details(**(details or {"rows": 0}))
     return scores
+
+
+def stored_details(scores: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+    """By domain, for a result file."""
+    return {name: details.to_store() for name, values in scores.items() if (details := details_of(values))}

@@ -16,7 +16,7 @@ from ..data.contents import digest_of_contents
 from ..data.provenance import read_provenance
 from ..data.splits import leave_one_domain_out
 from ..errors import UsageError, require
-from ..evaluation.details import details_of
+from ..evaluation.details import stored_details
 from ..evaluation.metrics import Scores, groups_of, require_finite, summarize
 from ..models.export import export_small_files
 from ..results import store
@@ -212,11 +212,7 @@ class Experiment:
             "validation_domains": validation,
             "classes": record.labels,
             "details": {
-                split: {
-                    name: details.to_store()
-                    for name, values in record.scores[prefix].items()
-                    if (details := details_of(values))
-                }
+                split: stored_details(record.scores[prefix])
                 for prefix, split in (("eval", "validation"), ("test", "test"))
                 if prefix in record.scores
             },

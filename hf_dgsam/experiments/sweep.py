@@ -116,28 +116,38 @@ def _failure_of(submitted: Any) -> str | None:
     return None if error is None else str(error).strip()
 
 
-def run_locally(sweep: Sweep, jobs: list[Job], through_submitit: bool, workers: int | None, report: Report) -> None:
+def run_in_slots(slots: list[dict[str, str]], jobs: list[Job], work: Callable[[Job, dict[str, str]], None]) -> None:
+    """Each job gets a slot to itself. After an error, those that have not started are dropped."""
     free: queue.SimpleQueue[dict[str, str]] = queue.SimpleQueue()
-    for slot in worker_slots(workers):
+    for slot in slots:
         free.put(slot)
-    executor = _executor(sweep, "local") if through_submitit else None
 
-    def work(job: Job) -> None:
-        slot, failure = free.get(), None
+    def in_a_slot(job: Job) -> None:
+        slot = free.get()
         try:
-            if executor is None:
-                run_job(job, sweep.keep_weights, slot)
-            else:  # the slot's GPU takes the place of those that submitit shows
-                failure = _failure_of(executor.submit(ResumableJob(), job, sweep.keep_weights, slot))
+            work(job, slot)
         finally:
             free.put(slot)
-        report(job, failure)
 
-    pool = ThreadPoolExecutor(free.qsize())
+    pool = ThreadPoolExecutor(len(slots))
     try:
-        list(pool.map(work, jobs))
+        list(pool.map(in_a_slot, jobs))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def run_locally(sweep: Sweep, jobs: list[Job], through_submitit: bool, workers: int | None, report: Report) -> None:
+    executor = _executor(sweep, "local") if through_submitit else None
+
+    def work(job: Job, slot: dict[str, str]) -> None:
+        failure = None
+        if executor is None:
+            run_job(job, sweep.keep_weights, slot)
+        else:  # the slot's GPU takes the place of those that submitit shows
+            failure = _failure_of(executor.submit(ResumableJob(), job, sweep.keep_weights, slot))
+        report(job, failure)
+
+    run_in_slots(worker_slots(workers), jobs, work)
 
 
 def run_on_slurm(sweep: Sweep, jobs: list[Job], workers: int | None, report: Report) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ...common.files import check_format, explaining_failed_writes, write_json, write_text
-from ...evaluation.details import details_of, restored_scores
+from ...evaluation.details import restored_scores, stored_details
 from ...evaluation.metrics import Scores
 from ...hub import publish
 from ...hub.card import build_card
@@ -52,10 +52,7 @@ def has_answered(summary: Summary, request: str, limit: float, output_dir: Path)
 def _save_record(experiment: Experiment) -> None:
     """So that a later call can write another card, or push, without training again."""
     record, folder = experiment.trainer.run_record(), experiment.output_dir
-    details = {
-        prefix: {name: each.to_store() for name, values in scores.items() if (each := details_of(values))}
-        for prefix, scores in record.scores.items()
-    }
+    details = {prefix: stored_details(scores) for prefix, scores in record.scores.items()}
     not_the_models = {*SCORES, *DESCRIPTIONS, JOB_FILE, LOG_NAME}
     files = [path.name for path in folder.glob("[!.]*") if path.is_file() and path.name not in not_the_models]
     write_json(folder / RECORD_FILE, {"record": vars(record), "details": details, "files": sorted(files)})

@@ -5,11 +5,9 @@ import hashlib
 import json
 import logging
 import math
-import queue
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, TextIO
@@ -26,7 +24,7 @@ from ...results.store import FILE_NAME, read_result
 from ..jobs import Job, file_name
 from ..recipe import build_recipe
 from ..run import Experiment
-from ..sweep import LOG_NAME, run_job, worker_slots
+from ..sweep import LOG_NAME, run_in_slots, run_job, worker_slots
 from .clock import Clock, OutOfTime
 from .ladder import Candidate
 from .problem import Fold, Problem
@@ -128,25 +126,18 @@ class Runs:
         _note_seconds(job, started)
 
     def run_on_each_gpu(self, jobs: list[Job], reserve: float) -> None:
-        free: queue.SimpleQueue[dict[str, str]] = queue.SimpleQueue()
-        for slot in self.slots:
-            free.put(slot)
-
-        def work(job: Job) -> None:
-            slot, started = free.get(), time.monotonic()
+        def work(job: Job, slot: dict[str, str]) -> None:
+            started = time.monotonic()
             try:
                 finished = run_job(job, False, slot, timeout=self._clock.left - reserve)
             except subprocess.TimeoutExpired:
                 raise OutOfTime from None
-            finally:
-                free.put(slot)
             require(finished, f"See {job.folder / LOG_NAME}.")
             _note_seconds(job, started)
 
         gc.collect()
         torch.cuda.empty_cache()  # this process shares a GPU with one of them
-        with ThreadPoolExecutor(len(self.slots)) as pool:
-            list(pool.map(work, jobs))
+        run_in_slots(self.slots, jobs, work)
 
 
 def _note_seconds(job: Job, started: float) -> None:
