@@ -98,7 +98,9 @@ def deliver(climb: Climb, rows: int, output_dir: Path, hide_names: bool, *, fini
     chosen, folder, earlier = climb.chosen, RunFolder(output_dir), read_summary(output_dir)
     job = climb.runs.refit(chosen, rows, scores_held_out=finished)
     refit = job.folder.relative_to(output_dir / WORK_FOLDER).as_posix()
-    is_new = earlier is None or earlier["refit"] != refit or not (job.folder / RECORD_FILE).is_file()
+    # A refit keeps its weights until they are in place, and one of other data may have had the same name.
+    was_delivered = (job.folder / RECORD_FILE).is_file() and not RunFolder(job.folder).holds_a_model()
+    is_new = earlier is None or earlier["refit"] != refit or not was_delivered
     if is_new:
         climb.clock.show(f"refitting {chosen.name}")
         _refit(climb, job)

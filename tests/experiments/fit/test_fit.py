@@ -266,3 +266,15 @@ def test_other_data_weights_or_groups_are_never_taken_for_a_finished_fit(fit, mo
 def test_two_domains_with_nothing_to_validate_on_are_refused(fit):
     with pytest.raises(UsageError, match="no validation rows to compare by"):
         fit(skip_domain=["photo", "sketch"], validation_fraction=0)
+
+
+def test_a_kill_between_the_refit_and_its_delivery_does_not_keep_the_old_weights(fit, monkeypatch):
+    def kill(*_):
+        raise KeyboardInterrupt
+
+    fit()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("hf_dgsam.experiments.fit.delivery._summarize", kill)
+        fit(noisy_sites("sites"), overwrite_output_dir=True)
+    fit("sites")
+    assert list(read_json("model/config.json")["label2id"]) == ["a", "b"]
