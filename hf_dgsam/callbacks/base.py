@@ -18,6 +18,8 @@ class Run:
     training_inputs: Callable[[], Iterator[Inputs]]
     validation: dict[str, dict[str, float]] = field(default_factory=dict)
     """Scores by domain, from the evaluation that `on_evaluate` announces. Empty if that was not the validation set."""
+    rule_is_active: bool = True
+    """False during the ERM updates before `method_start`, when a step rule's own callbacks must do nothing."""
 
 
 class DGCallback(TrainerCallback, Part):
@@ -30,6 +32,11 @@ class DGCallback(TrainerCallback, Part):
         if self.run is None:
             raise UsageError(f"{type(self).__name__} works only with a DGTrainer.")
         return self.run.engine
+
+    @property
+    def rule_is_active(self) -> bool:
+        """Whether the step rule makes this update, and not the ERM that `method_start` puts before it."""
+        return self.run is not None and self.run.rule_is_active
 
     def detach(self) -> None:
         """Called when training ends, even by an error."""

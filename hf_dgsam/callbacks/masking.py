@@ -29,7 +29,7 @@ class GradientMaskingCallback(DGCallback):
     ) -> None:
         engine = self.engine
         self._before_step = []
-        if len(engine.domains) == 1:
+        if len(engine.domains) == 1 or not self.rule_is_active:
             return
         require(OTHER_DOMAINS_GRADIENT in engine.averages, 'GradientMaskingCallback needs method="sdt" with masking.')
         for parameter, others in zip(engine.task.head_parameters, engine.averages[OTHER_DOMAINS_GRADIENT], strict=True):

@@ -106,6 +106,12 @@ class MethodOptions:
     worst_group_column: str | None = option(
         None, "Also score the groups in this column, with the domains pooled, and give the worst.", VERBATIM
     )
+    method_start: float = option(
+        0.0, "The share of the run for which ERM updates come before the step rule's.", FIXED, low=0, below=1
+    )
+    random_turns: bool = option(
+        False, "Augment images with quarter turns, where no side is up, as in microscopy.", FIXED | PREPARES
+    )
 
 
 @dataclass

@@ -26,6 +26,8 @@ class Plan:
     """The domains that train on one update: `domains_per_step`, or 1 for a rule that takes them in turn."""
     trainable_blocks: int
     """The model's blocks from the lowest one that trains upward."""
+    rule_start: int = 0
+    """The number of ERM updates that `method_start` puts before the step rule's."""
 
 
 class Part:

@@ -35,6 +35,8 @@ class ArrayPipeline(ImagePipeline):
             left, top, right, bottom = random_crop_box(values.shape[2], values.shape[1], rng)
             values = values[:, top:bottom, left:right]
         values = functional.interpolate(values[None], self.format.size, mode="bilinear", antialias=True)[0]
+        if rng is not None and self.turns:
+            values = values.rot90(int(rng.integers(4)), (1, 2))
         return (values.flip(-1) if rng is not None and self.flip and rng.random() < 0.5 else values).numpy(), {}
 
     def normalize(self, pixels: Tensor) -> Tensor:

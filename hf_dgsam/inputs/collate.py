@@ -16,6 +16,7 @@ from ..data.columns import class_names, is_multi_label, undecoded
 from ..data.provenance import read_provenance
 from ..data.rows import Rows
 from ..errors import UsageError, require
+from .dense import DenseColumn
 from .raw_columns import LABEL_KEYS, Collator, first_row, has_transform, raw_modality
 from .transforms import ImagePipeline
 
@@ -71,8 +72,15 @@ class RowReader:
         keep_all = not prepared and (not pipeline.remove_unused_columns or collator_makes_inputs)
         self.keys = present if keep_all else wanted
 
+        self._dense: dict[str, DenseColumn] = {}
+        self._is_all_dense = False
         if isinstance(dataset, datasets.Dataset) and not has_transform(dataset):
-            dataset = dataset.select_columns([*self.keys, *prepared])
+            if self.collator is default_data_collator and dataset.format["type"] is None:
+                found = {key: DenseColumn.of(dataset, key) for key in self.keys}
+                self._dense = {key: column for key, column in found.items() if column}
+            others = [key for key in (*self.keys, *prepared) if key not in self._dense]
+            self._is_all_dense = not others
+            dataset = dataset.select_columns(others or self.keys)  # without columns it would have no rows
             dataset = undecoded(dataset) if prepared else dataset
         self.dataset = dataset
 
@@ -92,8 +100,14 @@ class RowReader:
     def read(self, indices: Sequence[int], seeds: Sequence[Sequence[int]] | None = None) -> Any:
         """Collated inputs, still to be `finish`ed. With a seed for each row, images are augmented."""
         fetch = getattr(self.dataset, "__getitems__", None)
-        stored = fetch(list(indices)) if fetch else [self.dataset[index] for index in indices]
+        if self._is_all_dense:
+            stored: list[Any] = [{} for _ in indices]
+        else:
+            stored = fetch(list(indices)) if fetch else [self.dataset[index] for index in indices]
         rows = [{key: row[key] for key in self.keys if key in row} for row in stored]
+        for key, column in self._dense.items():
+            for row, value in zip(rows, column.read(indices), strict=True):
+                row[key] = value
         for row in rows if self._label_count else []:
             for key in row.keys() & LABEL_KEYS:
                 present = set(map(int, row[key]))

@@ -30,8 +30,8 @@ class Pixels(NamedTuple):
     """Whether one of the model's tensors has changed its shape."""
 
 
-def _switches(args: MethodOptions) -> tuple[bool, bool, bool]:
-    return args.random_crop, args.random_flip, args.random_color
+def _switches(args: MethodOptions) -> tuple[bool, bool, bool, bool]:
+    return args.random_crop, args.random_flip, args.random_color, args.random_turns
 
 
 def _rgb_format(model: PreTrainedModel, processor: Processor | None, size: int | None) -> ImageFormat:

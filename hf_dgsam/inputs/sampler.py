@@ -48,6 +48,7 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
         labels: Each row's class. If given, every class of a domain is drawn equally often.
         intervals: Train one domain at a time, in turn, for this many updates; or `[from_update, length]` pairs.
         load_other_domains: With `intervals`, follow the active domain's block with those of the others.
+        intervals_start: The update from which `intervals` count. Before it, the domains train together.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
         labels: Sequence[Any] | np.ndarray | None = None,
         intervals: int | Sequence[Sequence[int]] | None = None,
         load_other_domains: bool = False,
+        intervals_start: int = 0,
     ) -> None:
         require(len(domains) > 0, "There are no rows to sample from.")
         require(per_domain_batch_size >= 1, f"per_domain_batch_size must be 1 or more, not {per_domain_batch_size}.")
@@ -83,7 +85,7 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
         )
         self.gradient_accumulation_steps = gradient_accumulation_steps
         self.intervals = None if intervals is None else _checked_intervals(intervals)
-        self.load_other_domains = load_other_domains
+        self.load_other_domains, self.intervals_start = load_other_domains, intervals_start
         self.epoch = 0
 
         # A pool is a set of rows that is shuffled and dealt out: a domain, or one class of it.
@@ -124,7 +126,7 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
     def schedule(self, update: int) -> list[tuple[int, bool]]:
         """An update's domains, each with whether it trains. The same on every rank."""
         order = np.random.default_rng([self.seed, ORDER, update]).permutation(len(self.domains)).tolist()
-        if self.intervals is None:
+        if self.intervals is None or update < self.intervals_start:
             return [(domain, True) for domain in order[: self.domains_per_step]]
         active = self._interval_number(update) % len(self.domains)
         others = [domain for domain in order if domain != active][: self.domains_per_step - 1]
@@ -144,12 +146,13 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
     def require_every_domain_trains(self, updates: int, names: Sequence[str]) -> None:
         if self.intervals is not None and (idle := names[self._interval_number(updates - 1) + 1 :]):
             raise UsageError(
-                f"With intervals {self.intervals}, {first_few(idle)} would never train in {updates} updates. "
+                f"With intervals {self.intervals}, {first_few(idle)} would never train in "
+                f"{updates - self.intervals_start} updates. "
                 "Shorten the intervals in method_kwargs, or train for longer."
             )
 
     def _interval_number(self, update: int) -> int:
-        number = 0
+        number, update = 0, update - self.intervals_start
         for (start, length), (end, _) in pairwise([*(self.intervals or []), [update + 1, 1]]):
             number += max(0, math.ceil((min(end, update + 1) - start) / length))
         return number - 1

@@ -29,6 +29,7 @@ class ImagePipeline:
     crop: bool = True
     flip: bool = True
     color: bool = True
+    turns: bool = False
 
     def example(
         self, row: Mapping[str, Any], rng: np.random.Generator | None, facts: Mapping[str, Any]
@@ -52,6 +53,8 @@ class ImagePipeline:
         pixels = self.resize(image.crop(random_crop_box(*image.size, rng)) if self.crop else image)
         if self.flip and rng.random() < 0.5:
             pixels = pixel_operations.flip(pixels)
+        if self.turns:
+            pixels = np.ascontiguousarray(np.rot90(pixels, rng.integers(4)))
         return pixel_operations.jitter(pixels, rng) if self.color else pixels
 
     def normalize(self, pixels: Tensor) -> Tensor:

@@ -36,6 +36,14 @@ def find_logits(outputs: Any, loss: Tensor | None = None) -> Tensor | None:
     return next((item for item in outputs if isinstance(item, Tensor) and item.ndim and item is not loss), None)
 
 
+def usual_loss(logits: Tensor, labels: Tensor, multi_label: bool, label_smoothing: float) -> Tensor:
+    if multi_label:
+        return functional.binary_cross_entropy_with_logits(logits, labels.to(logits.dtype))
+    if labels.is_floating_point():
+        return functional.mse_loss(logits.reshape(labels.shape), labels)
+    return functional.cross_entropy(logits, labels, label_smoothing=label_smoothing)
+
+
 @dataclass
 class Task:
     model: nn.Module
@@ -102,11 +110,7 @@ class Task:
         if self.loss_func is not None:
             outputs = SequenceClassifierOutput(logits=logits)
             return self.loss_func(outputs, labels, num_items_in_batch=len(labels))
-        if self.multi_label:
-            return functional.binary_cross_entropy_with_logits(logits, labels.to(logits.dtype))
-        if labels.is_floating_point():
-            return functional.mse_loss(logits.reshape(labels.shape), labels)
-        return functional.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
+        return usual_loss(logits, labels, self.multi_label, self.label_smoothing)
 
     def hook_head(self, stack: ExitStack, dropout: float, keep_features: bool) -> None:
         """Apply dropout to the head's input, or keep that input. A hook leaves the model's tensor names unchanged."""
@@ -151,6 +155,12 @@ class Task:
             finally:
                 self._graph_starts_at_head = False
                 self._set_modes(modes)
+
+
+def takes_labels(model: nn.Module) -> bool:
+    """Whether `forward` can be given labels, as that of a Transformers model can, and so computes its own loss."""
+    parameters = inspect.signature(without_adapter(model).forward).parameters.values()
+    return any("label" in each.name or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def forward_arguments(model: PreTrainedModel) -> list[str]:

@@ -59,7 +59,8 @@ class InnerSteps(DGCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         engine = self.engine
-        self._start = [] if engine.update_skipped else [each.detach().clone() for each in engine.parameters]
+        is_idle = not self.rule_is_active or engine.update_skipped
+        self._start = [] if is_idle else [each.detach().clone() for each in engine.parameters]
         self._after_one = engine.parameters
         for number in range(1, self._rule.k if self._start else 0):
             pairs = zip(engine.parameters, engine.averages[f"lookbehind_{number}"], strict=True)

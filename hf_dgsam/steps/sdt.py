@@ -36,7 +36,7 @@ class SDT(StepRule):
     def sampler_options(self, plan: Plan) -> dict[str, Any]:
         intervals: Any = self.intervals
         if intervals is None:
-            shrink = min(1.0, plan.updates / PAPER_UPDATES)
+            shrink = min(1.0, (plan.updates - plan.rule_start) / PAPER_UPDATES)
             lengths = {round(start * shrink): max(1, round(length * shrink)) for start, length in PAPER_INTERVALS}
             intervals = list(lengths.items())
         return {"intervals": intervals, "load_other_domains": self.masking}

@@ -20,7 +20,7 @@ from ..callbacks import AveragingCallback
 from ..common.compat import CountsTokensOfBlocks
 from ..common.files import write_failure
 from ..config import DGConfig
-from ..data.columns import class_names, is_multi_label
+from ..data.columns import class_names, is_multi_label, label_column_of
 from ..data.rows import Rows, RowsByDomain
 from ..engine.part import Part
 from ..errors import require
@@ -33,7 +33,7 @@ from ..inputs.loaders import MicroBatch, PlainRows, make_loader, training_loader
 from ..inputs.prepare import example_rows, pipeline_for_scoring, prepare
 from ..inputs.raw_columns import Collator
 from ..models.batchnorm import evaluation_mode, synchronize_statistics
-from ..models.forward import Task
+from ..models.forward import Task, find_logits, takes_labels, usual_loss
 from ..models.labels import gives_several_labels, label_names, stored_thresholds
 from ..models.processors import Processor
 from ..objectives import Objective
@@ -125,8 +125,16 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
 
         # With the count of labels, models would weight each block by its share of a batch that they never see.
         self.model_accepts_loss_kwargs = False
+        self._supplies_loss = not (
+            self.compute_loss_func
+            or self.label_names  # type: ignore[has-type]
+            or takes_labels(self.model)
+            or label_column_of(self._example) is None
+            or type(self).compute_loss is not DGTrainer.compute_loss
+        )
+        self._is_multi_label = is_multi_label(self._example)
         if not self.label_names:  # type: ignore[has-type]
-            self.label_names = ["labels"] if self.compute_loss_func else []
+            self.label_names = ["labels"] if self.compute_loss_func or self._supplies_loss else []
             self.can_return_loss = True
         self._stock_collator = self.data_collator
         self._own_optimizer = self.optimizer is not None or self.optimizer_cls_and_kwargs is not None  # type: ignore[has-type]
@@ -328,6 +336,10 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, *args: Any, **kwargs: Any
     ) -> Any:
+        if self._supplies_loss and "labels" in inputs:
+            logits = find_logits(model(**{key: value for key, value in inputs.items() if key != "labels"}))
+            loss = usual_loss(logits, inputs["labels"], self._is_multi_label, self.args.label_smoothing_factor)
+            return (loss, {"logits": logits}) if return_outputs else loss
         result = super().compute_loss(model, inputs, return_outputs, *args, **kwargs)
         # `prediction_step` would take bare logits for a tuple, and drop their first row as the loss.
         return (result[0], {"logits": result[1]}) if return_outputs and isinstance(result[1], Tensor) else result

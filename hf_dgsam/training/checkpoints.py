@@ -27,6 +27,10 @@ def _rank_state(rank: int) -> str:
     return f"dg_state_rank{rank}"
 
 
+ADDED_SETTINGS = {"method_start": 0, "random_turns": False}
+"""What the runs of earlier releases did, whose checkpoints do not name these settings."""
+
+
 class Stateful(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
 
@@ -156,7 +160,7 @@ def require_same_run(folder: Path, signature: dict[str, Any], model: PreTrainedM
     stored, signature = read_outline(folder / SHARED_STATE)["signature"], json.loads(json.dumps(signature))
     differences = [
         f"{key} was {was!r} and is now {signature.get(key)!r}"
-        for key, was in stored.items()
+        for key, was in (ADDED_SETTINGS | stored).items()
         # Arrays, which a user's own transform once read, then had no digest.
         if was != signature.get(key) and (key, was) != ("training images or texts", None)
     ]

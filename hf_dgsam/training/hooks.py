@@ -24,6 +24,7 @@ from ..models.batchnorm import synchronize_statistics
 from ..models.checks import CHECKPOINTING
 from ..models.conv_folding import speed_up_convolutions
 from ..models.labels import store_thresholds, stored_thresholds
+from ..steps import ERM
 from . import checkpoints
 from .auto_radius import find_radius
 from .data_wait import DataWait
@@ -117,6 +118,11 @@ class TrainingHooks(TrainerCallback):
         self._run.sampler.set_epoch(self._next_epoch)
         self._next_epoch += 1
 
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self.shared.rule_is_active = state.global_step >= self._run.plan.rule_start
+
     def step(self, model: nn.Module, batch: MicroBatch, micro_batches: int, rate_fraction: float) -> Tensor:
         """Hand one micro-batch to the step rule, and return its share of the logged loss."""
         run = self._run
@@ -132,7 +138,7 @@ class TrainingHooks(TrainerCallback):
         ) as passes:
             for callback in self._own_callbacks:
                 callback.before_passes(passes)
-            run.method.rule.step(passes)
+            (run.method.rule if self.shared.rule_is_active else ERM()).step(passes)
         return passes.reported_loss()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:

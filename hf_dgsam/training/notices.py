@@ -9,6 +9,7 @@ from ..data.columns import ONE_DOMAIN
 from ..engine.part import Plan
 from ..errors import first_few
 from ..inputs.arrays import ArrayPipeline
+from ..inputs.boxes import BoxPipeline
 from ..inputs.collate import RowReader
 from ..models.forward import Task
 from .method import Method
@@ -26,6 +27,11 @@ def doubts(args: DGConfig, task: Task, method: Method, plan: Plan, validated: li
     radii = [value for key, value in method.rule.settings().items() if key in ("rho", "rho_prime") and value]
     if args.mixed_precision == "bf16" and radii and min(radii) <= SMALLEST_BF16_RADIUS:
         yield f"Under bf16, an ascent of radius {min(radii)} is largely rounding noise. Use fp16 or a larger radius."
+    if plan.rule_start and method.rule.settings().get("scale") == "paper" and plan.domains_per_step > 1:
+        yield (
+            f"At method_start, DGSAM's gradient becomes {plan.domains_per_step} times as large as ERM's, and so do the "
+            'steps until the optimizer adapts. Set method_kwargs={"scale": "mean"} to keep their size.'
+        )
     total, rows = args.per_device_train_batch_size, plan.per_domain_batch_size
     if (
         args.per_domain_batch_size is None
@@ -60,9 +66,11 @@ def idle_settings(args: DGConfig, task: Task, plan: Plan, reader: RowReader) -> 
     no_images, no_text = reader.images is None, reader.tokenizer is None
     has_vision_config = hasattr(getattr(model, "config", None), "image_size") or hasattr(model, "timm_model")
     causes: list[tuple[object, str, str]] = [
-        (no_images, "random_crop random_flip random_color", "the trainer prepares no images"),
+        (no_images, "random_crop random_flip random_color random_turns", "the trainer prepares no images"),
         (no_images and not has_vision_config, "image_size", "the trainer prepares no images"),
         (isinstance(reader.images, ArrayPipeline), "random_color", "arrays keep their values"),
+        (isinstance(reader.images, BoxPipeline), "random_turns", "boxes are not turned"),
+        (args.method == "erm", "method_start", "the step rule is ERM throughout"),
         (no_text, "max_length", "the trainer tokenizes no text"),
         (args.freeze_batchnorm and not task.frozen_batchnorm, "freeze_batchnorm", "the model has no BatchNorm"),
         (not hasattr(model, "peft_config"), "merge_adapter", "there is no adapter"),
@@ -74,7 +82,7 @@ def idle_settings(args: DGConfig, task: Task, plan: Plan, reader: RowReader) -> 
         (args.optim == "sgd", "adam_beta1 adam_beta2 adam_epsilon", "the optimizer is SGD"),
         (
             args.trainable == "none",
-            "method objective averaging interpolate max_steps learning_rate",
+            "method method_start objective averaging interpolate max_steps learning_rate",
             "trainable=none makes no update",
         ),
         (args.head_init != "zero_shot", "class_prompt", "head_init is not zero_shot"),

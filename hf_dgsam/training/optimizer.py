@@ -15,6 +15,10 @@ def chosen_optimizer(
 ) -> tuple[type[torch.optim.Optimizer], dict[str, Any]] | None:
     """The class and arguments of the rule's own optimizer, or of Adam with L2, if the settings ask for either."""
     chooser, chosen = rule.title, rule.optimizer(args)
+    require(
+        chosen is None or not args.method_start,
+        f"{chooser} is an optimizer, which cannot be changed during a run. Leave method_start out.",
+    )
     if chosen is None and args.coupled_weight_decay and args.optim != "sgd":
         options = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
         chooser, chosen = (

@@ -186,16 +186,13 @@ def _count_updates(request: RunRequest, domains: Domains, facts: ModelFacts) -> 
     updates = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * per_epoch)
     stack = request.task.stack
     blocks = len(stack.blocks) - len(stack.frozen_prefix(request.task.model))
-    return Plan(
-        domains.names,
-        per_step,
-        size,
-        0 if args.trainable == "none" else updates,
-        facts,
-        args.eval_strategy != "no",
-        trained,
-        blocks,
+    updates = 0 if args.trainable == "none" else updates
+    rule_start = math.ceil(round(args.method_start * updates, 6))  # unrounded, 0.07 * 100 is above 7
+    require(
+        rule_start < max(updates, 1),
+        f"method_start={args.method_start} leaves none of the {updates} updates to the step rule. Lower it.",
     )
+    return Plan(domains.names, per_step, size, updates, facts, args.eval_strategy != "no", trained, blocks, rule_start)
 
 
 def _require_rows_for_batchnorm(request: RunRequest, plan: Plan) -> None:
@@ -230,6 +227,7 @@ def _make_sampler(request: RunRequest, domains: Domains, plan: Plan) -> DomainGr
         world_size=args.world_size,
         gradient_accumulation_steps=args.gradient_accumulation_steps,
         labels=labels,
+        intervals_start=plan.rule_start,
         **options,
     )
 

@@ -58,8 +58,8 @@ def signature(run: RunPlan) -> dict[str, Any]:
         "intervals": run.sampler.intervals,
         "freeze_batchnorm": run.task.freeze_batchnorm,
         "image_size": run.image_size,
-        # A run may be extended, unless its length decides when averaging starts.
-        "max_steps": plan.updates if 0 < getattr(run.method.averaging, "start", 0) < 1 else None,
+        # A run may be extended, unless its length decides when averaging or the step rule starts.
+        "max_steps": plan.updates if plan.rule_start or 0 < getattr(run.method.averaging, "start", 0) < 1 else None,
     }
 
 

@@ -1,0 +1,1 @@
+"""When do DGSAM and SDT beat ERM on real shifts? README.md has the plan."""

@@ -1,0 +1,30 @@
+"""Atypical and normal mitoses (Bertram et al. 2025), from github.com/DeepMicroscopy/AMi-Br."""
+
+from bisect import bisect_left
+from pathlib import Path
+
+import pandas as pd
+from PIL import Image
+
+from .converting import run_from_command_line
+
+LAST_SLIDES = {"MIDOG21": (50, 100), "TUPAC16": (23, 48)}
+"""The numbers after which a collection's slides come from another scanner or centre."""
+CENTRAL_64_PIXELS = (32, 32, 96, 96)
+
+
+def convert(clone: Path, data_dir: Path) -> None:
+    (data_dir / "ami_br").mkdir(exist_ok=True)
+    rows = []
+    for row in pd.read_csv(clone / "AMI-BR.csv").itertuples():
+        label, name = "atypical" if row.majority_atypical else "normal", f"{row.dataset}_{row.uid}.png"
+        with Image.open(clone / "patches" / label / name) as patch:
+            patch.convert("RGB").crop(CENTRAL_64_PIXELS).save(data_dir / "ami_br" / name)
+        slide = int(Path(row.slide).stem.partition("_")[0])
+        domain = f"{row.dataset.lower()}_{'abc'[bisect_left(LAST_SLIDES[row.dataset], slide)]}"
+        rows.append({"image": f"ami_br/{name}", "label": label, "domain": domain, "slide": f"{row.dataset}_{slide}"})
+    pd.DataFrame(rows).to_csv(data_dir / "ami_br.csv", index=False)
+
+
+if __name__ == "__main__":
+    run_from_command_line(convert, __doc__)

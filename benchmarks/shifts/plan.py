@@ -1,0 +1,145 @@
+"""The study's data sets, arms and runs. README.md gives the reasons."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import combinations
+from statistics import fmean
+from typing import Any
+
+Fields = dict[str, Any]
+Results = dict[str, dict[str, Any]]
+"""Finished runs, by their key."""
+
+COMMON = {
+    "averaging": "swa",
+    "averaging_kwargs": {"start": 0.5},
+    "lr_scheduler_type": "constant_with_warmup",
+    "warmup_steps": 30,
+    "weight_decay": 0.05,
+    "domains_per_step": 4,
+    "join_domains": True,
+}
+DGSAM = {"method": "dgsam", "method_kwargs": {"scale": "mean"}}
+ARMS = {
+    "erm": {"method": "erm"},
+    "sam": {"method": "sam"},
+    "dgsam": DGSAM,
+    "late_dgsam": DGSAM | {"method_start": 0.5},
+    "sdt": {"method": "sdt"},
+}
+FROM_SCRATCH_TRIALS = {
+    "erm": [{"weight_decay": 0.05}, {"weight_decay": 0.5}],
+    "sam": [{"rho": 0.05}, {"rho": 0.2}],
+    "dgsam": [{"rho": 0.05}, {"rho": 0.2}],
+    "late_dgsam": [{"rho": 0.1}, {"rho": 0.4}],
+    "sdt": [{"method_kwargs": {}}, {"method_kwargs": {"intervals": 2}}],
+}
+
+
+@dataclass(frozen=True)
+class Shift:
+    """A data set, and how it is studied. Domains are given by their places in alphabetical order."""
+
+    file: str
+    metric: str
+    model: str | None
+    """A Hub id, or None for a `SignalNetwork`."""
+    fields: Fields
+    trials: dict[str, list[Fields]]
+    folds: list[tuple[int, ...]]
+    seeds: int
+    longer: float
+    """How many times as many updates the longer ERM run makes, against which equal time is judged."""
+    inner_folds: list[tuple[int, ...]] = field(default_factory=list)
+    """Each holds out a fold and some of its sources, whose scores choose that fold's trial. Else validation does."""
+    group_column: str | None = None
+
+
+_PAIRS = [(0, 1), (2, 3), (4, 5), (6, 7)]
+SHIFTS = {
+    "dsads": Shift(
+        "dsads.parquet",
+        "accuracy",
+        None,
+        {"max_steps": 600, "learning_rate": 3e-3, "per_domain_batch_size": 16},
+        FROM_SCRATCH_TRIALS,
+        _PAIRS,
+        seeds=4,
+        longer=2,
+        inner_folds=[first + second for first, second in combinations(_PAIRS, 2)],
+    ),
+    "fsdd": Shift(
+        "fsdd.parquet",
+        "accuracy",
+        None,
+        {"max_steps": 1200, "learning_rate": 3e-3, "per_domain_batch_size": 16},
+        FROM_SCRATCH_TRIALS,
+        _PAIRS[:3],
+        seeds=4,
+        longer=2,
+        inner_folds=[(0, 1, 2), (0, 1, 5), (1, 2, 3), (2, 3, 4), (3, 4, 5), (0, 4, 5)],
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    data: str
+    arm: str
+    trial: Fields
+    held_out: tuple[int, ...]
+    seed: int
+
+    @property
+    def key(self) -> str:
+        return json.dumps([self.data, self.arm, self.trial, self.held_out, self.seed], sort_keys=True)
+
+    @property
+    def fields(self) -> Fields:
+        return COMMON | SHIFTS[self.data].fields | ARMS[self.arm] | self.trial
+
+
+def tuning_runs(data: str, arm: str, trial: Fields, fold: tuple[int, ...]) -> list[Run]:
+    inner = [held_out for held_out in SHIFTS[data].inner_folds if set(fold) < set(held_out)]
+    return [Run(data, arm, trial, held_out, 0) for held_out in inner or [fold]]
+
+
+def source_score(result: dict[str, Any], fold: tuple[int, ...]) -> float:
+    """A tuning run's score, from no row of the fold's own domains."""
+    left_out = zip(result["held_out"], result["test"].values(), strict=True)
+    return fmean([score for place, score in left_out if place not in fold] or [result["validation"]])
+
+
+def chosen_trial(data: str, arm: str, fold: tuple[int, ...], results: Results) -> Fields | None:
+    """None until all of its tuning runs have finished. A tie goes to the first trial."""
+    trials = SHIFTS[data].trials[arm]
+    runs = [tuning_runs(data, arm, trial, fold) for trial in trials]
+    if not all(run.key in results for own in runs for run in own):
+        return None
+    scores = [fmean(source_score(results[run.key], fold) for run in own) for own in runs]
+    return trials[scores.index(max(scores))]
+
+
+def final_run(data: str, arm: str, fold: tuple[int, ...], seed: int, results: Results) -> Run | None:
+    """The arm `longer_erm` is ERM's chosen trial with more updates."""
+    shift, is_longer = SHIFTS[data], arm == "longer_erm"
+    arm = "erm" if is_longer else arm
+    if (trial := chosen_trial(data, arm, fold, results)) is None:
+        return None
+    length = {"max_steps": round(shift.longer * shift.fields["max_steps"])} if is_longer else {}
+    return Run(data, arm, trial | length, fold, seed)
+
+
+def planned_runs(results: Results) -> Iterator[Run]:
+    """Those whose settings are known by now. Seed by seed, so that an unfinished study already compares the arms."""
+    for data, shift in SHIFTS.items():
+        for arm, trials in shift.trials.items():
+            for fold in shift.folds:
+                yield from (run for trial in trials for run in tuning_runs(data, arm, trial, fold))
+    for seed in range(max(shift.seeds for shift in SHIFTS.values())):
+        for data, shift in SHIFTS.items():
+            for fold in shift.folds if seed < shift.seeds else []:
+                yield from filter(
+                    None, (final_run(data, a, fold, seed, results) for a in (*shift.trials, "longer_erm"))
+                )
