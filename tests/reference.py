@@ -1,6 +1,6 @@
 """The papers' formulas for `helpers.Net`, on one flat float64 vector. Nothing here uses the package's training code."""
 
-from itertools import combinations
+from itertools import combinations, count
 
 import numpy as np
 import torch
@@ -255,6 +255,12 @@ def descend(direction, data, updates=3, accumulation=1, ranks=1, **options):
         directions = [direction(theta, next(stream)) for _ in range(accumulation) for stream in streams]
         theta = theta - LEARNING_RATE * sum(directions) / len(directions)
     return theta
+
+
+def late(direction, erm_updates, per_update=1):
+    """ERM's direction for the first updates, and then `direction`. It is called `per_update` times an update."""
+    calls = count()
+    return lambda theta, batches: (erm if next(calls) < erm_updates * per_update else direction)(theta, batches)
 
 
 def with_state(name, data, updates=3, accumulation=1, ranks=1, uses_adam=True, **options):

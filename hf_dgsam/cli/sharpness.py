@@ -19,7 +19,9 @@ def run(arguments: Namespace) -> None:
     options = SharpnessOptions(**{each.name: getattr(arguments, each.name) for each in fields(SharpnessOptions)})
     records = measure_saved_models(models, load_from_flags(arguments), options, plots, arguments.output_dir)
     print_table(
-        ["model", "domain", "loss", "zeroth-order", "Hessian trace", "top eigenvalue"], _rows(records), text_columns=2
+        ["model", "domain", "loss", "zeroth-order", "Hessian trace ± standard error", "top eigenvalue"],
+        _rows(records),
+        text_columns=2,
     )
     if arguments.output_dir:
         print(f"\nSaved in {arguments.output_dir}.")

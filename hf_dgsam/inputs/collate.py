@@ -51,7 +51,8 @@ class RowReader:
 
     def __init__(self, dataset: Rows, pipeline: InputPipeline) -> None:
         self.pipeline = pipeline
-        self._label_count = len(class_names(dataset) or ()) if is_multi_label(dataset) else 0
+        self.is_multi_label = is_multi_label(dataset)
+        self._label_count = len(class_names(dataset) or ()) if self.is_multi_label else 0
         self._facts = read_provenance(dataset)
         raw = raw_modality(dataset, pipeline.collator, pipeline.arguments)
         self.images = pipeline.images if raw not in (None, "text") else None

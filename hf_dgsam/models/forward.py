@@ -12,6 +12,7 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import SequenceClassifierOutput
 
+from ..errors import UsageError
 from .adapters import without_adapter
 from .batchnorm import batchnorm_layers, evaluation_mode
 from .blocks import Stack
@@ -36,7 +37,10 @@ def find_logits(outputs: Any, loss: Tensor | None = None) -> Tensor | None:
     return next((item for item in outputs if isinstance(item, Tensor) and item.ndim and item is not loss), None)
 
 
-def usual_loss(logits: Tensor, labels: Tensor, multi_label: bool, label_smoothing: float) -> Tensor:
+def usual_loss(outputs: Any, labels: Tensor, multi_label: bool, label_smoothing: float = 0.0) -> Tensor:
+    """Cross-entropy for classes, squared error for numbers, and binary cross-entropy for several labels."""
+    if (logits := find_logits(outputs)) is None:
+        raise UsageError("The model takes no labels and returned no logits. Let its forward method return them.")
     if multi_label:
         return functional.binary_cross_entropy_with_logits(logits, labels.to(logits.dtype))
     if labels.is_floating_point():

@@ -8,6 +8,9 @@ from typing import Any
 from ..errors import require
 from ..evaluation.metrics import Scores, default_metric, flatten, lower_is_better, summarize
 
+LEAST_GAIN = 0.02
+"""The share by which the validation loss must have fallen to count as improving."""
+
 
 @dataclass(frozen=True)
 class Criterion:
@@ -40,6 +43,21 @@ class Criterion:
             -value
             if (lower_is_better(metric) if self.greater_is_better is None else not self.greater_is_better)
             else value
+        )
+
+    def is_still_improving(self, curve: Mapping[int, Mapping[str, Any]]) -> bool:
+        """Whether the last validation beats all those of the run's first three quarters, in this score and in loss.
+
+        `curve` has the validation scores by update. The loss alone goes on falling when every row is right.
+        """
+        last = curve[max(curve)] if curve else {}
+        earlier = [values for step, values in curve.items() if 0 < step <= 0.75 * max(curve)]
+        if not earlier or not all({self.metric or "loss", "loss"} <= each.keys() for each in (last, *earlier)):
+            return False
+        by_loss = Criterion("loss").score
+        return all(
+            self.score(last) > self.score(each) and by_loss(last) > by_loss(each) + LEAST_GAIN * abs(by_loss(each))
+            for each in earlier
         )
 
     def score_of_domains(self, by_domain: Scores) -> float:

@@ -22,6 +22,8 @@ class Row:
     settings: dict[str, Any]
     runs: list[Candidate] = field(default_factory=list)
     trained: str = ""
+    finish: str = ""
+    """What was done to the last weights, such as `swa`. It ends the row's name."""
     trials: int = 1
     unaveraged: int = 0
     serves_oracle: bool = True
@@ -83,20 +85,19 @@ def _kept_best(result: Result) -> bool:
     return bool(result["recipe"].get("load_best_model_at_end"))
 
 
-def _checkpoints_by_row(result: Result) -> dict[str, list[Checkpoint]]:
-    """A run's checkpoints by row name. With averaging there are two rows, if the live weights were scored."""
+def _checkpoints_by_finish(result: Result) -> dict[str, list[Checkpoint]]:
+    """With averaging, a run gives two rows if its live weights were scored."""
     recipe, history = result["recipe"], result["history"]
-    name = _sweep_place(result).get("name") or " + ".join(filter(None, (_rule(recipe), recipe.get("objective"))))
-    live = {name: history} if any("test" in entry for entry in history) else {}
+    live = {"": history} if any("test" in entry for entry in history) else {}
     if result["averaging"]:
-        return live | {f"{name} + {result['averaging']['kind']}": [result["final"]]}
+        return live | {result["averaging"]["kind"]: [result["final"]]}
     if finishing := [
         key
         for key in ("interpolate", "calibrate", "choose_thresholds")
         if recipe.get(key) is not None and recipe[key] is not False
     ]:
-        return live | {" + ".join([name, *finishing]): [result["final"]]}
-    return live or {name: [result["final"]]}
+        return live | {" + ".join(finishing): [result["final"]]}
+    return live or {"": [result["final"]]}
 
 
 def _rule(recipe: Mapping[str, Any]) -> str:
@@ -113,12 +114,14 @@ def _group(protocol: dict[str, Any], results: list[Result]) -> Group:
         columns |= {(domain,) for domain in place["test_domains"]} if place else {held_out}
         settings = {key: value for key, value in _fixed_settings(result).items() if key not in PROTOCOL_DEFAULTS}
         trial = json.dumps(place.get("searched", {}), sort_keys=True)
-        for name, checkpoints in _checkpoints_by_row(result).items():
+        method = [place["name"]] if place else [_rule(result["recipe"]), result["recipe"].get("objective")]
+        for finish, checkpoints in _checkpoints_by_finish(result).items():
+            name = " + ".join(filter(None, [*method, finish]))
             own = settings | {
                 "checkpoint": "best" if checkpoints is result["history"] or _kept_best(result) else "last"
             }
             row = rows.setdefault(
-                (name, json.dumps(own, sort_keys=True)), Row(name, own, trained=_parts_trained(result, checkpoints))
+                (name, json.dumps(own, sort_keys=True)), Row(name, own, [], _parts_trained(result, checkpoints), finish)
             )
             stored_choice = _kept_best(result) and checkpoints == [result["final"]]
             lacks_other_rows = result["recipe"].get("held_out_rows") == "in" and "oracle" not in checkpoints[-1]
@@ -135,7 +138,17 @@ def _group(protocol: dict[str, Any], results: list[Result]) -> Group:
     _add_differences_to_names(ordered)
     doubted = sum(bool(result.get("warnings")) for result in results)
     warnings = [f"{doubted} of the {len(results)} runs have `warnings` in their results.json."] if doubted else []
+    if short := sum(map(_ended_early, results)):
+        warnings.append(
+            f"{short} of the {len(results)} runs ended while source validation was still improving, "
+            "which favours the methods that fit faster."
+        )
     return Group(protocol, ordered, sorted(seeds), sorted(columns), warnings)
+
+
+def _ended_early(result: Result) -> bool:
+    curve = {entry["step"]: entry["validation"] for entry in result["history"]}
+    return Criterion.of(result["recipe"]).is_still_improving(curve)
 
 
 def _parts_trained(result: Result, checkpoints: list[Checkpoint]) -> str:

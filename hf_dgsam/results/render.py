@@ -11,6 +11,10 @@ from ..errors import first_few
 from .report import Estimate, Table
 from .selection import SELECTION_RULES
 
+CSV_COLUMNS = (
+    *("protocol", "selection", "metric", "method", "statistic", "domain", "value", "error", "count", "trained"),
+    *("error_is", "vs"),
+)
 METRIC_WORDS = {"auroc": "AUROC", "ece": "calibration error", "mse": "mean squared error", "pearson": "correlation"}
 
 
@@ -49,11 +53,11 @@ def cells(table: Table) -> tuple[list[str], list[list[str]]]:
     header = [
         "method",
         *table.domains,
-        "average",
+        "average ± standard error" if seeds > 1 else "average",
         "worst",
         "SD",
         "s/update",
-        *([f"vs {table.baseline}"] if table.baseline else []),
+        *(["vs", "difference ± 95% interval"] if table.baseline else []),
     ]
     rows = []
     for line in table.lines:
@@ -64,19 +68,22 @@ def cells(table: Table) -> tuple[list[str], list[list[str]]]:
             f"{line.seconds_per_update:.3f}" if line.seconds_per_update else "n/a",
         ]
         if table.baseline:
-            row.append(
-                "" if line.name == table.baseline else estimate(line.difference, seeds * len(table.domains), "+")
-            )
+            difference = estimate(line.difference, seeds * len(table.domains), "+")
+            row += [line.baseline, difference] if line.baseline else ["", ""]
         rows.append(row)
     return header, rows
 
 
 def notes(table: Table) -> list[str]:
     lines = [
-        f"Mean ± standard error over {len(table.seeds)} seed(s), as in DomainBed (population SD). SD is across domains."
+        f"A score is the mean ± its standard error over {len(table.seeds)} seed(s), as in DomainBed (population SD). "
+        "SD is across domains."
     ]
     if table.baseline:
-        lines.append("The last column is the mean difference over pairs of domain and seed, ± its 95% interval.")
+        lines.append(
+            "A difference is from the row named beside it, as the mean over pairs of domain and seed "
+            "± half the width of its 95% interval."
+        )
     if any(len(line.values) < len(table.domains) * len(table.seeds) for line in table.lines):
         lines.append("'missing' and [k/n] mark runs that are missing, among them any that the selection rule needs.")
     if named := [f"{line.name} is {line.trained}" for line in table.lines if line.name != line.trained]:
@@ -116,9 +123,7 @@ def to_csv(tables: list[Table]) -> str:
     """One figure per row, unrounded and as a fraction. A missing one has an empty value."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(
-        ["protocol", "selection", "metric", "method", "statistic", "domain", "value", "error", "count", "trained"]
-    )
+    writer.writerow(CSV_COLUMNS)
     for table in tables:
         protocol = "; ".join(f"{key}={value}" for key, value in table.protocol.items())
         for line in table.lines:
@@ -127,12 +132,11 @@ def to_csv(tables: list[Table]) -> str:
             figures += [("seconds_per_update", "", line.seconds_per_update), ("difference", "", line.difference)]
             for statistic, domain, value in figures:
                 numbers = (value.mean, value.error, value.count) if isinstance(value, Estimate) else (value, None, None)
-                writer.writerow(
-                    map(
-                        csv_cell,
-                        (protocol, table.selection, table.metric, line.name, statistic, domain, *numbers, line.trained),
-                    )
-                )
+                is_difference = statistic == "difference"
+                error = "half of the 95% interval" if is_difference else "standard error over seeds"
+                row = [protocol, table.selection, table.metric, line.name, statistic, domain, *numbers, line.trained]
+                row += [None if numbers[1] is None else error, line.baseline if is_difference else None]
+                writer.writerow(map(csv_cell, row))
     return text.getvalue()
 
 

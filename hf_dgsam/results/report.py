@@ -35,6 +35,8 @@ class Line:
     trained: str
     choices: dict[tuple[str, int], str]
     """The searched settings and the step that were chosen."""
+    baseline: str | None = None
+    """The line that `difference` is from."""
     difference: Estimate | None = None
 
 
@@ -68,23 +70,39 @@ def _table(group: Group, selection: str, metric: str | None, baseline: str) -> T
     if metric not in available:
         raise unknown("metric", metric, available)
     lines = [_line(row, group, selection, metric) for row in group.rows]
-    name = find_name(baseline, [line.name for line in lines])
-    reference = next((line for line in lines if line.name == name), None)
-    for line in lines:
-        if reference is not None and line is not reference:
-            line.difference = _paired(line.values, reference.values)
+    unlike = []
+    for line, row in zip(lines, group.rows, strict=True):
+        if (own := _baseline_of(row, group.rows, baseline)) is not None:
+            line.baseline, line.difference = own.name, _paired(line.values, lines[group.rows.index(own)].values)
+            unlike += [row.name] * (own.finish != row.finish and not row.trained.startswith(own.trained))
     warnings = [
         f"{row.name}: {row.unaveraged} runs averaged nothing, and count with their live weights."
         for row in group.rows
         if row.unaveraged
     ]
+    if unlike:
+        warnings.append(
+            f"The baseline of {', '.join(unlike)} differs in averaging or finishing too, not just in method."
+        )
     if chosen_by := sorted(
         {run.criterion.metric for row in group.rows for run in row.runs if run.criterion.metric} - {"accuracy"}
     ):
         warnings.append(f"Choices went by {', '.join(chosen_by)}.")
     warnings += group.warnings
-    domains = group.columns
-    return Table(group.protocol, metric, selection, domains, group.seeds, reference and reference.name, lines, warnings)  # type: ignore[arg-type]
+    name = find_name(baseline, [line.name for line in lines])
+    name = name or (baseline if any(line.baseline for line in lines) else None)
+    return Table(group.protocol, metric, selection, group.columns, group.seeds, name, lines, warnings)
+
+
+def _baseline_of(row: Row, rows: list[Row], baseline: str) -> Row | None:
+    """The baseline with this row's averaging or, failing that, the plain one."""
+    others = [each for each in rows if each is not row]
+    by_name, alike = {each.name: each for each in others}, f"{baseline} + {row.finish}"
+    if (name := find_name(alike, list(by_name))) and row.finish:
+        return by_name[name]
+    if row.trained != alike and len(renamed := [each for each in others if each.trained == alike]) == 1:
+        return renamed[0]
+    return by_name.get(find_name(baseline, list(by_name)) or "")
 
 
 def _held_out(checkpoint: Checkpoint) -> list[dict[str, Any]]:

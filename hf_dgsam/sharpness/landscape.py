@@ -20,6 +20,7 @@ from ..inputs.loaders import chunks
 from ..inputs.prepare import pipeline_for_scoring
 from ..inputs.raw_columns import Collator
 from ..models.batchnorm import evaluation_mode
+from ..models.forward import takes_labels, usual_loss
 from ..models.labels import label_names, require_same_numbering
 from ..models.processors import Processor
 
@@ -45,6 +46,7 @@ class Landscape:
             "max_rows and batch_size must be above 0, and seed 0 or more.",
         )
         self.model, self.seed, self._loss_func = model, seed, compute_loss_func
+        self._takes_labels = takes_labels(model)
         self.parameters = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
         require(
             self.parameters, "No parameter requires a gradient, so there is no direction to measure. Unfreeze some."
@@ -122,13 +124,14 @@ class Landscape:
             for rows in batches:
                 with forked_random(seed=self.seed + rows[0]):  # a random transform must give one fixed sample
                     inputs = send_to_device(dict(reader.read_finished(rows)), point.device)
-                labels = inputs.pop("labels", None) if self._loss_func else None
+                labels = inputs.pop("labels", None) if self._loss_func or not self._takes_labels else None
                 outputs = torch.func.functional_call(self.model, self.split(point), kwargs=inputs)
-                loss = (
-                    self._loss_func(outputs, labels, num_items_in_batch=len(rows))
-                    if self._loss_func
-                    else _own_loss(outputs)
-                )
+                if self._loss_func:
+                    loss = self._loss_func(outputs, labels, num_items_in_batch=len(rows))
+                elif labels is not None:
+                    loss = usual_loss(outputs, labels, reader.is_multi_label)
+                else:
+                    loss = _own_loss(outputs)
                 if not loss.isfinite():
                     raise NonFiniteError(
                         f"The loss is not finite in domain {domain!r}. Look for NaN in its rows and in the "

@@ -45,6 +45,7 @@ from ..training.features import predicting_from_cache
 from ..training.held_out import require_not_held_out, require_unseen
 from ..training.hooks import TrainingHooks
 from ..training.method import Method, build_method
+from ..training.notices import unfinished_fitting
 from ..training.optimizer import chosen_optimizer, learning_rate_fraction, set_layer_rates
 from ..training.plan import RunPlan, RunRequest, plan_run
 from ..training.recording import guessing_warning, record_run
@@ -276,6 +277,7 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
             finally:
                 hooks, self._hooks, self._make_hooks = self._hooks, None, None
                 self.pop_callback(TrainingHooks)
+        self._tell(unfinished_fitting(self.args, self.state))
         self._chosen = hooks.chosen if hooks else {}
         if self.args.calibrate or self.args.choose_thresholds:
             with self._evaluator() as evaluator:
@@ -337,9 +339,9 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, *args: Any, **kwargs: Any
     ) -> Any:
         if self._supplies_loss and "labels" in inputs:
-            logits = find_logits(model(**{key: value for key, value in inputs.items() if key != "labels"}))
-            loss = usual_loss(logits, inputs["labels"], self._is_multi_label, self.args.label_smoothing_factor)
-            return (loss, {"logits": logits}) if return_outputs else loss
+            outputs = model(**{key: value for key, value in inputs.items() if key != "labels"})
+            loss = usual_loss(outputs, inputs["labels"], self._is_multi_label, self.args.label_smoothing_factor)
+            return (loss, {"logits": find_logits(outputs)}) if return_outputs else loss
         result = super().compute_loss(model, inputs, return_outputs, *args, **kwargs)
         # `prediction_step` would take bare logits for a tuple, and drop their first row as the loss.
         return (result[0], {"logits": result[1]}) if return_outputs and isinstance(result[1], Tensor) else result

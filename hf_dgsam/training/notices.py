@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator
 
 import torch
+from transformers import TrainerState
 
 from ..config import DGConfig, StockDefault
 from ..data.columns import ONE_DOMAIN
@@ -12,6 +13,7 @@ from ..inputs.arrays import ArrayPipeline
 from ..inputs.boxes import BoxPipeline
 from ..inputs.collate import RowReader
 from ..models.forward import Task
+from ..results.criterion import Criterion
 from .method import Method
 
 SMALLEST_BF16_RADIUS = 0.01
@@ -94,6 +96,20 @@ def idle_settings(args: DGConfig, task: Task, plan: Plan, reader: RowReader) -> 
         yield (
             f"max_length={args.max_length} is more than the model takes, "
             f"so text is cut at {reader.pipeline.max_length}."
+        )
+
+
+def unfinished_fitting(args: DGConfig, state: TrainerState) -> Iterator[str]:
+    curve = {
+        entry["step"]: {key.removeprefix("eval_"): value for key, value in entry.items()}
+        for entry in state.log_history
+        if "eval_loss" in entry
+    }
+    criterion = Criterion.of({name: getattr(args, name) for name in ("metric_for_best_model", "greater_is_better")})
+    if state.global_step >= state.max_steps and criterion.is_still_improving(curve):
+        yield (
+            f"Source validation was still improving when the run ended, at update {state.global_step}. Train for "
+            "longer: a short run understates every method, and DGSAM, SAM and SDT, which fit more slowly, the most."
         )
 
 

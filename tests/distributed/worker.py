@@ -54,6 +54,10 @@ def equals_one_process():
         flat(synced.model), reference.descend(reference.dgsam, DATA, accumulation=2, size=8), rtol=0, atol=1e-11
     )
 
+    late = trained(data=DATA, method_start=0.5, max_steps=4, gradient_accumulation_steps=2)
+    expected = reference.descend(reference.late(reference.dgsam, 2, 4), DATA, 4, accumulation=2, ranks=2)
+    assert_close(flat(late.model), expected, rtol=0, atol=1e-11)
+
     coral = trained(data=DATA, method="erm", objective="coral")
     assert_close(
         flat(coral.model),
@@ -69,6 +73,7 @@ def resumes_exactly():
     cases = [{"method": name} for name in ("dgsam", "sam", "erm", "sdt", "gam", "gga_l", "genie", "lookbehind")]
     cases += [{"warm_start_steps": 3}, {"method": "gga", "method_kwargs": {"start": 1, "tries": 2, "radius": 0.05}}]
     cases += [{"method": "sam", "objective": name} for name in OBJECTIVES if name != "miro"] + [{"objective": "coral"}]
+    cases += [{"method_start": 0.6, "rho": "auto"}, {"method_start": 0.2, "method": "sdt"}]
     for number, case in enumerate(cases):
         settings = case | {"output_dir": f"resume-{number}", "save_strategy": "steps", "save_steps": 2, "max_steps": 5}
         settings |= {"gradient_accumulation_steps": 2, "optim": "adamw_torch", "averaging": "swa"}

@@ -102,6 +102,36 @@ def test_errors_and_paired_differences():
     assert (second.difference.mean, second.difference.error) == pytest.approx(((low + high) / 2, (high - low) / 2))
 
 
+def averaged(results, accuracies):
+    finals = [
+        {"validation": {"accuracy": 0.9}, "test": {d: {"accuracy": x}}} for d, x in zip("ab", accuracies, strict=True)
+    ]
+    swa = {"kind": "swa", "applied": True}
+    return [each | {"averaging": swa, "final": final} for each, final in zip(results, finals, strict=True)]
+
+
+def test_a_row_with_averaging_is_compared_with_erm_with_averaging(cli):
+    erm, sam = averaged(simple("erm", [0.5, 0.5]), [0.7, 0.7]), averaged(simple("sam", [0.6, 0.6]), [0.7, 0.8])
+
+    def differences(results, **options):
+        lines = build_report(results, **options)[0].lines
+        return {line.name: (line.baseline, round(line.difference.mean, 6)) for line in lines if line.baseline}
+
+    assert differences(erm + sam) == {"erm + swa": ("erm", 0.2), "sam": ("erm", 0.1), "sam + swa": ("erm + swa", 0.05)}
+    assert differences(erm + sam, baseline="sam + swa")["erm"] == ("sam + swa", -0.25)
+    assert differences([each | {"history": []} for each in erm + sam]) == {"sam + swa": ("erm + swa", 0.05)}
+    assert "sam + swa differs in averaging" in build_report(simple("erm", [0.5, 0.5]) + sam)[0].warnings[0]
+    rows = list(csv.DictReader(io.StringIO(cli("report", write(erm + sam), "--format", "csv").out)))
+    assert (rows[-1]["vs"], rows[-1]["error_is"]) == ("erm + swa", "half of the 95% interval")
+
+
+def test_runs_that_ended_too_early_are_counted():
+    short = result("erm", ["a"], [(accuracy, {"a": 0.5}, 0) for accuracy in (0.5, 0.6, 0.7)])
+    for entry in short["history"]:
+        entry["validation"]["loss"] = 1 - entry["validation"]["accuracy"]
+    assert "1 of the 2 runs ended while" in build_report([short, *simple("sam", [0.5])])[0].warnings[0]
+
+
 def test_missing_runs_are_marked():
     results = simple("erm", [0.5, 0.7]) + simple("erm", [0.9], seed=1) + simple("sam", [0.6])
     erm, sam = cells(build_report(results)[0])[1]
