@@ -1,0 +1,73 @@
+"""What the release at commit bd72951 stored and offered. These tests, and their files, stay for good."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from hf_dgsam.common.options import MethodOptions, RunOptions
+from tests.helpers import read_json
+from tests.released.cases import describe_interface
+from tests.released.test_format_1 import assert_holds
+from tests.released.write_bd72951 import FIT, MODELS, RUNS, set_times
+
+
+@pytest.fixture(autouse=True)
+def stored_files(own_folder):
+    shutil.copytree(Path(__file__).with_name("bd72951"), ".", dirs_exist_ok=True)
+    set_times()
+
+
+def lines(path):
+    return list(map(json.loads, Path(path).read_text().splitlines()))
+
+
+def test_nothing_of_the_interface_is_gone():
+    now = describe_interface((MethodOptions, RunOptions))
+    lost = {subject: set(facts) - set(now.get(subject, ())) for subject, facts in read_json("interface.json").items()}
+    assert not {subject: facts for subject, facts in lost.items() if facts}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_scores_and_predicts_as_in_its_release(name, cli):
+    flags = ["--model_name_or_path", name, *MODELS[name].split()]
+    cli("evaluate", *flags, "--output", "scores.json")
+    assert_holds(read_json("scores.json"), read_json(f"expected/{name}.json"))
+    cli("predict", *flags, "--output", "predictions.jsonl")
+    assert_holds(lines("predictions.jsonl"), lines(f"expected/{name}.jsonl"))
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_is_known_as_finished_and_its_recipe_repeats_it(name, cli):
+    stored = read_json(f"{name}/results.json")
+    assert "already finished" in cli("train", f"{name}/recipe.yaml", "--resume_from_checkpoint", "true").out
+    cli("train", f"{name}/recipe.yaml", "--overwrite_output_dir")  # which `.hf_dgsam.json` must allow
+    assert_holds(read_json(f"{name}/results.json")["final"], stored["final"])
+
+
+def test_a_finished_fit_is_known_as_finished(cli):
+    before = Path("fit/fit.json").read_bytes()
+    assert "already finished" in cli(*FIT.split(), "fit").out and Path("fit/fit.json").read_bytes() == before
+
+
+def test_a_stopped_fit_continues(cli):
+    finished = {path: path.stat().st_mtime_ns for path in Path("stopped_fit/_fit").glob("*/*/results.json")}
+    assert len(finished) == 5 and not read_json("stopped_fit/fit.json")["finished"]
+    cli(*FIT.split(), "stopped_fit")
+    assert finished == {path: path.stat().st_mtime_ns for path in finished}
+    assert {path.relative_to("stopped_fit") for path in Path("stopped_fit/_fit").glob("*/*")} == {
+        path.relative_to("fit") for path in Path("fit/_fit").glob("*/*")
+    }, "a run's digest has changed"
+    now, whole = read_json("stopped_fit/fit.json"), read_json("fit/fit.json")
+    assert_holds(now, {key: whole[key] for key in ("chosen", "estimate", "held_out", "rows", "finished", "request")})
+    assert_close(load_file("stopped_fit/model.safetensors"), load_file("fit/model.safetensors"), atol=1e-3, rtol=1e-3)
+
+
+def test_a_sweeps_superseded_trial_stays_out_of_its_report(cli):
+    assert cli("sweep", "sweep.yaml").out.startswith("1 of 1 jobs are finished")
+    assert len(list(Path("sweep").glob("*/*/results.json"))) == 2
+    report = cli("report", "sweep").out
+    assert "rho=0.2" in report and "missing" not in report
