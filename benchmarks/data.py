@@ -19,11 +19,12 @@ import torch
 from PIL import Image
 
 from hf_dgsam import DGConfig, DGTrainer, leave_one_domain_out, load_domain_dataset
-from hf_dgsam.data.images import read_image
-from hf_dgsam.inputs.transforms import ImagePipeline
+from hf_dgsam.modalities.pixels.images import read_image
+from hf_dgsam.modalities.pixels.transforms import ImagePipeline
 from hf_dgsam.models import linear_probe
 from hf_dgsam.models.linear_probe import Examples, LinearProbe
 from hf_dgsam.models.vision import ImageFormat
+from hf_dgsam.tasks import CLASSIFICATION
 
 from .contenders import MEAN, STD, domainbed_transform
 from .turns import ratio
@@ -113,7 +114,7 @@ def probe_memory() -> None:
     before = psutil.Process().memory_info().rss
     examples = Examples(torch.randn(rows, width), torch.randint(classes, (rows,)), torch.full((rows,), 1 / rows))
     with patch.object(linear_probe, "MAX_ITERATIONS", 3):
-        LinearProbe(examples, classes, regression=False, has_bias=True).fit(1e-3)
+        LinearProbe(examples, classes, CLASSIFICATION.row_losses, has_classes=True, has_bias=True).fit(1e-3)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
     print(
         f"\nA probe's peak memory ÷ its features' {examples.features.nbytes / 2**30:.2f} GiB: "

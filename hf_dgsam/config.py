@@ -14,6 +14,7 @@ from .common.options import MethodOptions, check_ranges, has_trait
 from .common.recipe_files import convert
 from .common.settings import UNRECORDED
 from .errors import UsageError, require, unknown
+from .metrics.table import ends_in_an_error
 from .models.checks import CHECKPOINTING
 from .registry import GivenParts, build_parts, has_radius
 
@@ -111,7 +112,7 @@ class DGConfig(MethodOptions, TrainingArguments):
         return 16 if isinstance(total, StockDefault) else max(1, total // domains_per_step)
 
     def _parse_mappings(self) -> None:
-        for name in ("method_kwargs", "objective_kwargs", "averaging_kwargs"):
+        for name in ("method_kwargs", "objective_kwargs", "averaging_kwargs", "evaluate_kwargs"):
             if isinstance(text := getattr(self, name), str):
                 try:
                     setattr(self, name, json.loads(text))
@@ -186,7 +187,7 @@ class DGConfig(MethodOptions, TrainingArguments):
         self.average_tokens_across_devices = False
         # It reads the loss twice per micro-batch, to hide a fault that we report.
         self.logging_nan_inf_filter = False
-        if self.greater_is_better is None and f"_{self.metric_for_best_model}".endswith(("mse", "_std", "_ece")):  # type: ignore[has-type]
+        if self.greater_is_better is None and ends_in_an_error(self.metric_for_best_model or ""):  # type: ignore[has-type]
             self.greater_is_better = False
         if self.hub_strategy != "end":
             logger.warning(

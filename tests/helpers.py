@@ -11,6 +11,8 @@ from torch import nn
 from transformers import PrinterCallback, TrainerCallback
 
 from hf_dgsam import DGConfig, DGTrainer
+from hf_dgsam.metrics.details import Details
+from hf_dgsam.tasks.outputs import DomainOutputs, Outputs
 
 REPOSITORY = Path(__file__).parent.parent
 LEARNING_RATE = 0.1
@@ -112,6 +114,12 @@ class Trajectory(TrainerCallback):
 
     def on_step_end(self, args, state, control, model=None, **kwargs):
         self.weights.append(flat(model))
+
+
+def scored(task, logits, labels):
+    rows = np.arange(len(labels))
+    found = DomainOutputs("", rows, 0.0 * rows, np.array(logits, float), np.array(labels)[:, None], [])
+    return task.score(found, Outputs(None), Details(len(rows)))
 
 
 def read_json(path):

@@ -14,8 +14,8 @@ import torch
 import hf_dgsam
 from hf_dgsam.cli.arguments import parse
 from hf_dgsam.common.options import MethodOptions, RunOptions
-from hf_dgsam.experiments.jobs import read_sweep
-from hf_dgsam.experiments.recipe import check_fields
+from hf_dgsam.experiments.run.recipe import check_fields
+from hf_dgsam.experiments.sweeps.jobs import read_sweep
 from hf_dgsam.results.fit_page import render_fit_page
 from tests.helpers import REPOSITORY, flat, read_json
 

@@ -33,7 +33,7 @@ def test_vit_b_16_trains_and_can_be_measured(real_data, downloaded):
     assert trainer.train().metrics["averaging_applied"]
     sample = splits["test"].select(range(0, 210, 30))
     assert 0.5 < trainer.evaluate(sample, metric_key_prefix="test")["test_sketch_loss"] < 4
-    assert trainer.preparation.images.format.mean == (0.5, 0.5, 0.5)
+    assert trainer.preparation.encoder.format.mean == (0.5, 0.5, 0.5)
 
     assert trainer.model.config._attn_implementation == "sdpa"
     trainer.model.vit.requires_grad_(False)
@@ -47,8 +47,8 @@ def test_vit_b_16_trains_and_can_be_measured(real_data, downloaded):
 )
 def test_other_families_load_with_their_own_settings(name, size, frozen, real_data, downloaded):
     trainer = DGTrainer(downloaded(name), DGConfig("run"), train_dataset=load_domain_dataset(real_data / "pacs-mini"))
-    assert (trainer.preparation.images.format.size, trainer.setup.task.freeze_batchnorm) == (size, frozen)
-    assert trainer.setup.task.head.out_features == 7 and trainer.model.config.id2label[0] == "dog"
+    assert (trainer.preparation.encoder.format.size, trainer.setup.runner.freeze_batchnorm) == (size, frozen)
+    assert trainer.setup.runner.head.out_features == 7 and trainer.model.config.id2label[0] == "dog"
 
 
 def test_the_scoring_manual_goes_from_tables_to_served_models(real_data, downloaded, cli):

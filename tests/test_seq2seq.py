@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from hf_dgsam import Seq2SeqDGConfig, Seq2SeqDGTrainer
-from hf_dgsam.evaluation.generation import generation_metrics
+from hf_dgsam.tasks.generation import Generation
 from tests.helpers import flat
 
 
@@ -56,5 +56,5 @@ def test_the_method_is_applied(models):
 def test_rouge_l_by_hand(models):
     tokenizer = transformers.AutoTokenizer.from_pretrained(models["text"])
     generated, expected = np.array([[5, 6, 7, 8], [5, 0, 0, 0]]), np.array([[6, 5, 8, -100], [5, -100, -100, -100]])
-    scores = generation_metrics(tokenizer, transformers.EvalPrediction(generated, expected))
+    scores = Generation(tokenizer).compute_metrics(transformers.EvalPrediction(generated, expected))
     assert scores == pytest.approx({"exact_match": 1 / 2, "rouge_l": (2 * 2 / (4 + 3) + 1) / 2})

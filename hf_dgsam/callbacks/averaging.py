@@ -104,7 +104,7 @@ class AveragingCallback(DGCallback):
         if state.global_step == 0:
             self.reset()
         if self.run is not None:
-            self._live_batchnorm = self.engine.task.live_batchnorm
+            self._live_batchnorm = self.engine.runner.live_batchnorm
             return
         self.check_arguments(args)
         self._require_evaluation(args.eval_strategy != "no")
@@ -168,9 +168,9 @@ class AveragingCallback(DGCallback):
             for parameter, average in zip(self._parameters, mean.tensors, strict=True):
                 parameter.copy_(average)
         if self.run is not None:
-            task = self.engine.task
+            runner = self.engine.runner
             inputs = self.run.training_inputs()
-            reestimate_statistics(model, self._live_batchnorm, lambda batch: task.forward(model, batch), inputs)
+            reestimate_statistics(model, self._live_batchnorm, lambda batch: runner.forward(model, batch), inputs)
         else:
             inputs = _stock_inputs(kwargs.get("train_dataloader"), args.device)
             reestimate_statistics(model, self._live_batchnorm, lambda batch: model(**batch), inputs)

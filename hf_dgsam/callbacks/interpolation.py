@@ -20,19 +20,21 @@ class InterpolationCallback(DGCallback):
 
     def _moving(self) -> dict[str, Tensor]:
         """LoRA's product is linear in its B alone, which starts at zero. So A stays as trained."""
-        task = self.engine.task
+        runner = self.engine.runner
         tensors = {
-            name: each for name, each in task.model.named_parameters() if each.requires_grad and ".lora_A." not in name
+            name: each
+            for name, each in runner.model.named_parameters()
+            if each.requires_grad and ".lora_A." not in name
         }
-        statistics = {id(each) for layer in task.live_batchnorm for each in (layer.running_mean, layer.running_var)}
-        return tensors | {name: each for name, each in task.model.named_buffers() if id(each) in statistics}
+        statistics = {id(each) for layer in runner.live_batchnorm for each in (layer.running_mean, layer.running_var)}
+        return tensors | {name: each for name, each in runner.model.named_buffers() if id(each) in statistics}
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         if state.global_step == 0:
             self._start = {name: each.detach().to("cpu", copy=True) for name, each in self._moving().items()}
-        adapter = getattr(self.engine.task.model, "peft_config", {})
+        adapter = getattr(self.engine.runner.model, "peft_config", {})
         require(
             all(each.peft_type == "LORA" and not each.use_dora for each in adapter.values())
             and not any(each.any() for name, each in self._start.items() if ".lora_B." in name),

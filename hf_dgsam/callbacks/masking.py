@@ -32,7 +32,9 @@ class GradientMaskingCallback(DGCallback):
         if len(engine.domains) == 1 or not self.rule_is_active:
             return
         require(OTHER_DOMAINS_GRADIENT in engine.averages, 'GradientMaskingCallback needs method="sdt" with masking.')
-        for parameter, others in zip(engine.task.head_parameters, engine.averages[OTHER_DOMAINS_GRADIENT], strict=True):
+        for parameter, others in zip(
+            engine.runner.head_parameters, engine.averages[OTHER_DOMAINS_GRADIENT], strict=True
+        ):
             gradient, weight = parameter.grad, parameter.detach()
             if gradient is None:
                 continue

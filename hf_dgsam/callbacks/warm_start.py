@@ -35,10 +35,10 @@ class WarmStartCallback(DGCallback):
         if state.global_step >= self.updates:
             self._release()
         elif not self._held:
-            head = {id(parameter) for parameter in self.engine.task.head_parameters}
+            head = {id(parameter) for parameter in self.engine.runner.head_parameters}
             self._held = [
                 p.requires_grad_(False)
-                for p in self.engine.task.model.parameters()
+                for p in self.engine.runner.model.parameters()
                 if p.requires_grad and id(p) not in head
             ]
 

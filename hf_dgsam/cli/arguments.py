@@ -95,6 +95,8 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--html", type=Path, help="Also write a page with plots and the worst mistakes.")
     evaluate.add_argument("--positive_class", help="For binary metrics. Default: the second of the two classes.")
     evaluate.add_argument("--worst_group_column", help="Also score this column's groups, with the domains pooled.")
+    evaluate.add_argument("--evaluate_modules", nargs="+", metavar="NAME", help="Further metrics, from `evaluate`.")
+    evaluate.add_argument("--evaluate_kwargs", metavar="JSON", help="Their options, by the module's name.")
 
     predict = command("predict", "Write a prediction for each row. The data needs no labels or domains.")
     _add_model_flags(predict)

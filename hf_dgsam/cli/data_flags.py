@@ -4,8 +4,8 @@ from dataclasses import fields
 import datasets
 
 from ..common.options import DataOptions
-from ..experiments.recipe import load_data
-from ..experiments.saved_model import only_domains
+from ..data.sources import load_data
+from ..experiments.saved.model import only_domains
 from .printing import quiet_libraries
 
 

@@ -4,7 +4,7 @@ from itertools import count
 from pathlib import Path
 
 from ..common.recipe_files import Fields
-from ..experiments.demo import HELD_OUT, rotated_digits, write_ladder
+from ..experiments.fit.demo import HELD_OUT, rotated_digits, write_ladder
 from ..experiments.fit.main import fit
 from .fit import print_fit
 from .printing import quiet_libraries

@@ -3,14 +3,14 @@ from argparse import Namespace
 from pathlib import Path
 
 from ..common.files import require_replaceable, write_json, write_text, writing_output
-from ..data.provenance import read_provenance
-from ..evaluation.metrics import flatten, remarks_on
-from ..evaluation.outputs import Outputs
-from ..experiments.saved_model import SavedModel, evaluate_model
-from ..models.labels import stored_thresholds
+from ..experiments.saved.model import SavedModel
+from ..metrics.summaries import flatten, remarks_on
 from ..results.page import render_page
+from ..tables.provenance import read_provenance
 from .data_flags import load_from_flags
 from .printing import print_scores
+
+SETTINGS = ("positive_class", "worst_group_column", "evaluate_modules", "evaluate_kwargs")
 
 
 def run(arguments: Namespace) -> None:
@@ -18,9 +18,8 @@ def run(arguments: Namespace) -> None:
         require_replaceable(path)
     dataset = load_from_flags(arguments)
     saved = SavedModel.load(arguments.model_name_or_path, dataset)
-    scores = evaluate_model(
-        saved, dataset, arguments.batch_size, arguments.positive_class, arguments.worst_group_column
-    )
+    settings = {name: getattr(arguments, name) for name in SETTINGS}
+    scores = saved.score(dataset, arguments.batch_size, **settings)
     for remark in remarks_on(scores):
         print(f"warning: {remark}", file=sys.stderr)
     print_scores({"test": scores})
@@ -31,9 +30,7 @@ def run(arguments: Namespace) -> None:
         title = (
             f"Model {Path(arguments.model_name_or_path).name} on {read_provenance(dataset).get('source', 'the data')}"
         )
-        outputs = Outputs(
-            saved.outputs, saved.is_multi_label, arguments.positive_class, stored_thresholds(saved.model), None
-        )
+        outputs = saved.outputs(arguments.positive_class)
         with writing_output(arguments.html):
-            write_text(arguments.html, render_page(title, scores, outputs, dataset))
+            write_text(arguments.html, render_page(title, scores, saved.task, outputs, dataset))
         print(f"\nWrote {arguments.html}. It shows rows of the data, so share it as you would share those.")

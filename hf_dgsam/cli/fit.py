@@ -1,10 +1,11 @@
 from argparse import Namespace
 from pathlib import Path
 
-from ..common.formatting import duration, metric_value
+from ..common.formatting import duration
 from ..errors import require, unknown
 from ..experiments.fit.main import FitResult, fit
-from ..experiments.recipe import FIELD_TYPES, check_fields
+from ..experiments.run.recipe import FIELD_TYPES, check_fields
+from ..metrics.table import metric_named
 from ..results.estimate import describe_estimate, estimate_table
 from ..results.fit_page import leaderboard_table
 from ..results.score_table import MOST_DOMAINS
@@ -32,7 +33,7 @@ def print_fit(result: FitResult, output_dir: Path) -> None:
     print_table(*estimate_table(result.estimate, MOST_DOMAINS), "What to expect in a new domain")
     print("", *describe_estimate(result.estimate), *(f"Warning: {each}" for each in summary["notices"]), sep="\n")
     for name, score in summary["held_out"].items():
-        print(f"On {name}, which was held out from everything, the model's {metric} is {metric_value(metric, score)}.")
+        print(f"On {name}, held out from everything, the model's {metric} is {metric_named(metric).show(score)}.")
     print(f"\nThe fit took {duration(summary['seconds'])}. The model and report.html are in {output_dir}.")
     if result.hub_model_id:
         print(f"Pushed to {result.hub_model_id}.")

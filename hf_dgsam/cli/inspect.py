@@ -1,10 +1,8 @@
 from argparse import Namespace
 
-from ..common.files import writing_output
 from ..common.formatting import number
-from ..data.columns import has_arrays
+from ..data.audit import SHORTCUT_THRESHOLD, audit, describe_rows, draw_contact_sheet
 from ..errors import first_few, require
-from ..experiments.audit import SHORTCUT_THRESHOLD, audit, describe_rows, draw_contact_sheet
 from ..results.score_table import MOST_DOMAINS
 from .data_flags import load_from_flags
 from .printing import print_table
@@ -23,15 +21,18 @@ def run(arguments: Namespace) -> None:
             "Set domains_per_step to train."
         )
         rows = [
-            [name, str(sum(each.values())), str(sum(map(bool, each.values())))] for name, each in found.counts.items()
+            [name, str(sum(each.values())), str(sum(map(bool, each.values())))]
+            for name, each in found.labels.counts.items()
         ]
         print_table(["class", "rows", "domains"], rows)
-    elif found.counts:
-        rows = [[name, *map(str, counts.values())] for name, counts in (*found.counts.items(), ("(all)", found.rows))]
+    elif found.labels.counts:
+        rows = [
+            [name, *map(str, counts.values())] for name, counts in (*found.labels.counts.items(), ("(all)", found.rows))
+        ]
         print_table(["class", *found.rows], rows)
     else:
         rows = [
-            [name, str(count), *map(number, found.targets.get(name, (None, None)))]
+            [name, str(count), *map(number, found.labels.targets.get(name, (None, None)))]
             for name, count in found.rows.items()
         ]
         print_table(["domain", "rows", "mean target", "SD"], rows)
@@ -43,15 +44,13 @@ def run(arguments: Namespace) -> None:
         [f"{d}: {first_few(names)}" for d, names in found.missing_classes.items()],
         MOST_DOMAINS,
     )
-    if found.domain_explains >= SHORTCUT_THRESHOLD:
+    if found.labels.domain_explains >= SHORTCUT_THRESHOLD:
         print(
-            f"\nWarning: the domain alone predicts the label. Knowing it removes {found.domain_explains:.0%} of the "
-            f"{'errors of a blind guess' if found.counts else 'variance'}, so a model can score well by "
+            f"\nWarning: the domain alone predicts the label. Knowing it removes {found.labels.domain_explains:.0%} "
+            f"of the {'errors of a blind guess' if found.labels.counts else 'variance'}, so a model can score well by "
             "recognising the domain."
         )
-    if "image" in dataset.column_names and not has_arrays(dataset):
-        with writing_output(arguments.contact_sheet):
-            draw_contact_sheet(dataset, arguments.image_size, arguments.contact_sheet)
+    if draw_contact_sheet(dataset, arguments.image_size, arguments.contact_sheet):
         print(f"\nWhat the model will see: {arguments.contact_sheet}")
 
 

@@ -1,6 +1,6 @@
 from argparse import Namespace
 
-from ..experiments.predictions import predict_rows, write_predictions
+from ..experiments.saved.predictions import predict_rows, write_predictions
 from .data_flags import load_from_flags
 
 

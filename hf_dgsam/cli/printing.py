@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..evaluation.metrics import Scores
+from ..metrics.summaries import Scores
 from ..results.score_table import score_table
 
 SPLIT_NAMES = {"live_eval": "validation, last live weights", "eval": "validation", "test": "held out"}

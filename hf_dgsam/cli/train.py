@@ -2,8 +2,8 @@ from argparse import Namespace
 
 from ..common.recipe_files import read_recipe
 from ..errors import first_few
-from ..experiments.recipe import build_recipe, override
-from ..experiments.run import Experiment
+from ..experiments.run.experiment import Experiment
+from ..experiments.run.recipe import build_recipe, override
 from ..training.method import Method
 from .printing import SPLIT_NAMES, print_scores, quiet_libraries
 from .progress import shorten_progress

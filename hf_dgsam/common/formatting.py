@@ -3,8 +3,6 @@
 import math
 import re
 
-PERCENTAGES = ("accuracy", "balanced_accuracy", "macro_f1", "micro_f1", "detection_accuracy")
-
 
 def number(value: float | None) -> str:
     return "n/a" if value is None or math.isnan(value) else f"{value:.4g}"
@@ -36,11 +34,6 @@ def csv_cell(value: object) -> object:
     """The value, with a leading apostrophe if a spreadsheet would run it as a formula."""
     is_formula = isinstance(value, str) and value.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{value}" if is_formula and not re.fullmatch(r"[-+]?[0-9.]+", str(value)) else value
-
-
-def metric_value(metric: str, value: float | None) -> str:
-    """With its unit."""
-    return f"{percent(value)}%" if metric in PERCENTAGES and value is not None else number(value)
 
 
 def duration(seconds: float) -> str:

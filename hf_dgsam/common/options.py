@@ -112,6 +112,10 @@ class MethodOptions:
     random_turns: bool = option(
         False, "Augment images with quarter turns, where no side is up, as in microscopy.", FIXED | PREPARES
     )
+    evaluate_modules: list[str] | None = option(
+        None, "Modules of the `evaluate` library, by name or path, that score each domain too.", BOOKKEEPING
+    )
+    evaluate_kwargs: dict | str | None = option(None, "Their options, by the module's name.", BOOKKEEPING)
 
 
 @dataclass
@@ -132,7 +136,7 @@ class DataOptions:
     text_column: str | None = option(None, "The column that holds the text. Default: text.")
     image_column: str | None = option(None, "The column that holds the images or their paths. Default: found.")
     task: str | None = option(
-        None, "classification or regression, by default as the labels suggest; multi_label; or detection."
+        None, "classification or regression, by default as the labels suggest; multi_label; detection; or a .py file."
     )
     skip_unreadable: bool = option(False, "Leave out, and record, images that cannot be read.")
     check_images: bool = option(True, "Decode each image file once when loading.", BOOKKEEPING)

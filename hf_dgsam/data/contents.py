@@ -1,29 +1,39 @@
-"""Comparing rows by their image files or texts."""
+"""Comparing data sets, and rows, by their content."""
 
+import hashlib
 import json
-import os
-from pathlib import Path
 
 import datasets
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from .columns import arrow_column, has_array_files, undecoded
-from .provenance import read_provenance
-from .verify import content_digest, known_verdicts
+from ..modalities import MODALITIES
+from ..modalities.pixels.images import image_bytes
+from ..modalities.pixels.verify import content_digest
+from ..tables.columns import Domains, undecoded
+from ..tables.rows import Rows
+from ..tasks import class_names, task_of_data
 
-MOST_UNCHECKED_FILES = 50_000
-"""Files that `check_images` has not read are read here to compare them, but only up to this many."""
+FINGERPRINT_ROWS = 64
+
+
+def fingerprint(dataset: Rows, domains: Domains) -> str:
+    """A hash of every row's domain and label and of a sample of the inputs. It does not depend on paths."""
+    digest = hashlib.sha256(repr((domains.names, class_names(dataset))).encode() + domains.ids.astype("<i4").tobytes())
+    digest.update(task_of_data(dataset).label_bytes(dataset))
+    if isinstance(dataset, datasets.Dataset) and len(dataset):
+        sample = np.linspace(0, len(dataset) - 1, FINGERPRINT_ROWS, dtype=int).tolist()
+        columns = undecoded(dataset)[sample]
+        in_files = [name for name, modality in MODALITIES.items() if modality.is_in_files(dataset)]
+        for name in sorted(set(columns) - {"path", *in_files}):  # `digest_of_contents` covers those files
+            is_image = isinstance(dataset.features[name], datasets.Image)
+            for cell in columns[name]:
+                digest.update(image_bytes(cell) if is_image else repr(cell).encode())
+    return digest.hexdigest()[:16]
 
 
 def _contents(dataset: datasets.Dataset) -> pa.Array | None:
-    if isinstance(dataset.features.get("image"), datasets.Image):
-        return _image_digests(dataset)
-    if has_array_files(dataset):
-        return _file_digests(dataset, arrow_column(dataset, "array"))
-    is_text = getattr(dataset.features.get("text"), "dtype", None) in ("string", "large_string")
-    return arrow_column(dataset, "text") if is_text else None
+    return next((found for each in MODALITIES.values() if (found := each.contents(dataset)) is not None), None)
 
 
 def content_ids(dataset: datasets.Dataset) -> np.ndarray | None:
@@ -36,27 +46,3 @@ def digest_of_contents(dataset: object) -> str | None:
     """Changes with any image or text, of which `fingerprint` takes only a sample."""
     contents = _contents(dataset) if isinstance(dataset, datasets.Dataset) else None
     return None if contents is None else content_digest(json.dumps(contents.to_pylist()).encode())
-
-
-def _image_digests(dataset: datasets.Dataset) -> pa.Array | None:
-    stored = dataset.data.column("image")
-    if pc.struct_field(stored, "bytes").null_count < len(stored):
-        cells = (cell for batch in undecoded(dataset.select_columns(["image"])).iter(256) for cell in batch["image"])
-        return pa.array(
-            [content_digest(cell["bytes"] or str(cell["path"]).encode()) if cell else None for cell in cells]
-        )
-    return _file_digests(dataset, arrow_column(dataset, "image", "path"))
-
-
-def _file_digests(dataset: datasets.Dataset, files: pa.Array) -> pa.Array | None:
-    paths = files.dictionary_encode()
-    verdicts = known_verdicts(read_provenance(dataset).get("checked", ""))
-    digests = {verdict.converted or path: verdict.digest for path, verdict in verdicts.items()}
-    distinct = paths.dictionary.to_pylist()
-    unknown_files = [path for path in distinct if path not in digests]
-    if len(unknown_files) > MOST_UNCHECKED_FILES:
-        return None
-    digests |= {
-        path: content_digest(Path(path).read_bytes()) if os.path.isfile(path) else path for path in unknown_files
-    }
-    return pa.array([digests[path] for path in distinct], pa.string()).take(paths.indices)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from ..common.names import find_name
 from ..errors import UsageError, first_few, require
-from .raw import ColumnNames, RawData, ReadingOptions
+from ..tables.raw import ColumnNames, RawData, ReadingOptions
+from ..tasks import find_task
 from .readers.folders import list_folder, list_images, pictures_among, suffix_of, walk
 from .readers.layout import Parts
 from .readers.list_files import read_list
@@ -23,7 +24,7 @@ def read_folder(root: Path, names: ColumnNames, options: ReadingOptions) -> RawD
     files = list(walk(str(root)))
     images = len(pictures_among(files, options.as_arrays))
     tables = [] if options.layout else _find_tables(root, files, images)
-    boxes = ["task"] * (options.task == "detection" and not names.optional)
+    boxes = ["task"] * bool(options.task and not find_task(options.task).is_named_by_folders and not names.optional)
     if chosen := names.chosen() + [name for name in ("encoding", "decimal_mark") if getattr(options, name)] + boxes:
         require(tables, f"{chosen[0]} is set, but {root} is not read from a table. Leave it out, or give the table.")
         raw = _read_found(tables, names, options, f"{chosen[0]} is set")

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..common.names import match_name
 from ..errors import first_few, require
-from .columns import Domains, read_domains
+from ..tables.columns import Domains, read_domains
 
 WORDS = {
     "train": ("train", "training"),

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..common.names import match_name, spelling_key
 from ..errors import UsageError, first_few
-from .columns import arrow_column, group_rows
+from ..tables.columns import arrow_column, group_rows
 
 logger = logging.getLogger(__name__)
 

@@ -6,14 +6,16 @@ import datasets
 import numpy as np
 
 from ..errors import first_few
-from .columns import class_names, read_labels
+from ..modalities import require_modality
+from ..tables.columns import read_labels
+from ..tasks import class_names
 from .contents import content_ids
 
 
 def find_leaks(dataset: datasets.Dataset, masks: Mapping[str, np.ndarray]) -> Iterator[str]:
     """`masks` mark the rows of `train`, `validation` and `test`."""
     if (ids := content_ids(dataset)) is not None:
-        kind = "images" if {"image", "array"} & set(dataset.column_names) else "texts"
+        kind = require_modality(dataset).plural
         sides = {
             "held-out": ("test", masks["train"] | masks["validation"], "in a source domain"),
             "validation": ("validation", masks["train"], "among the training rows"),

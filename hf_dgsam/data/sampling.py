@@ -6,7 +6,8 @@ import datasets
 import numpy as np
 
 from ..errors import require
-from .columns import class_names, group_rows, read_domains, read_labels
+from ..tables.columns import group_rows, read_domains, read_labels
+from ..tasks import class_names
 
 
 def sample_order(rows: np.ndarray, labels: np.ndarray | None, domain: str, seed: int) -> np.ndarray:

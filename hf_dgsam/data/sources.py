@@ -15,14 +15,17 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from ..common.names import find_name, loose_key, match_name
+from ..common.options import DataOptions
 from ..errors import UsageError, first_few, require, unknown
-from .arrays import is_array_name
-from .categories import read_values
-from .columns import require_indexable
+from ..modalities.pixels.arrays import is_array_name
+from ..modalities.pixels.images import is_image_name
+from ..tables.categories import read_values
+from ..tables.columns import require_indexable
+from ..tables.provenance import with_provenance
+from ..tables.raw import ColumnNames, RawData, ReadingOptions
+from ..tasks import CLASSIFICATION, LOSS_ONLY, TASKS, find_task
+from ..tasks.base import Task
 from .folder_source import read_folder, unread_tables
-from .images import is_image_name
-from .provenance import with_provenance
-from .raw import ColumnNames, RawData, ReadingOptions
 from .readers.archives import unpack
 from .readers.benchmarks import BENCHMARKS, Benchmark, in_folder_order, read_benchmark_folder, standardize_benchmark
 from .readers.folders import list_images
@@ -41,7 +44,7 @@ def load_domain_dataset(
     *,
     domain_column: str = "domain",
     label_column: str | Sequence[str] | None = "label",
-    task: str | None = None,
+    task: str | Task | None = None,
     text_column: str | None = None,
     image_column: str | None = None,
     data_dir: str | os.PathLike[str] | None = None,
@@ -63,8 +66,8 @@ def load_domain_dataset(
         source: A benchmark's name, a folder or zip of `<domain>/<class>/<file>`, a table, several tables (as
             a folder, list or glob), a `save_to_disk` folder, a Hub id, or a data set.
         label_column: None if the task has no label column. For multi-label data, it may be several 0/1 columns.
-        task: "classification", "regression", "multi_label" or "detection". By default, fractional labels mean
-            regression.
+        task: "classification", "regression", "multi_label", "detection", or a `Task` of your own. By default,
+            fractional labels mean regression.
         data_dir: Where a benchmark lies on disk; or, for a table, the folder that its image paths start from.
         config_name: The configuration of a Hub data set.
         split: Take one split, by its name, its folders or a `split` column. By default all are joined.
@@ -79,18 +82,30 @@ def load_domain_dataset(
         channel_axis: "first" or "last", where the arrays' shape leaves that open.
         box_format: For detection: "xywh", as in COCO and by default, or "xyxy".
     """
-    names = ColumnNames(domain_column, None, text_column, image_column).with_labels(label_column, task)
-    folder = None if data_dir is None else Path(data_dir)
-    options = ReadingOptions(
-        task, merge_names, check_images, skip_unreadable, folder, config_name, split, encoding, decimal_mark, layout
-    )
-    return load_source(
-        source, names, replace(options, as_arrays=as_arrays, channel_axis=channel_axis, box_format=box_format)
+    shared = {name: value for name, value in locals().items() if hasattr(DataOptions, name)}
+    return load_data(
+        DataOptions(**shared, dataset_config_name=config_name, dataset_split=split), domain_column, source=source
     )
 
 
-def load_source(source: Source, names: ColumnNames, options: ReadingOptions) -> datasets.Dataset:
-    options = _checked(options)
+def load_data(
+    options: DataOptions, domain_column: str, *, optional_columns: bool = False, source: Source | None = None
+) -> datasets.Dataset:
+    """`source` takes the place of the options' `dataset_name`."""
+    require(source is not None or options.dataset_name, "dataset_name is not set. Give --dataset_name.")
+    task = LOSS_ONLY if options.task is None else find_task(options.task)
+    for other in TASKS.values():
+        for name in set(other.reading_options) - set(task.reading_options):
+            require(not getattr(options, name), f"{name} needs task={other.name}. Set that too.")
+    names = ColumnNames(domain_column, None, options.text_column, options.image_column, optional_columns)
+    shared = {name: value for name, value in vars(options).items() if hasattr(ReadingOptions, name)}
+    shared |= {"task": task.name or None, "data_dir": None if options.data_dir is None else Path(options.data_dir)}
+    reading = _checked(ReadingOptions(**shared, config_name=options.dataset_config_name, split=options.dataset_split))
+    names = names.with_labels(options.label_column, task.takes_several_columns)
+    return _load_source(str(options.dataset_name) if source is None else source, names, reading)
+
+
+def _load_source(source: Source, names: ColumnNames, options: ReadingOptions) -> datasets.Dataset:
     if isinstance(source, list | tuple):
         require(
             source and all(isinstance(each, str | os.PathLike) for each in source), "A list must hold paths of tables."
@@ -111,7 +126,7 @@ def load_source(source: Source, names: ColumnNames, options: ReadingOptions) -> 
     if path.exists():
         return with_provenance(_load_path(path, names, options), source=path.resolve().name)
     if matches := sorted(glob.glob(str(path), recursive=True)):
-        return load_source(matches, names, options)
+        return _load_source(matches, names, options)
     if (
         not re.fullmatch(r"[\w\-][\w.\-]*/[\w.\-]+", name)
         or path.suffix.lower() in (*SUFFIXES, ".zip")
@@ -125,12 +140,9 @@ def load_source(source: Source, names: ColumnNames, options: ReadingOptions) -> 
 
 
 def _checked(options: ReadingOptions) -> ReadingOptions:
-    if options.task not in (None, *(tasks := ["classification", "regression", "multi_label", "detection"])):
-        raise unknown("task", options.task, tasks)
     for name, valid in {"channel_axis": ["first", "last"], "box_format": ["xywh", "xyxy"]}.items():
         if getattr(options, name) not in (None, *valid):
             raise unknown(name, getattr(options, name), valid)
-    require(options.task == "detection" or not options.box_format, "box_format needs task=detection. Set that too.")
     options = replace(options, as_arrays=True) if options.channel_axis else options
     require(options.decimal_mark in (None, ".", ","), f"decimal_mark must be . or , and not {options.decimal_mark!r}.")
     try:
@@ -147,7 +159,7 @@ def _checked(options: ReadingOptions) -> ReadingOptions:
 
 def _load_benchmark(benchmark: Benchmark, names: ColumnNames, options: ReadingOptions) -> datasets.Dataset:
     what, folder = f"the benchmark {benchmark.name}", options.data_dir
-    unusable = names.chosen() + ["task"] * (options.task not in (None, "classification"))
+    unusable = names.chosen() + ["task"] * (options.task not in (None, CLASSIFICATION.name))
     require(not unusable, f"{first_few(unusable)} does not apply to {what}. Leave it out.")
     folder = unpack(folder) if folder is not None and folder.is_file() else folder
     if folder is not None and not _is_parquet_repository(folder):
@@ -161,7 +173,7 @@ def _load_benchmark(benchmark: Benchmark, names: ColumnNames, options: ReadingOp
         raw = RawData(_join_splits(stored, options.split), str(repository))
     standardize_benchmark(benchmark, raw)
     raw.allows_truncated = True  # as in DomainBed, or the split would not be the papers'
-    dataset = standardize(raw, ColumnNames(image="image"), replace(options, task="classification"))
+    dataset = standardize(raw, ColumnNames(image="image"), replace(options, task=CLASSIFICATION.name))
     dataset = dataset if raw.from_folders else in_folder_order(dataset)
     dataset = dataset if names.label else dataset.remove_columns("label")
     return with_provenance(dataset, source=benchmark.name, hub_id=benchmark.hub_id)
@@ -214,7 +226,7 @@ def _finish(raw: RawData, names: ColumnNames, options: ReadingOptions) -> datase
         dataset = standardize(
             raw,
             ColumnNames(image="image", optional=names.optional),
-            replace(options, task=options.task or "classification"),
+            replace(options, task=options.task or CLASSIFICATION.name),
         )
         return dataset if names.label else dataset.remove_columns("label")
     if options.split is not None:

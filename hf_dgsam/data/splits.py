@@ -9,11 +9,12 @@ import numpy as np
 
 from ..common.names import match_name
 from ..errors import first_few, require, unknown
-from .columns import class_names, label_matrix, read_domains
+from ..tables.columns import read_domains
+from ..tables.provenance import with_provenance
+from ..tasks import class_names, declared_task
 from .given_splits import given_masks, held_out_by
 from .groups import Groups
 from .leaks import find_leaks
-from .provenance import with_provenance
 from .sampling import rows_in_sample_order, sizes_with_ratio
 
 logger = logging.getLogger(__name__)
@@ -121,7 +122,7 @@ def _drawn_masks(
     stratify: bool | None,
 ) -> dict[str, np.ndarray]:
     in_test, in_validation, in_source = np.zeros((3, len(dataset)), dtype=bool)
-    classes = label_matrix(dataset) if isinstance(dataset, datasets.Dataset) else None
+    classes = declared_task(dataset).label_matrix(dataset) if isinstance(dataset, datasets.Dataset) else None
     require(not stratify or classes is not None, "stratify needs a `label` column of classes. Leave it out.")
     groups = groups or (Groups(dataset, None) if stratify else None)
     too_small: list[str] = []

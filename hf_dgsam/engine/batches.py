@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..models.forward import Output, Task
+from ..models.forward import ModelRunner, Output
 
 Inputs = Mapping[str, Any]
 
@@ -26,7 +26,7 @@ class Batches:
     mean_over_ranks: Callable[[Tensor], Tensor]
     seed: tuple[int, ...]
     """The run's seed, the update and the micro-batch's place in it."""
-    task: Task
+    runner: ModelRunner
     model: nn.Module
     repeated: bool = False
     """True if these rows have already been through the model. State must not move then."""
@@ -40,21 +40,21 @@ class Batches:
         Say `repeatable` if every pass gives this domain the same `inputs`, so that frozen blocks need run only once.
         """
         if inputs is not None:
-            output = self.task.forward(self.model, inputs, ("instead of", domain) if repeatable else None)
+            output = self.runner.forward(self.model, inputs, ("instead of", domain) if repeatable else None)
         elif self.joined:
             output = self._joined_output(domain)
         else:
-            output = self.task.forward(self.model, self.blocks[domain], (domain,))
+            output = self.runner.forward(self.model, self.blocks[domain], (domain,))
         self.losses[domain] = output.loss.detach()
         return output
 
     def labels(self, domain: int) -> Tensor:
         """The labels of a domain's block."""
-        return self.blocks[domain][self.task.label_key]
+        return self.blocks[domain][self.runner.label_key]
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         """The task's loss for other logits or labels than the model saw."""
-        return self.task.loss_from_logits(logits, labels)
+        return self.runner.loss_from_logits(logits, labels)
 
     def random(self, domain: int) -> np.random.Generator:
         """A generator that gives the same numbers on every pass over this block."""
@@ -63,7 +63,7 @@ class Batches:
     def _joined_output(self, domain: int) -> Output:
         if not self._joined_outputs:
             blocks = [self.blocks[each] for each in self.domains]
-            whole = self.task.forward(self.model, join(blocks), tuple(self.domains))
+            whole = self.runner.forward(self.model, join(blocks), tuple(self.domains))
             parts = len(blocks)
             features = [None] * parts if whole.features is None else whole.features.chunk(parts)
             for each, logits, feature in zip(self.domains, whole.logits.chunk(parts), features, strict=True):

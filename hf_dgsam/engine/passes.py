@@ -12,7 +12,7 @@ from torch.nn.utils import get_total_norm
 
 from ..common.compat import foreach_mul_
 from ..common.randomness import seeded_generator
-from ..models.forward import Task
+from ..models.forward import ModelRunner
 from .batches import Batches, LossOfBatches, can_join
 from .finiteness import Witnesses
 from .logs import RunningLogs
@@ -27,7 +27,7 @@ class Workspace:
     """What all passes of a run share."""
 
     accelerator: Accelerator
-    task: Task
+    runner: ModelRunner
     objective: LossOfBatches
     domains: list[str]
     weights: Weights
@@ -94,12 +94,12 @@ class Passes:
         The model runs in evaluation mode, and builds no graph below that layer.
         """
         space, domains = self._space, [domain, *more]
-        task = space.task
-        joined = bool(more) and not task.live_batchnorm and self._can_join(domains)
+        runner = space.runner
+        joined = bool(more) and not runner.live_batchnorm and self._can_join(domains)
         batches = replace(
-            self._batches, domains=domains, model=task.model, joined=joined, losses={}, _joined_outputs={}
+            self._batches, domains=domains, model=runner.model, joined=joined, losses={}, _joined_outputs={}
         )
-        with task.head_only() as head, gradients_set_aside(head):
+        with runner.head_only() as head, gradients_set_aside(head):
             losses = [batches.forward(each).loss for each in domains]
             (torch.stack(losses).mean() * space.loss_scale()).backward(inputs=head)
             tensors = [torch.zeros_like(p) if p.grad is None else p.grad for p in head]
@@ -111,7 +111,7 @@ class Passes:
     def loss(self) -> Tensor:
         """The whole objective at the present weights, with no gradient."""
         with self._pass(self.domains, self._can_join(self.domains), reduce=False) as batches:
-            loss = self._space.objective.joint_loss(replace(batches, model=self._space.task.model))
+            loss = self._space.objective.joint_loss(replace(batches, model=self._space.runner.model))
             self._note_losses(batches, self.domains, loss)
         return loss
 
@@ -126,7 +126,7 @@ class Passes:
     @property
     def in_head(self) -> list[bool]:
         """For each trainable parameter, whether it is the final linear layer's."""
-        head = self._space.task.head
+        head = self._space.runner.head
         own = set() if head is None else set(map(id, head.parameters()))
         return [id(parameter) in own for parameter in self.parameters]
 
@@ -168,7 +168,9 @@ class Passes:
 
     def for_later(self) -> Batches:
         """This micro-batch, for `engine.extra_gradient`."""
-        return replace(self._batches, model=self._space.task.model, joined=self._can_join(self.domains), repeated=True)
+        return replace(
+            self._batches, model=self._space.runner.model, joined=self._can_join(self.domains), repeated=True
+        )
 
     def reported_loss(self) -> Tensor:
         """This micro-batch's share of the logged loss: the mean over each domain's first pass."""
@@ -207,7 +209,7 @@ class Passes:
                     self._differentiate(batches, [each], objective.domain_loss(batches, each), weight / len(domains))
 
     def _can_join(self, domains: list[int]) -> bool:
-        return self._space.task.joins_domains and can_join([self._batches.blocks[each] for each in domains])
+        return self._space.runner.joins_domains and can_join([self._batches.blocks[each] for each in domains])
 
     def _replay(self, replayer: Replayer, domains: list[int], weight: float) -> None:
         with self._pass(domains, len(domains) > 1, reduce=False) as batches:
@@ -223,7 +225,7 @@ class Passes:
         self._visited.update(domains)
         self.reduced = reduce
         synchronization: Any = nullcontext() if reduce else self._space.accelerator.no_sync(self._batches.model)
-        with synchronization, self._space.task.statistics_paused(repeated):
+        with synchronization, self._space.runner.statistics_paused(repeated):
             yield replace(self._batches, repeated=repeated, joined=joined, losses={}, _joined_outputs={})
 
     def _differentiate(

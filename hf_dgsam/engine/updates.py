@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.utils import get_total_norm
 
 from ..errors import NonFiniteError
-from ..models.forward import Task
+from ..models.forward import ModelRunner
 from .batches import Batches, Inputs, LossOfBatches
 from .finiteness import Readback, Witnesses, can_skip_on_device
 from .logs import RunningLogs
@@ -41,22 +41,30 @@ class GradientEngine:
         self,
         accelerator: Accelerator,
         optimizer: torch.optim.Optimizer,
-        task: Task,
+        runner: ModelRunner,
         objective: LossOfBatches,
         domains: list[str],
         seed: int,
         cuda_graphs: bool,
     ) -> None:
-        self.task, self.domains = task, domains
+        self.runner, self.domains = runner, domains
         self._accelerator, self._optimizer, self._seed = accelerator, optimizer, seed
         self._weights, self._ranks = (
-            Weights(task.model, cuda_graphs or should_pool_gradients(accelerator.device)),
+            Weights(runner.model, cuda_graphs or should_pool_gradients(accelerator.device)),
             Ranks(accelerator),
         )
         self._logs = RunningLogs(self._ranks, accelerator.device)
         replayer = Replayer(self._weights, objective) if cuda_graphs else None
         self._space = Workspace(
-            accelerator, task, objective, domains, self._weights, self._ranks, self._logs, replayer, self._weights.names
+            accelerator,
+            runner,
+            objective,
+            domains,
+            self._weights,
+            self._ranks,
+            self._logs,
+            replayer,
+            self._weights.names,
         )
         self.log, self.mean_over_ranks = self._logs.add, self._ranks.mean
         skips_by_itself = accelerator.scaler is not None or can_skip_on_device(optimizer)
@@ -88,11 +96,11 @@ class GradientEngine:
         """For a further update by a callback: unscaled, averaged over micro-batches and ranks, and None on overflow."""
         scale = self._space.loss_scale()
         with gradients_set_aside(list(dict.fromkeys([*parameters, *self._weights.parameters]))):
-            with self.task.statistics_paused(True):
+            with self.runner.statistics_paused(True):
                 for batches in micro_batches:
                     loss = loss_of(replace(batches, losses={}, _joined_outputs={}))
                     (loss * scale / len(micro_batches)).backward()
-                    self.task.prefix_cache.clear()
+                    self.runner.prefix_cache.clear()
             self._ranks.average_gradients(parameters)
             gradients = [None if each.grad is None else each.grad / scale for each in parameters]
         if get_total_norm([each for each in gradients if each is not None]).isfinite():
@@ -139,13 +147,13 @@ class GradientEngine:
             self._space.averages, self._space.witnesses = {}, Witnesses()
         self._weights.refresh()
         seed = (self._seed, update, self._micro_batch)
-        batches = Batches(blocks, domains, update, micro_batches, self._ranks.mean, seed, self.task, model)
+        batches = Batches(blocks, domains, update, micro_batches, self._ranks.mean, seed, self.runner, model)
         passes = Passes(self._space, batches, learning_rate_fraction)
         try:
             yield passes
         finally:
             passes.restore()
-            self.task.prefix_cache.clear()
+            self.runner.prefix_cache.clear()
         self._micro_batch += 1
         if self._accelerator.sync_gradients:
             self._micro_batch = 0
@@ -187,7 +195,7 @@ class GradientEngine:
             for action in update.if_finite:
                 action()
         elif not scaled or self._overflows_in_a_row >= MAX_OVERFLOWS_IN_A_ROW:
-            self.task.model.zero_grad()
+            self.runner.model.zero_grad()
             raise NonFiniteError(
                 f"The loss or its gradient is not finite at step {update.number}, on domain {self._culprit(update)}. "
                 "The weights are those of the step before. Look for NaN in that domain's inputs and labels, "

@@ -11,34 +11,17 @@ from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from ..common.formatting import markdown_table, markdown_text
 from ..common.version import VERSION
 from ..errors import first_few
-from ..evaluation.metrics import RECALL, Scores, headline_metrics, summarize
+from ..metrics.summaries import Scores, headline_metrics, summarize
+from ..metrics.table import RECALL
+from ..modalities import MODALITIES
 from ..results.estimate import describe_estimate, estimate_table
 from ..results.record import RunRecord
 from ..results.score_table import MOST_DOMAINS, score_table
+from ..tasks import LOSS_ONLY, TASKS
+from ..tasks.classes import describe_thresholds
 
 TEMPLATE = Path(__file__).with_name("card_template.md")
 SPLITS = {"eval": "validation", "test": "held out"}
-AUTO_CLASSES = {
-    "image-classification": "AutoModelForImageClassification",
-    "text-classification": "AutoModelForSequenceClassification",
-    "object-detection": "AutoModelForObjectDetection",
-}
-ARRAY_USAGE = """It takes arrays of {channels} channel(s), in the order and at the scale of its training data. \
-`pipeline` would turn them into RGB, so feed it by the `array_format` in `config.json`:
-
-```python
-import numpy as np
-import torch
-from transformers import AutoModelForImageClassification
-
-model = AutoModelForImageClassification.from_pretrained({repo!r})
-feed = model.config.array_format
-mean, std = (torch.tensor(feed[key])[:, None, None] for key in ("mean", "std"))
-array = torch.from_numpy(np.load("image.npy").astype("float32"))  # channels, height, width
-array = torch.where(array.isfinite(), array, mean)
-array = torch.nn.functional.interpolate(array[None], feed["size"], mode="bilinear", antialias=True)
-print(logits := model((array - mean) / std).logits)
-```"""
 USER_FIELDS = {"language": "language", "license": "license", "finetuned_from": "base_model", "dataset_tags": "datasets"}
 
 
@@ -163,18 +146,15 @@ def _training_table(run: RunRecord) -> str:
 
 
 def _usage(run: RunRecord, repo_id: str) -> str:
-    if run.pipeline_tag is None:
+    if run.pipeline_tag is None or run.modality is None:
         return "Build the model's class as it was built for training, and load the weights from `model.safetensors`."
-    if run.channels:
-        return ARRAY_USAGE.format(repo=repo_id, channels=run.channels)
-    is_image = run.pipeline_tag != "text-classification"
-    lines = [
-        "from transformers import pipeline",
-        "",
-        f"classifier = pipeline({run.pipeline_tag!r}, model={repo_id!r}{'' if is_image else ', truncation=True'})",
-    ]
+    task, modality = TASKS.get(run.task, LOSS_ONLY), MODALITIES[run.modality]
+    if own := modality.usage(repo_id, run.channels):
+        return own
+    options = ", ".join([f"model={'model' if run.is_adapter else repr(repo_id)}", *modality.pipeline_options])
+    lines = ["from transformers import pipeline", "", f"classifier = pipeline({run.pipeline_tag!r}, {options})"]
     if run.is_adapter:
-        auto = AUTO_CLASSES[run.pipeline_tag]
+        auto = task.auto_class(modality).__name__
         lines = [
             "from peft import PeftModel",
             f"from transformers import AutoConfig, {auto}, pipeline",
@@ -185,11 +165,9 @@ def _usage(run: RunRecord, repo_id: str) -> str:
             "ignore_mismatched_sizes=True",
             ")",
             "model = PeftModel.from_pretrained(base, repo).merge_and_unload()",
-            f"classifier = pipeline({run.pipeline_tag!r}, model=model, "
-            f"{'image_processor' if is_image else 'truncation=True, tokenizer'}=repo)",
+            f"classifier = pipeline({run.pipeline_tag!r}, {options}, {modality.processor_argument}=repo)",
         ]
-    arguments = ["'image.jpg'"] if is_image else ["'Your text.'"]
-    arguments += ["function_to_apply='none'"] if run.regression else []
+    arguments = [modality.example, *task.pipeline_arguments]
     return "\n".join(["```python", *lines, f"print(classifier({', '.join(arguments)}))", "```"])
 
 
@@ -223,7 +201,7 @@ def _limits(run: RunRecord) -> list[str]:
     if run.recipe.get("bf16") or run.recipe.get("fp16"):
         limits.append("It was scored in mixed precision. In float32, predictions that are near a tie can differ.")
     if run.thresholds:
-        chosen = first_few([f"{markdown_text(name)} above {value:.3g}" for name, value in run.thresholds.items()])
+        chosen = markdown_text(describe_thresholds(run.thresholds))
         limits.append(
             f"Its accuracy and F1 use the `decision_thresholds` in `config.json` ({chosen}). `pipeline` gives the "
             "probabilities; compare them with those thresholds yourself."

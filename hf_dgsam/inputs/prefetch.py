@@ -29,8 +29,9 @@ class BlockThreads:
     """Reads blocks of rows in the background, into pinned memory if they are bound for a GPU."""
 
     def __init__(self, reader: RowReader, args: TrainingArguments) -> None:
-        self.count = 1 if reader.images is None else min(MAX_THREADS, max(1, free_cores(args.device)))
-        self._reader = reader.with_own_tokenizer()
+        is_shared = reader.encoder is not None and reader.encoder.shares_threads
+        self.count = min(MAX_THREADS, max(1, free_cores(args.device))) if is_shared else 1
+        self._reader = reader.for_another_thread()
         self._pins = args.dataloader_pin_memory and args.device.type == "cuda"
         choose_device = partial(torch.cuda.set_device, args.device) if self._pins else None
         self._pool = ThreadPoolExecutor(self.count, "hf_dgsam-loader", choose_device)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import Sampler
 
-from ..data.columns import group_rows
 from ..errors import UsageError, first_few, require
+from ..tables.columns import group_rows
 
 # Separate random streams. Rows for comparison have their own, so that loading them changes no training row.
 ORDER, TRAINING, COMPARISON = 1, 2, 3

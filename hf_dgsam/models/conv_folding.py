@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from ..common.compat import has_forward_hooks
 from ..common.randomness import forked_random
-from .forward import Task
+from .forward import ModelRunner
 
 logger = logging.getLogger(__name__)
 
@@ -27,32 +27,32 @@ MIN_INPUTS_PER_WEIGHT = 0.2
 
 
 def speed_up_convolutions(
-    task: Task, inputs: Mapping[str, Any], batch_multiple: float, stack: ExitStack, fold: bool
+    runner: ModelRunner, inputs: Mapping[str, Any], batch_multiple: float, stack: ExitStack, fold: bool
 ) -> None:
     """Tune the model until `stack` closes. A training batch is `batch_multiple` times as large as `inputs`."""
-    convolutions: list[Any] = [module for module in task.model.modules() if _is_plain(module, nn.Conv2d)]
+    convolutions: list[Any] = [module for module in runner.model.modules() if _is_plain(module, nn.Conv2d)]
     if len(convolutions) < 2:
         return
     device = convolutions[0].weight.device
-    task.train()
-    with task.statistics_paused(True), ExitStack() as patches:
+    runner.train()
+    with runner.statistics_paused(True), ExitStack() as patches:
         with forked_random(device):
-            expected, folds = _find_folds(task, inputs, convolutions, batch_multiple)
+            expected, folds = _find_folds(runner, inputs, convolutions, batch_multiple)
         for convolution in convolutions:
             norm = folds.get(convolution) if fold else None
             _replace_forward(patches, convolution, partial(_convolve, convolution, norm))
             if norm is not None:
                 _replace_forward(patches, norm, partial(_normalize_unless_folded, norm))
-        if _still_gives(expected, task, inputs, device):
+        if _still_gives(expected, runner, inputs, device):
             stack.enter_context(patches.pop_all())
         else:
             logger.info("This model depends on its memory layout, so it runs untuned.")
 
 
-def _still_gives(expected: Tensor, task: Task, inputs: Mapping[str, Any], device: torch.device) -> bool:
+def _still_gives(expected: Tensor, runner: ModelRunner, inputs: Mapping[str, Any], device: torch.device) -> bool:
     try:
         with forked_random(device):
-            loss = task.forward(task.model, inputs).loss
+            loss = runner.forward(runner.model, inputs).loss
     except RuntimeError:
         return False  # such as `.view` on a channels-last tensor
     return torch.allclose(loss.detach(), expected, rtol=0.05, atol=0.01)  # loose enough for half precision
@@ -65,10 +65,10 @@ def _is_plain(module: Any, kind: type) -> bool:
 
 
 def _find_folds(
-    task: Task, inputs: Mapping[str, Any], convolutions: list[Any], batch_multiple: float
+    runner: ModelRunner, inputs: Mapping[str, Any], convolutions: list[Any], batch_multiple: float
 ) -> tuple[Tensor, dict[nn.Module, nn.Module]]:
     """The loss, and the convolutions whose output goes into one frozen BatchNorm and nowhere else."""
-    norms = [norm for norm in task.frozen_batchnorm if _is_plain(norm, nn.BatchNorm2d) and norm.affine]
+    norms = [norm for norm in runner.frozen_batchnorm if _is_plain(norm, nn.BatchNorm2d) and norm.affine]
     calls: Counter[nn.Module] = Counter()
     made_by: dict[Any, nn.Module] = {}
     candidates: list[tuple[Any, nn.Module]] = []
@@ -83,7 +83,7 @@ def _find_folds(
     with ExitStack() as hooks:
         for module in convolutions + norms:
             hooks.enter_context(module.register_forward_hook(record))
-        loss = task.forward(task.model, inputs).loss
+        loss = runner.forward(runner.model, inputs).loss
     consumers = _count_consumers(loss)
     pairs = [(made_by[node], norm) for node, norm in candidates if node in made_by and consumers[node] == 1]
     return loss.detach(), {conv: norm for conv, norm in pairs if calls[conv] == calls[norm] == 1}

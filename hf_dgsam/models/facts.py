@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..common.randomness import forked_random
 from ..errors import require
 from .batchnorm import evaluation_mode
-from .forward import Output, Task
+from .forward import ModelRunner, Output
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class ModelFacts:
     head_gives_logits: bool
     has_row_features: bool
     task: str | None
+    """The name of the task, if the logits and labels have the shapes of one."""
+    has_one_class_per_row: bool
     loss_follows_from_logits: bool
     discrete_inputs: list[str]
     needs_two_rows: bool = False
@@ -65,30 +67,25 @@ def watching_for_head(model: nn.Module) -> Iterator[Callable[[], HeadCall | None
         yield lambda: last[0]
 
 
-def guess_task(logits: Any, labels: Any, multi_label: bool) -> str | None:
-    """Classification, regression, multi_label, or None for a task that has only its loss."""
-    if not isinstance(logits, Tensor) or not isinstance(labels, Tensor) or labels.ndim == 0:
-        return None
-    if multi_label and logits.ndim == 2 and logits.shape == labels.shape:
-        return "multi_label"
-    if not logits.is_floating_point() or labels.numel() != len(labels) or len(logits) != len(labels):
-        return None
-    if labels.is_floating_point():
-        return "regression" if logits.numel() == len(labels) else None
-    return "classification" if logits.ndim == 2 and logits.shape[1] > 1 else None
+class NamedTask(Protocol):
+    name: ClassVar[str]
+    has_one_class_per_row: ClassVar[bool]
 
 
-def find_facts(task: Task, inputs: Mapping[str, Any]) -> ModelFacts:
-    model = task.model
+def find_facts(
+    runner: ModelRunner, inputs: Mapping[str, Any], task_for: Callable[[Any, Any], NamedTask | None]
+) -> ModelFacts:
+    """`task_for` gives the task that logits and labels suit."""
+    model = runner.model
     values_per_row: list[int] = []
     with evaluation_mode(model), torch.no_grad(), watching_for_head(model) as find_head, ExitStack() as hooks:
-        for layer in task.live_batchnorm:
+        for layer in runner.live_batchnorm:
             hooks.enter_context(
                 layer.register_forward_pre_hook(lambda _, given: values_per_row.append(given[0][:, 0].numel()))
             )
-        output = task.forward(model, inputs)
-    head, labels = find_head(), inputs.get(task.label_key)
-    kind = guess_task(output.logits, labels, task.multi_label)
+        output = runner.forward(model, inputs)
+    head, labels = find_head(), inputs.get(runner.label_key)
+    kind = task_for(output.logits, labels)
     uses = 0 if head is None else sum(p is head.layer.weight for _, p in model.named_parameters(remove_duplicate=False))
     return ModelFacts(
         head_name=head.name if head else None,
@@ -96,13 +93,14 @@ def find_facts(task: Task, inputs: Mapping[str, Any]) -> ModelFacts:
         head_is_trainable=head is not None and head.layer.weight.requires_grad,
         head_gives_logits=head is not None and kind is not None and _same(head.output, output.logits),
         has_row_features=head is not None and head.features.ndim == 2,
-        task=kind,
+        task=kind.name if kind else None,
+        has_one_class_per_row=bool(kind and kind.has_one_class_per_row),
         needs_two_rows=isinstance(labels, Tensor) and labels.ndim > 0 and len(labels) in values_per_row,
-        loss_follows_from_logits=kind is not None and _loss_follows(task, output, labels),
+        loss_follows_from_logits=kind is not None and _loss_follows(runner, output, labels),
         discrete_inputs=[
             key
             for key, value in inputs.items()
-            if key != task.label_key and not (isinstance(value, Tensor) and value.is_floating_point())
+            if key != runner.label_key and not (isinstance(value, Tensor) and value.is_floating_point())
         ],
     )
 
@@ -112,23 +110,23 @@ def _same(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and torch.allclose(first.float(), second.float(), 1e-5, 1e-6, equal_nan=True)
 
 
-def _loss_follows(task: Task, output: Output, labels: Any) -> bool:
+def _loss_follows(runner: ModelRunner, output: Output, labels: Any) -> bool:
     try:
-        return _same(task.loss_from_logits(output.logits, labels), output.loss)
+        return _same(runner.loss_from_logits(output.logits, labels), output.loss)
     except (AttributeError, IndexError, KeyError, RuntimeError, TypeError):
         return False  # the user's loss function reads more than the logits
 
 
-def joining_keeps_the_loss(task: Task, inputs: Mapping[str, Any]) -> bool:
+def joining_keeps_the_loss(runner: ModelRunner, inputs: Mapping[str, Any]) -> bool:
     """Whether, in training mode too, a row's logits ignore the other rows and the loss follows from the logits."""
     if not all(isinstance(value, Tensor) and value.ndim and len(value) > 1 for value in inputs.values()):
         return False
     with_other_last_row = {key: torch.cat([value[:-1], value[:1]]) for key, value in inputs.items()}
     outputs = []
-    with evaluation_mode(task.model), torch.no_grad():
-        task.train()
+    with evaluation_mode(runner.model), torch.no_grad():
+        runner.train()
         for each in (inputs, with_other_last_row):
-            with forked_random(inputs[task.label_key].device):  # the same dropout both times
-                outputs.append(task.forward(task.model, each))
+            with forked_random(inputs[runner.label_key].device):  # the same dropout both times
+                outputs.append(runner.forward(runner.model, each))
     first, second = outputs
-    return _loss_follows(task, first, inputs[task.label_key]) and _same(first.logits[:-1], second.logits[:-1])
+    return _loss_follows(runner, first, inputs[runner.label_key]) and _same(first.logits[:-1], second.logits[:-1])

@@ -2,21 +2,12 @@
 
 import re
 from collections.abc import Collection
-from typing import Any
 
 import transformers
 from torch import nn
 from transformers import PreTrainedModel
 
 DETECTOR_HEADS = re.compile(r"(class_labels_classifier|class_embed|score_head|bbox_predictor|bbox_embed|bbox_head)$")
-
-
-def auto_class(modality: str) -> Any:
-    if modality == "detection":
-        return transformers.AutoModelForObjectDetection
-    if modality == "image":
-        return transformers.AutoModelForImageClassification
-    return transformers.AutoModelForSequenceClassification
 
 
 def head_prefixes(model: PreTrainedModel) -> tuple[str, ...]:

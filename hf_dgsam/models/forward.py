@@ -12,7 +12,6 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import SequenceClassifierOutput
 
-from ..errors import UsageError
 from .adapters import without_adapter
 from .batchnorm import batchnorm_layers, evaluation_mode
 from .blocks import Stack
@@ -37,26 +36,16 @@ def find_logits(outputs: Any, loss: Tensor | None = None) -> Tensor | None:
     return next((item for item in outputs if isinstance(item, Tensor) and item.ndim and item is not loss), None)
 
 
-def usual_loss(outputs: Any, labels: Tensor, multi_label: bool, label_smoothing: float = 0.0) -> Tensor:
-    """Cross-entropy for classes, squared error for numbers, and binary cross-entropy for several labels."""
-    if (logits := find_logits(outputs)) is None:
-        raise UsageError("The model takes no labels and returned no logits. Let its forward method return them.")
-    if multi_label:
-        return functional.binary_cross_entropy_with_logits(logits, labels.to(logits.dtype))
-    if labels.is_floating_point():
-        return functional.mse_loss(logits.reshape(labels.shape), labels)
-    return functional.cross_entropy(logits, labels, label_smoothing=label_smoothing)
-
-
 @dataclass
-class Task:
+class ModelRunner:
     model: nn.Module
     compute_loss: Callable[[nn.Module, dict[str, Any]], tuple[Tensor, Any]]
+    usual_loss: Callable[[Tensor, Tensor, float], Tensor]
+    """The task's, from logits, labels and the label smoothing."""
     label_key: str = "labels"
     loss_func: Callable[..., Tensor] | None = None
     label_smoothing: float = 0.0
     freeze_batchnorm: bool = True
-    multi_label: bool = False
     joins_domains: bool = False
     head: Any = None
     """The final `nn.Linear`, or None if the model ends otherwise."""
@@ -93,7 +82,7 @@ class Task:
             state["training"] = mode
 
     def forward(self, model: nn.Module, inputs: Mapping[str, Any], rows: tuple[object, ...] | None = None) -> Output:
-        """The loss and logits of one batch. `model` is the task's model, possibly inside DDP or `torch.compile`.
+        """The loss and logits of one batch. `model` is the runner's model, possibly inside DDP or `torch.compile`.
 
         Within a micro-batch, calls with equal `rows` must have equal inputs: they share the frozen blocks' outputs.
         """
@@ -114,7 +103,7 @@ class Task:
         if self.loss_func is not None:
             outputs = SequenceClassifierOutput(logits=logits)
             return self.loss_func(outputs, labels, num_items_in_batch=len(labels))
-        return usual_loss(logits, labels, self.multi_label, self.label_smoothing)
+        return self.usual_loss(logits, labels, self.label_smoothing)
 
     def hook_head(self, stack: ExitStack, dropout: float, keep_features: bool) -> None:
         """Apply dropout to the head's input, or keep that input. A hook leaves the model's tensor names unchanged."""

@@ -63,10 +63,6 @@ def require_same_numbering(outputs: list[str] | None, classes: list[str] | None)
     )
 
 
-def gives_several_labels(model: nn.Module) -> bool:
-    return getattr(getattr(model, "config", None), "problem_type", None) == "multi_label_classification"
-
-
 def stored_thresholds(model: nn.Module) -> dict[str, float] | None:
     """By class name, the probability above which it is predicted. For two classes, that of the positive one."""
     return getattr(getattr(model, "config", None), "decision_thresholds", None)

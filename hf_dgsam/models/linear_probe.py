@@ -4,7 +4,7 @@ It minimises the weighted mean loss plus penalty / 2 times the squared norm of t
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -26,6 +26,9 @@ COPY_UP_TO = 2**25
 BIAS_PENALTY = 1e-8
 """Keeps finite the bias of a class that has no row."""
 
+RowLosses = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+"""From logits and labels to each row's loss and its gradient in the logits."""
+
 
 @dataclass(frozen=True)
 class Examples:
@@ -43,8 +46,11 @@ class Head(NamedTuple):
 
 
 class LinearProbe:
-    def __init__(self, examples: Examples, outputs: int, *, regression: bool, has_bias: bool) -> None:
-        self._examples, self._regression, self._has_bias = examples, regression, has_bias
+    def __init__(
+        self, examples: Examples, outputs: int, row_losses: RowLosses, *, has_classes: bool, has_bias: bool
+    ) -> None:
+        self._examples, self._row_losses, self._has_bias = examples, row_losses, has_bias
+        self._bias_penalty = BIAS_PENALTY if has_classes else 0
         self._dtype = torch.float64 if examples.features.numel() * outputs <= FLOAT64_UP_TO else torch.float32
         if examples.features.numel() <= COPY_UP_TO:
             self._examples = replace(examples, features=examples.features.to(self._dtype))
@@ -75,14 +81,7 @@ class LinearProbe:
     def _losses(self, features: Tensor, labels: Tensor, head: Head) -> tuple[Tensor, Tensor]:
         """Each row's loss, and its gradient in the logits."""
         logits = functional.linear(features, head.weight.to(features), head.bias.to(features))
-        if self._regression:
-            errors = logits - labels[:, None]
-            return errors[:, 0].square(), 2 * errors
-        if labels.ndim == 2:  # a logistic regression for each label, with their losses averaged
-            losses = functional.binary_cross_entropy_with_logits(logits, labels.to(logits), reduction="none")
-            return losses.mean(dim=1), (logits.sigmoid() - labels) / labels.shape[1]
-        logs, classes = logits.log_softmax(dim=1), labels.long()[:, None]
-        return -logs.gather(1, classes)[:, 0], logs.exp().scatter_add_(1, classes, -torch.ones_like(logs[:, :1]))
+        return self._row_losses(logits, labels)
 
     def loss(self, examples: Examples, head: Head) -> float:
         return sum(
@@ -102,7 +101,7 @@ class LinearProbe:
             of_bias += slopes.sum(dim=0).cpu()
         of_weight = (of_weight - of_bias[:, None] * self._mean) / self._scale
         gradient = torch.cat([of_weight, of_bias[:, None] * self._has_bias], dim=1).numpy()
-        penalties = np.append(np.full(len(self._scale), penalty), 0 if self._regression else BIAS_PENALTY)
+        penalties = np.append(np.full(len(self._scale), penalty), self._bias_penalty)
         return loss + float((penalties * solution**2).sum()) / 2, (gradient + penalties * solution).ravel()
 
     def fit(self, penalty: float) -> Head:

@@ -1,7 +1,7 @@
 """Models by id, folder or object, with the right head and label names."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,13 +9,13 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..common.names import spelling_key
 from ..errors import UsageError, first_few, require
 from . import zero_shot
 from .as_timm import timm_classifier
-from .families import auto_class, class_layers, drop_distillation_head, head_prefixes, may_be_absent
+from .families import class_layers, drop_distillation_head, head_prefixes, may_be_absent
 from .labels import label_names, set_label_names
 from .zero_shot import ZeroShotHead
 
@@ -39,20 +39,19 @@ def _loading(name: str) -> Iterator[None]:
 
 
 def load_for_training(
-    name: str, modality: str, classes: list[str] | None, multi_label: bool = False
+    name: str, auto: Any, outputs: list[str], configure: Callable[[PreTrainedConfig], None]
 ) -> tuple[nn.Module, list[str]]:
-    """A float32 classifier for `classes` (None for regression), and the names of its newly initialised modules."""
-    outputs = classes or ["target"]
+    """A float32 model of the `auto` class with these outputs, and the names of its newly initialised modules."""
     with _loading(name):
         config = transformers.AutoConfig.from_pretrained(name)
         if config.model_type == "dinov3_vit":
-            return _as_classifier(load_whole(name), name, classes, multi_label)
+            return _as_classifier(load_whole(name), name, outputs, configure)
         stored_names, stored_count = label_names(config), config.num_labels
         drop_distillation_head(config)
         config.num_labels = len(outputs)
         set_label_names(config, outputs)
-        config.problem_type = None if modality == "detection" else _problem_type(classes, multi_label)
-        model, report = auto_class(modality).from_pretrained(
+        configure(config)
+        model, report = auto.from_pretrained(
             name, config=config, ignore_mismatched_sizes=True, output_loading_info=True, dtype=torch.float32
         )
     fresh = _not_loaded(report)
@@ -69,14 +68,16 @@ def load_for_training(
     return model, sorted({key.rpartition(".")[0] for key in fresh})
 
 
-def load_for_zero_shot(name: str, classes: list[str] | None, prompt: str) -> tuple[nn.Module, list[str], ZeroShotHead]:
+def load_for_zero_shot(
+    name: str, classes: list[str], prompt: str, configure: Callable[[PreTrainedConfig], None]
+) -> tuple[nn.Module, list[str], ZeroShotHead]:
     """As `load_for_training`, and what the head's weights will be made from."""
     with _loading(name):
-        if classes is None or transformers.AutoConfig.from_pretrained(name).model_type not in ("clip", "siglip"):
+        if transformers.AutoConfig.from_pretrained(name).model_type not in ("clip", "siglip"):
             raise zero_shot.refusal(repr(name))
         whole = load_whole(name)
-        head = zero_shot.head_from_names(whole, load_processor(name, "text"), classes, prompt)
-        return *_as_classifier(whole.vision_model, name, classes), head
+        head = zero_shot.head_from_names(whole, load_processor(name, transformers.AutoTokenizer), classes, prompt)
+        return *_as_classifier(whole.vision_model, name, classes, configure), head
 
 
 def load_whole(name: str, auto: Any = transformers.AutoModel) -> PreTrainedModel:
@@ -87,16 +88,12 @@ def load_whole(name: str, auto: Any = transformers.AutoModel) -> PreTrainedModel
     return model
 
 
-def _problem_type(classes: list[str] | None, multi_label: bool) -> str:
-    return "multi_label_classification" if multi_label else "single_label_classification" if classes else "regression"
-
-
 def _as_classifier(
-    tower: PreTrainedModel, name: str, classes: list[str] | None, multi_label: bool = False
+    tower: PreTrainedModel, name: str, outputs: list[str], configure: Callable[[PreTrainedConfig], None]
 ) -> tuple[nn.Module, list[str]]:
-    model = timm_classifier(tower, len(classes or ["target"]), name)
-    set_label_names(model.config, classes or ["target"])
-    model.config.problem_type = _problem_type(classes, multi_label)
+    model = timm_classifier(tower, len(outputs), name)
+    set_label_names(model.config, outputs)
+    configure(model.config)
     return model, ["timm_model.head"]
 
 
@@ -121,12 +118,12 @@ def weights_digest(model: nn.Module, new_modules: list[str]) -> str:
     return digest.hexdigest()[:16]
 
 
-def load_trained(name: str, modality: str) -> nn.Module:
+def load_trained(name: str, auto: Any) -> nn.Module:
     """A saved classifier or LoRA adapter, whole: a tensor that the files lack is an error."""
     with _loading(name):
         if transformers.utils.find_adapter_config_file(name) is not None:
-            return _load_adapter(name, modality)
-        model, report = auto_class(modality).from_pretrained(name, output_loading_info=True, dtype=torch.float32)
+            return _load_adapter(name, auto)
+        model, report = auto.from_pretrained(name, output_loading_info=True, dtype=torch.float32)
     lost = sorted(_not_loaded(report))
     require(
         not lost, f"{name!r} holds no weights for {first_few(lost, 5)}. Give a model that was trained for this task."
@@ -134,11 +131,11 @@ def load_trained(name: str, modality: str) -> nn.Module:
     return model
 
 
-def _load_adapter(name: str, modality: str) -> nn.Module:
+def _load_adapter(name: str, auto: Any) -> nn.Module:
     from peft import PeftConfig, PeftModel, load_peft_weights
 
     base_name = PeftConfig.from_pretrained(name).base_model_name_or_path
-    base, report = auto_class(modality).from_pretrained(
+    base, report = auto.from_pretrained(
         base_name,
         config=transformers.AutoConfig.from_pretrained(name),
         ignore_mismatched_sizes=True,
@@ -159,15 +156,11 @@ def _not_loaded(report: Mapping[str, Any]) -> set[str]:
     return {key for key in keys if not key.endswith("num_batches_tracked")}
 
 
-def load_processor(name: str | Path, modality: str) -> Any:
+def load_processor(name: str | Path, auto: Any) -> Any:
     with _loading(str(name)):
-        auto = transformers.AutoTokenizer if modality == "text" else transformers.AutoImageProcessor
         return auto.from_pretrained(name)
 
 
-def is_detector(name: str) -> bool:
-    try:
-        architectures = transformers.AutoConfig.from_pretrained(name).architectures or []
-    except (OSError, ValueError):
-        return False  # loading it says what is wrong
-    return any(each.endswith("ForObjectDetection") for each in architectures)
+def load_config(name: str) -> PreTrainedConfig:
+    with _loading(name):
+        return transformers.AutoConfig.from_pretrained(name)

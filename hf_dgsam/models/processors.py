@@ -31,7 +31,7 @@ def image_format_of(model: PreTrainedModel, processor: Processor | None, size: i
 
 def _own_processor(base_model: str | None) -> Any:
     try:
-        return load_processor(base_model, "image") if base_model else None
+        return load_processor(base_model, transformers.AutoImageProcessor) if base_model else None
     except UsageError:
         logger.warning(
             "%s has no image processor, so ImageNet's normalisation is used. Pass processing_class if that is wrong.",
@@ -40,9 +40,15 @@ def _own_processor(base_model: str | None) -> Any:
         return None
 
 
-def padding_tokenizer(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, base_model: str | None) -> Any:
-    require(tokenizer or base_model, "The data holds raw text. Pass the model's tokenizer as processing_class.")
-    tokenizer = tokenizer or load_processor(str(base_model), "text")
+def tokenizer_of(given: Processor | None, base_model: str | None) -> PreTrainedTokenizerBase:
+    require(given or base_model, "The data holds raw text. Pass the model's tokenizer as processing_class.")
+    return given or load_processor(str(base_model), transformers.AutoTokenizer)
+
+
+def padding_tokenizer(
+    model: PreTrainedModel, given: Processor | None, base_model: str | None
+) -> PreTrainedTokenizerBase:
+    tokenizer = tokenizer_of(given, base_model)
     if tokenizer.pad_token is None:
         require(tokenizer.eos_token, "The tokenizer has no token to pad with. Set its pad_token.")
         tokenizer.pad_token = tokenizer.eos_token
@@ -51,12 +57,8 @@ def padding_tokenizer(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
     return tokenizer
 
 
-def longest_input(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, asked: int | None = None
-) -> int | None:
+def longest_input(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, asked: int | None = None) -> int | None:
     """Where to cut a text: at `asked`, if the model can take that, or else at its own limit."""
-    if tokenizer is None:
-        return asked
     positions, is_firm = position_limit(model)
     if asked:
         return min(asked, positions) if positions and is_firm else asked

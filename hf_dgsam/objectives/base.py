@@ -58,7 +58,7 @@ class Objective(Part):
             "Use a model that ends in such a layer, or another objective.",
         )
         require(
-            not self.needs_classes or model.task == "classification",
+            not self.needs_classes or model.has_one_class_per_row,
             f"{title} needs class logits and one class per row. Choose another objective for this task.",
         )
         require(

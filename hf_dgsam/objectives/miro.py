@@ -95,11 +95,11 @@ class StartingModel(DGCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        task = self.engine.task
-        self._blocks = task.stack.blocks[len(task.stack.frozen_prefix(task.model)) :]
+        runner = self.engine.runner
+        self._blocks = runner.stack.blocks[len(runner.stack.frozen_prefix(runner.model)) :]
         if state.global_step == 0:
-            live = {id(each) for layer in task.live_batchnorm for each in layer.buffers()}
-            tensors = chain(task.model.named_parameters(), task.model.named_buffers())
+            live = {id(each) for layer in runner.live_batchnorm for each in layer.buffers()}
+            tensors = chain(runner.model.named_parameters(), runner.model.named_buffers())
             self._weights = {
                 name: each.detach().clone() for name, each in tensors if each.requires_grad or id(each) in live
             }
@@ -124,10 +124,10 @@ class StartingModel(DGCallback):
 
     def outputs_for(self, domain: int, block: Inputs) -> list[Tensor]:
         if domain not in self._outputs:
-            task = self.engine.task
-            inputs = {key: value for key, value in block.items() if key != task.label_key}
-            with evaluation_mode(task.model), torch.no_grad(), self.block_outputs() as self._outputs[domain]:
-                torch.func.functional_call(task.model, self._weights, kwargs=inputs)
+            runner = self.engine.runner
+            inputs = {key: value for key, value in block.items() if key != runner.label_key}
+            with evaluation_mode(runner.model), torch.no_grad(), self.block_outputs() as self._outputs[domain]:
+                torch.func.functional_call(runner.model, self._weights, kwargs=inputs)
         return self._outputs[domain]
 
     def note(self, gaps: list[Tensor]) -> None:

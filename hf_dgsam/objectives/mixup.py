@@ -37,7 +37,7 @@ class Mixup(Objective):
         partner = order[(order.index(domain) + 1) % len(order)]
         share = float(batches.random(domain).beta(self.alpha, self.alpha))
         mixed = {
-            key: value if key == batches.task.label_key else torch.lerp(batches.blocks[partner][key], value, share)
+            key: value if key == batches.runner.label_key else torch.lerp(batches.blocks[partner][key], value, share)
             for key, value in batches.blocks[domain].items()
         }
         output = batches.forward(domain, mixed, repeatable=True)

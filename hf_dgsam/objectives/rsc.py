@@ -34,7 +34,7 @@ class RSC(Objective):
     def joint_loss(self, batches: Batches) -> Tensor:
         features = torch.cat([batches.forward(domain).features for domain in batches.domains])
         labels = torch.cat([batches.labels(domain) for domain in batches.domains])
-        weight, bias = batches.task.head.weight, batches.task.head.bias
+        weight, bias = batches.runner.head.weight, batches.runner.head.bias
 
         def confidence(inputs: Tensor) -> Tensor:
             return linear(inputs, weight, bias).softmax(dim=1).gather(1, labels[:, None])

@@ -46,7 +46,7 @@ class SagNet(Objective):
         (content, mean, variance), labels = _content_and_style(batches), _labels(batches)
         partners, shares = _draws(batches, CONTENT, content)
         mean, variance = (shares * each + (1 - shares) * each[partners] for each in (mean, variance))
-        head = batches.task.head
+        head = batches.runner.head
         return batches.loss(linear(_styled(content, mean, variance), head.weight, head.bias), labels)
 
 
@@ -86,7 +86,7 @@ class StyleUpdates(DGCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         if state.global_step == 0:
-            head = self.engine.task.head
+            head = self.engine.runner.head
             with forked_random(seed=args.seed):
                 layer = nn.Linear(head.in_features, head.out_features, dtype=head.weight.dtype)
             self.style_head = OwnWeights([layer.weight, layer.bias])

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import require
-from ..evaluation.metrics import Scores, default_metric, flatten, lower_is_better, summarize
+from ..metrics.summaries import Scores, flatten, summarize
+from ..metrics.table import default_metric, metric_named
 
 LEAST_GAIN = 0.02
 """The share by which the validation loss must have fallen to count as improving."""
@@ -41,7 +42,7 @@ class Criterion:
             return -math.inf
         return (
             -value
-            if (lower_is_better(metric) if self.greater_is_better is None else not self.greater_is_better)
+            if (metric_named(metric).lower_is_better if self.greater_is_better is None else not self.greater_is_better)
             else value
         )
 

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..common.formatting import metric_value
-from ..evaluation.details import Details, Z, details_of, wilson_interval
-from ..evaluation.metrics import Scores, lower_is_better
+from ..metrics.details import Details, Z, details_of, wilson_interval
+from ..metrics.summaries import Scores
+from ..metrics.table import Scale, metric_named
 
 FEWEST_FOR_INTERVAL, FEWEST_FOR_FIRM_INTERVAL = 4, 10
-UNBOUNDED = ("mse", "loss")
 
 Estimate = dict[str, Any]
 """The `estimate` of `fit.json`."""
@@ -28,9 +27,9 @@ def score_interval(values: Mapping[str, Any], metric: str) -> tuple[float, float
     rows = _effective_rows(details, metric)
     if metric in details.intervals:
         return details.intervals[metric]
-    if metric in UNBOUNDED:  # as if the rows' losses were exponential
+    if (scale := metric_named(metric).scale) is Scale.POSITIVE:  # as if the rows' losses were exponential
         return score * math.exp(-Z / math.sqrt(rows)), score * math.exp(Z / math.sqrt(rows))
-    if metric == "pearson":
+    if scale is Scale.CORRELATION:
         centre, spread = _transformed(score, rows, metric)
         return math.tanh(centre - Z * math.sqrt(spread)), math.tanh(centre + Z * math.sqrt(spread))
     return wilson_interval(score * rows, rows)
@@ -43,7 +42,7 @@ def _effective_rows(details: Details, metric: str) -> int:
         true_classes, _, counts = zip(*details.confusion, strict=True)
         sizes = np.bincount(true_classes, counts).tolist()
     sizes = [size for size in sizes if size]
-    if sizes and metric in ("balanced_accuracy", "macro_f1", "auroc", "average_precision"):
+    if sizes and metric_named(metric).averages_classes:
         return max(1, min(details.rows, round(len(sizes) ** 2 / sum(1 / size for size in sizes))))
     return max(1, details.rows)
 
@@ -55,9 +54,9 @@ def standard_error(values: Mapping[str, Any], metric: str) -> float:
 
 def _transformed(score: float, rows: int, metric: str) -> tuple[float, float]:
     """The score on a scale without bounds, and its sampling variance there."""
-    if metric in UNBOUNDED:
+    if (scale := metric_named(metric).scale) is Scale.POSITIVE:
         return math.log(max(score, 1e-300)), 1 / rows
-    if metric == "pearson":
+    if scale is Scale.CORRELATION:
         return math.atanh(min(max(score, -1 + 1e-9), 1 - 1e-9)), 1 / max(1, rows - 3)
     right, wrong = score * rows + 0.5, (1 - score) * rows + 0.5
     return math.log(right / wrong), 1 / right + 1 / wrong
@@ -75,8 +74,8 @@ def new_domain_interval(scores: Scores, metric: str) -> list[float] | None:
     # Domains that happen to agree better than their sizes allow must not make the interval narrow.
     half = stats.t.ppf(0.975, count - 1) * math.sqrt(max(variance(centres), fmean(spreads)) * (1 + 1 / count))
     ends, size = fmean(centres) + np.array([-half, half]), fmean(rows)
-    if metric in (*UNBOUNDED, "pearson"):
-        return (np.tanh if metric == "pearson" else np.exp)(ends).tolist()
+    if (scale := metric_named(metric).scale) is not Scale.SHARE:
+        return (np.tanh if scale is Scale.CORRELATION else np.exp)(ends).tolist()
     return ((special.expit(ends) * (size + 1) - 0.5) / size).clip(0, 1).tolist()
 
 
@@ -88,7 +87,7 @@ def make_estimate(scores: Scores, metric: str, *, left_out: bool, nested: bool) 
         "metric": metric,
         "domains": {domain: known[domain][metric] if domain in known else None for domain in sorted(scores)},
         "mean": fmean(values),
-        "worst": (max if lower_is_better(metric) else min)(values),
+        "worst": (max if metric_named(metric).lower_is_better else min)(values),
         "interval": new_domain_interval(known, metric) if left_out else None,
         "nested": nested,
         "left_out": left_out,
@@ -100,26 +99,26 @@ def make_estimate(scores: Scores, metric: str, *, left_out: bool, nested: bool) 
 def estimate_table(estimate: Estimate, most: int | None = None) -> tuple[list[str], list[list[str]]]:
     """The header and the rows, the worst domain first."""
     metric, scores = estimate["metric"], estimate["domains"]
-    sign = -1 if lower_is_better(metric) else 1
+    sign = metric_named(metric).sign
     order = sorted(scores, key=lambda domain: math.inf if scores[domain] is None else sign * scores[domain])
     rows = [
         [
             domain,
             str(estimate["rows"][domain]),
-            metric_value(metric, scores[domain]),
-            " to ".join(metric_value(metric, end) for end in estimate["domain_intervals"].get(domain, ())),
+            metric_named(metric).show(scores[domain]),
+            " to ".join(metric_named(metric).show(end) for end in estimate["domain_intervals"].get(domain, ())),
         ]
         for domain in order[:most]
     ]
     label = "(mean)" if len(rows) == len(order) else f"(mean of {len(order)}; the worst stand above)"
     header = ["Left-out domain" if estimate["left_out"] else "Validation of", "Rows", metric, "95% interval"]
-    return header, [*rows, [label, "", metric_value(metric, estimate["mean"]), ""]]
+    return header, [*rows, [label, "", metric_named(metric).show(estimate["mean"]), ""]]
 
 
 def describe_estimate(estimate: Estimate) -> Iterator[str]:
     """Sentences that name no domain."""
     metric, count = estimate["metric"], len(estimate["domain_intervals"])
-    mean, worst = (metric_value(metric, estimate[key]) for key in ("mean", "worst"))
+    mean, worst = (metric_named(metric).show(estimate[key]) for key in ("mean", "worst"))
     if not estimate["left_out"]:
         yield f"On validation rows of the domains that trained, {metric} was {mean}."
         yield "No domain was left out, so this says nothing about a new one, where it may be far worse."
@@ -130,7 +129,7 @@ def describe_estimate(estimate: Estimate) -> Iterator[str]:
     if estimate["interval"] is None:
         yield f"{count} domain(s) are too few to bound a new one: it may well score outside their range."
     else:
-        low, high = (metric_value(metric, end) for end in estimate["interval"])
+        low, high = (metric_named(metric).show(end) for end in estimate["interval"])
         rough = f", a rough one from only {count} domains" if count < FEWEST_FOR_FIRM_INTERVAL else ""
         yield f"For a new domain like these, expect {low} to {high} (a 95% interval{rough})."
     if estimate["nested"]:

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..common.formatting import duration, metric_value
+from ..common.formatting import duration
+from ..metrics.table import metric_named
 from .estimate import describe_estimate, estimate_table
 from .page import render_template
 from .score_table import MOST_DOMAINS
@@ -17,8 +18,8 @@ def leaderboard_table(fit: Mapping[str, Any]) -> tuple[list[str], list[list[str]
     rows = [
         [
             entry["name"] + " (chosen)" * (entry["name"] == fit["chosen"]),
-            *(metric_value(metric, score) for score in (entry["mean"], entry["worst"])),
-            *(metric_value(metric, entry["domains"][domain]) for domain in domains),
+            *(metric_named(metric).show(score) for score in (entry["mean"], entry["worst"])),
+            *(metric_named(metric).show(entry["domains"][domain]) for domain in domains),
             duration(entry["seconds"]),
         ]
         for entry in entries
@@ -37,7 +38,7 @@ def render_fit_page(title: str, fit: Mapping[str, Any]) -> str:
         return round(2 + 96 * (value - min(ends)) / (max(ends) - min(ends) or 1), 1)
 
     if estimate["interval"]:
-        rows[-1][-1] = " to ".join(metric_value(estimate["metric"], end) for end in estimate["interval"])
+        rows[-1][-1] = " to ".join(metric_named(estimate["metric"]).show(end) for end in estimate["interval"])
         rows[-1][0] += ", and the interval for a new domain"
     marks = [
         None if score is None else list(map(place, (score, *(interval or [score] * 2)))) for score, interval in spans
@@ -50,6 +51,6 @@ def render_fit_page(title: str, fit: Mapping[str, Any]) -> str:
         header=header,
         rows=list(zip(rows, marks, strict=True)),
         leaderboard=leaderboard_table(fit),
-        held_out={name: metric_value(estimate["metric"], score) for name, score in fit["held_out"].items()},
+        held_out={name: metric_named(estimate["metric"]).show(score) for name, score in fit["held_out"].items()},
         times=[duration(fit[key]) for key in ("seconds", "time_limit")],
     )

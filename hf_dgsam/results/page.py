@@ -1,9 +1,7 @@
 """One self-contained HTML page of a model's scores, curves and mistakes. It holds rows of the data."""
 
-import base64
-import io
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import datasets
@@ -11,18 +9,17 @@ import jinja2
 import numpy as np
 from PIL import Image
 
-from ..common.files import without_local_paths
-from ..common.formatting import PERCENTAGES, number, percent
-from ..data.columns import undecoded
-from ..data.images import read_image
-from ..errors import first_few
-from ..evaluation.details import Details, details_of
-from ..evaluation.metrics import Scores, headline_metrics, lower_is_better, remarks_on, summarize
-from ..evaluation.outputs import Outputs
+from ..common.formatting import number, percent
+from ..metrics.details import Details, details_of
+from ..metrics.summaries import Scores, headline_metrics, remarks_on, summarize
+from ..metrics.table import metric_named
+from ..modalities import require_modality
+from ..modalities.pixels.images import data_url
+from ..tables.columns import undecoded
+from ..tasks.base import Task
+from ..tasks.outputs import Outputs
 from .score_table import interval_metric
 
-THUMBNAIL_SIDE = 112
-LONGEST_TEXT = 400
 MOST_IN_A_MATRIX, MOST_LISTED = 12, 10
 
 
@@ -33,46 +30,44 @@ def render_template(name: str, **values: Any) -> str:
     return environment.get_template(name).render(**values)
 
 
-def render_page(title: str, scores: Scores, outputs: Outputs, dataset: datasets.Dataset) -> str:
+def render_page(title: str, scores: Scores, task: Task, outputs: Outputs, dataset: datasets.Dataset) -> str:
     classes = outputs.classes or []
     metrics = headline_metrics(next(iter(scores.values())))
     main, stored = interval_metric(metrics) or "loss", undecoded(dataset)
-    order = sorted(scores, key=lambda name: scores[name][main], reverse=lower_is_better(main))
-    summary = summarize(scores)
+    order = sorted(scores, key=lambda name: scores[name][main], reverse=metric_named(main).lower_is_better)
+    summary, wording, modality = summarize(scores), task.page_wording(outputs), require_modality(dataset)
     return render_template(
         "page_template.html",
         title=title,
-        metrics=[metric + " %" * (metric in PERCENTAGES) for metric in metrics],
+        metrics=[metric + " %" * (metric_named(metric).is_percent) for metric in metrics],
         main=main,
         summaries={
             name: [_shown(metric, summary[key.format(metric)]) for metric in metrics]
             for name, key in (("Mean", "{}"), ("Worst", "worst_{}"))
         },
-        remarks=[*remarks_on(scores), *_decisions(outputs)],
-        domains=[_domain(name, scores[name], metrics, main, classes, stored) for name in order],
+        remarks=[*remarks_on(scores), *wording.remarks],
+        domains=[
+            _domain(name, scores[name], metrics, main, classes, lambda row: modality.show(stored[row]))
+            for name in order
+        ],
         opened=3 if len(scores) > MOST_LISTED else len(scores),
-        is_regression="mse" in metrics,
-        is_multi_label="micro_f1" in metrics,
-        is_binary=len(classes) == 2,
+        wording=wording,
     )
 
 
-def _decisions(outputs: Outputs) -> Iterator[str]:
-    if len(names := outputs.classes or []) == 2 and not outputs.multi_label:
-        yield f"The positive class is {names[outputs.positive]}."
-    if outputs.thresholds:
-        chosen = first_few([f"{name} above {value:.3g}" for name, value in outputs.thresholds.items()])
-        yield f"Predictions use the model's stored thresholds: {chosen}."
-
-
 def _shown(metric: str, value: float) -> str:
-    if metric in PERCENTAGES:
+    if metric_named(metric).is_percent:
         return percent(value)
     return f"{value:.3f}" if abs(value) < 100 else number(value)
 
 
 def _domain(
-    name: str, values: Mapping[str, Any], metrics: list[str], main: str, classes: list[str], dataset: datasets.Dataset
+    name: str,
+    values: Mapping[str, Any],
+    metrics: list[str],
+    main: str,
+    classes: list[str],
+    show: Callable[[int], Mapping[str, Any]],
 ) -> dict[str, Any]:
     details = details_of(values) or Details(0)
     cells = [
@@ -96,7 +91,7 @@ def _domain(
             (100 * x, 100 - 100 * y, 1 + 4 * math.sqrt(count / sum(each[2] for each in details.reliability)))
             for x, y, count in details.reliability
         ],
-        "mistakes": [mistake._asdict() | _row_content(dataset[mistake.row]) for mistake in details.mistakes],
+        "mistakes": [{**mistake._asdict(), **show(mistake.row)} for mistake in details.mistakes],
     }
 
 
@@ -121,23 +116,4 @@ def _matrix(details: Details, classes: list[str]) -> list[tuple[str, list[tuple[
 
 
 def _heat_map(details: Details, classes: int) -> str:
-    return _data_url(Image.fromarray((255 - 255 * np.sqrt(_counts(details, classes)[1])).astype(np.uint8)), "png")
-
-
-def _row_content(row: Mapping[str, Any]) -> dict[str, str | None]:
-    if isinstance(row.get("array"), str):
-        return {"image": None, "caption": without_local_paths(row["array"])}
-    if not isinstance(row.get("image"), Mapping):
-        return {
-            "image": None,
-            "caption": (text := row.get("text", ""))[:LONGEST_TEXT] + "…" * (len(text) > LONGEST_TEXT),
-        }
-    image = read_image(row["image"], allow_truncated=True)
-    image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
-    return {"image": _data_url(image, "jpeg"), "caption": without_local_paths(row.get("path"))}
-
-
-def _data_url(image: Image.Image, kind: str) -> str:
-    image.info.clear()  # such as where a photo was taken
-    image.save(content := io.BytesIO(), format=kind)
-    return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
+    return data_url(Image.fromarray((255 - 255 * np.sqrt(_counts(details, classes)[1])).astype(np.uint8)), "png")

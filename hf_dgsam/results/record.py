@@ -7,7 +7,8 @@ from typing import Any
 from ..common.files import without_local_paths
 from ..common.options import has_trait
 from ..common.settings import VERBATIM
-from ..evaluation.metrics import Scores, flatten
+from ..metrics.summaries import Scores, flatten
+from ..tasks import CLASSIFICATION, REGRESSION
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,8 @@ class RunRecord:
     citations: list[str]
     labels: list[str] | None
     pipeline_tag: str | None
-    regression: bool
+    task: str
+    modality: str | None
     is_adapter: bool
     base_model: str | None
     base_weights: str | None
@@ -49,6 +51,14 @@ class RunRecord:
     """Of a model from `fit`: how it was chosen, in sentences that name no domain."""
     license: dict[str, str] = field(default_factory=dict)
     """The base model's `license` and, with it, `license_name` and `license_link`."""
+
+    @classmethod
+    def from_stored(cls, values: Mapping[str, Any]) -> "RunRecord":
+        if "regression" in values:  # as a fit of an earlier release wrote it, of images or text
+            values = dict(values)
+            values["task"] = (REGRESSION if values.pop("regression") else CLASSIFICATION).name
+            values["modality"] = (values["pipeline_tag"] or "").partition("-")[0] or None
+        return cls(**values)
 
     def flat_scores(self) -> dict[str, Any]:
         return {

@@ -5,9 +5,10 @@ import io
 from collections import defaultdict
 from pathlib import Path
 
-from ..common.formatting import PERCENTAGES, csv_cell, latex_text, markdown_table, markdown_text
+from ..common.formatting import csv_cell, latex_text, markdown_table, markdown_text
 from ..common.plotting import new_figure, plot_text, save_figure
 from ..errors import first_few
+from ..metrics.table import metric_named
 from .report import Estimate, Table
 from .selection import SELECTION_RULES
 
@@ -15,11 +16,10 @@ CSV_COLUMNS = (
     *("protocol", "selection", "metric", "method", "statistic", "domain", "value", "error", "count", "trained"),
     *("error_is", "vs"),
 )
-METRIC_WORDS = {"auroc": "AUROC", "ece": "calibration error", "mse": "mean squared error", "pearson": "correlation"}
 
 
 def _scale(table: Table) -> int:
-    return 100 if table.metric in PERCENTAGES else 1
+    return 100 if metric_named(table.metric).is_percent else 1
 
 
 def title(table: Table) -> str:
@@ -29,7 +29,7 @@ def title(table: Table) -> str:
 
 
 def plot_title(table: Table) -> str:
-    metric = METRIC_WORDS.get(table.metric, table.metric.replace("_", " "))
+    metric = metric_named(table.metric).title or table.metric.replace("_", " ")
     model = str(table.protocol.get("model_name_or_path", "the model")).rpartition("/")[2]
     data = f" of {table.protocol['dataset']}" if table.protocol.get("dataset") else ""
     seeds = f"Mean and standard error over {len(table.seeds)} seeds" if len(table.seeds) > 1 else "One seed"

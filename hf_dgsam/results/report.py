@@ -8,8 +8,9 @@ from typing import Any
 
 from ..common.names import find_name
 from ..errors import require, unknown
-from ..evaluation.details import restored_scores
-from ..evaluation.metrics import WORST_GROUP, Scores, lower_is_better, worst_of_groups
+from ..metrics.details import restored_scores
+from ..metrics.summaries import WORST_GROUP, Scores, worst_of_groups
+from ..metrics.table import Role, default_metric, metric_named
 from .grouping import Group, Row, group_results
 from .selection import SELECTION_RULES, Candidate, Checkpoint, select
 from .store import Result
@@ -66,7 +67,7 @@ def build_report(
 
 def _table(group: Group, selection: str, metric: str | None, baseline: str) -> Table:
     available = list(_held_out(next(each for each in group.rows[0].runs[0].checkpoints if each.get("test")))[0])
-    metric = metric or next(name for name in ("micro_f1", "accuracy", "pearson", "map", "loss") if name in available)
+    metric = metric or default_metric(available, Role.REPORTS)
     if metric not in available:
         raise unknown("metric", metric, available)
     lines = [_line(row, group, selection, metric) for row in group.rows]
@@ -134,7 +135,9 @@ def _line(row: Row, group: Group, selection: str, metric: str) -> Line:
     average = _mean_over_seeds([fmean(values[domain, seed] for domain in domains) for seed in whole_seeds])
     means = [cell.mean for cell in cells.values() if cell]
     complete = len(means) == len(domains)
-    worst, spread = ((max if lower_is_better(metric) else min)(means), pstdev(means)) if complete else (None, None)
+    worst, spread = (
+        ((max if metric_named(metric).lower_is_better else min)(means), pstdev(means)) if complete else (None, None)
+    )
     return Line(
         row.name, values, cells, average, worst, spread, median(seconds) if seconds else None, row.trained, choices
     )

@@ -4,22 +4,23 @@ from collections.abc import Collection, Mapping
 from itertools import chain
 from typing import Any
 
-from ..common.formatting import PERCENTAGES, number, percent
-from ..evaluation.details import size_and_interval
-from ..evaluation.metrics import Scores, groups_of, headline_metrics, lower_is_better, summarize, worst_of_groups
+from ..common.formatting import number, percent
+from ..metrics.details import size_and_interval
+from ..metrics.summaries import Scores, groups_of, headline_metrics, summarize, worst_of_groups
+from ..metrics.table import LOSS, Role, default_metric, metric_named
 
 MOST_DOMAINS, WORST_SHOWN = 20, 5
 
 
 def interval_metric(metrics: Collection[str]) -> str | None:
-    return next((name for name in ("accuracy", "mse") if name in metrics), None)
+    return None if (name := default_metric(metrics, Role.RANKS)) == LOSS.name else name
 
 
 def shown_domains(scores: Scores, metric: str) -> list[str]:
     """All or, of many, the worst."""
     if len(scores) <= MOST_DOMAINS:
         return list(scores)
-    sign = -1 if lower_is_better(metric) else 1
+    sign = metric_named(metric).sign
     return sorted(scores, key=lambda domain: sign * scores[domain][metric])[:WORST_SHOWN]
 
 
@@ -27,7 +28,7 @@ def score_table(by_split: Mapping[str, Scores], *, percentages: bool) -> tuple[l
     """The header and the rows. Each row starts with the split's key and the domain."""
     metrics = headline_metrics(next(iter(next(iter(by_split.values())).values())))
     main = interval_metric(metrics)
-    show = {metric: percent if percentages and metric in PERCENTAGES else number for metric in metrics}
+    show = {metric: percent if percentages and metric_named(metric).is_percent else number for metric in metrics}
 
     def cells(values: Mapping[str, Any]) -> list[str]:
         rows, interval = size_and_interval(values, main or "", show.get(main or "", number))

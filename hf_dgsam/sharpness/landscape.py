@@ -12,17 +12,18 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..common.compat import without_accelerates_autocast
 from ..common.randomness import forked_random
-from ..data.columns import class_names, read_domains
-from ..data.rows import RowsByDomain
 from ..errors import NonFiniteError, UsageError, require
 from ..inputs.collate import RowReader
 from ..inputs.loaders import chunks
-from ..inputs.prepare import pipeline_for_scoring
-from ..inputs.raw_columns import Collator
+from ..inputs.prepare import reader_for_scoring
+from ..modalities.base import Collator
 from ..models.batchnorm import evaluation_mode
-from ..models.forward import takes_labels, usual_loss
+from ..models.forward import takes_labels
 from ..models.labels import label_names, require_same_numbering
 from ..models.processors import Processor
+from ..tables.columns import read_domains
+from ..tables.rows import RowsByDomain
+from ..tasks import class_names, declared_task, usual_loss
 
 
 class Landscape:
@@ -40,13 +41,16 @@ class Landscape:
         processing_class: Processor | None = None,
         data_collator: Collator | None = None,
         compute_loss_func: Callable[..., Tensor] | None = None,
+        reader_for: Callable[[Any], RowReader] | None = None,
     ) -> None:
         require(
             max_rows > 0 and batch_size > 0 and seed >= 0,
             "max_rows and batch_size must be above 0, and seed 0 or more.",
         )
         self.model, self.seed, self._loss_func = model, seed, compute_loss_func
-        self._takes_labels = takes_labels(model)
+        first = next(iter(dataset.values()), None) if isinstance(dataset, Mapping) else dataset
+        self._task = declared_task(first, getattr(model, "config", None))
+        self._takes_labels = takes_labels(model) and self._task.is_built_in
         self.parameters = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
         require(
             self.parameters, "No parameter requires a gradient, so there is no direction to measure. Unfreeze some."
@@ -65,7 +69,11 @@ class Landscape:
                 "Leave it out.",
             )
             require_same_numbering(label_names(model), class_names(part))
-            reader = RowReader(part, pipeline_for_scoring(model, part, domain_column, processing_class, data_collator))
+            reader = (
+                reader_for(part)
+                if reader_for
+                else reader_for_scoring(model, part, domain_column, processing_class, data_collator)
+            )
             for domain, rows in (
                 read_domains(part, domain_column).rows() if name is None else {name: np.arange(len(part))}
             ).items():
@@ -129,7 +137,7 @@ class Landscape:
                 if self._loss_func:
                     loss = self._loss_func(outputs, labels, num_items_in_batch=len(rows))
                 elif labels is not None:
-                    loss = usual_loss(outputs, labels, reader.is_multi_label)
+                    loss = usual_loss(self._task, outputs, labels)
                 else:
                     loss = _own_loss(outputs)
                 if not loss.isfinite():

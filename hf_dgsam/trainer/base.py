@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -20,26 +20,29 @@ from ..callbacks import AveragingCallback
 from ..common.compat import CountsTokensOfBlocks
 from ..common.files import write_failure
 from ..config import DGConfig
-from ..data.columns import class_names, is_multi_label, label_column_of
-from ..data.rows import Rows, RowsByDomain
 from ..engine.part import Part
 from ..errors import require
 from ..evaluation.loop import Evaluator, Prediction
-from ..evaluation.metrics import Scores, flatten, remarks_on, stated_direction
-from ..evaluation.outputs import Outputs
+from ..evaluation.modules import ModuleMetrics
 from ..evaluation.user_metrics import UserMetrics
 from ..inputs.collate import InputPipeline, RowReader
 from ..inputs.loaders import MicroBatch, PlainRows, make_loader, training_loader
-from ..inputs.prepare import example_rows, pipeline_for_scoring, prepare
-from ..inputs.raw_columns import Collator
+from ..inputs.prepare import example_rows, prepare, reader_for_scoring
+from ..metrics.summaries import Scores, flatten, remarks_on, stated_direction
+from ..modalities.base import Collator
 from ..models.batchnorm import evaluation_mode, synchronize_statistics
-from ..models.forward import Task, find_logits, takes_labels, usual_loss
-from ..models.labels import gives_several_labels, label_names, stored_thresholds
+from ..models.forward import ModelRunner, find_logits, takes_labels
+from ..models.labels import label_names, stored_thresholds
 from ..models.processors import Processor
 from ..objectives import Objective
 from ..registry import GivenParts
 from ..results.record import RunRecord
 from ..steps import StepRule
+from ..tables.columns import label_column_of
+from ..tables.rows import Rows, RowsByDomain
+from ..tasks import class_names, declared_task, usual_loss
+from ..tasks.base import Task
+from ..tasks.outputs import Outputs
 from ..training.calibration import calibrate
 from ..training.features import predicting_from_cache
 from ..training.held_out import require_not_held_out, require_unseen
@@ -65,6 +68,7 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
         model: A model, or a Hub id or folder from which to load one with a head for the data.
         method, objective, averaging: Objects that take the place of the parts named in `args`.
         peft_config: Train this PEFT adapter instead of the whole model.
+        evaluate_modules: Modules of the `evaluate` library, beside those named in `args`, that score each domain.
     """
 
     method: Method
@@ -83,10 +87,12 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
         objective: Objective | str | None = None,
         averaging: AveragingCallback | str | None = None,
         peft_config: "PeftConfig | None" = None,
+        evaluate_modules: Sequence[Any] = (),
         **stock_keywords: Any,
     ) -> None:
         args = DGConfig() if args is None else args
         require(isinstance(args, DGConfig), "args must be a DGConfig, which takes everything TrainingArguments does.")
+        self._modules = ModuleMetrics.load([*(args.evaluate_modules or ()), *evaluate_modules], args.evaluate_kwargs)
         self._example = example_rows(train_dataset, eval_dataset)
         self._prepare = lambda model: prepare(
             model, self._example, args, processing_class, data_collator, peft_config, trains=train_dataset is not None
@@ -126,14 +132,11 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
 
         # With the count of labels, models would weight each block by its share of a batch that they never see.
         self.model_accepts_loss_kwargs = False
-        self._supplies_loss = not (
-            self.compute_loss_func
-            or self.label_names  # type: ignore[has-type]
-            or takes_labels(self.model)
-            or label_column_of(self._example) is None
-            or type(self).compute_loss is not DGTrainer.compute_loss
+        self._task = self._declared_task()
+        computes_no_loss = not (self.label_names or takes_labels(self.model) or label_column_of(self._example) is None)  # type: ignore[has-type]
+        self._supplies_loss = not self.compute_loss_func and (
+            not self._task.is_built_in or (computes_no_loss and type(self).compute_loss is DGTrainer.compute_loss)
         )
-        self._is_multi_label = is_multi_label(self._example)
         if not self.label_names:  # type: ignore[has-type]
             self.label_names = ["labels"] if self.compute_loss_func or self._supplies_loss else []
             self.can_return_loss = True
@@ -154,6 +157,9 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
     def setup(self) -> RunPlan:
         """What was resolved about the model, the data and the method."""
         return self._replan() if self._plan is None or self._plan_is_stale else self._plan
+
+    def _declared_task(self) -> Task:
+        return declared_task(self._example, getattr(self.model, "config", None))
 
     @property
     def preparation(self) -> InputPipeline:
@@ -178,26 +184,28 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
     def _replan(self) -> RunPlan:
         require(self.train_dataset is not None, "Training needs a train_dataset.")
         user_parts, earlier = self._follow_settings(), self._plan
+        self._outputs()  # which checks positive_class
         label_key = self.label_names[0] if self.label_names else "labels"
-        task = Task(
+        runner = ModelRunner(
             self.model,
             self.loss_and_outputs,
+            self._task.smoothed_loss,
             label_key,
             self.compute_loss_func,
             self.args.label_smoothing_factor,
             self.prepared.freeze_batchnorm,
-            self._outputs().multi_label,
         )
         request = RunRequest(
             self.args,
             self.prepared,
             self.preparation,
-            task,
+            self._task,
+            runner,
             self.method,
             user_parts,
             self.train_dataset,
             self.eval_dataset,
-            self.compute_metrics is not None,
+            self.compute_metrics is not None or bool(self._modules.modules),
         )
         self._plan, self._plan_is_stale = plan_run(request, earlier), False
         self._tell(self._plan.notices)
@@ -216,7 +224,7 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         is_new, optimizer = self.optimizer is None, super().create_optimizer(*args, **kwargs)
         if is_new and self.args.has_layer_rates:
-            set_layer_rates(optimizer, self.setup.task, self.args)
+            set_layer_rates(optimizer, self.setup.runner, self.args)
         return optimizer
 
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
@@ -230,7 +238,7 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
         if self._example is not None:
             return RowReader(dataset, self.preparation)
         given = (self.args.domain_column, self.processing_class, self.preparation.collator)
-        return RowReader(dataset, pipeline_for_scoring(self.model, dataset, *given))
+        return reader_for_scoring(self.model, dataset, *given)
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         """Not passed through Accelerate, which would deal different domains to different ranks."""
@@ -280,7 +288,7 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
         self._tell(unfinished_fitting(self.args, self.state))
         self._chosen = hooks.chosen if hooks else {}
         if self.args.calibrate or self.args.choose_thresholds:
-            with self._evaluator() as evaluator:
+            with self.evaluator() as evaluator:
                 self._chosen |= calibrate(self.setup, evaluator)
         output.metrics.update(self._chosen)
         if hooks and hooks.live_scores:
@@ -340,7 +348,7 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
     ) -> Any:
         if self._supplies_loss and "labels" in inputs:
             outputs = model(**{key: value for key, value in inputs.items() if key != "labels"})
-            loss = usual_loss(outputs, inputs["labels"], self._is_multi_label, self.args.label_smoothing_factor)
+            loss = usual_loss(self._task, outputs, inputs["labels"], self.args.label_smoothing_factor)
             return (loss, {"logits": find_logits(outputs)}) if return_outputs else loss
         result = super().compute_loss(model, inputs, return_outputs, *args, **kwargs)
         # `prediction_step` would take bare logits for a tuple, and drop their first row as the loss.
@@ -371,34 +379,38 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
 
     def score(self, dataset: RowsByDomain, ignore_keys: list[str] | None = None) -> Scores:
         """Each domain's metrics. Unlike `evaluate`, this logs nothing and tells no callback."""
-        with self._evaluator(ignore_keys) as evaluator:
+        with self.evaluator(ignore_keys) as evaluator:
             return evaluator.score(dataset).scores
 
     def _flat(self, scores: Scores, prefix: str) -> dict[str, float]:
         return flatten(scores, prefix, stated_direction(self.args.metric_for_best_model, self.args.greater_is_better))
 
     def _outputs(self) -> Outputs:
-        rows = self._example if self.train_dataset is None else self.train_dataset
+        is_usable = self._task.has_positive_class or self.args.positive_class is None
+        require(is_usable, "positive_class needs two classes. Leave it out.")
         return Outputs(
             class_names(self.train_dataset) or label_names(self.model),
-            gives_several_labels(self.model) or is_multi_label(rows),
             self.args.positive_class,
             stored_thresholds(self.model),
             self.args.metric_for_best_model,
         )
 
     @contextmanager
-    def _evaluator(self, ignore_keys: list[str] | None = None) -> Iterator[Evaluator]:
+    def evaluator(self, ignore_keys: list[str] | None = None) -> Iterator[Evaluator]:
+        """The one path from rows to the model's outputs, for scores and for predictions."""
+
         def predict(inputs: dict[str, Any]) -> Prediction:
             with self.accelerator.autocast():
                 return self.prediction_step(self.model, inputs, self.args.prediction_loss_only, ignore_keys)
 
         main_input = getattr(self.model, "main_input_name", "input_ids")
         own = UserMetrics(self.compute_metrics, self.preprocess_logits_for_metrics, self.args, main_input)
-        evaluator = Evaluator(predict, self.reader_for, self.args, self.args.domain_column, self._outputs(), own)
+        evaluator = Evaluator(predict, self.reader_for, self.args, self._task, self._outputs(), own, self._modules)
         with evaluation_mode(self.model), ExitStack() as stack:
             if self.train_dataset is not None and self.args.trainable == "none" and self.setup.scores_from_features:
-                cached = predicting_from_cache(self.setup.task, self.preparation, self.args, self.accelerator.autocast)
+                cached = predicting_from_cache(
+                    self.setup.runner, self.preparation, self.args, self.accelerator.autocast
+                )
                 evaluator = replace(evaluator, predict=stack.enter_context(cached), takes_unfinished=True)
             yield evaluator
 
@@ -427,10 +439,10 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
         started = time.time()
         if self._hooks is not None:
             self._hooks.shared.engine.settle()
-            synchronize_statistics(self.setup.task.live_batchnorm)
+            synchronize_statistics(self.setup.runner.live_batchnorm)
         if callable(getattr(self.optimizer, "eval", None)):
             self.optimizer.eval()
-        with self._evaluator(ignore_keys) as evaluator:
+        with self.evaluator(ignore_keys) as evaluator:
             scores, is_guessing, self._own_metric_names = evaluator.score(dataset)
         self._tell(remarks_on(scores))
         if self._hooks is None:

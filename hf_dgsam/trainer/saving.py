@@ -8,11 +8,11 @@ from huggingface_hub import CommitInfo, ModelCard
 from transformers import Trainer
 
 from ..common.files import explaining_failed_writes, write_text
-from ..evaluation.metrics import Scores
 from ..hub import publish
 from ..hub.card import build_card
 from ..hub.publish import Destination
 from ..hub.redact import redact
+from ..metrics.summaries import Scores
 from ..models.adapters import is_peft_model
 from ..models.export import export_model
 from ..models.processors import Processor

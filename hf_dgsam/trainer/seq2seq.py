@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +17,13 @@ from transformers import (
 )
 
 from ..config import DGConfig
-from ..data.rows import Rows, RowsByDomain
 from ..errors import require
-from ..evaluation.generation import generation_metrics
-from ..inputs.raw_columns import Collator
+from ..modalities.base import Collator
 from ..models.loading import load_whole
 from ..models.processors import Processor
+from ..tables.rows import Rows, RowsByDomain
+from ..tasks.base import Task
+from ..tasks.generation import Generation
 from .base import DGTrainer
 
 
@@ -59,11 +59,15 @@ class Seq2SeqDGTrainer(DGTrainer, Seq2SeqTrainer):
         if data_collator is None and has_tokenizer:
             data_collator = DataCollatorForSeq2Seq(processing_class)
         self._generation_options: dict[str, Any] = {}
-        if args.predict_with_generate and has_tokenizer and not stock_arguments and not keywords.get("compute_metrics"):
-            keywords["compute_metrics"] = partial(generation_metrics, processing_class)
+        self._generation = Generation(processing_class) if args.predict_with_generate and has_tokenizer else None
+        if self._generation and not stock_arguments and not keywords.get("compute_metrics"):
+            keywords["compute_metrics"] = self._generation.compute_metrics
         super().__init__(
             model, args, data_collator, train_dataset, eval_dataset, processing_class, *stock_arguments, **keywords
         )
+
+    def _declared_task(self) -> Task:
+        return self._generation or super()._declared_task()
 
     def evaluate(
         self,

@@ -27,7 +27,8 @@ from ..evaluation.loop import Prediction
 from ..inputs.collate import InputPipeline, RowReader
 from ..inputs.loaders import chunks, to_device, unfinished_batches
 from ..models.batchnorm import evaluation_mode
-from ..models.forward import Task
+from ..models.forward import ModelRunner
+from ..tasks.base import Task
 
 logger = logging.getLogger(__name__)
 
@@ -75,19 +76,19 @@ class FeatureCache:
             )
 
 
-def cache_name(task: Task, pipeline: InputPipeline, precision: str) -> str:
+def cache_name(runner: ModelRunner, pipeline: InputPipeline, precision: str) -> str:
     """Changes with any weight below the head, with the model's configuration, and with how pixels are normalised."""
-    config = getattr(task.model, "config", None)
-    described = config.to_dict() if hasattr(config, "to_dict") else {"layers": repr(task.model)}  # type: ignore[union-attr]
+    config = getattr(runner.model, "config", None)
+    described = config.to_dict() if hasattr(config, "to_dict") else {"layers": repr(runner.model)}  # type: ignore[union-attr]
     settings = {
         key: value
         for key, value in described.items()
         if not re.search("label|name_or_path|classes|problem_type|architectures|thresholds", key)
     }
-    images = pipeline.images and pipeline.images.format
-    digest = hashlib.sha256(repr((type(task.model), sorted(settings.items()), images, precision)).encode())
-    in_head = {tensor.data_ptr() for tensor in task.head.parameters()}
-    for name, tensor in task.model.state_dict().items():
+    images = pipeline.encoder and pipeline.encoder.cache_key
+    digest = hashlib.sha256(repr((type(runner.model), sorted(settings.items()), images, precision)).encode())
+    in_head = {tensor.data_ptr() for tensor in runner.head.parameters()}
+    for name, tensor in runner.model.state_dict().items():
         if tensor.data_ptr() not in in_head and ".original_module." not in name:  # PEFT's unused copy of the head
             digest.update(_bytes(tensor))
     return digest.hexdigest()[:24]
@@ -108,14 +109,14 @@ def _row_key(inputs: Mapping[str, Tensor], row: int) -> bytes:
 
 
 def extract_features(
-    task: Task, reader: RowReader, args: TrainingArguments, cache: FeatureCache
+    runner: ModelRunner, task: Task, reader: RowReader, args: TrainingArguments, cache: FeatureCache
 ) -> tuple[Tensor, Tensor]:
     """The features and the label of each row, as it is evaluated. Every rank computes a share, and gets all."""
     rows = len(reader.dataset)
     batches = chunks(range(rows), args.per_device_eval_batch_size)[args.process_index :: args.world_size]
     features, labels = (
-        torch.zeros(rows, task.head.in_features),
-        torch.zeros((rows, task.head.out_features) if task.multi_label else (rows,)),
+        torch.zeros(rows, runner.head.in_features),
+        torch.zeros(rows, *task.label_shape(runner.head.out_features)),
     )
     hidden = args.disable_tqdm or args.process_index > 0
     progress = tqdm(
@@ -126,10 +127,10 @@ def extract_features(
         disable=hidden,
         delay=1,
     )
-    with evaluation_mode(task.model), forked_random(args.device, seed=args.seed), closing(cache):
+    with evaluation_mode(runner.model), forked_random(args.device, seed=args.seed), closing(cache):
         for indices, inputs in zip(batches, progress, strict=True):
-            labels[indices] = inputs[task.label_key].reshape(-1, *labels.shape[1:]).float()
-            features[indices] = _features_of(inputs, task, reader.pipeline, args, cache)
+            labels[indices] = inputs[runner.label_key].reshape(-1, *labels.shape[1:]).float()
+            features[indices] = _features_of(inputs, runner, reader.pipeline, args, cache)
     if args.world_size > 1:  # each row is zero on all ranks but one
         for piece in (*features.split(ROWS_PER_FILE), labels):
             torch.distributed.all_reduce(total := piece.to(args.device))
@@ -141,15 +142,19 @@ def extract_features(
 
 @torch.no_grad()
 def _features_of(
-    inputs: Mapping[str, Tensor], task: Task, pipeline: InputPipeline, args: TrainingArguments, cache: FeatureCache
+    inputs: Mapping[str, Tensor],
+    runner: ModelRunner,
+    pipeline: InputPipeline,
+    args: TrainingArguments,
+    cache: FeatureCache,
 ) -> Tensor:
-    unlabelled = {name: value for name, value in inputs.items() if name != task.label_key}
-    keys = [_row_key(unlabelled, row) for row in range(len(inputs[task.label_key]))]
+    unlabelled = {name: value for name, value in inputs.items() if name != runner.label_key}
+    keys = [_row_key(unlabelled, row) for row in range(len(inputs[runner.label_key]))]
     found: list[Any] = [cache.get(key) for key in keys]
     if missing := [row for row, each in enumerate(found) if each is None]:
         part, seen = {name: value[missing] for name, value in inputs.items()}, []
-        with task.head.register_forward_pre_hook(lambda _, given: seen.append(given[0])):
-            task.forward(task.model, pipeline.finish(to_device(part, args)))
+        with runner.head.register_forward_pre_hook(lambda _, given: seen.append(given[0])):
+            runner.forward(runner.model, pipeline.finish(to_device(part, args)))
         for row, computed in zip(missing, _pooled(seen[-1], part).float().cpu().numpy(), strict=True):
             found[row] = computed
             cache.put(keys[row], computed)
@@ -158,19 +163,22 @@ def _features_of(
 
 @contextmanager
 def predicting_from_cache(
-    task: Task, pipeline: InputPipeline, args: TrainingArguments, autocast: Callable[[], AbstractContextManager[None]]
+    runner: ModelRunner,
+    pipeline: InputPipeline,
+    args: TrainingArguments,
+    autocast: Callable[[], AbstractContextManager[None]],
 ) -> Iterator[Callable[[dict[str, Any]], Prediction]]:
     """Scores a pure probe without running its backbone on rows that it has seen. It takes unfinished inputs."""
 
     @torch.no_grad()
     def predict(inputs: dict[str, Any]) -> Prediction:
         with autocast():  # but not the head, which is cheap, and is served in float32
-            features = _features_of(inputs, task, pipeline, args, cache)
-        logits = task.head(features.to(task.head.weight))
-        labels = inputs[task.label_key].to(logits.device)
-        return task.loss_from_logits(logits, labels), logits, labels
+            features = _features_of(inputs, runner, pipeline, args, cache)
+        logits = runner.head(features.to(runner.head.weight))
+        labels = inputs[runner.label_key].to(logits.device)
+        return runner.loss_from_logits(logits, labels), logits, labels
 
-    with closing(FeatureCache(cache_name(task, pipeline, args.mixed_precision))) as cache:
+    with closing(FeatureCache(cache_name(runner, pipeline, args.mixed_precision))) as cache:
         yield predict
 
 

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.columns import class_names, domains_or_one
 from ..inputs.collate import RowReader
 from ..models.labels import require_same_numbering
 from ..models.linear_probe import Examples, Head, LinearProbe
 from ..models.zero_shot import ZeroShotHead
+from ..tables.columns import domains_or_one
+from ..tasks import class_names
 from .features import FeatureCache, cache_name, extract_features
 from .plan import RunPlan
 from .resume import on_first_rank
@@ -25,19 +26,22 @@ ZERO_SHOT_ROWS = 64
 
 def fit_probe(run: RunPlan) -> dict[str, float]:
     """Set the head's weights on every rank. Returns the penalty that was chosen."""
-    args, task = run.args, run.task
-    cache = FeatureCache(cache_name(task, run.pipeline, args.mixed_precision))
-    features, labels = extract_features(task, run.reader, args, cache)
+    args, runner = run.args, run.runner
+    cache = FeatureCache(cache_name(runner, run.pipeline, args.mixed_precision))
+    features, labels = extract_features(runner, run.task, run.reader, args, cache)
     validation = _validation_examples(run, cache) if args.probe_penalty is None else None
 
     def fit() -> tuple[float, Head]:
         on_device = features.to(args.device) if args.device.type == "cuda" else features
         classes = labels.long().numpy() if args.class_balanced else None
-        kind = {"regression": run.plan.model.task == "regression", "has_bias": task.head.bias is not None}
+        kind = {"has_classes": run.task.has_classes, "has_bias": runner.head.bias is not None}
 
         def probe_on(kept: np.ndarray) -> LinearProbe:
             return LinearProbe(
-                Examples(on_device, labels, row_weights(run.domains.ids, kept, classes)), task.head.out_features, **kind
+                Examples(on_device, labels, row_weights(run.domains.ids, kept, classes)),
+                runner.head.out_features,
+                run.task.row_losses,
+                **kind,
             )
 
         everything = np.ones(len(labels), dtype=bool)
@@ -53,9 +57,9 @@ def fit_probe(run: RunPlan) -> dict[str, float]:
 
     penalty, head = on_first_rank(fit, args.process_index)
     with torch.no_grad():
-        task.head.weight.copy_(head.weight.to(task.head.weight.dtype))
-        if task.head.bias is not None:
-            task.head.bias.copy_(head.bias.to(task.head.bias.dtype))
+        runner.head.weight.copy_(head.weight.to(runner.head.weight.dtype))
+        if runner.head.bias is not None:
+            runner.head.bias.copy_(head.bias.to(runner.head.bias.dtype))
     logger.info("The head starts as a linear probe, with a penalty of %g.", penalty)
     return {"probe_penalty": penalty}
 
@@ -75,7 +79,9 @@ def _validation_examples(run: RunPlan, cache: FeatureCache) -> Examples | None:
     parts = list(dataset.values()) if isinstance(dataset, Mapping) else [dataset]
     for part in parts:
         require_same_numbering(class_names(run.train_dataset), class_names(part))
-    extracted = [extract_features(run.task, RowReader(part, run.pipeline), run.args, cache) for part in parts]
+    extracted = [
+        extract_features(run.runner, run.task, RowReader(part, run.pipeline), run.args, cache) for part in parts
+    ]
     features, labels = (torch.cat(each) if each[1:] else each[0] for each in zip(*extracted, strict=True))
     domains = (
         np.repeat(range(len(parts)), list(map(len, parts)))
@@ -88,11 +94,11 @@ def _validation_examples(run: RunPlan, cache: FeatureCache) -> Examples | None:
 
 def set_zero_shot_head(run: RunPlan, text_head: ZeroShotHead) -> None:
     """Its scale comes from the features of some source rows. No label is used."""
-    dataset, task = run.train_dataset, run.task
+    dataset, runner = run.train_dataset, run.runner
     rows = np.unique(np.linspace(0, len(dataset) - 1, ZERO_SHOT_ROWS, dtype=int)).tolist()
     sample = dataset.select(rows) if isinstance(dataset, datasets.Dataset) else [dataset[row] for row in rows]
-    cache = FeatureCache(cache_name(task, run.pipeline, run.args.mixed_precision))
-    features, _ = extract_features(task, RowReader(sample, run.pipeline), run.args, cache)
+    cache = FeatureCache(cache_name(runner, run.pipeline, run.args.mixed_precision))
+    features, _ = extract_features(runner, run.task, RowReader(sample, run.pipeline), run.args, cache)
     with torch.no_grad():
-        task.head.weight.copy_(text_head.weight(features))
-        task.head.bias.zero_()
+        runner.head.weight.copy_(text_head.weight(features))
+        runner.head.bias.zero_()

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping
 
-from ..data.columns import domains_or_one
-from ..data.provenance import read_provenance
-from ..data.rows import Rows, RowsByDomain
 from ..errors import UsageError, require
+from ..tables.columns import domains_or_one
+from ..tables.provenance import read_provenance
+from ..tables.rows import Rows, RowsByDomain
 
 ADVICE = """Validate on splits['validation'], and score splits['test'] with evaluate(..., metric_key_prefix="test")."""
 

@@ -15,16 +15,16 @@ from transformers import EarlyStoppingCallback, TrainerCallback, TrainerControl,
 
 from ..callbacks.base import DGCallback, Run
 from ..common.allocator import keeping_freed_memory
-from ..data.rows import RowsByDomain
 from ..engine.batches import Inputs, can_join, join
 from ..engine.updates import GradientEngine
-from ..evaluation.metrics import Scores
 from ..inputs.loaders import MicroBatch, PrefetchedRows, TrainingRows, to_device
+from ..metrics.summaries import Scores
 from ..models.batchnorm import synchronize_statistics
 from ..models.checks import CHECKPOINTING
 from ..models.conv_folding import speed_up_convolutions
 from ..models.labels import store_thresholds, stored_thresholds
 from ..steps import ERM
+from ..tables.rows import RowsByDomain
 from . import checkpoints
 from .auto_radius import find_radius
 from .data_wait import DataWait
@@ -73,32 +73,30 @@ class TrainingHooks(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        run, task = self._run, self._run.task
+        run, runner = self._run, self._run.runner
         if args.tune_model and args.device.type == "cpu":
             self._stack.enter_context(keeping_freed_memory())
-        if stored_thresholds(task.model):
-            store_thresholds(task.model, None)  # they were chosen for the earlier weights
+        if stored_thresholds(runner.model):
+            store_thresholds(runner.model, None)  # they were chosen for the earlier weights
         if self._checkpoint is None and args.head_init == "probe":
             self.chosen |= fit_probe(run)
         if self._checkpoint is None and run.prepared.zero_shot is not None:
             set_zero_shot_head(run, run.prepared.zero_shot)
-        if run.method.radius_is_auto:
-            self.chosen["rho"] = vars(run.method.rule)["rho"] = self.chosen.get("rho") or find_radius(run)
         if run.method.rule.repeats_rows and not (
             args.torch_compile or args.cuda_graphs or getattr(args, CHECKPOINTING)
         ):
-            task.prefix_cache.install(task.stack.frozen_prefix(task.model), self._stack)
+            runner.prefix_cache.install(runner.stack.frozen_prefix(runner.model), self._stack)
         if args.tune_model and run.plan.updates:
-            rows = run.plan.per_domain_batch_size * (run.plan.domains_per_step if task.joins_domains else 1)
+            rows = run.plan.per_domain_batch_size * (run.plan.domains_per_step if runner.joins_domains else 1)
             # Folding doubles the operator calls, which an accelerator waits for unless they are fused or replayed.
             fold = args.device.type == "cpu" or args.cuda_graphs or args.torch_compile
-            speed_up_convolutions(task, run.trial.inputs, rows / run.trial.rows, self._stack, fold)
-        task.hook_head(self._stack, args.head_dropout, run.method.objective.needs_features)
+            speed_up_convolutions(runner, run.trial.inputs, rows / run.trial.rows, self._stack, fold)
+        runner.hook_head(self._stack, args.head_dropout, run.method.objective.needs_features)
         optimizer = kwargs["optimizer"]
         while isinstance(optimizer, AcceleratedOptimizer):
             optimizer = optimizer.optimizer
         engine = GradientEngine(
-            self._accelerator, optimizer, task, run.method.objective, run.plan.domains, args.seed, args.cuda_graphs
+            self._accelerator, optimizer, runner, run.method.objective, run.plan.domains, args.seed, args.cuda_graphs
         )
         self._stack.callback(engine.close)
         if isinstance(rows_ahead := getattr(kwargs["train_dataloader"], "dataset", None), PrefetchedRows):
@@ -121,12 +119,15 @@ class TrainingHooks(TrainerCallback):
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        self.shared.rule_is_active = state.global_step >= self._run.plan.rule_start
+        run = self._run
+        self.shared.rule_is_active = state.global_step >= run.plan.rule_start
+        if self.shared.rule_is_active and run.method.radius_is_auto:
+            self.chosen["rho"] = vars(run.method.rule)["rho"] = self.chosen.get("rho") or find_radius(run)
 
     def step(self, model: nn.Module, batch: MicroBatch, micro_batches: int, rate_fraction: float) -> Tensor:
         """Hand one micro-batch to the step rule, and return its share of the logged loss."""
         run = self._run
-        run.task.train()
+        run.runner.train()
         on_device = to_device(batch["blocks"], run.args)
         with self.shared.engine.micro_batch(
             model,
@@ -171,11 +172,11 @@ class TrainingHooks(TrainerCallback):
         self.shared.engine.settle()
         if args.load_best_model_at_end and args.world_size > 1:
             # A host that shares no disk with the first has found no best checkpoint to load.
-            for tensor in run.task.model.state_dict().values():
+            for tensor in run.runner.model.state_dict().values():
                 torch.distributed.broadcast(received := tensor.contiguous(), src=0)
                 tensor.copy_(received)
         self.data_wait.advise(args.dataloader_num_workers)
-        synchronize_statistics(run.task.live_batchnorm)
+        synchronize_statistics(run.runner.live_batchnorm)
         if (
             (run.method.averaging or run.method.interpolation)
             and run.eval_dataset is not None

@@ -6,25 +6,25 @@ import torch
 from transformers import TrainerState
 
 from ..config import DGConfig, StockDefault
-from ..data.columns import ONE_DOMAIN
 from ..engine.part import Plan
 from ..errors import first_few
-from ..inputs.arrays import ArrayPipeline
-from ..inputs.boxes import BoxPipeline
 from ..inputs.collate import RowReader
-from ..models.forward import Task
+from ..modalities import MODALITIES
+from ..modalities.base import Encoder
+from ..models.forward import ModelRunner
 from ..results.criterion import Criterion
+from ..tables.columns import ONE_DOMAIN
 from .method import Method
 
 SMALLEST_BF16_RADIUS = 0.01
 MANY_DOMAINS = 16
 
 
-def doubts(args: DGConfig, task: Task, method: Method, plan: Plan, validated: list[str]) -> Iterator[str]:
-    if task.live_batchnorm and not task.joins_domains:
+def doubts(args: DGConfig, runner: ModelRunner, method: Method, plan: Plan, validated: list[str]) -> Iterator[str]:
+    if runner.live_batchnorm and not runner.joins_domains:
         cause = "With this loss" if args.join_domains else "With join_domains off"
         yield f"{cause}, live BatchNorm normalises each domain's block by itself. Consider freeze_batchnorm."
-    elif args.join_domains is True and not task.joins_domains:
+    elif args.join_domains is True and not runner.joins_domains:
         yield "join_domains has no effect: with this model and loss, one batch would not give the blocks' mean loss."
     radii = [value for key, value in method.rule.settings().items() if key in ("rho", "rho_prime") and value]
     if args.mixed_precision == "bf16" and radii and min(radii) <= SMALLEST_BF16_RADIUS:
@@ -60,21 +60,20 @@ def doubts(args: DGConfig, task: Task, method: Method, plan: Plan, validated: li
         )
 
 
-def idle_settings(args: DGConfig, task: Task, plan: Plan, reader: RowReader) -> Iterator[str]:
+def idle_settings(args: DGConfig, runner: ModelRunner, plan: Plan, reader: RowReader) -> Iterator[str]:
     """Settings that the user has changed, and that mean nothing in this run."""
-    model, harmless = task.model, {"method": "erm", "averaging": "none"}
+    model, harmless = runner.model, {"method": "erm", "averaging": "none"}
     given = {name for name, value in args.changed_fields().items() if value != harmless.get(name)}
     split_alike = args.per_device_train_batch_size // plan.domains_per_step == plan.per_domain_batch_size
-    no_images, no_text = reader.images is None, reader.tokenizer is None
+    encoder = reader.encoder or Encoder()
     has_vision_config = hasattr(getattr(model, "config", None), "image_size") or hasattr(model, "timm_model")
+    absent = [each for each in MODALITIES.values() if not set(each.settings) & set(encoder.settings)]
     causes: list[tuple[object, str, str]] = [
-        (no_images, "random_crop random_flip random_color random_turns", "the trainer prepares no images"),
-        (no_images and not has_vision_config, "image_size", "the trainer prepares no images"),
-        (isinstance(reader.images, ArrayPipeline), "random_color", "arrays keep their values"),
-        (isinstance(reader.images, BoxPipeline), "random_turns", "boxes are not turned"),
+        *dict.fromkeys((True, " ".join(each.settings), each.absence) for each in absent),
+        (not (encoder.image_size or has_vision_config), "image_size", "the trainer prepares no images"),
+        *((True, name, cause) for name, cause in encoder.idle_settings().items()),
         (args.method == "erm", "method_start", "the step rule is ERM throughout"),
-        (no_text, "max_length", "the trainer tokenizes no text"),
-        (args.freeze_batchnorm and not task.frozen_batchnorm, "freeze_batchnorm", "the model has no BatchNorm"),
+        (args.freeze_batchnorm and not runner.frozen_batchnorm, "freeze_batchnorm", "the model has no BatchNorm"),
         (not hasattr(model, "peft_config"), "merge_adapter", "there is no adapter"),
         (args.per_domain_batch_size and not split_alike, "per_device_train_batch_size", "per_domain_batch_size is set"),
         (args.max_steps > 0, "num_train_epochs", "max_steps is set"),
@@ -89,14 +88,10 @@ def idle_settings(args: DGConfig, task: Task, plan: Plan, reader: RowReader) -> 
         ),
         (args.head_init != "zero_shot", "class_prompt", "head_init is not zero_shot"),
         (args.head_init != "probe", "probe_penalty", "head_init is not probe"),
-        (task.loss_func, "label_smoothing_factor", "compute_loss_func gives the loss"),
+        (runner.loss_func, "label_smoothing_factor", "compute_loss_func gives the loss"),
     ]
     yield from no_effect(given, causes)
-    if reader.tokenizer is not None and args.max_length and args.max_length != reader.pipeline.max_length:
-        yield (
-            f"max_length={args.max_length} is more than the model takes, "
-            f"so text is cut at {reader.pipeline.max_length}."
-        )
+    yield from encoder.notices(args)
 
 
 def unfinished_fitting(args: DGConfig, state: TrainerState) -> Iterator[str]:

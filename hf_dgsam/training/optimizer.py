@@ -6,7 +6,7 @@ import torch
 
 from ..config import DGConfig
 from ..errors import require
-from ..models.forward import Task
+from ..models.forward import ModelRunner
 from ..steps.base import StepRule
 
 
@@ -38,16 +38,16 @@ def learning_rate_fraction(optimizer: torch.optim.Optimizer, configured_rate: fl
     return float(group["lr"]) / peak if peak else 1.0
 
 
-def set_layer_rates(optimizer: torch.optim.Optimizer, task: Task, args: DGConfig) -> None:
+def set_layer_rates(optimizer: torch.optim.Optimizer, runner: ModelRunner, args: DGConfig) -> None:
     """Split a new optimizer's groups by learning rate. The first, which gets logged, is the backbone's top."""
-    names = {id(parameter): name for name, parameter in task.model.named_parameters()}
+    names = {id(parameter): name for name, parameter in runner.model.named_parameters()}
     decay = 1.0 if args.layer_decay is None else args.layer_decay
     groups: dict[tuple[bool, int, int], dict[str, Any]] = {}
     for number, group in enumerate(optimizer.param_groups):
         for parameter in group["params"]:
             name = names[id(parameter)]
-            has_own_rate = args.head_learning_rate is not None and name in task.stack.head
-            depth = 0 if decay == 1 else task.stack.depths[name]
+            has_own_rate = args.head_learning_rate is not None and name in runner.stack.head
+            depth = 0 if decay == 1 else runner.stack.depths[name]
             rate = args.head_learning_rate if has_own_rate else group["lr"] * decay**depth
             groups.setdefault((has_own_rate, depth, number), {**group, "lr": rate, "params": []})["params"].append(
                 parameter

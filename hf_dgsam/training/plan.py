@@ -8,24 +8,30 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..config import DGConfig
-from ..data.columns import Domains, class_names, domains_or_one, read_domains, read_groups, read_labels
-from ..data.rows import Rows, RowsByDomain
 from ..engine import cuda_graph
 from ..engine.batches import can_join
 from ..engine.part import Part, Plan
 from ..engine.replay import refusal
 from ..errors import require, unknown
-from ..evaluation.metrics import RECALL, expected_keys
-from ..inputs.boxes import BoxPipeline
 from ..inputs.collate import InputPipeline, RowReader
 from ..inputs.prepare import PreparedModel
+from ..inputs.raw_columns import raw_modality
 from ..inputs.sampler import DomainGroupedBatchSampler, epoch_length
+from ..metrics.summaries import expected_keys
+from ..metrics.table import RECALL
+from ..modalities import modality_of_model
+from ..modalities.base import Modality
 from ..models.adapters import without_adapter
 from ..models.blocks import Stack, freeze_all_but
 from ..models.checks import CHECKPOINTING, require_sound_checkpointing, require_trainable
 from ..models.facts import ModelFacts
-from ..models.forward import Task
+from ..models.forward import ModelRunner
 from ..models.labels import label_names
+from ..tables.columns import Domains, domains_or_one, read_domains, read_groups, read_labels
+from ..tables.rows import Rows, RowsByDomain
+from ..tasks import TASKS, class_names
+from ..tasks.base import Task
+from ..tasks.classes import RowClasses
 from .held_out import require_not_held_out
 from .method import Method
 from .notices import doubts, idle_settings
@@ -39,7 +45,8 @@ class RunRequest:
     args: DGConfig
     prepared: PreparedModel
     pipeline: InputPipeline
-    task: Task
+    declared_task: Task
+    runner: ModelRunner
     method: Method
     user_callbacks: Sequence[Part]
     train_dataset: Rows
@@ -53,6 +60,9 @@ class RunPlan(RunRequest):
 
     plan: Plan
     """The part of this that step rules, objectives and callbacks are told."""
+    task: Task
+    """The declared one, or the one that the model's outputs show."""
+    modality: Modality | None
     domains: Domains
     sampler: DomainGroupedBatchSampler
     reader: RowReader
@@ -72,28 +82,34 @@ class RunPlan(RunRequest):
 
     @property
     def image_size(self) -> int | None:
-        return self.pipeline.images.format.size or None if self.pipeline.images else None
+        return self.pipeline.encoder.image_size if self.pipeline.encoder else None
 
 
 def plan_run(request: RunRequest, earlier: RunPlan | None) -> RunPlan:
-    args, dataset, task = request.args, request.train_dataset, request.task
-    require_trainable(task.model)
+    args, dataset, runner = request.args, request.train_dataset, request.runner
+    require_trainable(runner.model)
     domains, reader = read_domains(dataset, args.domain_column), RowReader(dataset, request.pipeline)
     trial = run_trial_batch(
-        task, reader, dataset, args.device, _wants_to_join(args, task), earlier.trial if earlier else None
+        runner,
+        request.declared_task,
+        reader,
+        dataset,
+        args.device,
+        _wants_to_join(args, runner),
+        earlier.trial if earlier else None,
     )
-    facts = trial.facts
-    task.head = None if facts.head_name is None else task.model.get_submodule(facts.head_name)
-    task.joins_domains = trial.can_join
-    task.stack = Stack.of(task.model, facts.head_name, request.prepared.new_modules)
-    freeze_all_but(args.trainable, task.model, task.stack)
-    _check_fine_tuning(args, task, trial)
+    facts, task = trial.facts, TASKS.get(trial.facts.task or "", request.declared_task)
+    runner.head = None if facts.head_name is None else runner.model.get_submodule(facts.head_name)
+    runner.joins_domains = trial.can_join
+    runner.stack = Stack.of(runner.model, facts.head_name, request.prepared.new_modules)
+    freeze_all_but(args.trainable, runner.model, runner.stack)
+    _check_fine_tuning(args, runner, task, trial)
     require(
-        not (args.label_smoothing_factor and facts.task in ("regression", "multi_label")),
+        not (args.label_smoothing_factor and facts.task and not task.has_one_class_per_row),
         "label_smoothing_factor needs one class per row. Set it to 0.",
     )
-    require_sound_checkpointing(task.model, args)
-    require(not args.head_dropout or task.head, "head_dropout needs a model that ends in an nn.Linear. Set it to 0.")
+    require_sound_checkpointing(runner.model, args)
+    require(not args.head_dropout or runner.head, "head_dropout needs a model that ends in an nn.Linear. Set it to 0.")
 
     plan = _count_updates(request, domains, facts)
     _require_rows_for_batchnorm(request, plan)
@@ -102,29 +118,40 @@ def plan_run(request: RunRequest, earlier: RunPlan | None) -> RunPlan:
     sampler.require_every_domain_trains(plan.updates, domains.names)
     if args.cuda_graphs:
         _check_replay(request, reader)
-    _check_calibration(request, facts)
-    validated = _check_validation(request, plan)
-    notices = [*doubts(args, task, request.method, plan, validated), *idle_settings(args, task, plan, reader)]
+    _check_calibration(request, task, facts)
+    validated = _check_validation(request, task)
+    notices = [*doubts(args, runner, request.method, plan, validated), *idle_settings(args, runner, plan, reader)]
+    modality = raw_modality(dataset, request.pipeline.collator, request.pipeline.arguments) or modality_of_model(
+        runner.model
+    )
     return RunPlan(
-        **vars(request), plan=plan, domains=domains, sampler=sampler, reader=reader, trial=trial, notices=notices
+        **vars(request),
+        task=task,
+        modality=modality,
+        plan=plan,
+        domains=domains,
+        sampler=sampler,
+        reader=reader,
+        trial=trial,
+        notices=notices,
     )
 
 
-def _wants_to_join(args: DGConfig, task: Task) -> bool:
+def _wants_to_join(args: DGConfig, runner: ModelRunner) -> bool:
     """One large batch keeps an accelerator busy, and lets live BatchNorm see all domains. A CPU prefers small ones."""
     if args.join_domains == "auto":
-        return args.device.type != "cpu" or bool(task.live_batchnorm)
+        return args.device.type != "cpu" or bool(runner.live_batchnorm)
     return bool(args.join_domains)
 
 
-def _check_fine_tuning(args: DGConfig, task: Task, trial: TrialBatch) -> None:
+def _check_fine_tuning(args: DGConfig, runner: ModelRunner, task: Task, trial: TrialBatch) -> None:
     facts = trial.facts
     require(
-        args.layer_decay is None or task.stack.blocks,
+        args.layer_decay is None or runner.stack.blocks,
         "layer_decay needs a model that is a stack of blocks. Leave it out.",
     )
     require(
-        args.head_learning_rate is None or task.stack.head,
+        args.head_learning_rate is None or runner.stack.head,
         "head_learning_rate needs a model that ends in an nn.Linear.",
     )
     if args.head_init == "probe":
@@ -132,22 +159,22 @@ def _check_fine_tuning(args: DGConfig, task: Task, trial: TrialBatch) -> None:
         is_decoder = (
             not facts.has_row_features
             and "attention_mask" in trial.inputs
-            and "ForSequenceClassification" in type(without_adapter(task.model)).__name__
+            and "ForSequenceClassification" in type(without_adapter(runner.model)).__name__
         )
         require(
-            facts.task and (facts.head_gives_logits or is_decoder) and can_join([trial.inputs]),
+            facts.task and task.row_losses and (facts.head_gives_logits or is_decoder) and can_join([trial.inputs]),
             "head_init=probe needs one class or number per row, and logits that are the final nn.Linear's own output.",
         )
 
 
-def _check_calibration(request: RunRequest, facts: ModelFacts) -> None:
-    args, model = request.args, request.task.model
+def _check_calibration(request: RunRequest, task: Task, facts: ModelFacts) -> None:
+    args, model = request.args, request.runner.model
     for name in (each for each in ("calibrate", "choose_thresholds") if getattr(args, each)):
         require(
             request.eval_dataset is not None and len(request.eval_dataset), f"{name} needs validation rows. Give some."
         )
         require(
-            facts.task in ("classification", "multi_label") and not args.prediction_loss_only,
+            facts.task and task.has_row_classes and not args.prediction_loss_only,
             f"{name} needs a classifier's logits.",
         )
         facts.require_own_head(name, "leave it out")
@@ -157,7 +184,11 @@ def _check_calibration(request: RunRequest, facts: ModelFacts) -> None:
     )
     require(
         not args.choose_thresholds
-        or (hasattr(model, "config") and (request.task.multi_label or request.task.head.out_features == 2)),
+        or (
+            hasattr(model, "config")
+            and isinstance(task, RowClasses)
+            and task.has_thresholds(request.runner.head.out_features)
+        ),
         "choose_thresholds needs a Transformers model with two classes, or with several labels to a row.",
     )
 
@@ -168,9 +199,10 @@ def _check_replay(request: RunRequest, reader: RowReader) -> None:
         "it is not on a CUDA device": not cuda_graph.CudaGraph.works_on(args.device),
         "DDP's hooks cannot be captured, so it needs a single process": args.world_size > 1,
         f"the objective {objective.title} runs Python on every pass": not objective.is_plain,
-        "live BatchNorm counts some passes and not others; set freeze_batchnorm": request.task.live_batchnorm,
+        "live BatchNorm counts some passes and not others; set freeze_batchnorm": request.runner.live_batchnorm,
         "activation checkpointing saves and restores random states on the host": getattr(args, CHECKPOINTING),
-        "raw text is padded to another length in each block; tokenize it to one length": reader.tokenizer is not None,
+        "raw text is padded to another length in each block; tokenize it to one length": reader.encoder
+        and not reader.encoder.fixes_shape,
     }
     for reason, applies in reasons.items():
         if applies:
@@ -184,8 +216,8 @@ def _count_updates(request: RunRequest, domains: Domains, facts: ModelFacts) -> 
     trained = 1 if request.method.rule.one_domain_at_a_time else per_step
     per_epoch = epoch_length(len(domains.ids), trained * size * args.world_size * args.gradient_accumulation_steps)
     updates = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * per_epoch)
-    stack = request.task.stack
-    blocks = len(stack.blocks) - len(stack.frozen_prefix(request.task.model))
+    stack = request.runner.stack
+    blocks = len(stack.blocks) - len(stack.frozen_prefix(request.runner.model))
     updates = 0 if args.trainable == "none" else updates
     rule_start = math.ceil(round(args.method_start * updates, 6))  # unrounded, 0.07 * 100 is above 7
     require(
@@ -198,7 +230,7 @@ def _count_updates(request: RunRequest, domains: Domains, facts: ModelFacts) -> 
 def _require_rows_for_batchnorm(request: RunRequest, plan: Plan) -> None:
     method = request.method
     joins = (
-        request.task.joins_domains
+        request.runner.joins_domains
         and method.rule.takes_only_pooled_gradients
         and not method.objective.runs_blocks_apart
     )
@@ -232,11 +264,12 @@ def _make_sampler(request: RunRequest, domains: Domains, plan: Plan) -> DomainGr
     )
 
 
-def _check_validation(request: RunRequest, plan: Plan) -> list[str]:
+def _check_validation(request: RunRequest, task: Task) -> list[str]:
     """The values in the validation set's domain column."""
     dataset, args = request.eval_dataset, request.args
-    task = "detection" if isinstance(request.pipeline.images, BoxPipeline) else plan.model.task
-    require(task or not args.worst_group_column, "worst_group_column needs classes, numbers or boxes. Leave it out.")
+    require(
+        task.name or not args.worst_group_column, "worst_group_column needs classes, numbers or boxes. Leave it out."
+    )
     if dataset is None:
         return []
     require_not_held_out(dataset, request.train_dataset, args.domain_column)
@@ -245,15 +278,16 @@ def _check_validation(request: RunRequest, plan: Plan) -> list[str]:
     else:
         names = domains_or_one(dataset, args.domain_column).names
     require(
-        names or not plan.evaluates, "eval_dataset has no rows. Raise validation_fraction, or set eval_strategy to no."
+        names or args.eval_strategy == "no",
+        "eval_dataset has no rows. Raise validation_fraction, or set eval_strategy to no.",
     )
     parts = list(dataset.values()) if isinstance(dataset, Mapping) else [dataset]
     column = args.worst_group_column
     groups = [name for part in parts for name in read_groups(part, column).names] if column else []
     if (wanted := args.metric_for_best_model) and not request.has_own_metrics:
-        classes = class_names(request.train_dataset) or label_names(request.task.model) or re.findall(r"\d+$", wanted)
+        classes = class_names(request.train_dataset) or label_names(request.runner.model) or re.findall(r"\d+$", wanted)
         keys = [
-            *expected_keys(names, task, [name for name in classes if wanted.endswith(RECALL + name)], groups),
+            *expected_keys(names, task.metrics, [name for name in classes if wanted.endswith(RECALL + name)], groups),
             "eval_runtime",
         ]
         if f"eval_{wanted.removeprefix('eval_')}" not in keys:

@@ -6,19 +6,13 @@ from typing import Any
 
 from transformers import TrainerState
 
-from ..data.provenance import read_provenance
-from ..evaluation.metrics import Scores, stated_direction
+from ..metrics.summaries import Scores, stated_direction
 from ..models.adapters import is_peft_model, without_adapter
 from ..models.channels import array_channels
 from ..models.labels import label_names, stored_thresholds
 from ..results.record import RunRecord
+from ..tables.provenance import read_provenance
 from .plan import RunPlan
-
-PIPELINE_TAGS = {
-    "ForObjectDetection": "object-detection",
-    "ForImageClassification": "image-classification",
-    "ForSequenceClassification": "text-classification",
-}
 
 
 def record_run(
@@ -30,9 +24,10 @@ def record_run(
     run_fields: Mapping[str, Any],
 ) -> RunRecord:
     """`guessing` holds the prefixes whose scores are at chance; `run_fields`, the fields that `DGConfig` lacks."""
-    model, provenance, rows = run.task.model, read_provenance(run.train_dataset), run.domains.counts()
-    recipe, regression = _resolved_recipe(run, run_fields), run.plan.model.task == "regression"
-    unwrapped = without_adapter(model)
+    model, provenance, rows = run.runner.model, read_provenance(run.train_dataset), run.domains.counts()
+    recipe, unwrapped = _resolved_recipe(run, run_fields), without_adapter(model)
+    task, modality = run.task, run.modality
+    architecture = modality and task.architecture(modality)
     return RunRecord(
         recipe=recipe,
         made_by_recipe=bool(run_fields),
@@ -46,9 +41,12 @@ def record_run(
         weights=_describe_weights(run, state),
         averaging=run.method.averaging.outcome if run.method.averaging else None,
         citations=[part.citation for part in run.method.parts if part.citation],
-        labels=None if regression else label_names(unwrapped) or None,
-        pipeline_tag=next((tag for suffix, tag in PIPELINE_TAGS.items() if suffix in type(unwrapped).__name__), None),
-        regression=regression,
+        labels=(label_names(unwrapped) or None) if task.has_classes else None,
+        pipeline_tag=architecture.pipeline_tag
+        if architecture and architecture.suffix in type(unwrapped).__name__
+        else None,
+        task=task.name,
+        modality=modality.name if modality else None,
         is_adapter=is_peft_model(model) and not run.args.merge_adapter,
         base_model=run.prepared.base_model,
         base_weights=run.prepared.base_weights,
@@ -78,7 +76,7 @@ def _resolved_recipe(run: RunPlan, run_fields: Mapping[str, Any]) -> dict[str, A
         "rho": method["method_kwargs"].pop("rho", None),
         "seed": run.args.seed,
         "per_domain_batch_size": run.plan.per_domain_batch_size,
-        "freeze_batchnorm": run.task.freeze_batchnorm,
+        "freeze_batchnorm": run.runner.freeze_batchnorm,
         "image_size": run.image_size,
     }
     return json.loads(

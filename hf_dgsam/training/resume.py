@@ -14,11 +14,11 @@ from transformers.trainer_callback import ExportableState
 
 from ..common.options import values_with_trait
 from ..common.settings import FIXED
-from ..data.columns import domains_or_one, fingerprint
-from ..data.contents import digest_of_contents
+from ..data.contents import digest_of_contents, fingerprint
 from ..errors import UsageError, require
 from ..models.export import export_small_files
 from ..models.processors import Processor
+from ..tables.columns import domains_or_one
 from . import checkpoints
 from .output_dir import RunFolder
 from .plan import RunPlan
@@ -32,13 +32,13 @@ ADAPTER_SETTINGS = ("r", "lora_alpha", "lora_dropout", "use_rslora")
 def signature(run: RunPlan) -> dict[str, Any]:
     """What a checkpoint must share with this run to be resumed."""
     args, plan, validation = run.args, run.plan, run.eval_dataset
-    images = run.pipeline.images
-    adapter = getattr(run.task.model, "active_peft_config", None)
+    encoder = run.pipeline.encoder
+    adapter = getattr(run.runner.model, "active_peft_config", None)
     return {
         **run.method.describe(),
         **values_with_trait(args, FIXED),
         "mixed precision": args.mixed_precision,
-        "pixels": None if images is None else [images.format.mean, images.format.std, images.format.bgr],
+        "pixels": encoder and encoder.normalization,
         "validation sets": {name: len(rows) for name, rows in validation.items()}
         if isinstance(validation, Mapping)
         else None,
@@ -56,7 +56,7 @@ def signature(run: RunPlan) -> dict[str, Any]:
         "per_domain_batch_size": plan.per_domain_batch_size,
         "domains_per_step": plan.domains_per_step,
         "intervals": run.sampler.intervals,
-        "freeze_batchnorm": run.task.freeze_batchnorm,
+        "freeze_batchnorm": run.runner.freeze_batchnorm,
         "image_size": run.image_size,
         # A run may be extended, unless its length decides when averaging or the step rule starts.
         "max_steps": plan.updates if plan.rule_start or 0 < getattr(run.method.averaging, "start", 0) < 1 else None,
@@ -70,7 +70,7 @@ def choose_start(
 
     def choose() -> Path | None:
         if not (folder := RunFolder(run.args.output_dir)).holds_a_model():  # whose configuration those files would be
-            folder.require_room_for(partial(export_small_files, run.task.model, processor))
+            folder.require_room_for(partial(export_small_files, run.runner.model, processor))
         if resume:
             return _find_checkpoint(run, resume)
         _make_way(run)
@@ -125,7 +125,7 @@ def _find_checkpoint(run: RunPlan, resume: bool | str | os.PathLike[str]) -> Pat
         require(fault is None, f"Cannot resume from {folder}: {fault}. Give a complete checkpoint-N folder, or true.")
         if folder.resolve().parent != output_dir.resolve():
             _make_way(run)
-    checkpoints.require_same_run(folder, signature(run), run.task.model)
+    checkpoints.require_same_run(folder, signature(run), run.runner.model)
     step, updates = checkpoints.read_header(folder)["step"], run.plan.updates
     require(
         step <= updates,

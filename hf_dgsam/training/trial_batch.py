@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,14 @@ import torch
 from accelerate.utils import send_to_device
 
 from ..common.randomness import forked_random
-from ..data.columns import read_labels
-from ..data.rows import Rows
 from ..errors import UsageError
 from ..inputs.collate import RowReader
 from ..models.facts import ModelFacts, find_facts, joining_keeps_the_loss
-from ..models.forward import Task
+from ..models.forward import ModelRunner
+from ..tables.columns import read_labels
+from ..tables.rows import Rows
+from ..tasks import task_of_outputs
+from ..tasks.base import Task
 
 TRIAL_ROWS = 4
 
@@ -31,19 +34,32 @@ class TrialBatch:
 
 
 def run_trial_batch(
-    task: Task, reader: RowReader, dataset: Rows, device: torch.device, wants_to_join: bool, earlier: TrialBatch | None
+    runner: ModelRunner,
+    declared: Task,
+    reader: RowReader,
+    dataset: Rows,
+    device: torch.device,
+    wants_to_join: bool,
+    earlier: TrialBatch | None,
 ) -> TrialBatch:
     """The model does not run again if the `earlier` trial was of the very same objects."""
-    subjects = (task.model, dataset, reader.pipeline.collator, task.loss_func, task.label_smoothing, wants_to_join)
+    subjects = (
+        runner.model,
+        dataset,
+        reader.pipeline.collator,
+        runner.loss_func,
+        runner.label_smoothing,
+        wants_to_join,
+    )
     if earlier is not None and all(now is then for now, then in zip(subjects, earlier.subjects, strict=True)):
-        return replace(earlier, facts=earlier.facts.as_of_now(task.model))
+        return replace(earlier, facts=earlier.facts.as_of_now(runner.model))
     rows = _varied_rows(len(dataset), read_labels(dataset))
     with forked_random(device):
         try:
             inputs = send_to_device(dict(reader.read_finished(rows)), device)
-            facts = find_facts(task, inputs)
+            facts = find_facts(runner, inputs, partial(task_of_outputs, declared))
             joins = wants_to_join and facts.loss_follows_from_logits
-            joins = joins and (bool(task.live_batchnorm) or joining_keeps_the_loss(task, inputs))
+            joins = joins and (bool(runner.live_batchnorm) or joining_keeps_the_loss(runner, inputs))
             return TrialBatch(inputs, len(rows), facts, joins, subjects)
         except UsageError:
             raise

@@ -11,8 +11,7 @@ from torchvision import transforms as stock
 from torchvision.transforms import functional
 
 from hf_dgsam import load_domain_dataset
-from hf_dgsam.data import images
-from hf_dgsam.inputs import pixel_operations, transforms
+from hf_dgsam.modalities.pixels import images, pixel_operations, transforms
 from hf_dgsam.models.vision import ImageFormat
 
 RAMP = np.linspace(0, 1, 256).reshape(16, 16)

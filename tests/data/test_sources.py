@@ -289,8 +289,8 @@ def write_awkward(kind):
 @pytest.mark.parametrize("how", ["checked", "unchecked", "stored"])
 @pytest.mark.parametrize("kind", ["colour png", "colour tif", "grey png", "turned tif"])
 def test_one_decoder_serves_training_and_indexing(kind, how):
-    from hf_dgsam.data.columns import undecoded
-    from hf_dgsam.data.images import read_image
+    from hf_dgsam.modalities.pixels.images import read_image
+    from hf_dgsam.tables.columns import undecoded
 
     true, source = write_awkward(kind), "data"
     if how == "stored":
@@ -325,7 +325,7 @@ def test_a_stored_image_can_be_skipped():
 def test_a_large_deep_image_takes_memory_in_proportion():
     import tracemalloc
 
-    from hf_dgsam.data.images import read_image
+    from hf_dgsam.modalities.pixels.images import read_image
 
     image = Image.fromarray(np.arange(16_000_000, dtype=np.uint32).astype(np.uint16).reshape(4000, 4000))
     tracemalloc.start()

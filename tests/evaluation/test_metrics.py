@@ -7,26 +7,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import TrainerCallback
 
-from hf_dgsam.evaluation.metrics import flatten, summarize
-from hf_dgsam.evaluation.task_metrics import PerDomainMetric
+from hf_dgsam.metrics.summaries import flatten, summarize
+from hf_dgsam.tasks import CLASSIFICATION, REGRESSION
 from tests import reference
-from tests.helpers import Net, flat, make_trainer, vector_data
+from tests.helpers import Net, flat, make_trainer, scored, vector_data
+
+COUNTED = ("accuracy", "balanced_accuracy", "macro_f1")
 
 
 def test_classification_by_hand():
-    scores = PerDomainMetric().compute(
-        predictions=[0, 0, 0, 0, 1, 2], references=[0, 0, 0, 1, 1, 1], domains=list("aaaabb")
-    )
-    assert scores["a"] == pytest.approx({"accuracy": 3 / 4, "balanced_accuracy": 1 / 2, "macro_f1": 3 / 7})
-    assert scores["b"] == pytest.approx(
-        {"accuracy": 1 / 2, "balanced_accuracy": math.nan, "macro_f1": 1 / 3}, nan_ok=True
-    )
+    first = scored(CLASSIFICATION, np.eye(3)[[0, 0, 0, 0]], [0, 0, 0, 1])
+    assert [first[name] for name in COUNTED] == pytest.approx([3 / 4, 1 / 2, 3 / 7])
+    second = scored(CLASSIFICATION, np.eye(3)[[1, 2]], [1, 1])
+    assert [second[name] for name in COUNTED] == pytest.approx([1 / 2, math.nan, 1 / 3], nan_ok=True)
 
 
 def test_regression_by_hand():
-    scores = PerDomainMetric("regression").compute(
-        predictions=[0.5, 1.5, 2.5, 9.1], references=[1.0, 3.0, 2.0, 9.0], domains=list("aaab")
-    )
+    scores = {"a": scored(REGRESSION, [[0.5], [1.5], [2.5]], [1.0, 3.0, 2.0]), "b": scored(REGRESSION, [[9.1]], [9.0])}
     assert scores["a"] == pytest.approx({"mse": 2.75 / 3, "pearson": 0.5})
     assert math.isnan(scores["b"]["pearson"])
     assert summarize(scores)["pearson"] == pytest.approx(0.5) and summarize(scores)["worst_mse"] == scores["a"]["mse"]

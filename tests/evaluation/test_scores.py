@@ -14,10 +14,9 @@ from sklearn import metrics as sk
 from torch import nn
 from transformers import PretrainedConfig
 
-from hf_dgsam.evaluation.details import auroc_interval, wilson_interval
-from hf_dgsam.evaluation.domain_scores import score_domain
-from hf_dgsam.evaluation.outputs import Outputs
-from tests.helpers import Net, make_trainer, read_json, trained, vector_data
+from hf_dgsam.metrics.details import auroc_interval, wilson_interval
+from hf_dgsam.tasks import CLASSIFICATION
+from tests.helpers import Net, make_trainer, read_json, scored, trained, vector_data
 
 SIZES = [47, 61, 30]
 TASKS = ("three classes", "two classes", "several labels")
@@ -194,9 +193,7 @@ def test_calibration_without_validation_is_refused_before_training():
 def test_tied_scores_rank_as_in_scikit_learn(rows):
     truth, scores = np.array([*rows, (0, 1), (1, 0)]).T
     logits = np.stack([0.0 * scores, scores], axis=1)
-    measured = score_domain(
-        "classification", logits, truth[:, None], np.arange(len(truth)), Outputs(None, False, None, None, None)
-    )
+    measured = scored(CLASSIFICATION, logits, truth)
     assert measured["auroc"] == pytest.approx(sk.roc_auc_score(truth, scores))
     assert measured["average_precision"] == pytest.approx(sk.average_precision_score(truth, scores))
 

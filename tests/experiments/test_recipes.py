@@ -5,8 +5,8 @@ import pytest
 
 from hf_dgsam.common.recipe_files import dump_yaml, parse_yaml, read_mapping, read_recipe
 from hf_dgsam.data.readers.benchmarks import BENCHMARKS
-from hf_dgsam.experiments.jobs import read_sweep
-from hf_dgsam.experiments.recipe import build_recipe, check_fields
+from hf_dgsam.experiments.run.recipe import build_recipe, check_fields
+from hf_dgsam.experiments.sweeps.jobs import read_sweep
 from tests.helpers import REPOSITORY, read_json
 from tests.stand_ins import write_images
 

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from hf_dgsam.experiments.jobs import read_sweep
-from hf_dgsam.experiments.recipe import build_recipe
+from hf_dgsam.experiments.run.recipe import build_recipe
+from hf_dgsam.experiments.sweeps.jobs import read_sweep
 from tests import stand_ins
 from tests.helpers import read_json
 from tests.results.test_report import result, write

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import submitit
 
-from hf_dgsam.experiments import sweep as running
+from hf_dgsam.experiments.sweeps import launching as running
 
 SBATCH = """#!/bin/sh
 for script; do :; done

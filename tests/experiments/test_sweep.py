@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from hf_dgsam.experiments import sweep as running
-from hf_dgsam.experiments.jobs import read_sweep
+from hf_dgsam.experiments.sweeps import launching as running
+from hf_dgsam.experiments.sweeps.jobs import read_sweep
 from hf_dgsam.results.report import build_report
 from hf_dgsam.results.store import read_results
 from tests.helpers import read_json

@@ -8,11 +8,11 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from hf_dgsam import load_domain_dataset
-from hf_dgsam.data.boxes import with_classes
 from hf_dgsam.errors import UsageError
-from hf_dgsam.evaluation.box_scores import score_boxes
-from hf_dgsam.inputs.boxes import BoxPipeline, ImageBoxes
 from hf_dgsam.models.vision import ImageFormat
+from hf_dgsam.tasks import TASKS
+from hf_dgsam.tasks.detection.pipeline import BoxPipeline, ImageBoxes
+from hf_dgsam.tasks.detection.scores import score_boxes
 from tests import stand_ins
 from tests.helpers import make_trainer
 
@@ -74,7 +74,9 @@ def test_a_class_under_another_key_and_a_row_for_each_box_are_refused():
 def test_a_trained_detector_keeps_its_classes_by_name_and_its_head_holds_them():
     make_trainer(stand_ins.save_detector("base"), load(OBJECTS)).save_model("first")
     first = load_file("first/model.safetensors")["class_labels_classifier.weight"]
-    swapped = make_trainer("first", with_classes(load(OBJECTS), ["weed", "crop"]), trainable="head").model
+    swapped = make_trainer(
+        "first", TASKS["detection"].for_model(load(OBJECTS), ["weed", "crop"]), trainable="head"
+    ).model
     assert torch.equal(swapped.class_labels_classifier.weight, first[[1, 0, 2]])
     trains = {name.partition(".")[0] for name, each in swapped.named_parameters() if each.requires_grad}
     assert trains == {"class_labels_classifier", "bbox_predictor"}

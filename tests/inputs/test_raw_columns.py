@@ -38,7 +38,7 @@ COLLATORS = {
 def test_each_kind_of_collator_trains_on_the_same_pixels(kind, models, image_splits):
     plain = {"random_crop": False, "random_flip": False, "random_color": False, "learning_rate": 0.01}
     trainer = trained(models["vit"], image_splits["train"], {"data_collator": COLLATORS[kind]}, **plain)
-    assert (trainer.preparation.images is None) == kind.startswith("raw")
+    assert (trainer.preparation.encoder is None) == kind.startswith("raw")
     assert_close(
         flat(trainer.model), flat(trained(models["vit"], image_splits["train"], **plain).model), atol=1e-4, rtol=0
     )

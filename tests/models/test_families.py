@@ -198,7 +198,7 @@ def test_it_fine_tunes_its_last_block_from_a_probe(family):
     trainer = trained(
         family.folder, data, head_init="probe", trainable="last:1", layer_decay=0.5, objective="miro", **settings
     )
-    last, trains = trainer.setup.task.stack.blocks[-1], [each.requires_grad for each in trainer.model.parameters()]
+    last, trains = trainer.setup.runner.stack.blocks[-1], [each.requires_grad for each in trainer.model.parameters()]
     assert all(each.requires_grad for each in last.parameters()) and not trains[0] and trains[-1]
 
 

@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from hf_dgsam.models import linear_probe
 from hf_dgsam.models.linear_probe import Examples, LinearProbe
+from hf_dgsam.tasks import CLASSIFICATION, REGRESSION
 
 
 def problem(regression=False, rows=90):
@@ -34,9 +35,11 @@ def test_the_fit_equals_scikit_learns(penalty, regression, has_bias, monkeypatch
         else LogisticRegression(C=1 / penalty, fit_intercept=has_bias, tol=1e-10, max_iter=9999)
     )
     theirs.fit(standard, y, sample_weight=weights)
-    head = LinearProbe(
-        Examples(*map(torch.tensor, (x, y, weights))), 1 if regression else 3, regression=regression, has_bias=has_bias
-    ).fit(penalty)
+    task, examples = REGRESSION if regression else CLASSIFICATION, Examples(*map(torch.tensor, (x, y, weights)))
+    probe = LinearProbe(
+        examples, 1 if regression else 3, task.row_losses, has_classes=task.has_classes, has_bias=has_bias
+    )
+    head = probe.fit(penalty)
     logits = torch.tensor(x) @ head.weight.T + head.bias
     expected = theirs.predict(standard) if regression else theirs.predict_proba(standard)
     np.testing.assert_allclose(logits[:, 0] if regression else logits.softmax(1), expected, atol=2e-4)
@@ -49,19 +52,21 @@ def test_the_penalty_is_the_one_with_the_lowest_validation_loss():
     )
 
     def loss(penalty):
-        head = LinearProbe(train, 3, regression=False, has_bias=True).fit(penalty)
+        head = LinearProbe(train, 3, CLASSIFICATION.row_losses, has_classes=True, has_bias=True).fit(penalty)
         return validation.weights @ functional.cross_entropy(
             validation.features @ head.weight.T + head.bias, validation.labels, reduction="none"
         )
 
-    chosen, _ = LinearProbe(train, 3, regression=False, has_bias=True).fit_best(validation)
+    chosen, _ = LinearProbe(train, 3, CLASSIFICATION.row_losses, has_classes=True, has_bias=True).fit_best(validation)
     assert chosen == min(linear_probe.PENALTIES, key=loss) and chosen not in linear_probe.PENALTIES[::9]
 
 
 def test_a_constant_feature_and_a_class_without_rows_do_no_harm():
     x, y, weights = problem()
     x[:, 4] = 3.0
-    head = LinearProbe(Examples(*map(torch.tensor, (x, y, weights))), 4, regression=False, has_bias=True).fit(0.01)
+    head = LinearProbe(
+        Examples(*map(torch.tensor, (x, y, weights))), 4, CLASSIFICATION.row_losses, has_classes=True, has_bias=True
+    ).fit(0.01)
     assert (
         head.weight[:, 4].abs().max() < 1e-6
         and (torch.tensor(x) @ head.weight.T + head.bias).softmax(1)[:, 3].max() < 1e-3

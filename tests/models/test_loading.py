@@ -31,14 +31,14 @@ def test_saved_model_reloads_with_its_head_names_size_and_score(kind, models, im
     assert list(reloaded.config.id2label.values()) == list(stand_ins.CLASSES)
     assert torch.equal(flat(reloaded), flat(trainer.model))
     again = make_trainer(reloaded, image_splits["train"], extra)
-    assert again.preparation.images.format == trainer.preparation.images.format
-    assert again.preparation.images.format.size == 48
+    assert again.preparation.encoder.format == trainer.preparation.encoder.format
+    assert again.preparation.encoder.format.size == 48
     assert again.evaluate()["eval_loss"] == trainer.evaluate()["eval_loss"]
 
 
 @pytest.mark.parametrize(("kind", "size", "mean"), [("vit", 32, 0.5), ("dinov2", 32, 0.48145466), ("timm", 32, 0.4)])
 def test_size_and_normalisation_are_the_models_own(kind, size, mean, models, image_splits):
-    images = make_trainer(models[kind], image_splits["train"]).preparation.images.format
+    images = make_trainer(models[kind], image_splits["train"]).preparation.encoder.format
     assert (images.size, images.mean[0]) == (size, mean)
 
 
@@ -78,7 +78,10 @@ def test_a_checkpoint_that_lacks_a_tensor_is_refused(image_splits):
     tensors = load_file("holed/model.safetensors")
     del tensors["vit.layernorm.weight"]
     save_file(tensors, "holed/model.safetensors", {"format": "pt"})
-    for load in (lambda: make_trainer("holed", image_splits["train"]), lambda: load_trained("holed", "image")):
+    for load in (
+        lambda: make_trainer("holed", image_splits["train"]),
+        lambda: load_trained("holed", AutoModelForImageClassification),
+    ):
         with pytest.raises(ValueError, match=r"no weights for vit\.layernorm\.weight"):
             load()
     Path("empty").mkdir()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from hf_dgsam.evaluation.details import restored_scores
+from hf_dgsam.metrics.details import restored_scores
 from hf_dgsam.results.estimate import describe_estimate, make_estimate, new_domain_interval, score_interval
 
 

@@ -75,7 +75,7 @@ def test_a_text_probe_is_at_the_optimum_of_the_models_own_loss(kind, models, tex
     """The domains are equal in size, so the gradient of the mean loss must balance that of the penalty."""
     data = load_domain_dataset(text_table)
     trainer = make_trainer(models[kind], data, {"eval_dataset": data}, **PROBE)
-    penalty, head, seen = trainer.train().metrics["probe_penalty"], trainer.setup.task.head, []
+    penalty, head, seen = trainer.train().metrics["probe_penalty"], trainer.setup.runner.head, []
     head.register_forward_pre_hook(lambda _, given: seen.append(given[0].reshape(-1, head.in_features)[-1]))
     for row in data:  # one at a time, so without padding
         (
@@ -210,7 +210,7 @@ def test_frozen_blocks_run_once_for_each_block_of_rows_and_build_no_graph(settin
     trainer, graphs = make_trainer(deep_vit(), image_splits["train"], trainable="last:1", **settings), []
     low, _, top = (
         next(each for each in block.modules() if isinstance(each, nn.Linear))
-        for block in trainer.setup.task.stack.blocks
+        for block in trainer.setup.runner.stack.blocks
     )
     low.register_forward_hook(lambda _, __, output: graphs.append(output.requires_grad))
     top_calls = count_calls(top)
@@ -267,22 +267,22 @@ def test_interpolation_of_an_adapter_is_linear_in_the_merged_weights(models, ima
     assert_close(merged(interpolate=0.25), 0.75 * merged(learning_rate=0) + 0.25 * merged())
 
 
-def test_an_automatic_radius_changes_the_gradient_by_its_target_and_is_recorded():
-    trainer = make_trainer(rho="auto", output_dir="run")
-    rho, theta, changes = trainer.train().metrics["rho"], flat(Net()), []
-    for batches in islice(reference.micro_batches(vector_data()), 2):
-        for batch in batches.values():
-            gradient = reference.grad(reference.loss, theta, batch)
-            changes.append(
-                (
-                    (reference.grad(reference.loss, theta + rho * reference.u(gradient), batch) - gradient).norm()
-                    / gradient.norm()
-                ).item()
-            )
-    assert statistics.median(changes) == pytest.approx(0.3, rel=0.05)
-    assert_close(
-        flat(trainer.model), reference.descend(partial(reference.dgsam, rho=rho), vector_data()), rtol=0, atol=1e-11
-    )
+@pytest.mark.parametrize("erm_updates", [0, 30])
+def test_an_automatic_radius_raises_the_loss_by_its_target_and_is_recorded(erm_updates):
+    updates = erm_updates + 2
+    trainer = make_trainer(rho="auto", output_dir="run", max_steps=updates, method_start=erm_updates / updates)
+    rho, theta = trainer.train().metrics["rho"], reference.descend(reference.erm, vector_data(), erm_updates)
+    blocks = [block for batches in islice(reference.micro_batches(vector_data()), 3) for block in batches.values()][:8]
+    rises = [
+        reference.loss(theta + rho * reference.u(reference.grad(reference.loss, theta, block)), block)
+        - reference.loss(theta, block)
+        for block in blocks
+    ]
+    x, y = (torch.cat(part) for part in zip(*blocks, strict=True))
+    mean_logits = reference.head(theta, reference.features(theta, x)).mean(0).expand(len(y), 3)
+    assert statistics.fmean(rises) == pytest.approx(0.12 * reference.cross_entropy(mean_logits, y).item(), rel=0.05)
+    rule = reference.late(partial(reference.dgsam, rho=rho), erm_updates)
+    assert_close(flat(trainer.model), reference.descend(rule, vector_data(), updates), rtol=0, atol=1e-11)
     trainer.create_model_card()
     assert (
         f"| rho, as chosen | {rho} |" in Path("run/README.md").read_text()

@@ -21,9 +21,11 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("method", STEP_RULES)
-def test_every_combination_trains_and_resumes_exactly_or_is_refused(method):
-    data, plain = vector_data(), {}
-    for objective, averaging in product([None, *(name for name in OBJECTIVES if name != "miro")], ["none", *AVERAGING]):
+def test_every_pair_of_parts_trains_and_resumes_exactly_or_is_refused(method):
+    """Averaging only watches the weights, so each rule tries one kind with the objectives, and the others without."""
+    data, plain, kinds = vector_data(), {}, ["none", *AVERAGING]
+    own_kind = kinds[list(STEP_RULES).index(method) % len(kinds)]
+    for objective, averaging in [*product([None], kinds), *product(OBJECTIVES.keys() - {"miro"}, [own_kind])]:
         settings = {
             "method": method,
             "objective": objective,
@@ -49,10 +51,9 @@ def test_every_combination_trains_and_resumes_exactly_or_is_refused(method):
         assert flat(model).isfinite().all() and not torch.equal(flat(model), flat(Net()))
         assert objective is None or not torch.equal(flat(model), plain[averaging]), "the objective had no effect"
         plain.setdefault(averaging, flat(model))
-        if objective is None or averaging == "swa":
-            resumed = make_trainer(Net(dropout=0.2), data, **settings)
-            resumed.train(f"{settings['output_dir']}/checkpoint-2")
-            assert same_state(resumed.model, model), settings
+        resumed = make_trainer(Net(dropout=0.2), data, **settings)
+        resumed.train(f"{settings['output_dir']}/checkpoint-2")
+        assert same_state(resumed.model, model), settings
 
 
 def test_every_registered_part_has_a_citation():

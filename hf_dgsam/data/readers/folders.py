@@ -14,9 +14,9 @@ import pyarrow as pa
 
 from ...common.names import match_name
 from ...errors import UsageError, first_few, require
-from ..arrays import ARRAY_SUFFIXES, is_array_name
-from ..images import EXTENSIONS, is_image_name
-from ..raw import RawData, dataset_from
+from ...modalities.pixels.arrays import ARRAY_SUFFIXES, is_array_name
+from ...modalities.pixels.images import EXTENSIONS, is_image_name
+from ...tables.raw import RawData, dataset_from
 from .layout import (
     ADVICE,
     Levels,

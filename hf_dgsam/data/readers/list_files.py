@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
-from ..images import is_image_name
+from ...modalities.pixels.images import is_image_name
 
 
 def read_list(text: str) -> list[tuple[int, str, str]] | None:

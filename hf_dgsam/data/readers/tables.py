@@ -15,12 +15,12 @@ import pyarrow.parquet as pq
 from ...common.names import find_name, loose_key, tidy
 from ...common.text_files import read_text
 from ...errors import UsageError, first_few, require
-from ..raw import ColumnNames, RawData, ReadingOptions, dataset_from
+from ...tables.numbers import MISSING, DoubtfulNumber, is_number, parse_column
+from ...tables.raw import ColumnNames, RawData, ReadingOptions, dataset_from
 from .delimited import HEADER_SEARCH_ROWS, Row, read_delimited
 from .json_rows import read_records
 from .layout import is_split_name
 from .list_files import folders_of_labels, read_list
-from .numbers import MISSING, DoubtfulNumber, is_number, parse_column
 from .workbooks import read_workbook
 
 logger = logging.getLogger(__name__)

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from ...errors import UsageError, first_few, require
-from ..columns import arrow_column
-from ..provenance import with_provenance
-from ..raw import ColumnNames, RawData, ReadingOptions, dataset_from
+from ...tables.columns import arrow_column
+from ...tables.provenance import with_provenance
+from ...tables.raw import ColumnNames, RawData, ReadingOptions, dataset_from
 from ..standardize import standardize
 from .tables import read_tables
 

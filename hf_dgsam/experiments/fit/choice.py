@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from statistics import fmean, stdev
 from typing import NamedTuple
 
-from ...evaluation.metrics import Scores, lower_is_better, summarize
+from ...metrics.summaries import Scores, summarize
+from ...metrics.table import metric_named
 from ...results.estimate import defined, standard_error
 from .ladder import Candidate
 
@@ -27,7 +28,7 @@ def mean_of(scores: Scores, metric: str) -> float:
 
 def merit(scores: Scores, metric: str) -> float:
     """The mean over domains, with the sign that makes higher better."""
-    return (-1 if lower_is_better(metric) else 1) * mean_of(scores, metric) if defined(scores, metric) else -math.inf
+    return metric_named(metric).sign * mean_of(scores, metric) if defined(scores, metric) else -math.inf
 
 
 def gain(costlier: Candidate, cheaper: Candidate, scores_of: ScoresOf, metric: str) -> Gain:
@@ -38,7 +39,7 @@ def gain(costlier: Candidate, cheaper: Candidate, scores_of: ScoresOf, metric: s
     new, old = (defined(scores_of(each), metric) for each in (costlier, cheaper))
     if not (domains := sorted(new.keys() & old.keys())):
         return Gain(math.inf if new else 0.0, 0.0)
-    sign = -1 if lower_is_better(metric) else 1
+    sign = metric_named(metric).sign
     gains = [sign * (new[name][metric] - old[name][metric]) for name in domains]
     between = stdev(gains) / math.sqrt(len(gains)) if len(gains) > 1 else 0.0
     within = math.sqrt(sum(fmean(standard_error(each[name], metric) ** 2 for each in (new, old)) for name in domains))

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
 
-from ...common.formatting import duration, metric_value
+from ...common.formatting import duration
 from ...errors import require
-from ...evaluation.metrics import Scores
+from ...metrics.summaries import Scores
+from ...metrics.table import metric_named
 from ...results.estimate import Estimate, defined, make_estimate
-from ..jobs import Job
+from ..sweeps.jobs import Job
 from .choice import best, choose, mean_of
 from .clock import OutOfTime
 from .ladder import Candidate
@@ -141,7 +142,7 @@ class Climb:
             self.board.append(candidate)
             self.state.has_tuned |= not candidate.is_probe
             self.clock.say(
-                f"{candidate.name}: {metric} {metric_value(metric, mean_of(self.scores(candidate), metric))}"
+                f"{candidate.name}: {metric} {metric_named(metric).show(mean_of(self.scores(candidate), metric))}"
             )
 
     def _extract(self, model: str, start: int, stop: int, reserve_at: Callable[[int], float]) -> int:

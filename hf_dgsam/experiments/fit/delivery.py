@@ -10,19 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from ...common.files import check_format, explaining_failed_writes, write_json, write_text
-from ...evaluation.details import restored_scores, stored_details
-from ...evaluation.metrics import Scores
 from ...hub import publish
 from ...hub.card import build_card
 from ...hub.publish import Destination
 from ...hub.redact import redact
+from ...metrics.details import restored_scores, stored_details
+from ...metrics.summaries import Scores
 from ...results.estimate import make_estimate
 from ...results.fit_page import render_fit_page
 from ...results.record import RunRecord, public_recipe
 from ...training.output_dir import DESCRIPTIONS, FIT_FILES, SCORES, RunFolder
-from ..jobs import JOB_FILE, Job
-from ..run import Experiment, write_recipe
-from ..sweep import LOG_NAME
+from ..run.experiment import Experiment, write_recipe
+from ..sweeps.jobs import JOB_FILE, Job
+from ..sweeps.launching import LOG_NAME
 from .choice import merit
 from .climb import Climb
 from .findings import describe_outcome
@@ -61,7 +61,7 @@ def _save_record(experiment: Experiment) -> None:
 def _read_record(output_dir: Path, refit: str) -> tuple[RunRecord, list[str]]:
     """And the names of the model's files."""
     stored = json.loads((output_dir / WORK_FOLDER / refit / RECORD_FILE).read_text(encoding="utf-8"))
-    record = RunRecord(**stored["record"])
+    record = RunRecord.from_stored(stored["record"])
     scores: dict[str, Scores] = {
         prefix: {name: restored_scores(values, stored["details"][prefix].get(name)) for name, values in each.items()}
         for prefix, each in record.scores.items()

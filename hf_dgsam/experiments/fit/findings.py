@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import torch
 
-from ...common.formatting import PERCENTAGES, duration
+from ...common.formatting import duration
+from ...metrics.table import metric_named
 from .choice import Gain, best, gain
 from .climb import Climb
 from .ladder import Candidate
@@ -32,7 +33,8 @@ def describe_plan(planner: Planner, workers: int) -> Iterator[str]:
     fields = planner.probes_of(state.models[0])[0].fields
     device = f"{workers} GPU(s)" if uses_gpu(fields) else f"{torch.get_num_threads()} CPU thread(s)"
     precision = next((name for name in ("bf16", "fp16") if fields.get(name)), "float32")
-    yield f"The task is {problem.modality} {problem.task}, judged by {problem.metric}, on {device} in {precision}."
+    task = f"{problem.modality.name} {problem.task.name}"
+    yield f"The task is {task}, judged by {problem.metric}, on {device} in {precision}."
     yield describe_comparison(planner)
     for model in state.models:
         rate = 1 / planner.costs.extraction(model, 1)
@@ -42,7 +44,7 @@ def describe_plan(planner: Planner, workers: int) -> Iterator[str]:
 
 
 def _in_words(found: Gain, metric: str) -> str:
-    if metric in PERCENTAGES:
+    if metric_named(metric).is_percent:
         return f"{100 * found.mean:+.1f} points, against a noise of {100 * found.noise:.1f}"
     return f"{found.mean:+.3g}, against a noise of {found.noise:.2g}"
 

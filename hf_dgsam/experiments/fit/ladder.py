@@ -9,9 +9,9 @@ from ...common.files import without_local_paths
 from ...common.options import DataOptions
 from ...common.recipe_files import Fields, convert_fields, read_mapping
 from ...errors import require, unknown
-from ..recipe import SPLIT_FIELDS, check_fields, override
-from ..rows import require_true_name
-from ..search import SET_PER_JOB
+from ..run.recipe import SPLIT_FIELDS, check_fields, override
+from ..sweeps.rows import require_true_name
+from ..sweeps.search import SET_PER_JOB
 
 DEFAULT_LADDER = Path(__file__).with_name("ladder.yaml")
 MODEL_LISTS, STAGES = ("models", "gpu_models"), ("probes", "tuning", "finishing")

@@ -44,36 +44,37 @@ class Backbone:
     def __init__(self, build: Callable[[], DGTrainer], dataset: datasets.Dataset) -> None:
         started = time.monotonic()
         self._trainer, self._dataset = build(), dataset
-        self._task, self._pipeline = self._trainer.setup.task, self._trainer.preparation
-        self._cache = FeatureCache(cache_name(self._task, self._pipeline, self._trainer.args.mixed_precision))
+        self._runner, self._pipeline = self._trainer.setup.runner, self._trainer.preparation
+        self._task = self._trainer.setup.task
+        self._cache = FeatureCache(cache_name(self._runner, self._pipeline, self._trainer.args.mixed_precision))
         self._load = time.monotonic() - started
 
     def extract(self, rows: list[int]) -> None:
         reader = RowReader(self._dataset.select(rows, keep_in_memory=True), self._pipeline)
         with self._trainer.accelerator.autocast(), keeping_freed_memory():
-            extract_features(self._task, reader, self._trainer.args, self._cache)
+            extract_features(self._runner, self._task, reader, self._trainer.args, self._cache)
 
     def time(self, rows: list[int], bf16: bool = False) -> Speed:
         """On batches of these rows, past the cache."""
-        args, task = self._trainer.args, self._task
+        args, runner = self._trainer.args, self._runner
         reader, size = self._trainer.reader_for(self._dataset), args.per_device_eval_batch_size
         autocast = torch.autocast("cpu", torch.bfloat16) if bf16 else self._trainer.accelerator.autocast()
 
         def run(batch: list[int]) -> tuple[float, float]:
             started = time.monotonic()
             inputs, read = reader.read(batch), time.monotonic()
-            task.forward(task.model, self._pipeline.finish(to_device(inputs, args))).loss.item()
+            runner.forward(runner.model, self._pipeline.finish(to_device(inputs, args))).loss.item()
             return read - started, time.monotonic() - read
 
         reading = running = count = 0.0
-        with torch.no_grad(), evaluation_mode(task.model), autocast, keeping_freed_memory():
+        with torch.no_grad(), evaluation_mode(runner.model), autocast, keeping_freed_memory():
             run(rows[: 1 if args.device.type == "cpu" else size])  # the first pass also sets the kernels up
             for batch in chunks(rows, size)[:MOST_TIMED_BATCHES]:
                 read, ran = run(batch)
                 reading, running, count = reading + read, running + ran, count + len(batch)
                 if running > TIMING_SECONDS:
                     break
-        return Speed(self._load, reading / count, running / count, task.head.in_features, len(task.stack.blocks))
+        return Speed(self._load, reading / count, running / count, runner.head.in_features, len(runner.stack.blocks))
 
 
 def bf16_is_faster() -> bool:

@@ -19,15 +19,17 @@ from ...common.files import cache_folder, replacing
 from ...common.options import SETTINGS, DataOptions
 from ...common.recipe_files import Fields
 from ...common.settings import Setting
-from ...data.columns import class_names, fingerprint, is_multi_label, read_domains
-from ...data.contents import digest_of_contents
-from ...data.provenance import read_provenance
+from ...data.contents import digest_of_contents, fingerprint
+from ...data.sources import load_data
 from ...errors import UsageError, require
 from ...hub.publish import Destination, open_repository
 from ...results.estimate import Estimate
+from ...tables.columns import read_domains
+from ...tables.provenance import read_provenance
+from ...tasks import task_of_data
 from ...training.output_dir import FIT_FILES, RunFolder
 from ...training.resume import claimed
-from ..recipe import check_fields, load_data
+from ..run.recipe import check_fields
 from .climb import Climb
 from .clock import Clock, parse_time_limit
 from .delivery import Summary, deliver, has_answered, push, read_summary, require_replaceable_run
@@ -114,7 +116,7 @@ def fit(
         repo_id = open_repository(destination) if push_to_hub else None
         loaded, data_fields, data_digest = _load(dataset, data_fields)
         problem = look_at(loaded, given, metric)
-        steps = read_ladder(Path(ladder or DEFAULT_LADDER), problem.modality, uses_gpu(given), names)
+        steps = read_ladder(Path(ladder or DEFAULT_LADDER), problem.modality.family, uses_gpu(given), names)
         request = _digest(
             [data_digest, problem.groups, given, problem.metric, list(map(_as_it_is_now, steps.models)), repr(steps)]
         )
@@ -176,7 +178,7 @@ def _load(source: datasets.Dataset | str | os.PathLike[str], reading: Fields) ->
     with replacing(path) as temporary, pa.ipc.new_stream(str(temporary), dataset.features.arrow_schema) as writer:
         for batch in dataset.with_format("arrow").iter(1000):
             writer.write_table(batch)
-    task = "multi_label" if is_multi_label(dataset) else "classification" if class_names(dataset) else "regression"
+    task = task_of_data(dataset).name
     return dataset, {"dataset_name": str(path), "task": task, "merge_names": False, "check_images": False}, digest
 
 

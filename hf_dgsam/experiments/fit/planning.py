@@ -10,11 +10,11 @@ import torch
 
 from ...common.formatting import duration
 from ...common.recipe_files import Fields
-from ...data.columns import class_names, is_multi_label
 from ...errors import UsageError, require
-from ...models.loading import load_for_training, weights_digest
+from ...inputs.prepare import base_weights_of
+from ...metrics.table import BALANCED_ACCURACY, MACRO_F1
 from ...trainer import DGTrainer
-from ..recipe import build_recipe, lora_config, override
+from ..run.recipe import build_recipe, lora_config, override
 from .clock import Clock
 from .ladder import Candidate, Ladder
 from .machine import Backbone, Costs, bf16_is_faster
@@ -50,7 +50,7 @@ class Planner:
         fields: Fields = {"per_device_eval_batch_size": 64 if on_gpu else 8}
         if not self._flags.keys() & {"bf16", "fp16"}:
             fields |= {"fp16": True} if on_gpu else {"bf16": True} if self.state.bf16 else {}
-        if problem.task == "classification" and problem.metric in ("balanced_accuracy", "macro_f1"):
+        if problem.task.has_one_class_per_row and problem.metric in (BALANCED_ACCURACY.name, MACRO_F1.name):
             fields["class_balanced"] = True
         if len(problem.order) > MOST_DOMAINS_PER_STEP and not candidate.is_probe:
             fields["domains_per_step"] = MOST_DOMAINS_PER_STEP // 2
@@ -125,10 +125,8 @@ class Planner:
         require(speeds, f"No model could be used. {' '.join(dict.fromkeys(self.not_tried.values()))}")
 
     def _download(self, model: str) -> None:
-        dataset = self.problem.dataset
         with self.clock.paused():
-            loaded = load_for_training(model, self.problem.modality, class_names(dataset), is_multi_label(dataset))
-            self.digests[model] = weights_digest(*loaded)
+            self.digests[model] = base_weights_of(model, self.problem.dataset)
 
     def _comparing(self, models: list[str], rows: int) -> float:
         folds = [*self.problem.choosing_folds, ()]

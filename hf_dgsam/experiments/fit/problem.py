@@ -8,20 +8,21 @@ import datasets
 import numpy as np
 
 from ...common.recipe_files import Fields
-from ...data.columns import class_names, has_arrays, is_multi_label, read_domains, read_labels
+from ...data.audit import SHORTCUT_THRESHOLD, Audit, audit
 from ...data.groups import Groups
 from ...data.sampling import rows_in_sample_order
 from ...data.splits import match_domains
-from ...data.verify import content_digest
 from ...errors import first_few, require, unknown
-from ...evaluation.metrics import TASK_METRICS
-from ...inputs.raw_columns import modality_of
-from ..audit import SHORTCUT_THRESHOLD, Audit, audit
+from ...metrics.table import LOSS
+from ...modalities import require_modality
+from ...modalities.base import Modality
+from ...modalities.pixels.verify import content_digest
+from ...tables.columns import read_domains
+from ...tasks import task_of_data
+from ...tasks.base import Task
 
 FEWEST_TO_LEAVE_OUT, MOST_LEFT_OUT_ALONE, GROUPS = 3, 6, 5
 FEW_ROWS = 10
-IMBALANCE = 3
-"""The ratio of the largest class to the smallest from which accuracy misleads."""
 
 Fold = tuple[str, ...]
 """The source domains that a run leaves out."""
@@ -30,8 +31,8 @@ Fold = tuple[str, ...]
 @dataclass(frozen=True)
 class Problem:
     dataset: datasets.Dataset
-    modality: str
-    task: str
+    modality: Modality
+    task: Task
     metric: str
     outputs: int
     order: dict[str, np.ndarray]
@@ -88,38 +89,32 @@ def joined(first: Fold, second: Fold) -> Fold:
 
 
 def look_at(dataset: datasets.Dataset, fields: Fields, metric: str | None) -> Problem:
-    modality, order = modality_of(dataset), rows_in_sample_order(dataset, "domain", fields["seed"])
-    require(modality, "The data has no image or text column. Name it with image_column or text_column.")
+    task, modality = task_of_data(dataset), require_modality(dataset)
+    require(task.name, "fit needs a class, several labels or a number for each row. Set label_column.")
     require(
-        modality != "detection" and not has_arrays(dataset),
+        task.row_losses and modality.has_backbones,
         "fit starts from probes on RGB images or text. For arrays and boxes, use `hf-dgsam train` or `sweep`.",
     )
-    classes = class_names(dataset)
-    require(
-        classes or read_labels(dataset) is not None,
-        "fit needs a class, several labels or a number for each row. Set label_column.",
-    )
+    order = rows_in_sample_order(dataset, "domain", fields["seed"])
     held_out, skipped = (match_domains(fields.get(key), list(order)) for key in ("test_domain", "skip_domain"))
     order = {name: rows for name, rows in sorted(order.items()) if name not in held_out | skipped}
     require(order, "No domain is left to train on. Hold out fewer.")
     source = dataset.select(np.sort(np.concatenate(list(order.values()))), keep_in_memory=True)
     found = audit(source)
-    task = "multi_label" if is_multi_label(dataset) else "classification" if classes else "regression"
-    sizes = np.array([list(by_domain.values()) for by_domain in found.counts.values() if any(by_domain.values())])
-    require(task != "classification" or len(sizes) > 1, "The source domains have a single class. Add rows of another.")
-    metric = metric.lower().removeprefix("eval_") if metric else _metric_for(task, sizes)
-    if metric not in (valid := (*TASK_METRICS[task], "loss")):
-        raise unknown(f"metric for {task}:", metric, valid)
+    usual = task.metric_for(found.labels)
+    metric = metric.lower().removeprefix("eval_") if metric else usual
+    if metric not in (valid := [each.name for each in (*task.metrics, LOSS)]):
+        raise unknown(f"metric for {task.name}:", metric, valid)
     order = {name: rows[: fields.get("max_rows_per_domain")] for name, rows in order.items()}
     groups = Groups(source, fields.get("group_column"))
     notices = list(_notices(found, read_domains(source, "domain").ids, groups.ids))
     digest = content_digest(groups.ids.astype("<i8").tobytes()) if fields.get("group_column") else None
     return Problem(
         dataset,
-        str(modality),
+        modality,
         task,
         metric,
-        max(1, len(sizes)),
+        max(1, sum(any(by_domain.values()) for by_domain in found.labels.counts.values())),
         order,
         found.rows,
         sorted(held_out),
@@ -127,16 +122,6 @@ def look_at(dataset: datasets.Dataset, fields: Fields, metric: str | None) -> Pr
         notices,
         digest,
     )
-
-
-def _metric_for(task: str, sizes: np.ndarray) -> str:
-    """`sizes` counts the rows of each class that has some, by domain."""
-    if task != "classification":
-        return "mse" if task == "regression" else "micro_f1"
-    totals, domains_with_a_choice = sizes.sum(axis=1), (sizes > 0).sum(axis=0) > 1
-    if totals.max() < IMBALANCE * totals.min() or domains_with_a_choice.mean() < 0.5:
-        return "accuracy"
-    return "auroc" if len(sizes) == 2 else "balanced_accuracy"
 
 
 def _notices(found: Audit, domains: np.ndarray, groups: np.ndarray) -> Iterator[str]:
@@ -152,14 +137,16 @@ def _notices(found: Audit, domains: np.ndarray, groups: np.ndarray) -> Iterator[
     if tiny := sum(size < FEW_ROWS for size in found.rows.values()):
         yield f"{tiny} domain(s) have fewer than {FEW_ROWS} rows. Their noisy scores count in the mean like any other."
     if lacking := [
-        classes for classes in found.missing_classes.values() if any(any(found.counts[c].values()) for c in classes)
+        classes
+        for classes in found.missing_classes.values()
+        if any(any(found.labels.counts[c].values()) for c in classes)
     ]:
         yield f"{len(lacking)} domain(s) lack a class. `hf-dgsam inspect` lists them."
-    lonely = [name for name, by_domain in found.counts.items() if sum(map(bool, by_domain.values())) == 1]
+    lonely = [name for name, by_domain in found.labels.counts.items() if sum(map(bool, by_domain.values())) == 1]
     if lonely and len(found.rows) > 1:
         yield f"Only one domain has {first_few(lonely, 5)}, so a run that leaves that domain out cannot learn them."
-    if found.domain_explains >= SHORTCUT_THRESHOLD:
+    if found.labels.domain_explains >= SHORTCUT_THRESHOLD:
         yield (
-            f"The domain alone predicts {found.domain_explains:.0%} of the label, so a model can score well by "
+            f"The domain alone predicts {found.labels.domain_explains:.0%} of the label, so a model can score well by "
             "recognising the domain, and then fail in a new one."
         )

@@ -18,13 +18,13 @@ from transformers import ProgressCallback, TrainerCallback, TrainerControl, Trai
 from ...common.files import write_json
 from ...common.recipe_files import Fields
 from ...errors import NonFiniteError, UsageError, require
-from ...evaluation.details import restored_scores
-from ...evaluation.metrics import Scores
+from ...metrics.details import restored_scores
+from ...metrics.summaries import Scores
 from ...results.store import FILE_NAME, read_result
-from ..jobs import Job, file_name
-from ..recipe import build_recipe
-from ..run import Experiment
-from ..sweep import LOG_NAME, run_in_slots, run_job, worker_slots
+from ..run.experiment import Experiment
+from ..run.recipe import build_recipe
+from ..sweeps.jobs import Job, file_name
+from ..sweeps.launching import LOG_NAME, run_in_slots, run_job, worker_slots
 from .clock import Clock, OutOfTime
 from .ladder import Candidate
 from .problem import Fold, Problem
@@ -97,7 +97,7 @@ class Runs:
         # A probe's own validation would split a group; and otherwise every row may as well train.
         validates = validates or any(own.get(key) for key in ("group_column", "calibrate", "choose_thresholds"))
         own.setdefault("validation_fraction", VALIDATION_FRACTION if validates else 0)
-        if own["validation_fraction"] and self._problem.task != "regression":
+        if own["validation_fraction"] and self._problem.task.has_row_classes:
             own.setdefault("stratify", True)
         trained = len(self._problem.order) - len(self._problem.order.keys() & set(split.get("test_domain", ())))
         if own.get("domains_per_step", 0) > trained:

@@ -1,8 +1,8 @@
 import pytest
 
-from hf_dgsam.evaluation.details import restored_scores
 from hf_dgsam.experiments.fit.choice import choose
 from hf_dgsam.experiments.fit.ladder import Ladder
+from hf_dgsam.metrics.details import restored_scores
 
 LADDER = Ladder(["small", "big"], {"a": {}, "b": {}}, {"erm": {"method": "erm"}, "dgsam": {"method": "dgsam"}}, {})
 PROBES = [*LADDER.probes_of("small"), *LADDER.probes_of("big")]

@@ -10,8 +10,8 @@ from transformers import pipeline
 
 from hf_dgsam.errors import UsageError
 from hf_dgsam.experiments.fit import clock, machine, planning, runs
-from hf_dgsam.experiments.run import Experiment
-from hf_dgsam.models.forward import Task
+from hf_dgsam.experiments.run.experiment import Experiment
+from hf_dgsam.models.forward import ModelRunner
 from tests import stand_ins
 from tests.helpers import read_json
 
@@ -19,7 +19,7 @@ from tests.helpers import read_json
 @pytest.fixture
 def watch(monkeypatch, tmp_path):
     """A row takes `pace` seconds, and three times that with a backward pass."""
-    now, forward = SimpleNamespace(seconds=1.0, pace=1.0, change=None), Task.forward
+    now, forward = SimpleNamespace(seconds=1.0, pace=1.0, change=None), ModelRunner.forward
 
     def timed(task, model, inputs, *more):
         if now.change and now.seconds > now.change[0]:
@@ -27,7 +27,7 @@ def watch(monkeypatch, tmp_path):
         now.seconds += now.pace * len(inputs["labels"]) * (3 if torch.is_grad_enabled() else 1)
         return forward(task, model, inputs, *more)
 
-    monkeypatch.setattr(Task, "forward", timed)
+    monkeypatch.setattr(ModelRunner, "forward", timed)
     monkeypatch.setattr(planning, "bf16_is_faster", lambda: False)
     monkeypatch.setenv("HF_DGSAM_CACHE", str(tmp_path / "cache"))
     for module in (clock, machine, runs):

@@ -1,0 +1,54 @@
+"""`fit` with no download: scikit-learn's handwritten digits, rotated into five domains."""
+
+import copy
+import io
+from pathlib import Path
+
+import datasets
+import numpy as np
+from PIL import Image
+from sklearn.datasets import load_digits
+from transformers import ViTConfig, ViTForImageClassification, ViTImageProcessor, set_seed
+
+from ...common.files import cache_folder, write_text
+from ...common.recipe_files import dump_yaml
+from ...data.sources import load_domain_dataset
+from ...tables.provenance import with_provenance
+
+ANGLES = (0, 10, 20, 30, 40)
+HELD_OUT = "40_degrees"
+SIZE = 16
+
+
+def rotated_digits() -> datasets.Dataset:
+    """Each digit is in one domain only, so a new domain has new handwriting as well as a new angle."""
+    digits = load_digits()
+    angles = np.random.default_rng(0).permutation(np.resize(ANGLES, len(digits.target)))
+    images = []
+    for pixels, angle in zip(digits.images, angles, strict=True):
+        image = Image.fromarray((pixels * 255 / 16).astype(np.uint8)).resize((SIZE, SIZE), Image.Resampling.BILINEAR)
+        image.rotate(angle, Image.Resampling.BILINEAR).save(content := io.BytesIO(), format="BMP")
+        images.append({"bytes": content.getvalue(), "path": None})
+    columns = {"image": images, "label": digits.target, "domain": [f"{angle}_degrees" for angle in angles]}
+    dataset = datasets.Dataset.from_dict(columns).cast_column("image", datasets.Image())
+    return with_provenance(load_domain_dataset(dataset, task="classification"), source="rotated digits")
+
+
+def write_ladder(updates: int) -> Path:
+    """A small ViT with random weights stands in for a pretrained one, so it needs a ladder with a higher rate."""
+    set_seed(0)
+    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 128}
+    folder = cache_folder().absolute() / "demo"
+    model = folder / "untrained-vit"
+    ViTForImageClassification(ViTConfig(image_size=SIZE, patch_size=8, initializer_range=0.1, **sizes)).save_pretrained(
+        model
+    )
+    ViTImageProcessor(size={"height": SIZE, "width": SIZE}).save_pretrained(model)
+    shared = {"max_steps": updates, "learning_rate": 3e-3, "averaging": "swa", "averaging_kwargs": {"start": 0.5}}
+    ladder = {
+        "models": [str(model)],
+        "probes": {"probe": {"probe_penalty": 0.1}},
+        "tuning": {method: {"method": method, **copy.deepcopy(shared)} for method in ("erm", "dgsam", "sdt")},
+    }
+    write_text(path := folder / "ladder.yaml", dump_yaml(ladder))
+    return path

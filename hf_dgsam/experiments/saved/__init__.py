@@ -1,0 +1,1 @@
+"""Using saved models: scores, predictions, sharpness and soups."""

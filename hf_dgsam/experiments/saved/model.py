@@ -1,0 +1,114 @@
+"""Using a saved model on any data, through the model's own processor, as `pipeline` would."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import datasets
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+from ...common.names import match_name
+from ...config import DGConfig
+from ...errors import require
+from ...evaluation.loop import Evaluator
+from ...inputs.collate import InputPipeline, RowReader
+from ...metrics.summaries import Scores, require_finite
+from ...modalities import require_modality
+from ...modalities.base import Encoder, Modality
+from ...models.forward import forward_arguments
+from ...models.labels import label_names, stored_thresholds
+from ...models.loading import load_config, load_trained
+from ...models.processors import Processor
+from ...tables.columns import read_domains
+from ...tasks import task_of_config, task_of_data
+from ...tasks.base import Task
+from ...tasks.outputs import Outputs
+from ...trainer.base import DGTrainer
+
+
+@dataclass
+class SavedModel:
+    model: PreTrainedModel
+    task: Task
+    modality: Modality
+    encoder: Encoder
+    processor: Processor | None
+
+    @classmethod
+    def load(cls, name: str, dataset: datasets.Dataset) -> "SavedModel":
+        """The data says what kind of input the model takes."""
+        modality, task = require_modality(dataset), task_of_config(load_config(name))
+        require(
+            modality.name in dataset.column_names,
+            f"The data has no raw {modality.plural}. Set {modality.family}_column.",
+        )
+        model = load_trained(name, task.auto_class(modality))
+        encoder, processor, _ = modality.as_served(model, name)
+        model = model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+        return cls(model, task, modality, encoder, processor)
+
+    @cached_property
+    def classes(self) -> list[str]:
+        names = label_names(self.model) or [str(index) for index in range(self.model.config.num_labels)]
+        repeated = {name for name, count in Counter(names).items() if count > 1}  # ImageNet has two cranes
+        return [f"{name} ({index})" if name in repeated else name for index, name in enumerate(names)]
+
+    def outputs(self, positive_class: str | None = None) -> Outputs:
+        return Outputs(self.classes, positive_class, stored_thresholds(self.model))
+
+    def reader_for(self, dataset: datasets.Dataset) -> RowReader:
+        """It reads the inputs and, if the data has them, the labels."""
+        columns, encoder = (
+            [each for each in (self.modality.name, self.task.column) if each in dataset.column_names],
+            self.encoder,
+        )
+        if columns[1:] and self.task.has_own_encoder:
+            encoder = self.task.for_scoring(self.modality, self.model, dataset, self.processor)
+        return RowReader(dataset.select_columns(columns), InputPipeline(forward_arguments(self.model), encoder))
+
+    def with_own_labels(self, dataset: datasets.Dataset) -> datasets.Dataset:
+        """The data with each class numbered as the model numbers the class of that name."""
+        read_as = task_of_data(dataset)
+        require(
+            read_as.name, f"The data has no labels for the model's task, {self.task.name}. Set label_column or task."
+        )
+        require(
+            read_as.name == self.task.name,
+            f"The model's task is {self.task.name}, but the labels were read for {read_as.name}. "
+            "Set task, or give another model.",
+        )
+        return self.task.for_model(dataset, self.classes)
+
+    @contextmanager
+    def evaluator(self, batch_size: int, **settings: Any) -> Iterator[Evaluator]:
+        """The trainer's own, with this model's processor. `settings` are fields of `DGConfig`."""
+        require(batch_size > 0, f"batch_size must be 1 or more, not {batch_size}.")
+        with tempfile.TemporaryDirectory() as scratch:
+            args = DGConfig(scratch, per_device_eval_batch_size=batch_size, **settings)
+            with DGTrainer(self.model, args).evaluator() as evaluator:
+                yield replace(evaluator, reader_for=self.reader_for)
+
+    def score(self, dataset: datasets.Dataset, batch_size: int, **settings: Any) -> Scores:
+        with self.evaluator(batch_size, **settings) as evaluator:
+            return require_finite(evaluator.score(self.with_own_labels(dataset)).scores)
+
+    def predict(self, dataset: datasets.Dataset, batch_size: int) -> Iterator[dict[str, Any]]:
+        """Row for row."""
+        inputs = dataset.select_columns([self.modality.name])
+        with self.evaluator(batch_size) as evaluator:
+            for rows, logits in evaluator.logits_of(inputs):
+                yield from self.task.predictions(logits, map(inputs.__getitem__, rows), self.outputs(), self.processor)
+
+
+def only_domains(dataset: datasets.Dataset, names: Sequence[str] | None) -> datasets.Dataset:
+    if not names:
+        return dataset
+    rows = read_domains(dataset, "domain").rows()
+    wanted = {match_name(name, list(rows), "domain") for name in names}
+    return dataset.select(np.sort(np.concatenate([rows[name] for name in wanted])), keep_in_memory=True)

@@ -1,0 +1,57 @@
+"""A saved model's predictions, as the rows of a file."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from ...common.files import replacing
+from ...common.formatting import csv_cell
+from ...errors import require
+from ...tables.columns import named_values
+from .model import SavedModel
+
+BOXES = ("objects", "prediction")
+
+
+def predict_rows(name: str, dataset: datasets.Dataset, batch_size: int) -> Iterator[dict[str, Any]]:
+    known = _known_columns(dataset)
+    for row, output in enumerate(SavedModel.load(name, dataset).predict(dataset, batch_size)):
+        yield {"row": row, **{column: entries[row] for column, entries in known.items()}, **output}
+
+
+def _known_columns(dataset: datasets.Dataset) -> dict[str, list[Any]]:
+    """Every column that a table can hold. One with the name of an output gets the suffix `_original`."""
+    first = [column for column in ("path", "image_path", "text", "domain", "label") if column in dataset.column_names]
+    plain = [
+        column
+        for column in dict.fromkeys([*first, *dataset.column_names])
+        if "binary" not in str(dataset.data.schema.field(column).type)
+    ]
+    return {
+        column + "_original" * bool(re.match(r"row$|(prediction|score)(_|$)", column)): named_values(dataset, column)
+        for column in plain
+    }
+
+
+def write_predictions(records: Iterator[dict[str, Any]], path: Path) -> int:
+    require(path.suffix in (".csv", ".jsonl"), f"Cannot write {path}. Give a name that ends in .csv or .jsonl.")
+    require(not path.exists(), f"{path} exists. Delete it, or give another --output.")
+    count = 0
+    with replacing(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        for count, record in enumerate(records, start=1):
+            if path.suffix == ".jsonl":
+                file.write(json.dumps(record, ensure_ascii=False, default=str) + "\n")
+                continue
+            if count == 1:
+                writer.writerow(map(csv_cell, record))
+            writer.writerow(
+                csv_cell(json.dumps(each) if isinstance(each, dict) and key in BOXES else each)
+                for key, each in record.items()
+            )
+    return count

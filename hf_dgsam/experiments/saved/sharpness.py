@@ -1,0 +1,84 @@
+"""Measuring the sharpness of saved models, and the file `sharpness.json`."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from ...common.files import require_replaceable, write_json, writing_output
+from ...errors import require
+from ...sharpness.landscape import Landscape
+from ...sharpness.measure import measure_landscape
+from ...sharpness.plots import PLOTS, Records
+from ...sharpness.slices import loss_surfaces, perturbation_paths
+from .model import SavedModel
+
+FILE_NAME = "sharpness.json"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class SharpnessOptions:
+    rho: float
+    max_rows: int
+    batch_size: int
+    seed: int
+    probes: int
+    lanczos_steps: int
+    spectrum_probes: int
+    ascent_steps: int
+    surface_points: int
+    surface_radius: float
+
+
+def measure_saved_models(
+    models: Mapping[str, str],
+    dataset: datasets.Dataset,
+    options: SharpnessOptions,
+    plots: list[str],
+    output_dir: Path | None,
+) -> Records:
+    """`models` are folders or Hub ids, by the names under which to show them."""
+    require(output_dir or not plots, "Plots need a folder. Give --output_dir.")
+    # Its plots may be from a release that left no receipts.
+    is_ours = output_dir is not None and _is_stored_sharpness(output_dir / FILE_NAME)
+    for name in [FILE_NAME, *(f"{plot}.png" for plot in plots)] if output_dir and not is_ours else []:
+        require_replaceable(Path(output_dir or "", name))
+    for plot in plots if is_ours else []:
+        path = Path(output_dir or "", f"{plot}.png")
+        if path.is_file() and b"Matplotlib" not in path.read_bytes()[:200]:
+            require_replaceable(path)
+    records: Records = {}
+    for name, source in models.items():
+        records[name] = _measure(SavedModel.load(source, dataset), dataset, options, plots)
+        if output_dir:  # after each model, since a later one may fail
+            write_json(output_dir / FILE_NAME, {"format_version": FORMAT_VERSION, "models": records})
+    for plot in plots:
+        with writing_output(path := Path(output_dir or "", f"{plot}.png"), known_as_ours=True):
+            PLOTS[plot](records, path)
+    return records
+
+
+def _is_stored_sharpness(path: Path) -> bool:
+    try:
+        return json.loads(path.read_text(encoding="utf-8")).keys() == {"format_version", "models"}
+    except (OSError, ValueError, AttributeError):
+        return False
+
+
+def _measure(
+    saved: SavedModel, dataset: datasets.Dataset, options: SharpnessOptions, plots: list[str]
+) -> dict[str, Any]:
+    sample = {"max_rows": options.max_rows, "batch_size": options.batch_size, "seed": options.seed}
+    require(not saved.task.has_own_encoder, "This command takes a classifier or a regression model, not a detector.")
+    landscape = Landscape(saved.model, saved.with_own_labels(dataset), reader_for=saved.reader_for, **sample)  # type: ignore[arg-type]
+    steps = (options.probes, options.lanczos_steps, options.spectrum_probes, options.ascent_steps)
+    record = measure_landscape(landscape, options.rho, *steps, progress=True).to_dict()
+    if "surface" in plots:
+        record["surface"] = loss_surfaces(landscape, options.surface_points, options.surface_radius)
+    if "perturbation" in plots:
+        record["perturbation"] = perturbation_paths(landscape, options.rho)
+    return record

@@ -1,0 +1,228 @@
+"""Model soups: the mean of the weights of runs that share their start and their classes."""
+
+import json
+import logging
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import datasets
+import numpy as np
+from safetensors import safe_open
+
+from ...callbacks.averaging import Mean
+from ...common.files import write_json, write_text
+from ...common.options import RunOptions
+from ...common.recipe_files import Fields, read_recipe
+from ...config import DGConfig
+from ...data.contents import fingerprint
+from ...data.sources import load_data
+from ...data.splits import leave_one_domain_out
+from ...errors import require
+from ...hub.card import build_card
+from ...hub.redact import redact
+from ...metrics.summaries import Scores, require_finite
+from ...models.channels import array_channels
+from ...models.labels import label_names
+from ...models.loading import load_trained
+from ...results import store
+from ...results.criterion import Criterion
+from ...results.record import RunRecord
+from ...results.store import Result, read_result
+from ...tables.columns import arrow_column, read_domains
+from ...tables.provenance import read_provenance
+from ...tables.raw import new_fingerprint
+from ...trainer import DGTrainer
+from ...training.output_dir import RunFolder
+from ...training.resume import claimed
+from ..run.recipe import SPLIT_FIELDS, check_fields
+from .model import SavedModel
+
+logger = logging.getLogger(__name__)
+
+CITATION = "Wortsman et al. Model Soups: Averaging Weights of Multiple Fine-Tuned Models Improves Accuracy. 2022."
+ROW = "hf_dgsam_row"
+
+
+@dataclass(frozen=True)
+class Ingredient:
+    folder: Path
+    result: Result
+    recipe: Fields
+
+    @classmethod
+    def read(cls, folder: Path) -> "Ingredient":
+        require((folder / store.FILE_NAME).is_file(), f"{folder} holds no finished run of `hf-dgsam train`.")
+        require(any(folder.glob("*.safetensors")), f"{folder} holds no weights. In a sweep, set keep_weights.")
+        return cls(folder, read_result(folder / store.FILE_NAME), read_recipe(folder / "recipe.yaml"))
+
+    def facts(self) -> dict[str, object]:
+        """What the runs of one soup must share."""
+        config = json.loads((self.folder / "config.json").read_text(encoding="utf-8"))
+        start = self.result.get("start") or self.result.get("base_weights") or self.recipe["model_name_or_path"]
+        sizes = [self.recipe.get(key) for key in ("image_size", "max_length")]
+        return {
+            "classes": config.get("id2label") or config.get("label_names"),
+            "start": start,
+            "data": self.result["data"],
+            "input size": sizes,
+            "arrays' statistics": config.get("array_format"),
+        }
+
+
+def make_soup(
+    folders: Sequence[Path], output_dir: Path, *, greedy: bool, data_fields: Fields, batch_size: int
+) -> RunRecord:
+    """`data_fields` say where the runs' data is now, if it has moved."""
+    runs = [Ingredient.read(folder) for folder in dict.fromkeys(folder.resolve() for folder in folders)]
+    _require_alike(runs)
+    target = RunFolder(output_dir)
+    with claimed(str(output_dir), rank=0), tempfile.TemporaryDirectory() as scratch:
+        target.require_no_earlier_run()
+        options = RunOptions(
+            **check_fields(
+                {key: value for key, value in (runs[0].recipe | data_fields).items() if hasattr(RunOptions, key)}
+            )
+        )
+        dataset = load_data(options, runs[0].recipe.get("domain_column", "domain"))
+        is_same_data = fingerprint(dataset, read_domains(dataset, "domain")) == runs[0].result["data"]
+        require(is_same_data, f"{options.dataset_name} is not the data that the runs had. Give that as --dataset_name.")
+        rows = _rows_for_soup(runs, dataset)
+
+        saved = SavedModel.load(str(runs[0].folder), dataset)
+        args = DGConfig(scratch, per_device_eval_batch_size=batch_size)
+        args.worst_group_column = runs[0].recipe.get("worst_group_column")
+        scorer = DGTrainer(saved.model, args, processing_class=saved.processor, eval_dataset=dataset)
+
+        def validate(chosen: list[Ingredient]) -> float:
+            _load_mean(saved, chosen)
+            return Criterion.of(runs[0].recipe).score_of_domains(scorer.score(rows["validation"]))
+
+        require(
+            len(rows["validation"]) or not greedy,
+            "No row validates in all the runs, so nothing can choose among them. Give them one seed.",
+        )
+        chosen = _choose_greedily(runs, validate) if greedy else runs
+        _load_mean(saved, chosen)
+        scores = {
+            prefix: require_finite(scorer.score(rows[split]))
+            for prefix, split in (("eval", "validation"), ("test", "test"))
+            if len(rows[split])
+        }
+        record = _record(runs, chosen, greedy, saved, rows, scores)
+        with target.publishing(guarded=True) as staging:
+            scorer.export(staging)
+            write_text(
+                staging / "README.md", str(build_card(redact(record, hide_names=False), output_dir.absolute().name))
+            )
+            summary = {
+                "weights": record.weights,
+                "held_out": record.held_out,
+                "runs": [run.folder.name for run in chosen],
+            }
+            write_json(staging / "all_results.json", record.flat_scores() | summary)
+    return record
+
+
+def _require_alike(runs: list[Ingredient]) -> None:
+    require(len(runs) > 1, "A soup needs two runs or more.")
+    first = runs[0].facts()
+    for run in runs[1:]:
+        for name, value in run.facts().items():
+            require(
+                value == first[name],
+                f"{run.folder} and {runs[0].folder} differ in their {name}, so their weights cannot be averaged.",
+            )
+    if len({run.recipe["seed"] for run in runs}) > 1 and any(
+        run.recipe.get("head_init", "random") == "random" for run in runs
+    ):
+        logger.warning(
+            "Runs with other seeds start from other random heads, which average badly. Try head_init: probe."
+        )
+    if any(run.recipe.get("freeze_batchnorm") is False for run in runs) and _has_batchnorm(runs[0].folder):
+        logger.warning("BatchNorm was live in these runs. Its statistics are averaged too, and not estimated again.")
+
+
+def _has_batchnorm(folder: Path) -> bool:
+    with safe_open(next(folder.glob("*.safetensors")), "pt") as file:
+        return "num_batches_tracked" in " ".join(file.keys())  # a detector's frozen layers count none
+
+
+def _rows_for_soup(runs: list[Ingredient], dataset: datasets.Dataset) -> dict[str, datasets.Dataset]:
+    """A row trains if it did in any run, and is held out only if it was in all. Others that a run used validate."""
+    numbered = dataset.add_column(ROW, np.arange(len(dataset)), new_fingerprint=new_fingerprint())
+    trained, tested = np.zeros(len(dataset), dtype=bool), np.ones(len(dataset), dtype=bool)
+    used, validated = trained.copy(), tested.copy()
+    for run in runs:
+        own = {key: run.recipe[key] for key in SPLIT_FIELDS if key in run.recipe}
+        splits = leave_one_domain_out(numbered, run.recipe.get("test_domain"), seed=run.recipe["seed"], **own)
+        trained[arrow_column(splits["train"], ROW).to_numpy()] = True
+        for split in splits.values():
+            used[arrow_column(split, ROW).to_numpy()] = True
+        validated &= np.isin(np.arange(len(dataset)), arrow_column(splits["validation"], ROW).to_numpy())
+        tested &= np.isin(np.arange(len(dataset)), arrow_column(splits["test"], ROW).to_numpy())
+    domains = read_domains(dataset, "domain")
+    in_source = np.isin(domains.ids, domains.ids[trained])
+    masks = {"train": trained, "validation": validated | (in_source & used & ~trained), "test": tested}
+    return {name: dataset.select(np.flatnonzero(mask), keep_in_memory=True) for name, mask in masks.items()}
+
+
+def _load_mean(saved: SavedModel, runs: list[Ingredient]) -> None:
+    mean = Mean()
+    for run in runs:
+        weights = load_trained(str(run.folder), saved.task.auto_class(saved.modality)).state_dict()
+        averaged = {name: tensor for name, tensor in weights.items() if tensor.is_floating_point()}
+        mean.add(list(averaged.values()))
+    saved.model.load_state_dict(weights | dict(zip(averaged, mean.tensors, strict=True)))
+
+
+def _choose_greedily(runs: list[Ingredient], validate: Callable[[list[Ingredient]], float]) -> list[Ingredient]:
+    """From the best run down, each joins unless it lowers the validation score."""
+    (best, first), *rest = sorted(((validate([run]), run) for run in runs), key=lambda pair: -pair[0])
+    chosen = [first]
+    for _, run in rest:
+        if (score := validate([*chosen, run])) >= best:
+            best, chosen = score, [*chosen, run]
+    return chosen
+
+
+def _record(
+    runs: list[Ingredient],
+    chosen: list[Ingredient],
+    greedy: bool,
+    saved: SavedModel,
+    rows: Mapping[str, datasets.Dataset],
+    scores: dict[str, Scores],
+) -> RunRecord:
+    shared = {
+        key: value for key, value in chosen[0].recipe.items() if all(run.recipe.get(key) == value for run in chosen)
+    }
+    held_out, provenance = read_domains(rows["test"], "domain").names, read_provenance(rows["train"])
+    how = f", chosen greedily from {len(runs)} on the validation rows, which flatters their score" if greedy else ""
+    return RunRecord(
+        recipe=shared | {"test_domain": held_out},
+        made_by_recipe=False,
+        scores=scores,
+        source_rows=read_domains(rows["train"], "domain").counts(),
+        held_out=held_out,
+        updates=sum(run.result["updates"] for run in chosen),
+        devices=chosen[0].result["world_size"],
+        weights=f"The mean of the weights of {len(chosen)} run(s){how}.",
+        averaging=None,
+        citations=[CITATION],
+        labels=label_names(saved.model) if saved.task.has_classes else None,
+        pipeline_tag=saved.task.architecture(saved.modality).pipeline_tag,
+        channels=array_channels(saved.model),
+        task=saved.task.name,
+        modality=saved.modality.name,
+        is_adapter=False,
+        base_model=runs[0].recipe["model_name_or_path"],
+        base_weights=runs[0].result.get("start"),
+        dataset_source=provenance.get("source"),
+        dataset_id=provenance.get("hub_id"),
+        warnings=list(dict.fromkeys(warning for run in chosen for warning in run.result.get("warnings", []))),
+        chosen={},
+        stated_direction={},
+        ingredients=len(chosen),
+    )

@@ -1,0 +1,1 @@
+"""Many runs: methods, held-out domains, seeds and trials."""

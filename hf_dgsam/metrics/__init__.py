@@ -1,0 +1,1 @@
+"""The table of metrics, their intervals, and summaries over domains."""

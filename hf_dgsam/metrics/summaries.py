@@ -1,0 +1,118 @@
+"""Summaries of per-domain scores, and the flat keys under which they are logged."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from ..errors import first_few, not_finite_outputs
+from .table import METRICS, RECALL, Metric, metric_named
+
+Scores = dict[str, dict[str, Any]]
+"""Metric values by domain."""
+
+WORST_GROUP = "worst_group_"
+
+
+class ScoresWithGroups(dict[str, dict[str, Any]]):
+    """Scores by domain, and beside them those of another column's groups, with the domains pooled."""
+
+    groups: Scores
+
+
+def groups_of(scores: Scores) -> Scores:
+    return getattr(scores, "groups", {})
+
+
+def worst_of_groups(groups: Scores) -> dict[str, float]:
+    summary = summarize(groups) if groups else {}
+    return {metric: summary[f"worst_{metric}"] for metric in undefined_metrics(groups)}
+
+
+STOCK_KEYS = ("runtime", "samples_per_second", "steps_per_second")
+
+
+def stated_direction(metric_for_best_model: str | None, greater_is_better: bool | None) -> dict[str, bool]:
+    """Whether lower is better, for the metric that chooses the best model."""
+    if not metric_for_best_model or greater_is_better is None:
+        return {}
+    name = metric_for_best_model.removeprefix("eval_").removeprefix(WORST_GROUP).removeprefix("worst_")
+    return {} if name in METRICS else {name: not greater_is_better}
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not math.isnan(value)
+
+
+def undefined_metrics(scores: Scores) -> dict[str, list[str]]:
+    """For each numeric metric, the domains that cannot define it, though their outputs are finite."""
+    metrics = dict.fromkeys(
+        m for values in scores.values() for m, value in values.items() if isinstance(value, int | float)
+    )
+    sound = {domain: values for domain, values in scores.items() if _is_number(values.get("loss", 0))}
+    return {
+        metric: [domain for domain, values in sound.items() if not _is_number(values.get(metric))] for metric in metrics
+    }
+
+
+def summarize(scores: Scores, stated: Mapping[str, bool] | None = None) -> dict[str, float]:
+    """Each metric's unweighted mean, worst value and population SD, over the domains that define it."""
+    summary = {}
+    for metric, left_out in undefined_metrics(scores).items():
+        values = [each.get(metric) for domain, each in scores.items() if domain not in left_out]
+        numbers: list[Any] = values if values and all(map(_is_number, values)) else [math.nan]
+        summary[metric] = fmean(numbers)
+        summary[f"worst_{metric}"] = (max if metric_named(metric, stated).lower_is_better else min)(numbers)
+        summary[f"{metric}_std"] = float(np.std(numbers)) if np.isfinite(numbers).all() else math.nan
+    return summary | {WORST_GROUP + metric: value for metric, value in worst_of_groups(groups_of(scores)).items()}
+
+
+def flatten(scores: Scores, prefix: str, stated: Mapping[str, bool] | None = None) -> dict[str, Any]:
+    """A domain whose keys would clash with others (one called `worst`, say) goes by `domain_<name>`."""
+    flat: dict[str, Any] = summarize(scores, stated)
+    flat |= {f"group_{name}_{metric}": each[metric] for name, each in groups_of(scores).items() for metric in each}
+    for domain, values in scores.items():
+        label = domain
+        while any(f"{label}_{metric}" in flat or f"{label}_{metric}" in STOCK_KEYS for metric in values):
+            label = f"domain_{label}"
+        flat |= {f"{label}_{metric}": value for metric, value in values.items()}
+    return {f"{prefix}_{key}": value for key, value in flat.items()}
+
+
+def expected_keys(
+    domains: Iterable[str], known: Iterable[Metric], classes: Iterable[str] = (), groups: Iterable[str] = ()
+) -> list[str]:
+    metrics = (*(each.name for each in known), *(RECALL + name for name in classes))
+    scores = ScoresWithGroups({domain: dict.fromkeys(("loss", *metrics), 0.0) for domain in domains})
+    scores.groups = {group: dict.fromkeys(metrics, 0.0) for group in groups}
+    return list(flatten(scores, "eval"))
+
+
+def headline_metrics(values: Mapping[str, Any]) -> list[str]:
+    """Those for a table's columns."""
+    return [name for name, value in values.items() if isinstance(value, int | float) and not name.startswith(RECALL)]
+
+
+def require_finite(scores: Scores) -> Scores:
+    """For scores that are to be reported as a result."""
+    for domain, values in scores.items():
+        if math.isnan(values["loss"]):
+            raise not_finite_outputs(f"some rows of {domain!r}")
+    return scores
+
+
+def remarks_on(scores: Scores) -> Iterator[str]:
+    for domain, values in scores.items():
+        if math.isnan(values["loss"]):
+            yield f"The model's outputs are not finite for some rows of {domain!r}, so its scores are NaN."
+    by_place: dict[str, list[str]] = {}
+    for metric, domains in undefined_metrics(scores).items():
+        if domains and not metric.startswith(RECALL):
+            by_place.setdefault(first_few(domains, 5), []).append(metric)
+    for domains_named, metrics in by_place.items():
+        yield (
+            f"{', '.join(metrics)} {'are' if metrics[1:] else 'is'} undefined in {domains_named}, "
+            "so the mean leaves that out."
+        )

@@ -1,0 +1,114 @@
+"""Every metric that the package knows, with its direction, range and unit."""
+
+import enum
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from ..common.formatting import number, percent
+
+RECALL = "recall_"
+"""Followed by a class's name."""
+ERROR_WORDS = frozenset("loss error err mse mae rmse mape nll ece brier wer cer perplexity ppl std".split())  # noqa: SIM905
+
+
+class Scale(enum.Enum):
+    """A metric's range, which decides how its approximate intervals are made."""
+
+    SHARE = "from 0 to 1"
+    POSITIVE = "from 0 up"
+    CORRELATION = "from -1 to 1"
+
+
+class Role(enum.Flag):
+    """What a metric is the default for. Of those that a run has, the first in the table counts."""
+
+    NONE = 0
+    CHOOSES = enum.auto()
+    """Choosing a checkpoint or a trial."""
+    REPORTS = enum.auto()
+    """The table of a sweep."""
+    RANKS = enum.auto()
+    """Ranking the domains in a table of scores, and showing an interval there."""
+    ALL = CHOOSES | REPORTS | RANKS
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A score's name and properties. A `Task` computes its value.
+
+    Args:
+        name: As in the keys `eval_<domain>_<name>`.
+        meaning: One plain sentence.
+        lower_is_better: The direction, which decides the worst domain and the best checkpoint.
+        scale: The range of its values.
+        roles: What it is the default for.
+        is_percent: Whether tables show it in percent.
+        averages_classes: Whether a rare class counts like a common one, and so makes the score less certain.
+        title: Its name in a plot's title, if that is not `name`.
+
+    Example:
+        `Metric("mae", "The mean absolute error.", lower_is_better=True, scale=Scale.POSITIVE, roles=Role.ALL)`
+    """
+
+    name: str
+    meaning: str = ""
+    lower_is_better: bool = False
+    scale: Scale = Scale.SHARE
+    roles: Role = Role.NONE
+    is_percent: bool = False
+    averages_classes: bool = False
+    title: str = ""
+
+    @property
+    def sign(self) -> int:
+        """The factor that makes higher better."""
+        return -1 if self.lower_is_better else 1
+
+    def show(self, value: float | None) -> str:
+        """The value with its unit."""
+        return f"{percent(value)}%" if self.is_percent and value is not None else number(value)
+
+
+MICRO_F1 = Metric("micro_f1", "F1 over all pairs of row and label.", roles=Role.CHOOSES | Role.REPORTS, is_percent=True)
+ACCURACY = Metric("accuracy", "The share of rows that are wholly right.", roles=Role.ALL, is_percent=True)
+BALANCED_ACCURACY = Metric(
+    "balanced_accuracy", "The mean recall of the classes.", is_percent=True, averages_classes=True
+)
+MACRO_F1 = Metric("macro_f1", "The mean F1 of the classes.", is_percent=True, averages_classes=True)
+AUROC = Metric("auroc", "How often a positive row outranks a negative one.", averages_classes=True, title="AUROC")
+AVERAGE_PRECISION = Metric("average_precision", "The area under the precision-recall curve.", averages_classes=True)
+ECE = Metric("ece", "The mean gap between confidence and accuracy.", True, title="calibration error")
+MSE = Metric(
+    "mse", "The mean squared error.", True, Scale.POSITIVE, Role.CHOOSES | Role.RANKS, title="mean squared error"
+)
+PEARSON = Metric(
+    "pearson", "The correlation with the target.", False, Scale.CORRELATION, Role.REPORTS, title="correlation"
+)
+MAP = Metric("map", "COCO's mean average precision, at overlaps of 0.5 to 0.95.", roles=Role.CHOOSES | Role.REPORTS)
+MAP_50 = Metric("map_50", "The mean average precision at an overlap of 0.5.")
+MAP_75 = Metric("map_75", "The mean average precision at an overlap of 0.75.")
+DETECTION_ACCURACY = Metric("detection_accuracy", "Boxes found, among those found, missed or false.", is_percent=True)
+EXACT_MATCH = Metric("exact_match", "The share of generated texts that equal their target.")
+ROUGE_L = Metric("rouge_l", "The F1 of the longest common subsequence of words.")
+LOSS = Metric("loss", "The model's loss.", True, Scale.POSITIVE)
+
+METRICS = {each.name: each for each in tuple(globals().values()) if isinstance(each, Metric)}
+"""In the order above. A task of the user's adds its own."""
+BUILT_IN_METRICS = frozenset(METRICS)
+
+
+def metric_named(name: str, stated: Mapping[str, bool] | None = None) -> Metric:
+    """Outside the table, the direction is what the user has `stated`, or else follows from the name's last word."""
+    is_error = RECALL not in name and name.lower().rpartition("_")[2] in ERROR_WORDS
+    return METRICS.get(name) or Metric(name, lower_is_better=(stated or {}).get(name, is_error))
+
+
+def default_metric(available: Collection[str], role: Role = Role.CHOOSES) -> str:
+    return next((name for name, each in METRICS.items() if role in each.roles and name in available), LOSS.name)
+
+
+def ends_in_an_error(key: str) -> bool:
+    """Whether lower is better for a flat key, such as `eval_york_mse` or `eval_accuracy_std`."""
+    return key.endswith("_std") or any(
+        each.lower_is_better and f"_{key}".endswith(f"_{name}") for name, each in METRICS.items()
+    )

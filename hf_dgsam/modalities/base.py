@@ -1,0 +1,209 @@
+"""What a kind of input, such as images or text, must know."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, Self
+
+import datasets
+import numpy as np
+import pyarrow as pa
+from transformers import PreTrainedModel, default_data_collator
+
+from ..common.options import MethodOptions
+from ..models.processors import Processor
+from ..tables.categories import Encoded
+from ..tables.raw import ColumnNames, RawData, ReadingOptions
+from ..tables.rows import Rows
+
+Row = dict[str, Any]
+Collator = Callable[[list[Row]], Any]
+
+
+class Architecture(NamedTuple):
+    """A kind of Transformers model."""
+
+    suffix: str
+    """How the names of its classes end, such as `ForImageClassification`."""
+    pipeline_tag: str
+
+
+@dataclass
+class StoredInputs:
+    """A source's column of inputs, after its check."""
+
+    name: str
+    """The column's standard name."""
+    encoded: Encoded | None = None
+    """Its new values, if they change."""
+    paths: list[str] | None = None
+    readable: np.ndarray | None = None
+    facts: dict[str, Any] = field(default_factory=dict)
+    """For the provenance."""
+    keeps_source: bool = False
+    """Whether the source's column stays beside the new one."""
+
+
+class StoredBatch(NamedTuple):
+    """Rows on their way to the model."""
+
+    numbers: Sequence[int]
+    stored: list[Row]
+    """As they are in the data set."""
+    passed_on: list[Row]
+    """The labels, and other columns that the model takes as they are."""
+    seeds: Sequence[Sequence[int]] | None
+    """One for each row, if it is to be augmented."""
+    facts: Mapping[str, Any]
+    """The data's provenance."""
+
+
+class Encoder:
+    """Turns stored rows into one model's inputs."""
+
+    columns: ClassVar[tuple[str, ...]]
+    settings: ClassVar[tuple[str, ...]] = ()
+    """The fields of `DGConfig` that shape it."""
+    fixes_shape: ClassVar[bool] = True
+    """Whether all batches of one size have one shape."""
+    shares_threads: ClassVar[bool] = True
+    """Whether several threads may use it at once."""
+
+    def encode(self, batch: StoredBatch, collator: Collator | None, arguments: Sequence[str]) -> Any:
+        """`collator` is the user's, if there is one. `arguments` are those of the model's `forward`."""
+        raise NotImplementedError
+
+    def finish(self, inputs: Any, arguments: Sequence[str]) -> Any:
+        """The last step, which runs on the model's device."""
+        return inputs
+
+    def default_collator(self) -> Collator:
+        return default_data_collator
+
+    def for_another_thread(self) -> Self:
+        return self
+
+    @property
+    def image_size(self) -> int | None:
+        return None
+
+    @property
+    def normalization(self) -> list[Any] | None:
+        """What a checkpoint must share with the run that resumes it."""
+        return None
+
+    @property
+    def cache_key(self) -> object:
+        """All that `finish` depends on."""
+        return None
+
+    def idle_settings(self) -> dict[str, str]:
+        """The settings of its kind of input that it ignores, each with the cause."""
+        return {}
+
+    def notices(self, args: MethodOptions) -> Iterator[str]:
+        yield from ()
+
+
+class Prepared(NamedTuple):
+    encoder: Encoder
+    processor: Processor | None
+    """The stock processor that is saved with the model."""
+    reshaped: bool = False
+    """Whether one of the model's tensors has changed its shape."""
+
+
+class Modality:
+    """A kind of input. `name` is also its column in a loaded data set."""
+
+    name: ClassVar[str]
+    plural: ClassVar[str]
+    family: ClassVar[str]
+    """The name under which a ladder lists the models that take it."""
+    main_input: ClassVar[str]
+    """The model's argument for it."""
+    classifier: ClassVar[Architecture]
+    processor_argument: ClassVar[str]
+    """How `pipeline` is given its processor."""
+    example: ClassVar[str]
+    """An input for `pipeline`, as Python."""
+    pipeline_options: ClassVar[tuple[str, ...]] = ()
+    has_backbones: ClassVar[bool] = True
+    """Whether pretrained models take it as it is, so that `fit` can probe them."""
+    has_captions: ClassVar[bool] = False
+    """Whether models exist that match it with text, as a zero-shot head needs."""
+    has_pictures: ClassVar[bool] = False
+    """Whether it has `augmented_views`."""
+    settings: ClassVar[tuple[str, ...]] = ()
+    """Those that mean nothing without it."""
+    absence: ClassVar[str] = ""
+    """The cause to give for that."""
+
+    # Loading
+
+    def named_column(self, raw: RawData, names: ColumnNames, options: ReadingOptions) -> str | None:
+        """The column that the user has asked for."""
+        return raw.column_for(self.name, names)
+
+    def find_column(self, raw: RawData, candidates: list[str], options: ReadingOptions) -> str | None:
+        """Its column, if the user has named no input."""
+        raise NotImplementedError
+
+    def read(self, raw: RawData, column: str, options: ReadingOptions) -> StoredInputs:
+        raise NotImplementedError
+
+    def passed_over(self, raw: RawData, used: str | None, names: ColumnNames, options: ReadingOptions) -> None:
+        """Called if another column is the input, to warn or refuse."""
+
+    def with_decoding(self, dataset: datasets.Dataset) -> datasets.Dataset:
+        """The data set as a user's own code should see it."""
+        return dataset
+
+    # Rows
+
+    def holds(self, row: Mapping[str, Any], dataset: Rows) -> bool:
+        """Whether the data, of which `row` is one, has this input in raw form."""
+        raise NotImplementedError
+
+    def is_read_as_stored(self, row: Mapping[str, Any], arguments: Sequence[str]) -> bool:
+        """Whether a model with these arguments takes a column of the row instead."""
+        return False
+
+    def contents(self, dataset: datasets.Dataset) -> pa.Array | None:
+        """A value for each row that is equal where the inputs are. None if the data has no such inputs."""
+        raise NotImplementedError
+
+    def is_in_files(self, dataset: datasets.Dataset) -> bool:
+        """Whether its column holds paths, which must not count in the data's fingerprint."""
+        return False
+
+    def show(self, row: Mapping[str, Any]) -> dict[str, str | None]:
+        """An `image`, as a data URL, and a `caption` for a page."""
+        raise NotImplementedError
+
+    def augmented_views(self, row: Mapping[str, Any], size: int, rng: np.random.Generator) -> list[np.ndarray]:
+        """For `inspect`: a picture of the row as it is evaluated, and one as it may train."""
+        raise NotImplementedError
+
+    # Models
+
+    def prepare(
+        self, model: PreTrainedModel, dataset: Rows, args: MethodOptions, processor: Processor | None, trains: bool
+    ) -> Prepared:
+        """Make the model suit the data, and choose its encoder and its processor."""
+        raise NotImplementedError
+
+    def for_scoring(self, model: PreTrainedModel, dataset: Rows, processor: Processor | None) -> Encoder:
+        """Like `prepare`, for a model that must stay as it is."""
+        raise NotImplementedError
+
+    def beside_prepared_rows(self, model: PreTrainedModel, processor: object, args: MethodOptions) -> Encoder | None:
+        """An encoder for a processor that came with rows which the user's own code has prepared."""
+        return None
+
+    def as_served(self, model: PreTrainedModel, name: str) -> Prepared:
+        """For the saved model of this name: an encoder that does what `pipeline` does."""
+        raise NotImplementedError
+
+    def usage(self, repo_id: str, channels: int | None) -> str | None:
+        """For the model card, if `pipeline` cannot serve the model."""
+        return None

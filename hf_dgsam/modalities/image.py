@@ -1,0 +1,144 @@
+"""Ordinary images, as 8-bit RGB."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import transformers
+from PIL import Image
+from transformers import PreTrainedModel, default_data_collator
+
+from ..common.compat import with_feature
+from ..common.files import without_local_paths
+from ..common.names import find_name
+from ..common.options import MethodOptions
+from ..errors import require
+from ..models.channels import stored_array_format
+from ..models.loading import load_processor
+from ..models.processors import Processor, base_model_name, image_format_of
+from ..models.resizing import fit_to_image_size
+from ..models.vision import ImageFormat, matching_processor
+from ..tables.columns import arrow_column, undecoded
+from ..tables.raw import RawData, ReadingOptions
+from ..tables.rows import Rows
+from .base import Architecture, Collator, Encoder, Modality, Prepared, StoredBatch, StoredInputs
+from .pixels.image_files import file_digests, holds_files, image_paths, read_files, readable_stored_images
+from .pixels.images import OurImage, data_url, is_image_name, read_image
+from .pixels.transforms import ImagePipeline, augmentations, naming_the_row
+from .pixels.verify import content_digest
+
+logger = logging.getLogger(__name__)
+
+SMALLEST_SHARE_OF_SIZE = 0.6
+THUMBNAIL_SIDE = 112
+
+
+@dataclass(frozen=True)
+class ProcessorEncoder(Encoder):
+    """Gives images to a model's own processor, with any crop that this makes."""
+
+    columns: ClassVar[tuple[str, ...]] = ("image",)
+
+    processor: Callable[..., Any]
+
+    def encode(self, batch: StoredBatch, collator: Collator | None, arguments: Sequence[str]) -> Any:
+        images = []
+        for index, row in zip(batch.numbers, batch.stored, strict=True):
+            with naming_the_row(row["image"], index):
+                images.append(OurImage().decode_example(row["image"]))
+        return {**self.processor(images, return_tensors="pt"), **default_data_collator(batch.passed_on)}
+
+
+class Images(Modality):
+    name = family = "image"
+    plural = "images"
+    main_input = "pixel_values"
+    classifier = Architecture("ForImageClassification", "image-classification")
+    processor_argument = "image_processor"
+    example = "'image.jpg'"
+    has_pictures = has_captions = True
+    settings, absence = ImagePipeline.settings, "the trainer prepares no images"
+
+    def find_column(self, raw: RawData, candidates: list[str], options: ReadingOptions) -> str | None:
+        images = [
+            column
+            for column in candidates
+            if isinstance(raw.dataset.features[column], datasets.Image) or holds_files(raw, column, is_image_name)
+        ]
+        named = find_name("image", images)
+        require(named or len(images) <= 1, f"{raw.origin} has several image columns, {images}. Set image_column.")
+        return named or next(iter(images), None)
+
+    def read(self, raw: RawData, column: str, options: ReadingOptions) -> StoredInputs:
+        """Files that have no meaning as RGB turn out to be arrays."""
+        if (paths := image_paths(raw, column)) is not None:
+            return read_files(raw, paths, options)
+        return StoredInputs(
+            self.name, readable=readable_stored_images(raw, column) if options.skip_unreadable else None
+        )
+
+    def with_decoding(self, dataset: datasets.Dataset) -> datasets.Dataset:
+        if not isinstance(feature := dataset.features.get("image"), datasets.Image):
+            return dataset
+        return with_feature(dataset, "image", OurImage(mode="RGB", decode=feature.decode))
+
+    def holds(self, row: Mapping[str, Any], dataset: Rows) -> bool:
+        return isinstance(row.get("image"), Image.Image)
+
+    def contents(self, dataset: datasets.Dataset) -> pa.Array | None:
+        if not isinstance(dataset.features.get("image"), datasets.Image):
+            return None
+        stored = dataset.data.column("image")
+        if pc.struct_field(stored, "bytes").null_count == len(stored):
+            return file_digests(dataset, arrow_column(dataset, "image", "path"))
+        cells = (cell for batch in undecoded(dataset.select_columns(["image"])).iter(256) for cell in batch["image"])
+        return pa.array([cell and content_digest(cell["bytes"] or str(cell["path"]).encode()) for cell in cells])
+
+    def show(self, row: Mapping[str, Any]) -> dict[str, str | None]:
+        image = read_image(row["image"], allow_truncated=True)
+        image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+        return {"image": data_url(image, "jpeg"), "caption": without_local_paths(row.get("path"))}
+
+    def augmented_views(self, row: Mapping[str, Any], size: int, rng: np.random.Generator) -> list[np.ndarray]:
+        pipeline, image = ImagePipeline(ImageFormat(size, (), ())), read_image(row["image"], allow_truncated=True)
+        return [pipeline.resize(image), pipeline.augment(image, rng)]
+
+    def prepare(
+        self, model: PreTrainedModel, dataset: Rows, args: MethodOptions, processor: Processor | None, trains: bool
+    ) -> Prepared:
+        images, base_model = rgb_format(model, processor, args.image_size), base_model_name(model)
+        own_size = image_format_of(model, processor, None).size if args.image_size else 0
+        if base_model and args.image_size and args.image_size <= SMALLEST_SHARE_OF_SIZE * own_size:
+            logger.warning(
+                "image_size=%d is far below the %d that %s is made for, which can cost many points on a new domain. "
+                "To save time, try trainable=last:2 or head_init=probe first.",
+                *(args.image_size, own_size, base_model),
+            )
+        reshaped = fit_to_image_size(model, images.size)
+        model.dg_processor = matching_processor(model, images)  # the base model's own no longer suits this object
+        return Prepared(ImagePipeline(images, *augmentations(args)), model.dg_processor, reshaped)
+
+    def for_scoring(self, model: PreTrainedModel, dataset: Rows, processor: Processor | None) -> Encoder:
+        return ImagePipeline(rgb_format(model, processor, None))
+
+    def as_served(self, model: PreTrainedModel, name: str) -> Prepared:
+        _require_rgb_model(model)
+        processor = load_processor(name, transformers.AutoImageProcessor)
+        return Prepared(ProcessorEncoder(processor), processor)
+
+
+def _require_rgb_model(model: PreTrainedModel) -> None:
+    require(
+        stored_array_format(model) is None,
+        "This model was trained on arrays at their own scale, and the data is read as RGB. Set as_arrays.",
+    )
+
+
+def rgb_format(model: PreTrainedModel, processor: Processor | None, size: int | None) -> ImageFormat:
+    _require_rgb_model(model)
+    return image_format_of(model, processor, size)

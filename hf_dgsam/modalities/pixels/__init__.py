@@ -1,0 +1,1 @@
+"""What images and arrays share: checking and decoding files, and augmentation."""

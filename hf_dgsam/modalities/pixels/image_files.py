@@ -1,0 +1,132 @@
+"""A column of paths as checked files: images, or arrays."""
+
+import logging
+import os
+import posixpath
+from collections.abc import Callable
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...errors import UsageError, first_few, require
+from ...tables.columns import arrow_column, holds_strings, undecoded
+from ...tables.provenance import read_provenance
+from ...tables.raw import RawData, ReadingOptions
+from ..base import StoredInputs
+from .array_files import check_array, common_channel_axis
+from .arrays import needs_array_reading
+from .images import read_image
+from .verify import Verdict, check_key, content_digest, known_verdicts, verify_images
+
+logger = logging.getLogger(__name__)
+
+FILES_TO_JUDGE_BY = 9
+AS_ARRAYS = " as arrays"
+SAMPLE_ROWS = 200
+MOST_UNCHECKED_FILES = 50_000
+"""Files that `check_images` has not read are read here to compare them, but only up to this many."""
+
+
+def holds_files(raw: RawData, column: str, is_wanted: Callable[[str], bool]) -> bool:
+    """Whether most of the column's first values are such names."""
+    if not holds_strings(raw.dataset, column):
+        return False
+    sample = [value.strip() for value in raw.dataset.data.column(column)[:SAMPLE_ROWS].to_pylist() if value]
+    return 2 * sum(map(is_wanted, sample)) > len(sample)
+
+
+def read_files(raw: RawData, paths: list[str], options: ReadingOptions) -> StoredInputs:
+    files = [os.path.join(os.path.abspath(raw.folder or "."), path) for path in paths]
+    sample = files[:: 1 + len(files) // FILES_TO_JUDGE_BY]
+    as_arrays = (
+        2 * sum(map(needs_array_reading, sample)) > len(sample) if options.as_arrays is None else options.as_arrays
+    )
+    verdicts = _verdicts(raw, paths, files, options, as_arrays)
+    readable = np.array([not each.problem for each in verdicts] or [True] * len(files))
+    if not as_arrays:
+        files = [each.converted or file for file, each in zip(files, verdicts, strict=False)] or files
+        cells = pa.StructArray.from_arrays([pa.nulls(len(files), pa.binary()), pa.array(files)], ["bytes", "path"])
+        return StoredInputs("image", (cells, datasets.Image(mode="RGB")), paths, readable)
+    checked = verdicts or [check_array(files[0])]
+    shapes = {row: tuple(each.shape) for row, each in enumerate(checked) if not each.problem}
+    require(shapes, f"Cannot read {files[0]}: {checked[0].problem}.")
+    axis = common_channel_axis(raw, shapes, options.channel_axis)
+    facts = {"channel_axis": axis, "checked": check_key(raw.origin + AS_ARRAYS)}
+    return StoredInputs("array", (pa.array(files), datasets.Value("string")), paths, readable, facts)
+
+
+def image_paths(raw: RawData, column: str) -> list[str] | None:
+    """None if the images are stored inside the data set."""
+    if isinstance(raw.dataset.features[column], datasets.Image):
+        stored = raw.dataset.data.column(column)
+        if pc.struct_field(stored, "bytes").null_count < len(stored):
+            return None
+        written = arrow_column(raw.dataset, column, "path").to_pylist()
+    else:
+        written = arrow_column(raw.dataset, column).to_pylist()
+    for row, path in enumerate(written):
+        if not isinstance(path, str) or not path.strip():
+            raise UsageError(f"{raw.where(row)}: {column!r} holds no image path. Fill it in, or remove the row.")
+    if raw.subfolders is not None:
+        written = [
+            posixpath.normpath(posixpath.join(start, path.strip()))
+            for start, path in zip(raw.subfolders, written, strict=True)
+        ]
+    return [path if "\\" not in path and path == path.strip() else _tidied_path(raw, path) for path in written]
+
+
+def _tidied_path(raw: RawData, path: str) -> str:
+    return path if os.path.exists(os.path.join(raw.folder or "", path)) else path.strip().replace("\\", "/")
+
+
+def _verdicts(
+    raw: RawData, paths: list[str], files: list[str], options: ReadingOptions, as_arrays: bool
+) -> list[Verdict]:
+    """Empty if the files are not to be checked."""
+    if not options.check_images:
+        return []
+    source, check = (raw.origin + AS_ARRAYS, check_array) if as_arrays else (raw.origin, None)
+    verdicts = verify_images(files, source, raw.allows_truncated, check)
+    bad = [row for row, verdict in enumerate(verdicts) if verdict.problem]
+    if bad and (not options.skip_unreadable or len(bad) == len(files)):
+        places = {row: "" if raw.locate(row) == paths[row] else f"{raw.locate(row)}: " for row in bad}
+        listed = first_few([f"{places[row]}{paths[row]} ({verdicts[row].problem})" for row in bad])
+        raise UsageError(
+            f"{len(bad)} of the images in {raw.origin} cannot be read: {listed}. "
+            "Repair them, or set skip_unreadable to leave them out."
+        )
+    raw.excluded += [{"path": paths[row], "reason": f"unreadable: {verdicts[row].problem}"} for row in bad]
+    for remark in dict.fromkeys(verdict.remark for verdict in verdicts if verdict.remark):
+        concerned = [path for path, verdict in zip(paths, verdicts, strict=True) if verdict.remark == remark]
+        logger.warning("%s: %s.", remark, first_few(concerned, 5))
+    return verdicts
+
+
+def readable_stored_images(raw: RawData, column: str) -> np.ndarray:
+    cells = (cell for batch in undecoded(raw.dataset.select_columns([column])).iter(256) for cell in batch[column])
+    readable = np.ones(len(raw.dataset), dtype=bool)
+    for row, cell in enumerate(cells):
+        try:
+            read_image(cell, raw.allows_truncated)
+        except Exception as error:  # decoders raise anything from SyntaxError to struct.error
+            readable[row] = False
+            raw.excluded.append({"path": (cell or {}).get("path") or raw.locate(row), "reason": f"unreadable: {error}"})
+    require(readable.any(), f"None of the images in {raw.origin} can be read.")
+    return readable
+
+
+def file_digests(dataset: datasets.Dataset, files: pa.Array) -> pa.Array | None:
+    paths = files.dictionary_encode()
+    verdicts = known_verdicts(read_provenance(dataset).get("checked", ""))
+    digests = {verdict.converted or path: verdict.digest for path, verdict in verdicts.items()}
+    distinct = paths.dictionary.to_pylist()
+    unknown_files = [path for path in distinct if path not in digests]
+    if len(unknown_files) > MOST_UNCHECKED_FILES:
+        return None
+    digests |= {
+        path: content_digest(Path(path).read_bytes()) if os.path.isfile(path) else path for path in unknown_files
+    }
+    return pa.array([digests[path] for path in distinct], pa.string()).take(paths.indices)

@@ -1,0 +1,169 @@
+"""Turning any ordinary image into 8-bit RGB."""
+
+import base64
+import io
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+from PIL import Image
+
+MAX_PIXELS = 150_000_000
+EXTENSIONS = frozenset(
+    f".{name}"
+    for name in "jpg jpeg jpe jfif png bmp gif tif tiff webp ppm pgm pbm avif jp2".split()  # noqa: SIM905
+)
+# Pillow would hand PostScript to an interpreter, whatever the file is called.
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
+END_OF_JPEG = b"\xff\xd9"
+REMARK, CORRECTED = "hf_dgsam remark", "hf_dgsam corrected"
+CUT_SHORT = "These files are cut short, and are decoded as far as they go"
+STRIP_PIXELS = 2**20
+ORIENTATION_TAG = 0x0112
+TRANSPOSITIONS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def is_image_name(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in EXTENSIONS
+
+
+def open_image(content: bytes, allow_truncated: bool = False) -> Image.Image:
+    """Its `info` holds a `REMARK` for the user, if there is one, and `CORRECTED` if stock decoding would differ."""
+    if not content:
+        raise OSError("the file is empty")
+    Image.init()
+    try:
+        image: Any = Image.open(io.BytesIO(content), formats=[name for name in FORMATS if name in Image.OPEN])
+    except Image.UnidentifiedImageError:
+        raise OSError("it is not an image in a supported format") from None
+    except Image.DecompressionBombError:
+        raise OSError(f"it has more than the limit of {MAX_PIXELS:,} pixels") from None
+    if image.width * image.height > MAX_PIXELS:
+        raise OSError(f"it has more than the limit of {MAX_PIXELS:,} pixels")
+    has_pages = image.format != "MPO" and getattr(image, "is_animated", False)  # a camera's MPO holds only previews
+    is_turned_tiff = image.format == "TIFF" and _orientation(image) != 1  # `load` turns it, and forgets that it did
+    has_deep_colour = (
+        image.mode in ("RGB", "RGBA")
+        and any(";16" in str(tile.args) for tile in image.tile)
+        and image.format in ("PNG", "TIFF")
+    )
+    try:
+        image.load()
+    except OSError:
+        if not (allow_truncated and image.format == "JPEG"):
+            raise
+        image = open_image(content + END_OF_JPEG)
+        image.info |= {REMARK: CUT_SHORT, CORRECTED: True}
+    if has_deep_colour:
+        _redo_in_full_depth(image, content)
+    if image.format == "TIFF" and image.mode == "RGBA" and image.getchannel("A").getextrema() != (255, 255):
+        image.info[REMARK] = (
+            "The fourth band of these files counts as transparency (set as_arrays if it is a measurement)"
+        )
+    if has_pages:
+        image.info[REMARK] = "Without as_arrays, only the first page or frame of these files is used"
+    if is_turned_tiff or has_deep_colour:
+        image.info[CORRECTED] = True
+    return image
+
+
+def _redo_in_full_depth(image: Image.Image, content: bytes) -> None:
+    """Pillow keeps only the upper byte of 16-bit colour, which leaves 12-bit data all but black."""
+    import cv2
+
+    deep = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
+    if deep is None or deep.shape[:2] != (image.height, image.width):
+        raise OSError("its 16-bit colour cannot be decoded")
+    colours = Image.fromarray(_to_eight_bits(deep[..., 2::-1]))
+    if image.mode == "RGBA":
+        colours.putalpha(image.getchannel("A"))
+    image.paste(colours)
+
+
+def image_bytes(cell: Mapping[str, Any]) -> bytes:
+    """The file behind an undecoded image cell of `datasets`."""
+    return cell["bytes"] or Path(cell["path"]).read_bytes()
+
+
+def read_image(cell: Image.Image | Mapping[str, Any], allow_truncated: bool = False) -> Image.Image:
+    """An image from a PIL image, or from the `bytes` or `path` of a `datasets` cell."""
+    return to_rgb(cell if isinstance(cell, Image.Image) else open_image(image_bytes(cell), allow_truncated))
+
+
+class OurImage(datasets.Image):
+    """Makes `dataset[i]` decode as training does. It is stored as, and equal to, a plain `datasets.Image`."""
+
+    def decode_example(self, value: Mapping[str, Any], *args: Any, **kwargs: Any) -> Image.Image:
+        if not value["bytes"] and not os.path.isfile(value["path"] or ""):
+            return to_rgb(super().decode_example(value, *args, **kwargs))  # such as a URL
+        image = read_image(value, allow_truncated=True)
+        if image.format and not value["bytes"]:
+            image.filename = value["path"]  # type: ignore[attr-defined]  # so that `map` stores the path, and no copy
+        return image
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, datasets.Image) and (self.mode, self.decode) == (other.mode, other.decode)
+
+
+def _orientation(image: Image.Image) -> int | None:
+    """None if the EXIF data is damaged."""
+    try:
+        return int(image.getexif().get(ORIENTATION_TAG, 1))
+    except Exception:  # Pillow's EXIF parser fails in many ways
+        return None
+
+
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def stock_decoding_is_right(image: Image.Image) -> bool:
+    """Whether `datasets.Image(mode="RGB")` gives the same pixels as `to_rgb`."""
+    if image.has_transparency_data and image.convert("RGBA").getchannel("A").getextrema() != (255, 255):
+        return False
+    return not _is_deep(image) and CORRECTED not in image.info and _orientation(image) == 1
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    transposition = TRANSPOSITIONS.get(_orientation(image) or 1)
+    if _is_deep(image):
+        image = Image.fromarray(_to_eight_bits(np.asarray(image)))
+    elif image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    if transposition is not None:
+        image = image.transpose(transposition)
+        image.info.clear()  # or the next reader would turn it again
+    return image
+
+
+def _to_eight_bits(pixels: np.ndarray) -> np.ndarray:
+    """Floats within [0, 1] keep their scale. Otherwise the image's own range is stretched from black to white."""
+    # In strips, since a large image in float64 would take gigabytes.
+    strips = np.array_split(pixels, min(len(pixels), 1 + pixels.size // STRIP_PIXELS))
+    ranges = [(finite.min(), finite.max()) for strip in strips if (finite := strip[np.isfinite(strip)]).size]
+    low, high = (float(np.min(ranges)), float(np.max(ranges))) if ranges else (0.0, 1.0)
+    if pixels.dtype.kind == "f" and low >= 0 and high <= 1:
+        low, high = 0.0, 1.0
+    elif low == high:
+        low, high = 0.0, 65535.0
+    scaled = (np.nan_to_num((strip.astype(np.float64) - low) / (high - low)).clip(0, 1) for strip in strips)
+    return np.concatenate([np.rint(strip * 255).astype(np.uint8) for strip in scaled])
+
+
+def data_url(image: Image.Image, kind: str) -> str:
+    image.info.clear()  # such as where a photo was taken
+    image.save(content := io.BytesIO(), format=kind)
+    return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"

@@ -1,0 +1,148 @@
+"""DomainBed's image pipelines. Pixels stay 8-bit until `normalize`."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from transformers import default_data_collator
+
+from ...common.options import MethodOptions
+from ...errors import UsageError
+from ...models.vision import ImageFormat
+from ..base import Collator, Encoder, StoredBatch
+from .images import read_image
+
+CROP_AREA = (0.7, 1.0)
+CROP_RATIO = (3 / 4, 4 / 3)
+
+
+@dataclass(frozen=True)
+class ImagePipeline(Encoder):
+    """RGB images. Another kind of pixel input is a subclass with its own `columns` and `example`."""
+
+    columns: ClassVar[tuple[str, ...]] = ("image",)
+    settings: ClassVar[tuple[str, ...]] = ("random_crop", "random_flip", "random_color", "random_turns")
+
+    format: ImageFormat
+    crop: bool = True
+    flip: bool = True
+    color: bool = True
+    turns: bool = False
+
+    def example(
+        self, row: Mapping[str, Any], rng: np.random.Generator | None, facts: Mapping[str, Any]
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        """A row's pixels, augmented if `rng` is given, and any labels that move with them. `facts` are the data's."""
+        image = read_image(row["image"], facts.get("allows_truncated", False))
+        return self.resize(image) if rng is None else self.augment(image, rng), {}
+
+    def collate(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
+        """All but the pixels."""
+        return default_data_collator(rows)
+
+    def encode(self, batch: StoredBatch, collator: Collator | None, arguments: Sequence[str]) -> Any:
+        pixels, rows = [], batch.passed_on
+        for place, (index, row) in enumerate(zip(batch.numbers, batch.stored, strict=True)):
+            rng = None if batch.seeds is None else np.random.default_rng(batch.seeds[place])
+            with naming_the_row(row[self.columns[0]], index):
+                own, labels = self.example(row, rng, batch.facts)
+            pixels.append(own)
+            rows[place] |= labels
+        if (patcher := self.format.patcher) is not None:
+            patches = patcher([Image.fromarray(each) for each in pixels], return_tensors="pt")
+            return (collator or default_data_collator)(
+                [row | {key: value[place] for key, value in patches.items()} for place, row in enumerate(rows)]
+            )
+        stacked = torch.from_numpy(np.stack(pixels))
+        if collator is None:
+            return {**self.collate(rows), "_pixels": stacked}
+        key = _pixel_key(arguments)
+        return collator([row | {key: image} for row, image in zip(rows, self.normalize(stacked), strict=True)])
+
+    def finish(self, inputs: Any, arguments: Sequence[str]) -> Any:
+        """Normalise pixels that `encode` left as bytes, which are a quarter of the size to move."""
+        if "_pixels" not in inputs:
+            return inputs
+        inputs = dict(inputs)
+        inputs[_pixel_key(arguments)] = self.normalize(inputs.pop("_pixels"))
+        return inputs
+
+    @property
+    def image_size(self) -> int | None:
+        return self.format.size or None
+
+    @property
+    def normalization(self) -> list[Any]:
+        return [self.format.mean, self.format.std, self.format.bgr]
+
+    @property
+    def cache_key(self) -> object:
+        return self.format
+
+    def resize(self, image: Image.Image) -> np.ndarray:
+        if self.format.patcher is not None:
+            return np.asarray(image)
+        return np.asarray(image.resize((self.format.size,) * 2, Image.Resampling.BILINEAR))
+
+    def augment(self, image: Image.Image, rng: np.random.Generator) -> np.ndarray:
+        from . import pixel_operations  # OpenCV is slow to import
+
+        pixels = self.resize(image.crop(random_crop_box(*image.size, rng)) if self.crop else image)
+        if self.flip and rng.random() < 0.5:
+            pixels = pixel_operations.flip(pixels)
+        if self.turns:
+            pixels = np.ascontiguousarray(np.rot90(pixels, int(rng.integers(4))))
+        return pixel_operations.jitter(pixels, rng) if self.color else pixels
+
+    def normalize(self, pixels: Tensor) -> Tensor:
+        """From 8-bit [..., height, width, 3] to the model's [..., 3, height, width]."""
+        mean, std = statistics_on(self.format, pixels.device)
+        pixels = pixels.flip(-1) if self.format.bgr else pixels
+        channels_first = pixels.movedim(-1, -3).to(torch.float32, memory_format=torch.contiguous_format)
+        return channels_first.div_(255).sub_(mean).div_(std)
+
+
+def augmentations(args: MethodOptions) -> tuple[bool, bool, bool, bool]:
+    return args.random_crop, args.random_flip, args.random_color, args.random_turns
+
+
+def _pixel_key(arguments: Sequence[str]) -> str:
+    return "pixel_values" if "pixel_values" in arguments or not arguments else arguments[0]
+
+
+@cache
+def statistics_on(images: ImageFormat, device: torch.device) -> Tensor:
+    """Cached, because each copy to a device makes the host wait."""
+    return torch.tensor([images.mean, images.std], device=device)[..., None, None]
+
+
+def random_crop_box(width: int, height: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
+    for _ in range(10):
+        area = width * height * rng.uniform(*CROP_AREA)
+        ratio = math.exp(rng.uniform(math.log(CROP_RATIO[0]), math.log(CROP_RATIO[1])))
+        w, h = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        if 0 < w <= width and 0 < h <= height:
+            left, top = int(rng.integers(width - w + 1)), int(rng.integers(height - h + 1))
+            return left, top, left + w, top + h
+    # A long, thin image has no such crop: take the largest central one of an allowed shape.
+    w, h = min(width, round(height * CROP_RATIO[1])), min(height, round(width / CROP_RATIO[0]))
+    left, top = (width - w) // 2, (height - h) // 2
+    return left, top, left + w, top + h
+
+
+@contextmanager
+def naming_the_row(cell: Any, index: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SyntaxError, TypeError, ValueError) as error:
+        path = cell.get("path") if isinstance(cell, dict) else cell if isinstance(cell, str) else None
+        raise UsageError(
+            f"Cannot read the image {path or ''} in row {index}: {error}. Repair it, or remove the row."
+        ) from error

@@ -1,0 +1,112 @@
+"""Decoding every image file once, before training, and remembering the verdicts."""
+
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from tqdm.auto import tqdm
+
+from ...common.files import cache_folder, replacing, write_text
+from .images import CUT_SHORT, REMARK, open_image, stock_decoding_is_right, to_rgb
+
+logger = logging.getLogger(__name__)
+
+CHUNK = 2048
+
+
+class Verdict(NamedTuple):
+    size: int
+    modified: int
+    digest: str
+    problem: str = ""
+    converted: str = ""
+    """A plain RGB copy in the cache, made where stock decoding would give wrong pixels to a user's own transform."""
+    remark: str = ""
+    was_truncated: bool = False
+    shape: Sequence[int] = ()
+    """Of an array."""
+
+
+def check_key(source: str) -> str:
+    return hashlib.sha256(os.fsencode(os.path.abspath(source))).hexdigest()[:24]
+
+
+def content_digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def _cache_file(key: str) -> Path:
+    return cache_folder() / "checked-v2" / f"{key}.json"
+
+
+def known_verdicts(key: str) -> dict[str, Verdict]:
+    try:
+        return {path: Verdict(*entry) for path, entry in json.loads(_cache_file(key).read_text()).items()}
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def verify_images(
+    paths: list[str], source: str, allow_truncated: bool, check: Callable[[str], Verdict] | None = None
+) -> list[Verdict]:
+    """A verdict for each path. Files whose size and modification time are known are not read again."""
+    cache, known = _cache_file(check_key(source)), known_verdicts(check_key(source))
+    verdicts = {path: known[path] for path in paths if path in known and _is_current(path, known[path])}
+    unchecked = [path for path in dict.fromkeys(paths) if path not in verdicts]
+    if unchecked:
+        progress = tqdm(total=len(unchecked), desc="Checking images", unit="image", leave=False, delay=1)
+        try:
+            with progress, ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
+                for start in range(0, len(unchecked), CHUNK):
+                    chunk = unchecked[start : start + CHUNK]
+                    verdicts.update(zip(chunk, pool.map(check or _check, chunk), strict=True))
+                    progress.update(len(chunk))
+        finally:
+            _remember(cache, verdicts)
+    cut_short = Verdict(0, 0, "", "image file is truncated")
+    return [cut_short if verdicts[path].was_truncated and not allow_truncated else verdicts[path] for path in paths]
+
+
+def _remember(cache: Path, verdicts: dict[str, Verdict]) -> None:
+    try:
+        write_text(cache, json.dumps({path: verdict for path, verdict in verdicts.items() if not verdict.problem}))
+    except OSError as error:
+        logger.warning(
+            "The images will be checked again next time (%s). Set HF_DGSAM_CACHE to a writable folder.", error
+        )
+
+
+def _is_current(path: str, verdict: Verdict) -> bool:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return False
+    unchanged = (status.st_size, status.st_mtime_ns) == (verdict.size, verdict.modified)
+    return unchanged and (not verdict.converted or os.path.exists(verdict.converted))
+
+
+def _check(path: str) -> Verdict:
+    if not os.path.isfile(path):
+        return Verdict(0, 0, "", "the file is missing")
+    try:
+        status, content = os.stat(path), Path(path).read_bytes()
+        image = open_image(content, allow_truncated=True)
+        remark = image.info.get(REMARK, "")
+        plain = None if stock_decoding_is_right(image) else to_rgb(image)
+    except Exception as error:  # decoders raise anything from SyntaxError to struct.error
+        return Verdict(0, 0, "", getattr(error, "strerror", None) or str(error))
+    verdict = Verdict(
+        status.st_size, status.st_mtime_ns, content_digest(content), remark=remark, was_truncated=remark == CUT_SHORT
+    )
+    if plain is None:
+        return verdict
+    copy = cache_folder() / "converted-v1" / f"{verdict.digest}.png"
+    plain.info.clear()
+    with replacing(copy) as temporary:
+        plain.save(temporary, format="PNG", compress_level=1)
+    return verdict._replace(converted=str(copy))

@@ -1,0 +1,96 @@
+"""Text."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import datasets
+import pyarrow as pa
+from transformers import DataCollatorWithPadding, PreTrainedModel, PreTrainedTokenizerBase
+
+from ..common.names import find_name
+from ..common.options import MethodOptions
+from ..models.processors import Processor, base_model_name, longest_input, padding_tokenizer, tokenizer_of
+from ..tables.categories import read_values
+from ..tables.columns import arrow_column, holds_strings
+from ..tables.raw import RawData, ReadingOptions
+from ..tables.rows import Rows
+from .base import Architecture, Collator, Encoder, Modality, Prepared, StoredBatch, StoredInputs
+
+LONGEST_SHOWN = 400
+
+
+@dataclass(frozen=True)
+class TextEncoder(Encoder):
+    columns: ClassVar[tuple[str, ...]] = ("text",)
+    settings: ClassVar[tuple[str, ...]] = ("max_length",)
+    fixes_shape: ClassVar[bool] = False
+    shares_threads: ClassVar[bool] = False  # a tokenizer changes its settings as it runs
+
+    tokenizer: PreTrainedTokenizerBase
+    max_length: int | None
+
+    def encode(self, batch: StoredBatch, collator: Collator | None, arguments: Sequence[str]) -> Any:
+        encoded = self.tokenizer([row["text"] for row in batch.stored], truncation=True, max_length=self.max_length)
+        for key in set(encoded) & set(arguments):
+            for row, values in zip(batch.passed_on, encoded[key], strict=True):
+                row[key] = values
+        return (collator or self.default_collator())(batch.passed_on)
+
+    def default_collator(self) -> Collator:
+        return DataCollatorWithPadding(self.tokenizer)
+
+    def for_another_thread(self) -> Self:
+        return replace(self, tokenizer=copy.deepcopy(self.tokenizer))
+
+    def notices(self, args: MethodOptions) -> Iterator[str]:
+        if args.max_length and args.max_length != self.max_length:
+            yield f"max_length={args.max_length} is more than the model takes, so text is cut at {self.max_length}."
+
+
+class Texts(Modality):
+    name = family = "text"
+    plural = "texts"
+    main_input = "input_ids"
+    classifier = Architecture("ForSequenceClassification", "text-classification")
+    processor_argument = "tokenizer"
+    example = "'Your text.'"
+    pipeline_options = ("truncation=True",)
+    settings, absence = TextEncoder.settings, "the trainer tokenizes no text"
+
+    def find_column(self, raw: RawData, candidates: list[str], options: ReadingOptions) -> str | None:
+        return find_name("text", candidates)
+
+    def read(self, raw: RawData, column: str, options: ReadingOptions) -> StoredInputs:
+        read_values(raw, column)  # refuses blank text
+        return StoredInputs(self.name)
+
+    def holds(self, row: Mapping[str, Any], dataset: Rows) -> bool:
+        return isinstance(row.get("text"), str)
+
+    def contents(self, dataset: datasets.Dataset) -> pa.Array | None:
+        return arrow_column(dataset, "text") if holds_strings(dataset, "text") else None
+
+    def show(self, row: Mapping[str, Any]) -> dict[str, str | None]:
+        return {"image": None, "caption": row["text"][:LONGEST_SHOWN] + "…" * (len(row["text"]) > LONGEST_SHOWN)}
+
+    def prepare(
+        self, model: PreTrainedModel, dataset: Rows, args: MethodOptions, processor: Processor | None, trains: bool
+    ) -> Prepared:
+        tokenizer = padding_tokenizer(model, processor, base_model_name(model))
+        tokenizer.model_max_length = longest_input(model, tokenizer, args.max_length) or tokenizer.model_max_length
+        return Prepared(TextEncoder(tokenizer, longest_input(model, tokenizer, args.max_length)), tokenizer)
+
+    def for_scoring(self, model: PreTrainedModel, dataset: Rows, processor: Processor | None) -> Encoder:
+        tokenizer = tokenizer_of(processor, base_model_name(model))
+        return TextEncoder(tokenizer, longest_input(model, tokenizer))
+
+    def beside_prepared_rows(self, model: PreTrainedModel, processor: object, args: MethodOptions) -> Encoder | None:
+        if not isinstance(processor, PreTrainedTokenizerBase):
+            return None
+        return TextEncoder(processor, longest_input(model, processor, args.max_length))
+
+    def as_served(self, model: PreTrainedModel, name: str) -> Prepared:
+        tokenizer = padding_tokenizer(model, None, name)
+        return Prepared(TextEncoder(tokenizer, longest_input(model, tokenizer)), tokenizer)

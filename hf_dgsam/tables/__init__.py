@@ -1,0 +1,1 @@
+"""Columns of a data set: reading them quickly, encoding names and numbers, and where the data came from."""

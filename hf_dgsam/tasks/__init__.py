@@ -1,0 +1,143 @@
+"""The tasks, one to a file. Nothing outside this package asks which task it has."""
+
+import importlib.util
+import inspect
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from ..errors import UsageError, require, unknown
+from ..metrics.table import BUILT_IN_METRICS, METRICS, Metric, Role, Scale
+from ..models.forward import find_logits
+from ..tables.columns import read_labels
+from ..tables.labels import holds_fractions
+from ..tables.provenance import read_provenance
+from ..tables.raw import RawData, ReadingOptions
+from ..tables.rows import Rows
+from .base import CUSTOM_TASK_KEY, Task
+from .classification import Classification
+from .detection.task import Detection
+from .multi_label import MultiLabel
+from .regression import Regression
+
+logger = logging.getLogger(__name__)
+
+__all__ = [
+    "TASKS",
+    "Classification",
+    "Metric",
+    "Regression",
+    "Role",
+    "Scale",
+    "Task",
+]
+
+
+class LossOnly(Task):
+    """Any other task. Its labels are the business of the model, or of the user's code."""
+
+    name = ""
+    pipeline_arguments = ()
+    has_classes = True  # if the model names them
+
+    def smoothed_loss(self, logits: Tensor, labels: Tensor, label_smoothing: float) -> Tensor:
+        task = REGRESSION if labels.is_floating_point() else CLASSIFICATION
+        return task.smoothed_loss(logits, labels, label_smoothing)
+
+    def output_names(self, dataset: Rows) -> list[str]:
+        raise UsageError("The data has no `label` column of classes or numbers. Load it with load_domain_dataset.")
+
+    def suits(self, logits: Tensor, labels: Tensor) -> bool:
+        return False
+
+
+CLASSIFICATION, REGRESSION, LOSS_ONLY = Classification(), Regression(), LossOnly()
+INFERRED = (CLASSIFICATION, REGRESSION)
+"""These follow from the labels, whatever a script has done to them since loading. Others must be declared."""
+TASKS: dict[str, Task] = {each.name: each for each in (*INFERRED, MultiLabel(), Detection())}
+
+
+def find_task(given: "str | Task") -> Task:
+    """By its name, as an object, or as a Python file that defines one. The last two register it."""
+    if isinstance(given, str) and not given.endswith(".py"):
+        if given not in TASKS:
+            raise unknown("task", given, TASKS)
+        return TASKS[given]
+    task = _task_in_file(Path(given)) if isinstance(given, str) else given
+    require(isinstance(task, Task), f"task must be a name, a Python file or an instance of Task, not {task!r}.")
+    name = vars(type(task)).get("name")
+    require(
+        name and (task.is_built_in or name not in TASKS or not TASKS[name].is_built_in),
+        f"Give {type(task).__name__} a `name` of its own.",
+    )
+    TASKS[task.name] = task
+    METRICS.update({each.name: each for each in task.metrics if each.name not in BUILT_IN_METRICS})
+    return task
+
+
+def _task_in_file(path: Path) -> Task:
+    require(path.is_file(), f"There is no file {path}. Give a task's name, or the Python file that defines it.")
+    spec: Any = importlib.util.spec_from_file_location(f"task_in_{path.stem}", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    own = [kind for _, kind in inspect.getmembers(module, inspect.isclass) if kind.__module__ == spec.name]
+    tasks = [kind for kind in own if issubclass(kind, Task)]
+    require(len(tasks) == 1, f"{path} must define one subclass of Task, and defines {len(tasks)}.")
+    return tasks[0]()
+
+
+def task_of_labels(raw: RawData, column: str, options: ReadingOptions) -> Task:
+    """While loading, if the user has named none."""
+    is_regression = holds_fractions(raw, column, options)
+    task = REGRESSION if is_regression else CLASSIFICATION
+    reason = "has fractional values" if is_regression else "holds names or whole numbers"
+    logger.info("%r %s, so the task is %s. Set task to choose otherwise.", column, reason, task.name)
+    return task
+
+
+def declared_task(dataset: object, config: object = None) -> Task:
+    """The task that the data was loaded for, or that the model was made for, unless the labels alone show it."""
+    name = read_provenance(dataset).get("task") or getattr(config, CUSTOM_TASK_KEY, None)
+    require(not name or name in TASKS, f"The task {name!r} is not built in. Give the file that defines it as task.")
+    declared = [each for each in reversed(TASKS.values()) if each not in INFERRED]
+    of_data = (each for each in declared if each.is_declared_for(dataset))
+    return next(of_data, None) or next((each for each in declared if each.is_stored_in(config)), LOSS_ONLY)
+
+
+def task_of_data(dataset: Rows) -> Task:
+    if (task := declared_task(dataset)) is not LOSS_ONLY:
+        return task
+    if (labels := read_labels(dataset)) is None:
+        return LOSS_ONLY
+    return CLASSIFICATION if np.issubdtype(labels.dtype, np.integer) else REGRESSION
+
+
+def task_of_config(config: PreTrainedConfig) -> Task:
+    """Of a saved model."""
+    if (task := declared_task(None, config)) is not LOSS_ONLY:
+        return task
+    return REGRESSION if config.num_labels == 1 or config.problem_type == REGRESSION.problem_type else CLASSIFICATION
+
+
+def task_of_outputs(declared: Task, logits: Any, labels: Any) -> Task | None:
+    """The task for which a batch's logits and labels make a table, if there is one."""
+    if not isinstance(logits, Tensor) or not isinstance(labels, Tensor) or labels.ndim == 0:
+        return None
+    return next((each for each in (declared, *INFERRED) if each.suits(logits, labels)), None)
+
+
+def usual_loss(declared: Task, outputs: Any, labels: Tensor, label_smoothing: float = 0.0) -> Tensor:
+    """For a model that computes none itself."""
+    if (logits := find_logits(outputs)) is None:
+        raise UsageError("The model takes no labels and returned no logits. Let its forward method return them.")
+    return declared.smoothed_loss(logits, labels, label_smoothing)
+
+
+def class_names(dataset: Rows) -> list[str] | None:
+    """Of the classes that the `label` column numbers."""
+    return declared_task(dataset).row_classes(dataset)

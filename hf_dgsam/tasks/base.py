@@ -1,0 +1,258 @@
+"""What a task, such as classification or detection, must know."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import torch
+import transformers
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from ..common.options import MethodOptions
+from ..errors import require
+from ..metrics.details import Details
+from ..metrics.table import Metric, default_metric
+from ..modalities import MODALITIES
+from ..modalities.base import Architecture, Encoder, Modality, Prepared
+from ..models.labels import name_outputs
+from ..tables.categories import Encoded
+from ..tables.columns import Domains, arrow_column, label_feature, read_labels
+from ..tables.labels import encode_numbers
+from ..tables.provenance import read_provenance
+from ..tables.raw import ColumnNames, RawData, ReadingOptions
+from ..tables.rows import Rows
+from .outputs import DomainOutputs, Outputs, PageWording
+
+CUSTOM_TASK_KEY = "custom_problem_type"
+"""In `config.json`: the name of a task that is not built in."""
+
+
+@dataclass
+class LabelSurvey:
+    """What `inspect` and `fit` learn from the labels."""
+
+    counts: dict[str, dict[str, int]] = field(default_factory=dict)
+    """Rows by class and domain."""
+    targets: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """Mean and SD by domain."""
+    domain_explains: float = 0.0
+    """The share of a blind guess's errors, or of the variance, that knowing only the domain removes."""
+
+
+class Task:
+    """What is predicted from a row. By itself: a number for each row, from a model with one output.
+
+    A task of your own sets `name` and `metrics`, and writes `loss`, `measure` and `describe`.
+
+    Example:
+        `load_domain_dataset("visits.csv", task=Counts())`, or `--task counts.py`, for a subclass `Counts`.
+    """
+
+    name: ClassVar[str]
+    """It is stored with the model."""
+    metrics: ClassVar[tuple[Metric, ...]] = ()
+    """Those that `measure` gives."""
+    column: ClassVar[str] = "label"
+    modalities: ClassVar[Collection[Modality]] = MODALITIES.values()
+    problem_type: ClassVar[str | None] = None
+    """What Transformers calls it."""
+    pipeline_arguments: ClassVar[tuple[str, ...]] = ("function_to_apply='none'",)
+    reading_options: ClassVar[tuple[str, ...]] = ()
+    """Arguments of `load_domain_dataset` that mean nothing for other tasks."""
+    has_classes: ClassVar[bool] = False
+    """Whether the outputs have names."""
+    has_row_classes: ClassVar[bool] = False
+    has_one_class_per_row: ClassVar[bool] = False
+    has_positive_class: ClassVar[bool] = True
+    takes_several_columns: ClassVar[bool] = False
+    is_named_by_folders: ClassVar[bool] = True
+    """Whether a folder's name can be a label."""
+    has_own_encoder: ClassVar[bool] = False
+    """Whether the labels move with the inputs, so that `prepare` and `for_scoring` are its own."""
+    row_losses: Any = None
+    """A `RowLosses`. With it, the head can be fitted as a linear probe."""
+
+    @property
+    def is_built_in(self) -> bool:
+        """If so, a Transformers model computes the loss itself."""
+        return type(self).__module__.startswith("hf_dgsam.")
+
+    # What every task writes
+
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The mean over a batch. `logits` are [rows, outputs], and `labels` have one entry for each row."""
+        raise NotImplementedError(f"{type(self).__name__} must define loss(self, logits, labels).")
+
+    def measure(self, logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+        """One domain's value of each of `metrics`. Both arrays have two axes, of which the first is the rows."""
+        return {}
+
+    def describe(self, logits: Tensor, outputs: Outputs) -> dict[str, Any]:
+        """The columns that `predict` writes for one row's logits."""
+        return {"prediction": logits.item() if len(logits) == 1 else logits.tolist()}
+
+    def output_names(self, dataset: Rows) -> list[str]:
+        """A name for each of the model's outputs."""
+        return ["target"]
+
+    # Reading the labels
+
+    def find_labels(self, raw: RawData, names: ColumnNames) -> str | None:
+        return raw.column_for("label", names)
+
+    def encode(self, raw: RawData, column: str, options: ReadingOptions) -> Encoded:
+        """The column's values and its feature. By default, finite numbers."""
+        return encode_numbers(raw, column, options)
+
+    def can_encode(self, raw: RawData, column: str, is_optional: bool) -> bool:
+        """Lists are left to the user's own code. Labels that are not needed, and are partly blank, stay as written."""
+        if pa.types.is_nested(raw.dataset.data.schema.field(column).type):
+            return False
+        distinct = arrow_column(raw.dataset, column).unique().to_pylist() if is_optional else []
+        return all(each is not None and str(each).strip() for each in distinct)
+
+    def check_repeated_file(self, raw: RawData, path: str, rows: tuple[int, int], labels: pa.Array) -> None:
+        """Called if two rows name one file."""
+        require(
+            labels[rows[0]] == labels[rows[1]],
+            f"{raw.where(rows[1])}: {path} has another label in {raw.locate(rows[0])}. Keep the right row only.",
+        )
+
+    def check_loaded(self, raw: RawData, dataset: datasets.Dataset, raw_rows: np.ndarray) -> None:
+        """Refuse labels that do not suit their inputs."""
+
+    # The labels of a loaded data set
+
+    def is_declared_for(self, dataset: object) -> bool:
+        facts = read_provenance(dataset)
+        is_named = (
+            facts["task"] == self.name if "task" in facts else facts.get(self.name)
+        )  # as earlier releases wrote it
+        return bool(is_named and {self.column, "labels"} & set(getattr(dataset, "column_names", ())))
+
+    def row_classes(self, dataset: Rows) -> list[str] | None:
+        """The names of the classes that the `label` column numbers."""
+        return getattr(label_feature(dataset), "names", None)
+
+    def classes(self, dataset: Rows) -> list[str] | None:
+        return self.row_classes(dataset)
+
+    def label_matrix(self, dataset: datasets.Dataset) -> np.ndarray | None:
+        """Rows by classes: whether the row has that class."""
+        classes, labels = self.row_classes(dataset), read_labels(dataset)
+        return None if classes is None or labels is None else labels[:, None] % len(classes) == np.arange(len(classes))
+
+    def label_bytes(self, dataset: Rows) -> bytes:
+        """For the data's fingerprint."""
+        return b"" if (labels := read_labels(dataset)) is None else labels.astype("<f8").tobytes()
+
+    def label_converter(self, dataset: Rows) -> Callable[[Any], Any] | None:
+        """From a row's stored label to the model's, if they differ."""
+        return None
+
+    def label_shape(self, outputs: int) -> tuple[int, ...]:
+        return ()
+
+    def survey(self, dataset: datasets.Dataset, domains: Domains) -> LabelSurvey:
+        if (labels := read_labels(dataset)) is None:
+            return LabelSurvey()
+        parts = {name: labels[rows] for name, rows in domains.rows().items()}
+        within = sum(part.var() * len(part) for part in parts.values()) / len(labels)
+        targets = {name: (float(part.mean()), float(part.std())) for name, part in parts.items()}
+        return LabelSurvey({}, targets, float(1 - within / labels.var()) if labels.var() else 0.0)
+
+    def metric_for(self, survey: LabelSurvey) -> str:
+        """What `fit` judges by."""
+        return default_metric([each.name for each in self.metrics])
+
+    # The model
+
+    def architecture(self, modality: Modality) -> Architecture:
+        return modality.classifier
+
+    def auto_class(self, modality: Modality) -> Any:
+        require_pair(self, modality)
+        return getattr(transformers, f"AutoModel{self.architecture(modality).suffix}")
+
+    def configure(self, config: PreTrainedConfig) -> None:
+        """Record the task in the configuration of a model that is about to train."""
+        config.problem_type = self.problem_type
+        vars(config).pop(CUSTOM_TASK_KEY, None)
+        vars(config).update({} if self.is_built_in else {CUSTOM_TASK_KEY: self.name})
+
+    def is_stored_in(self, config: object) -> bool:
+        return getattr(config, CUSTOM_TASK_KEY, None) == self.name
+
+    def name_outputs(self, model: PreTrainedModel, dataset: Rows) -> None:
+        """Give a user's model object the data's class names, and its task."""
+        if classes := self.classes(dataset):
+            name_outputs(model, classes)
+        if self.is_declared_for(dataset) and hasattr(model, "config"):
+            self.configure(model.config)
+
+    def prepare(
+        self,
+        modality: Modality,
+        model: PreTrainedModel,
+        dataset: Rows,
+        args: MethodOptions,
+        processor: Any,
+        trains: bool,
+    ) -> Prepared:
+        return modality.prepare(model, dataset, args, processor, trains)
+
+    def for_scoring(self, modality: Modality, model: PreTrainedModel, dataset: Rows, processor: Any) -> Encoder:
+        return modality.for_scoring(model, dataset, processor)
+
+    def smoothed_loss(self, logits: Tensor, labels: Tensor, label_smoothing: float) -> Tensor:
+        return self.loss(logits, labels)
+
+    def for_model(self, dataset: datasets.Dataset, outputs: list[str]) -> datasets.Dataset:
+        """The data with its labels as a saved model numbers them."""
+        require(read_labels(dataset) is not None, "The data has no single label per row. Set label_column.")
+        return dataset
+
+    # Its outputs
+
+    def suits(self, logits: Tensor, labels: Tensor) -> bool:
+        """Whether these make a table with a line for each row."""
+        return logits.is_floating_point() and len(logits) == len(labels)
+
+    def row_outputs(self, logits: Any, labels: Any, encoder: Encoder | None) -> list[Any]:
+        """What `score` needs of each row of a batch, if the outputs make no table."""
+        return []
+
+    def score(self, found: DomainOutputs, outputs: Outputs, details: Details) -> dict[str, float]:
+        """Like `measure`, and it may fill in the `details`. It may overwrite the logits."""
+        return self.measure(found.logits, found.labels)
+
+    def examples(self, found: DomainOutputs, outputs: Outputs) -> dict[str, Any]:
+        """The arguments for an `evaluate` module."""
+        described = (self.describe(row, outputs)["prediction"] for row in torch.from_numpy(found.logits))
+        return {"predictions": list(described), "references": found.labels[:, 0]}
+
+    def predictions(
+        self, logits: Any, rows: Iterable[Mapping[str, Any]], outputs: Outputs, processor: Any
+    ) -> list[dict[str, Any]]:
+        """For each of a batch's `rows`, which are read only on demand."""
+        return [self.describe(each, outputs) for each in (logits if isinstance(logits, Tensor) else logits[0])]
+
+    def for_baseline(self, found: DomainOutputs) -> tuple[np.ndarray, np.ndarray] | None:
+        """The predictions and labels that `is_guessing` needs, without the memory of the logits."""
+        return None
+
+    def is_guessing(self, predictions: np.ndarray, labels: np.ndarray) -> bool:
+        """Whether a constant prediction would do as well."""
+        return False
+
+    def page_wording(self, outputs: Outputs) -> PageWording:
+        return PageWording("Largest errors", False, "ROC", [])
+
+
+def require_pair(task: Task, modality: Modality) -> None:
+    names = ", ".join(each.name for each in task.modalities)
+    require(modality in task.modalities, f"The task {task.name} takes {names} data, not {modality.name} data.")

@@ -1,0 +1,124 @@
+"""What the tasks with classes for each row have in common."""
+
+import math
+from collections.abc import Iterable, Mapping
+from statistics import fmean
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from torch import Tensor
+
+from ..common.names import find_name
+from ..errors import first_few, require
+from ..metrics.details import Details
+from ..metrics.table import RECALL
+from ..tables.columns import Domains, read_labels
+from ..tables.provenance import with_provenance
+from ..tables.raw import new_fingerprint
+from ..tables.rows import Rows
+from .base import LabelSurvey, Task
+from .outputs import Outputs, PageWording
+
+GUESSING_MARGIN = 0.05
+"""A score within this share of a constant prediction's is no better than it."""
+MOST_RECALL_KEYS = 20
+
+
+class RowClasses(Task):
+    """Logits stand for classes, so they can be calibrated."""
+
+    has_classes = has_row_classes = True
+    pipeline_arguments = ()
+
+    def is_right(self, logits: Tensor, labels: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def has_thresholds(self, outputs: int) -> bool:
+        raise NotImplementedError
+
+    def choose_thresholds(
+        self, logits: Tensor, labels: np.ndarray, weights: np.ndarray, outputs: Outputs
+    ) -> dict[str, float]:
+        raise NotImplementedError
+
+    def output_names(self, dataset: Rows) -> list[str]:
+        labels: Any = read_labels(dataset)
+        classes = self.classes(dataset) or [str(number) for number in range(labels.max() + 1)]
+        require(len(classes) > 1, f"The data has only the class {classes}. A classifier needs two or more.")
+        return classes
+
+    def survey(self, dataset: datasets.Dataset, domains: Domains) -> LabelSurvey:
+        if (matrix := self.label_matrix(dataset)) is None:
+            return super().survey(dataset, domains)
+        return survey_of_classes(self.classes(dataset) or [], matrix, domains, self.has_one_class_per_row)
+
+    def is_guessing(self, predictions: np.ndarray, labels: np.ndarray) -> bool:
+        over_chance = []  # balanced accuracy as a multiple of chance, for the class or for each label
+        for predicted, true in zip(predictions.T, labels.T, strict=True):
+            classes, places = np.unique(true, return_inverse=True)
+            if len(classes) > 1:
+                over_chance.append((np.bincount(places, predicted == true) / np.bincount(places)).sum())
+        return bool(over_chance) and fmean(over_chance) <= 1 + GUESSING_MARGIN
+
+    def page_wording(self, outputs: Outputs) -> PageWording:
+        is_binary = self.has_one_class_per_row and len(outputs.classes or ()) == 2
+        remarks = [f"The positive class is {outputs.names(2)[outputs.positive]}."] if is_binary else []
+        if outputs.thresholds:
+            remarks.append(f"Predictions use the model's stored thresholds: {describe_thresholds(outputs.thresholds)}.")
+        return PageWording("Most confident mistakes", True, "ROC" + ", all classes pooled" * (not is_binary), remarks)
+
+
+def describe_thresholds(thresholds: Mapping[str, float]) -> str:
+    return first_few([f"{name} above {value:.3g}" for name, value in thresholds.items()])
+
+
+def survey_of_classes(classes: list[str], matrix: np.ndarray, domains: Domains, one_per_row: bool) -> LabelSurvey:
+    table, sizes = np.stack([matrix[rows].sum(axis=0) for rows in domains.rows().values()]), np.bincount(domains.ids)
+
+    def errors(counts: np.ndarray, rows: np.ndarray) -> int:
+        """Of the best constant guess for each line of `counts`. Of several labels, each is guessed by itself."""
+        return (rows - counts.max(axis=1) if one_per_row else np.minimum(counts, rows[:, None] - counts)).sum()
+
+    blind, informed = errors(table.sum(axis=0)[None], sizes.sum()[None]), errors(table, sizes)
+    counts = {
+        name: dict(zip(domains.names, own, strict=True)) for name, own in zip(classes, table.T.tolist(), strict=True)
+    }
+    return LabelSurvey(counts, {}, float(1 - informed / blind) if blind else 0.0)
+
+
+def numbering_in(outputs: list[str], classes: list[str], present: Iterable[int]) -> np.ndarray:
+    """For each of the data's classes, the model's output of that name, or -1 if no row has the class."""
+    matches = {int(number): find_name(classes[number], outputs) for number in present}
+    strangers = [classes[number] for number, match in matches.items() if match is None]
+    require(
+        not strangers,
+        f"The model has no class named {first_few(strangers)}. It knows {first_few(outputs, 20)}. Rename "
+        "or remove those classes.",
+    )
+    return np.array([outputs.index(str(matches[n])) if n in matches else -1 for n in range(len(classes))])
+
+
+def with_ready_labels(dataset: datasets.Dataset, labels: np.ndarray) -> datasets.Dataset:
+    """The data with labels that the model takes as they are."""
+    dataset = with_provenance(dataset.remove_columns("label"), task=None)
+    return dataset.add_column("label", labels.tolist(), new_fingerprint=new_fingerprint())
+
+
+def recall_keys(names: list[str], outputs: Outputs, details: Details) -> dict[str, float]:
+    """Of many classes, only one that chooses the best model gets a key."""
+    chosen = outputs.chosen_metric or ""
+    shown = [name for name in names if len(names) <= MOST_RECALL_KEYS or chosen.endswith(RECALL + name)]
+    return {RECALL + name: details.recall.get(name, math.nan) for name in shown}
+
+
+def with_scores(prediction: str, score: float, scores: Mapping[str, float]) -> dict[str, Any]:
+    return {"prediction": prediction, "score": score, **{f"score_{name}": each for name, each in scores.items()}}
+
+
+def lists_as_matrix(lists: pa.Array, classes: int) -> np.ndarray:
+    matrix = np.zeros((len(lists), classes), dtype=bool)
+    matrix[pc.list_parent_indices(lists).to_numpy(), lists.flatten().to_numpy()] = True
+    return matrix

@@ -1,0 +1,171 @@
+"""One class for each row."""
+
+import math
+import warnings
+from typing import Any
+
+import datasets
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..errors import require
+from ..metrics.details import Details, Mistake, auroc_interval, wilson_interval
+from ..metrics.table import ACCURACY, AUROC, AVERAGE_PRECISION, BALANCED_ACCURACY, ECE, MACRO_F1
+from ..tables.categories import Encoded
+from ..tables.columns import read_labels
+from ..tables.labels import encode_classes
+from ..tables.raw import RawData, ReadingOptions
+from .base import LabelSurvey
+from .classes import RowClasses, numbering_in, recall_keys, with_ready_labels, with_scores
+from .curves import (
+    MOST_RANKED_PAIRS,
+    best_threshold,
+    calibration_error,
+    largest,
+    ranking_scores,
+    reliability_bins,
+    roc_points,
+)
+from .outputs import DomainOutputs, Outputs
+
+IMBALANCE = 3
+"""The ratio of the largest class to the smallest from which accuracy misleads."""
+
+
+class Classification(RowClasses):
+    """One class for each row, with cross-entropy as the loss."""
+
+    name = "classification"
+    metrics = (ACCURACY, BALANCED_ACCURACY, MACRO_F1, AUROC, AVERAGE_PRECISION, ECE)
+    problem_type = "single_label_classification"
+    has_one_class_per_row = True
+
+    def encode(self, raw: RawData, column: str, options: ReadingOptions) -> Encoded:
+        return encode_classes(raw, column, options)
+
+    def metric_for(self, survey: LabelSurvey) -> str:
+        sizes = np.array([list(by_domain.values()) for by_domain in survey.counts.values() if any(by_domain.values())])
+        require(len(sizes) > 1, "The source domains have a single class. Add rows of another.")
+        totals, domains_with_a_choice = sizes.sum(axis=1), (sizes > 0).sum(axis=0) > 1
+        if totals.max() < IMBALANCE * totals.min() or domains_with_a_choice.mean() < 0.5:
+            return ACCURACY.name
+        return (AUROC if len(sizes) == 2 else BALANCED_ACCURACY).name
+
+    def for_model(self, dataset: datasets.Dataset, outputs: list[str]) -> datasets.Dataset:
+        labels: Any = read_labels(dataset)
+        return with_ready_labels(dataset, numbering_in(outputs, self.classes(dataset) or [], np.unique(labels))[labels])
+
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return functional.cross_entropy(logits, labels)
+
+    def smoothed_loss(self, logits: Tensor, labels: Tensor, label_smoothing: float) -> Tensor:
+        if not label_smoothing:
+            return self.loss(logits, labels)
+        return functional.cross_entropy(logits, labels, label_smoothing=label_smoothing)
+
+    @staticmethod
+    def row_losses(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        logs, classes = logits.log_softmax(dim=1), labels.long().reshape(-1, 1)
+        return -logs.gather(1, classes)[:, 0], logs.exp().scatter_add_(1, classes, -torch.ones_like(logs[:, :1]))
+
+    def suits(self, logits: Tensor, labels: Tensor) -> bool:
+        has_classes = labels.numel() == len(labels) and not labels.is_floating_point()
+        return has_classes and logits.ndim == 2 and logits.shape[1] > 1 and super().suits(logits, labels)
+
+    def score(self, found: DomainOutputs, outputs: Outputs, details: Details) -> dict[str, float]:
+        logits, rows, truth = found.logits, found.rows, found.labels[:, 0].astype(int)
+        names, likeliest = outputs.names(logits.shape[1]), logits.argmax(axis=1)
+        # The difference of two logits ranks rows that a probability would round to 1.
+        margins = logits[:, outputs.positive] - logits[:, 1 - outputs.positive] if len(names) == 2 else None
+        probabilities = _softmax_in_place(logits)
+        details.reliability = reliability_bins(probabilities.max(axis=1), likeliest == truth)
+        predictions = _decisions(likeliest, probabilities, outputs)
+        right, labelled = predictions == truth, truth >= 0
+        details.intervals["accuracy"] = wilson_interval(int(right.sum()), len(rows))
+        cells, counts = np.unique((truth * len(names) + predictions)[labelled], return_counts=True)
+        details.confusion = [
+            (*divmod(cell, len(names)), count) for cell, count in zip(cells.tolist(), counts.tolist(), strict=True)
+        ]
+        present = np.unique(truth[labelled]).tolist()
+        details.recall = {names[each]: float(right[truth == each].mean()) for each in present}
+        confidence = probabilities[np.arange(len(rows)), predictions]
+        details.mistakes = [
+            Mistake(int(rows[i]), names[predictions[i]], names[truth[i]], float(confidence[i]))
+            for i in largest(confidence, ~right & labelled)
+        ]
+
+        if margins is None:
+            ranking = ranking_scores((truth == each, probabilities[:, each]) for each in present)
+            sample = slice(None, None, 1 + probabilities.size // MOST_RANKED_PAIRS)
+            details.roc = roc_points(truth[sample, None] == np.arange(len(names)), probabilities[sample])
+        else:
+            is_positive = truth == outputs.positive
+            ranking, details.roc = ranking_scores([(is_positive, margins)]), roc_points(is_positive, margins)
+            if len(present) == 2:
+                sizes = int(is_positive.sum()), int((~is_positive).sum())
+                details.intervals["auroc"] = auroc_interval(ranking["auroc"], *sizes)
+        scores = _counted_scores(predictions, truth) | ranking | {"ece": calibration_error(details)}
+        return scores | recall_keys(names, outputs, details)
+
+    def examples(self, found: DomainOutputs, outputs: Outputs) -> dict[str, Any]:
+        scores = _softmax_in_place(found.logits.copy())
+        return {
+            "predictions": _decisions(found.logits.argmax(axis=1), scores, outputs),
+            "references": found.labels[:, 0].astype(int),
+            "prediction_scores": scores[:, 1] if scores.shape[1] == 2 else scores,
+        }
+
+    def describe(self, logits: Tensor, outputs: Outputs) -> dict[str, Any]:
+        names, scores = outputs.names(len(logits)), logits.softmax(dim=0).tolist()
+        (best,) = _decisions(np.array([int(logits.argmax())]), np.array([scores]), outputs)
+        return with_scores(names[best], scores[best], dict(zip(names, scores, strict=True)))
+
+    def for_baseline(self, found: DomainOutputs) -> tuple[np.ndarray, np.ndarray]:
+        return found.logits.argmax(axis=1)[:, None], found.labels.copy()
+
+    def is_right(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return logits.argmax(dim=1) == labels[:, 0]
+
+    def has_thresholds(self, outputs: int) -> bool:
+        return outputs == 2
+
+    def choose_thresholds(
+        self, logits: Tensor, labels: np.ndarray, weights: np.ndarray, outputs: Outputs
+    ) -> dict[str, float]:
+        """By balanced accuracy."""
+        scores, truth = logits.softmax(dim=1)[:, outputs.positive].numpy(), labels[:, 0] == outputs.positive
+        return {outputs.names(2)[outputs.positive]: best_threshold(scores, truth, weights, by_f1=False)}
+
+
+def _softmax_in_place(logits: np.ndarray) -> np.ndarray:
+    from scipy.special import softmax
+
+    for piece in np.array_split(logits, 1 + len(logits) // 8192):
+        piece[:] = softmax(piece, axis=1)
+    return logits
+
+
+def _decisions(likeliest: np.ndarray, probabilities: np.ndarray, outputs: Outputs) -> np.ndarray:
+    if not outputs.thresholds or probabilities.shape[1] != 2:
+        return likeliest
+    ((name, threshold),) = outputs.thresholds.items()
+    place = outputs.names(2).index(name)
+    return np.where(probabilities[:, place] > threshold, place, 1 - place)
+
+
+def _counted_scores(predictions: np.ndarray, truth: np.ndarray) -> dict[str, float]:
+    from sklearn.metrics import f1_score, recall_score
+
+    present = np.unique(truth)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The number of unique classes")  # said of any small domain
+        return {
+            "accuracy": float(np.mean(predictions == truth)),
+            # With one class, a constant prediction would be perfect.
+            "balanced_accuracy": float(recall_score(truth, predictions, labels=present, average="macro"))
+            if len(present) > 1
+            else math.nan,
+            "macro_f1": float(f1_score(truth, predictions, average="macro", zero_division=0)),
+        }

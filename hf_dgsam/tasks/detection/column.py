@@ -1,0 +1,96 @@
+"""The `objects` column of detection data: each row's `bbox`, as x, y, width and height in pixels, and `category`."""
+
+import json
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+
+from ...common.names import natural_key
+from ...errors import UsageError, require
+from ...modalities.pixels.images import read_image
+from ...tables.categories import Encoded, Values, encode_names
+from ...tables.columns import arrow_column, undecoded
+from ...tables.raw import RawData, ReadingOptions
+
+BOX_KEYS = ("bbox", "bboxes", "boxes", "box")
+CLASS_KEYS = (
+    "category",
+    "categories",
+    "category_id",
+    "category_name",
+    "label",
+    "labels",
+    "class",
+    "classes",
+    "class_id",
+)
+OTHER_KEYS = ("id", "area", "iscrowd", "segmentation")
+ONE_CLASS = "object"
+CHECKED_ROWS, OVERHANG = 200, 0.05
+SHAPE = 'Write them as {"bbox": [[x, y, width, height]], "category": ["name"]}.'
+
+
+def encode_objects(raw: RawData, column: str, options: ReadingOptions) -> Encoded:
+    boxes, categories, starts = [], [], [0]
+    for row, cell in enumerate(arrow_column(raw.dataset, column).to_pylist()):
+        try:
+            own_boxes, own_categories = _read_cell(cell, options.box_format == "xyxy")
+        except (AttributeError, RecursionError, TypeError, ValueError) as error:
+            raise UsageError(f"{raw.where(row)}: {column!r} cannot be read ({error}). {SHAPE}") from None
+        boxes += own_boxes
+        categories += own_categories
+        starts.append(len(boxes))
+    require(boxes, f"No row of {raw.origin} has a box. {SHAPE}")
+    if names := _stored_names(raw.dataset.features[column]):
+        values = Values(names, np.array(categories, dtype=int), True)
+    else:
+        texts, ids = np.unique(categories, return_inverse=True)
+        values = Values(texts.tolist(), ids, False)
+    numbers, classes = encode_names(values, "class", options.merge_names, natural_key)
+    lists = [pa.ListArray.from_arrays(starts, each) for each in (pa.array(boxes, pa.list_(pa.float32())), numbers)]
+    feature = {"bbox": datasets.List(datasets.List(datasets.Value("float32"))), "category": datasets.List(classes)}
+    return pa.StructArray.from_arrays(lists, list(feature)), feature
+
+
+def _stored_names(feature: Any) -> list[str] | None:
+    fields = getattr(feature, "feature", feature)
+    own = next((fields[key] for key in CLASS_KEYS if key in fields), None) if isinstance(fields, dict) else None
+    return getattr(getattr(own, "feature", own), "names", None)
+
+
+def _read_cell(cell: Any, has_corners: bool) -> tuple[list[list[float]], list[str]]:
+    """A mapping of lists or a list of mappings, either perhaps as JSON. A blank is an image with no object."""
+    cell = (json.loads(cell) if cell.strip() else None) if isinstance(cell, str) else cell
+    if not cell:
+        return [], []
+    cell = {key: [each.get(key) for each in cell] for key in cell[0]} if isinstance(cell, list) else cell
+    box_key, class_key = (next((key for key in keys if key in cell), None) for keys in (BOX_KEYS, CLASS_KEYS))
+    if box_key is None:
+        raise ValueError(f"it has no bbox, only {list(cell)}")
+    if class_key is None and (others := sorted(cell.keys() - {*BOX_KEYS, *OTHER_KEYS})):
+        raise ValueError(f"it has no category, but {others}, of which one may be the class")
+    boxes = np.array(cell[box_key] or np.zeros((0, 4)), dtype=float)
+    categories = (cell[class_key] or []) if class_key else [ONE_CLASS] * len(boxes)
+    if boxes.shape != (len(categories), 4) or not np.isfinite(boxes).all() or {None, ""} & set(categories):
+        raise ValueError("each box needs four numbers and a category")
+    boxes[:, 2:] -= boxes[:, :2] * has_corners
+    if (boxes[:, 2:] <= 0).any():
+        raise ValueError("a box has no width or height; is box_format right?")
+    return boxes.tolist(), list(map(str, categories))
+
+
+def require_boxes_inside(raw: RawData, dataset: datasets.Dataset, raw_rows: np.ndarray) -> None:
+    """A wrong format shows in a sample: corners taken for sizes leave the image, and fractions cover no pixel."""
+    stored, largest = undecoded(dataset.select_columns(["image", "objects"])), []
+    for place in np.unique(np.linspace(0, len(dataset) - 1, CHECKED_ROWS, dtype=int)).tolist():
+        if len(boxes := np.array((row := stored[place])["objects"]["bbox"])):
+            size, ends = np.array(read_image(row["image"], allow_truncated=True).size), boxes[:, :2] + boxes[:, 2:]
+            require(
+                (ends <= (1 + OVERHANG) * size + 1).all() and (boxes[:, :2] >= -OVERHANG * size - 1).all(),
+                f"{raw.where(raw_rows[place])}: a box lies outside the image of {size[0]} × {size[1]} pixels. "
+                "If the boxes are two corners, set box_format to xyxy.",
+            )
+            largest.append(boxes.max())
+    require(max(largest, default=2) > 1, f"The boxes in {raw.origin} look like fractions of the image. Give pixels.")

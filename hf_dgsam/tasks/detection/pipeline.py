@@ -1,0 +1,82 @@
+"""Images with boxes as a detector's input, and its outputs as boxes again."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.image_transforms import center_to_corners_format
+
+from ...modalities.pixels.images import read_image
+from ...modalities.pixels.transforms import ImagePipeline, random_crop_box
+
+LEAST_VISIBLE_SHARE = 0.25
+
+
+class ImageBoxes(NamedTuple):
+    """One image's true and found boxes, as two corners in its own pixels."""
+
+    true_boxes: np.ndarray
+    true_classes: np.ndarray
+    boxes: np.ndarray
+    classes: np.ndarray
+    scores: np.ndarray
+
+
+@dataclass(frozen=True)
+class BoxPipeline(ImagePipeline):
+    """Every image is resized to one square, so no padding is needed. Boxes are in fractions, which that keeps."""
+
+    columns: ClassVar[tuple[str, ...]] = ("image", "objects")
+
+    processor: Any = field(default=None, compare=False)
+
+    def example(
+        self, row: Mapping[str, Any], rng: np.random.Generator | None, facts: Mapping[str, Any]
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        from ...modalities.pixels import pixel_operations  # OpenCV is slow to import
+
+        image = read_image(row["image"], facts.get("allows_truncated", False))
+        boxes = np.array(row["objects"]["bbox"], dtype=np.float64).reshape(-1, 2, 2)
+        window = random_crop_box(*image.size, rng) if rng is not None and self.crop else (0, 0, *image.size)
+        origin, end = np.reshape(window, (2, 2))
+        corners = ((boxes.cumsum(axis=1) - origin) / (end - origin)).clip(0, 1)
+        centres, sizes = corners.mean(axis=1), corners[:, 1] - corners[:, 0]
+        visible = (sizes * (end - origin)).prod(axis=1) / boxes[:, 1].prod(axis=1)
+        kept = visible > (0 if rng is None else LEAST_VISIBLE_SHARE)
+        pixels = self.resize(image.crop(window))
+        if rng is not None and self.flip and rng.random() < 0.5:
+            pixels, centres[:, 0] = pixel_operations.flip(pixels), 1 - centres[:, 0]
+        labels = {
+            "class_labels": torch.tensor(row["objects"]["category"], dtype=torch.long)[kept],
+            "boxes": torch.from_numpy(np.hstack([centres, sizes])[kept]).float(),
+            "orig_size": torch.tensor(image.size[::-1]),
+        }
+        return pixel_operations.jitter(pixels, rng) if rng is not None and self.color else pixels, {"labels": labels}
+
+    def collate(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
+        return {"labels": [row["labels"] for row in rows]}
+
+    def idle_settings(self) -> dict[str, str]:
+        return {"random_turns": "boxes are not turned"}
+
+    def boxes_found(self, outputs: Sequence[Any], labels: Sequence[Mapping[str, Tensor]]) -> list[ImageBoxes]:
+        sizes = torch.stack([each["orig_size"] for each in labels]).cpu()
+        found = post_processed(self.processor, outputs, 0.0, sizes)
+        return [
+            ImageBoxes(
+                (center_to_corners_format(true["boxes"].cpu()) * size.flip(0).repeat(2)).numpy(),
+                true["class_labels"].cpu().numpy(),
+                *(own[key].numpy() for key in ("boxes", "labels", "scores")),
+            )
+            for true, own, size in zip(labels, found, sizes, strict=True)
+        ]
+
+
+def post_processed(processor: Any, outputs: Sequence[Any], least_score: float, sizes: Any) -> list[dict[str, Tensor]]:
+    """By the processor, as in `pipeline`. Of a detector's outputs, the first tensors are its logits and boxes."""
+    logits, boxes, *_ = (each.cpu() for each in outputs if isinstance(each, Tensor))
+    return processor.post_process_object_detection(SimpleNamespace(logits=logits, pred_boxes=boxes), least_score, sizes)

@@ -1,0 +1,161 @@
+"""Boxes round the objects in each image."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ...common.names import find_name
+from ...common.options import MethodOptions
+from ...errors import UsageError, require
+from ...metrics.details import Details
+from ...metrics.table import DETECTION_ACCURACY, MAP, MAP_50, MAP_75
+from ...modalities import IMAGES
+from ...modalities.base import Architecture, Encoder, Modality, Prepared
+from ...modalities.image import rgb_format
+from ...modalities.pixels.images import to_rgb
+from ...modalities.pixels.transforms import augmentations
+from ...models.detectors import detector_processor, name_boxes, use_local_box_count
+from ...models.processors import processor_of
+from ...tables.categories import Encoded
+from ...tables.columns import Domains, arrow_column
+from ...tables.raw import ColumnNames, RawData, ReadingOptions, new_fingerprint
+from ...tables.rows import Rows
+from ..base import LabelSurvey, Task
+from ..classes import lists_as_matrix, numbering_in, survey_of_classes
+from ..outputs import DomainOutputs, Outputs
+from .column import encode_objects, require_boxes_inside
+from .pipeline import BoxPipeline, post_processed
+from .scores import LEAST_SCORE, score_boxes
+
+DETECTOR = Architecture("ForObjectDetection", "object-detection")
+
+
+class Detection(Task):
+    """Boxes with a class each. A detector has its own loss."""
+
+    name = "detection"
+    metrics = (MAP, MAP_50, MAP_75, DETECTION_ACCURACY)
+    column = "objects"
+    modalities = (IMAGES,)
+    pipeline_arguments = ()
+    reading_options = ("box_format",)
+    is_named_by_folders = False
+    has_classes = has_own_encoder = True
+
+    def find_labels(self, raw: RawData, names: ColumnNames) -> str | None:
+        wanted = self.column if names.label in ("label", None) else str(names.label)
+        column = find_name(wanted, raw.dataset.column_names) or find_name("label", raw.dataset.column_names)
+        require(
+            column or names.optional, f"{raw.origin} has no column {wanted!r}. Set label_column to that of the boxes."
+        )
+        return column
+
+    def can_encode(self, raw: RawData, column: str, is_optional: bool) -> bool:
+        return True
+
+    def encode(self, raw: RawData, column: str, options: ReadingOptions) -> Encoded:
+        return encode_objects(raw, column, options)
+
+    def check_repeated_file(self, raw: RawData, path: str, rows: tuple[int, int], labels: pa.Array) -> None:
+        raise UsageError(
+            f"{raw.where(rows[1])}: {path} is also in {raw.locate(rows[0])}. Put all its boxes in one row."
+        )
+
+    def check_loaded(self, raw: RawData, dataset: datasets.Dataset, raw_rows: np.ndarray) -> None:
+        require("image" in dataset.column_names, f"{raw.origin} has no images to go with its boxes. Set image_column.")
+        require_boxes_inside(raw, dataset, raw_rows)
+
+    def classes(self, dataset: Any) -> list[str] | None:
+        return dataset.features["objects"]["category"].feature.names if self.is_declared_for(dataset) else None
+
+    def output_names(self, dataset: Rows) -> list[str]:
+        return self.classes(dataset) or []
+
+    def survey(self, dataset: datasets.Dataset, domains: Domains) -> LabelSurvey:
+        """It counts the images that show each class."""
+        classes = self.output_names(dataset)
+        matrix = lists_as_matrix(arrow_column(dataset, "objects", "category"), len(classes))
+        return survey_of_classes(classes, matrix, domains, one_per_row=False)
+
+    def architecture(self, modality: Modality) -> Architecture:
+        return DETECTOR
+
+    def is_stored_in(self, config: object) -> bool:
+        return any(name.endswith(DETECTOR.suffix) for name in getattr(config, "architectures", None) or ())
+
+    def name_outputs(self, model: PreTrainedModel, dataset: Rows) -> None:
+        name_boxes(model, self.output_names(dataset))
+
+    def prepare(
+        self,
+        modality: Modality,
+        model: PreTrainedModel,
+        dataset: Rows,
+        args: MethodOptions,
+        processor: Any,
+        trains: bool,
+    ) -> Prepared:
+        own = processor_of(model, processor)
+        require(
+            hasattr(own, "post_process_object_detection"),
+            "Boxes need a detector with its image processor, such as facebook/detr-resnet-50. Give one.",
+        )
+        require(
+            not getattr(args, "label_smoothing_factor", 0),
+            "A detector has its own loss. Set label_smoothing_factor to 0.",
+        )
+        images = rgb_format(model, own, args.image_size)
+        use_local_box_count(model)
+        model.dg_processor = own = detector_processor(own, images)
+        return Prepared(BoxPipeline(images, *augmentations(args), processor=own), own)
+
+    def for_scoring(self, modality: Modality, model: PreTrainedModel, dataset: Rows, processor: Any) -> Encoder:
+        return self.prepare(modality, model, dataset, MethodOptions(), processor, False).encoder
+
+    def for_model(self, dataset: datasets.Dataset, outputs: list[str]) -> datasets.Dataset:
+        classes, objects = self.output_names(dataset), arrow_column(dataset, "objects")
+        numbering = numbering_in(outputs, classes, range(len(classes)))
+        numbers = [numbering[row].tolist() for row in objects.field("category").to_pylist()]
+        feature = dataset.features["objects"] | {"category": datasets.List(datasets.ClassLabel(names=outputs))}
+        cells = pa.StructArray.from_arrays(
+            [objects.field("bbox"), pa.array(numbers, pa.list_(pa.int64()))], list(feature)
+        )
+        return dataset.remove_columns("objects").add_column(
+            "objects", cells, feature=feature, new_fingerprint=new_fingerprint()
+        )
+
+    def suits(self, logits: Tensor, labels: Tensor) -> bool:
+        return False
+
+    def row_outputs(self, logits: Any, labels: Any, encoder: Encoder | None) -> list[Any]:
+        return encoder.boxes_found(logits, labels) if isinstance(encoder, BoxPipeline) else []
+
+    def score(self, found: DomainOutputs, outputs: Outputs, details: Details) -> dict[str, float]:
+        return score_boxes(found.items)
+
+    def examples(self, found: DomainOutputs, outputs: Outputs) -> dict[str, Any]:
+        """Boxes are two corners, in pixels."""
+        return {
+            "predictions": [
+                {"boxes": each.boxes, "labels": each.classes, "scores": each.scores} for each in found.items
+            ],
+            "references": [{"boxes": each.true_boxes, "labels": each.true_classes} for each in found.items],
+        }
+
+    def predictions(
+        self, logits: Any, rows: Iterable[Mapping[str, Any]], outputs: Outputs, processor: Any
+    ) -> list[dict[str, Any]]:
+        sizes, described = [to_rgb(row["image"]).size[::-1] for row in rows], []
+        for found in post_processed(processor, logits, LEAST_SCORE, sizes):
+            corners, names = found["boxes"], [(outputs.classes or [])[each] for each in found["labels"].tolist()]
+            boxes = torch.cat([corners[:, :2], corners[:, 2:] - corners[:, :2]], dim=1)
+            described.append(
+                {"prediction": {"bbox": boxes.tolist(), "category": names, "score": found["scores"].tolist()}}
+            )
+        return described

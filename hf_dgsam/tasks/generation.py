@@ -1,0 +1,51 @@
+"""Generated text."""
+
+import re
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import torch
+from transformers import EvalPrediction, PreTrainedTokenizerBase
+
+from ..metrics.table import EXACT_MATCH, ROUGE_L
+from ..modalities.base import Encoder
+from .base import Task
+from .outputs import DomainOutputs, Outputs
+
+
+@dataclass(frozen=True)
+class Generation(Task):
+    """Tokens that a model generates, against those of a target text."""
+
+    name = "generation"
+    metrics = (EXACT_MATCH, ROUGE_L)
+
+    tokenizer: PreTrainedTokenizerBase
+
+    def _texts(self, tokens: Any) -> list[str]:
+        rows = [[token for token in row if token >= 0] for row in torch.as_tensor(tokens).tolist()]
+        return self.tokenizer.batch_decode(rows, skip_special_tokens=True)
+
+    def compute_metrics(self, prediction: EvalPrediction) -> dict[str, float]:
+        """In the form that `Trainer.predict` needs too. Words are compared in lower case, with no stemming."""
+        pairs = self.row_outputs(prediction.predictions, prediction.label_ids, None)
+        return {
+            "exact_match": fmean(first.split() == second.split() for first, second in pairs),
+            "rouge_l": fmean(_rouge_l(*(re.findall(r"\w+", text.lower()) for text in pair)) for pair in pairs),
+        }
+
+    def row_outputs(self, logits: Any, labels: Any, encoder: Encoder | None) -> list[Any]:
+        return [] if logits is None else list(zip(self._texts(logits), self._texts(labels), strict=True))
+
+    def examples(self, found: DomainOutputs, outputs: Outputs) -> dict[str, Any]:
+        return dict(zip(("predictions", "references"), map(list, zip(*found.items, strict=True)), strict=True))
+
+
+def _rouge_l(first: list[str], second: list[str]) -> float:
+    lengths = [0] * (len(second) + 1)
+    for word in first:
+        above = list(lengths)
+        for place, other in enumerate(second):
+            lengths[place + 1] = above[place] + 1 if word == other else max(above[place + 1], lengths[place])
+    return 2 * lengths[-1] / (len(first) + len(second)) if lengths[-1] else 0.0

@@ -1,0 +1,52 @@
+"""A model's outputs for a domain, and what they mean."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..common.names import match_name
+from ..errors import require
+
+
+@dataclass(frozen=True)
+class Outputs:
+    classes: list[str] | None
+    positive_class: str | None = None
+    thresholds: dict[str, float] | None = None
+    chosen_metric: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.positive_class is not None:
+            require(len(self.classes or "01") == 2, "positive_class needs two classes. Leave it out.")
+            match_name(self.positive_class, self.names(2), "positive_class")
+
+    def names(self, count: int) -> list[str]:
+        known = self.classes or []
+        return [*known[:count], *map(str, range(len(known), count))]
+
+    @property
+    def positive(self) -> int:
+        names = self.names(2)
+        return (
+            1 if self.positive_class is None else names.index(match_name(self.positive_class, names, "positive_class"))
+        )
+
+
+class DomainOutputs(NamedTuple):
+    name: str
+    rows: np.ndarray
+    """The places in the data set."""
+    losses: np.ndarray
+    """Each row's, as the mean of its batch."""
+    logits: np.ndarray
+    labels: np.ndarray
+    items: list[Any]
+    """From `Task.row_outputs`, in the place of the two tables."""
+
+
+class PageWording(NamedTuple):
+    mistakes: str
+    has_confidence: bool
+    roc: str
+    remarks: list[str]
