@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test quick-test test-lowest lint benchmark
+.PHONY: install demo test quick-test test-lowest lint docs benchmark
 
 install: $(VENV)/.installed
 
@@ -32,6 +32,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
+	$(BIN)/mkdocs build --strict --site-dir site
+
+docs: install
+	$(BIN)/mkdocs serve
 
 benchmark: install
 	$(BIN)/python -m benchmarks

@@ -46,7 +46,13 @@ class StockDefault(int):
 
 @dataclass(repr=False)
 class DGConfig(MethodOptions, TrainingArguments):
-    """`TrainingArguments`, plus the method and the handling of domains. `configuration.md` lists the fields."""
+    """`TrainingArguments`, plus the method and the handling of domains. The manual lists the fields.
+
+    Example:
+        ```python
+        args = DGConfig(output_dir="run", method="dgsam", rho="auto", averaging="swa", max_steps=2000)
+        ```
+    """
 
     per_device_train_batch_size: int = field(
         default=StockDefault(8), metadata={"help": "Split over the domains, unless per_domain_batch_size is set."}

@@ -20,6 +20,7 @@ from hf_dgsam.results.fit_page import render_fit_page
 from tests.helpers import REPOSITORY, flat, read_json
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md")), REPOSITORY / "model_cards/README.md"]
+PAGES += [REPOSITORY / "CONTRIBUTING.md", REPOSITORY / "benchmarks/shifts/README.md"]
 
 
 def blocks(page, language):
@@ -83,6 +84,12 @@ def test_the_sample_sweep_lists_its_jobs(image_folder, models):
     assert len(read_sweep(Path("my_sweep.yaml"), {}).jobs) == (1 + 3 + 2) * 4 * 4 * 3
 
 
+def test_every_public_name_is_in_the_reference_with_an_example():
+    page = (REPOSITORY / "docs/api.md").read_text(encoding="utf-8")
+    for name in hf_dgsam.__all__:
+        assert f"::: hf_dgsam.{name}\n" in page and re.search("Example:|Attributes:", getattr(hf_dgsam, name).__doc__)
+
+
 def test_every_field_is_documented():
     text = (REPOSITORY / "docs/configuration.md").read_text(encoding="utf-8")
     for each in (*fields(MethodOptions), *fields(RunOptions)):
@@ -93,11 +100,6 @@ def test_the_published_table_follows_from_the_committed_results(cli):
     """These files are also the stored format 1, which every later release must read."""
     table = cli("report", REPOSITORY / "results/pacs_cpu", "--format", "markdown").out.split("\n\n")[1]
     assert "missing" not in table and table in (REPOSITORY / "docs/results.md").read_text(encoding="utf-8")
-
-
-def test_the_api_reference_follows_the_docstrings():
-    page = runpy.run_path(str(REPOSITORY / "docs/write_api.py"))["page"]()
-    assert page == (REPOSITORY / "docs/api.md").read_text(encoding="utf-8"), "run python docs/write_api.py"
 
 
 def test_the_vit_table_follows_from_the_committed_results(cli):

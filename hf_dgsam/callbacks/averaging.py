@@ -196,6 +196,11 @@ class SWACallback(AveragingCallback):
         start: An update count or, below 1, a fraction of the run.
         threshold: If above 0, the updates between two evaluations count only if at least half of the source
             domains then have a validation loss of at most this.
+
+    Example:
+        ```python
+        trainer = Trainer(model, args, train_dataset=rows, callbacks=[SWACallback(start=0.5)])
+        ```
     """
 
     name = "swa"

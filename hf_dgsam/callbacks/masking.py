@@ -16,6 +16,11 @@ class GradientMaskingCallback(DGCallback):
     """SDT's masking: head weights on whose gradient the domains disagree may only move toward zero.
 
     `method="sdt"` adds it, and supplies the other domains' gradient.
+
+    Example:
+        ```python
+        args = DGConfig(output_dir="run", method="sdt", method_kwargs={"masking": True})
+        ```
     """
 
     def __init__(self) -> None:

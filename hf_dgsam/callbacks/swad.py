@@ -23,6 +23,11 @@ class SWADCallback(AveragingCallback):
         n_converge: The valley starts at a loss that is the lowest of this many evaluations from it on.
         n_tolerance: It ends after this many evaluations in a row above the threshold.
         tolerance_ratio: The threshold lies this far above the mean loss at the valley's start.
+
+    Example:
+        ```python
+        trainer = DGTrainer(model, args, train_dataset=rows, eval_dataset=validation, averaging=SWADCallback())
+        ```
     """
 
     name = "swad"

@@ -1,1 +1,1 @@
-"""Loading and splitting data that has a domain column."""
+"""Sources, readers and splits of data that has a domain column."""

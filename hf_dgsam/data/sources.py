@@ -65,6 +65,9 @@ def load_domain_dataset(
     Args:
         source: A benchmark's name, a folder or zip of `<domain>/<class>/<file>`, a table, several tables (as
             a folder, list or glob), a `save_to_disk` folder, a Hub id, or a data set.
+        domain_column: The column that holds each row's site, camera or other domain.
+        text_column: The column of the texts, if it is not `text`.
+        image_column: The column of the images or their paths, if there are several.
         label_column: None if the task has no label column. For multi-label data, it may be several 0/1 columns.
         task: "classification", "regression", "multi_label", "detection", or a `Task` of your own. By default,
             fractional labels mean regression.
@@ -81,6 +84,14 @@ def load_domain_dataset(
             files and TIFFs of more than four bands are.
         channel_axis: "first" or "last", where the arrays' shape leaves that open.
         box_format: For detection: "xywh", as in COCO and by default, or "xyxy".
+
+    Returns:
+        The rows. Classes and domains are `ClassLabel`s, and further columns are kept.
+
+    Example:
+        ```python
+        dataset = load_domain_dataset("scans.csv", domain_column="hospital", label_column="diagnosis")
+        ```
     """
     shared = {name: value for name, value in locals().items() if hasattr(DataOptions, name)}
     return load_data(

@@ -41,8 +41,11 @@ def leave_one_domain_out(
     """Split into `train` and `validation` (both from the source domains) and `test`.
 
     Args:
+        dataset: Rows with a domain column, such as those from `load_domain_dataset`.
         test_domain: One name, several, or None to hold nothing out.
         seed: DomainBed's trial seed: the same seed gives the same validation rows as there.
+        validation_fraction: The share of each source domain that validates.
+        domain_column: The column that holds the domain.
         group_column: Rows that share this value, such as a patient, stay on one side of the validation split.
         held_out_rows: "all"; "in" for the 80% that DomainBed scores; or "out" for the other 20%.
         stratify: Give every class with two rows, or groups, in a domain its share of that domain's validation.
@@ -52,6 +55,14 @@ def leave_one_domain_out(
         domain_ratio: Thin the source domains until the largest has this many times the rows of the smallest.
         split_column: A column that says train, val or test, which then decides in the place of `test_domain` and
             `validation_fraction`. Rows with any other value go into no split.
+
+    Returns:
+        The three splits. The trainer refuses `test` as validation data.
+
+    Example:
+        ```python
+        splits = leave_one_domain_out(dataset, test_domain="sketch", seed=0)
+        ```
     """
     require(
         0 <= validation_fraction < 1, f"validation_fraction must be at least 0 and below 1, not {validation_fraction}."

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 class Witnesses:
-    """One update's losses and gradient sums, in the order in which they arose, each with its domains."""
+    """One update's losses and gradient sums in order, each with its domains, to name the first that is not finite."""
 
     def __init__(self) -> None:
         self._values: list[tuple[list[int], Tensor]] = []

@@ -1,1 +1,1 @@
-"""Whole experiments: one run, sweeps, selection and reports."""
+"""Whole experiments: one run, sweeps, fit, and using saved models."""

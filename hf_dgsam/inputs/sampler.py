@@ -44,11 +44,21 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
 
     Args:
         domains: Each row's domain.
+        per_domain_batch_size: The rows of each domain in a batch.
+        seed: It decides the order of domains and of rows.
+        rank: This process, of `world_size`. Ranks get the same domains, and different rows.
+        gradient_accumulation_steps: The batches in one update, which share their domains.
         domains_per_step: Draw this many domains for each update, instead of all.
         labels: Each row's class. If given, every class of a domain is drawn equally often.
         intervals: Train one domain at a time, in turn, for this many updates; or `[from_update, length]` pairs.
         load_other_domains: With `intervals`, follow the active domain's block with those of the others.
         intervals_start: The update from which `intervals` count. Before it, the domains train together.
+
+    Example:
+        ```python
+        sampler = DomainGroupedBatchSampler(dataset["domain"], per_domain_batch_size=16)
+        loader = DataLoader(dataset, batch_sampler=sampler)
+        ```
     """
 
     def __init__(

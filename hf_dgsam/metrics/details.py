@@ -1,4 +1,4 @@
-"""What a domain's scores have behind them: its size, intervals, confusions, curves and worst mistakes."""
+"""The details of a domain's scores: its size, intervals, confusions, curves and worst mistakes."""
 
 import math
 from collections.abc import Callable, Mapping

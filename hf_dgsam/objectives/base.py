@@ -13,6 +13,14 @@ class Objective(Part):
 
     A subclass writes `domain_loss` if its loss is a mean of one term per domain, and otherwise `joint_loss`.
     One that writes both says with `domain_loss` what a rule that visits the domains in turn should see.
+
+    Example:
+        ```python
+        class SmallLogits(Objective):
+            def domain_loss(self, batches, domain):
+                output = batches.forward(domain)
+                return output.loss + 0.01 * output.logits.square().mean()
+        ```
     """
 
     compares_domains: ClassVar[bool] = False

@@ -21,7 +21,7 @@ CONTENT, STYLE, ADVERSARY = range(3)
 
 @dataclass
 class SagNet(Objective):
-    """Trains on features with another row's style, their mean and variance, and hides the class from a style head."""
+    """Trains on features with another row's mean and variance, and adversarially against a classifier of those two."""
 
     name = "sagnet"
     citation = "Nam et al. Reducing Domain Gap by Reducing Style Bias. 2021."

@@ -36,7 +36,7 @@ def score_interval(values: Mapping[str, Any], metric: str) -> tuple[float, float
 
 
 def _effective_rows(details: Details, metric: str) -> int:
-    """A mean over classes is as uncertain as its small classes make it."""
+    """For a mean over classes: the number of rows in equal classes that would give the same variance."""
     sizes = [missed + found for _, _, missed, found in details.label_counts.values()]
     if details.confusion:
         true_classes, _, counts = zip(*details.confusion, strict=True)

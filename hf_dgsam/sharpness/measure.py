@@ -76,12 +76,24 @@ def measure_sharpness(
     """The sharpness of the loss in each domain, and of its unweighted mean over them. The model is not changed.
 
     Args:
+        model: Its weights must be float32 or float64.
         dataset: A data set with a domain column, or a dictionary of data sets by domain.
         rho: The radius for zeroth-order sharpness, which `ascent_steps` of projected ascent estimate.
         max_rows: Rows sampled, once, from each domain.
         probes: Random vectors for the Hessian's trace.
         lanczos_steps: Iterations for the top eigenvalue and the density, from each of `spectrum_probes` starts.
-        processing_class, data_collator, compute_loss_func: As for `DGTrainer`.
+        processing_class: As for `DGTrainer`.
+        data_collator: As for `DGTrainer`.
+        compute_loss_func: As for `DGTrainer`.
+
+    Returns:
+        A report with `domains`, `aggregated`, `mean` and `std`.
+
+    Example:
+        ```python
+        report = measure_sharpness(trainer.model, splits["train"], max_rows=128)
+        print(report.mean["zeroth_order"], report.aggregated.zeroth_order)
+        ```
     """
     landscape = Landscape(
         model,

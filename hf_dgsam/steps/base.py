@@ -9,7 +9,15 @@ from ..engine.passes import Passes
 
 
 class StepRule(Part):
-    """Decides at which weights gradients are taken, and how they combine. Subclasses write `step`."""
+    """Decides at which weights gradients are taken, and how they combine. Subclasses write `step`.
+
+    Example:
+        ```python
+        class Halved(StepRule):
+            def step(self, passes):
+                passes.add(passes.gradient(), 0.5)
+        ```
+    """
 
     asks_for: ClassVar[Literal["joint", "separate", "sequential"]] = "joint"
     """What it needs of an objective: its whole loss; independent losses per domain; or one domain after another."""

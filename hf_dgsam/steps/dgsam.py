@@ -7,7 +7,15 @@ from .base import SharpnessAwareRule
 
 @dataclass
 class DGSAM(SharpnessAwareRule):
-    """One ascent per domain, each from where the last ended. The step is the sum of the ascents' gradients."""
+    """One ascent per domain, each from where the last ended. The step is the sum of the ascents' gradients.
+
+    Args:
+        rho: The length of each ascent.
+        scale: `paper` makes the step about as many times larger than ERM's as there are domains. `mean` does not.
+        shuffle: Whether the domains come in a fresh order on each update.
+        reuse_gradients: If false, every domain's gradient is taken again after the last ascent.
+        sync_perturbation: Whether all ranks make the same ascents.
+    """
 
     name = "dgsam"
     citation = (

@@ -79,7 +79,7 @@ def _least_agreement(passes: Passes) -> Tensor:
 
 @dataclass
 class GGAL(StepRule):
-    """Adds noise to the gradient, the more the less the domains' gradients agree."""
+    """Adds Gaussian noise to the gradient, scaled by one minus the mean cosine between the domains' gradients."""
 
     name = "gga_l"
     citation = CITATION

@@ -15,7 +15,12 @@ PAPER_INTERVALS = ((0, 100), (1000, 200), (4000, 400))
 
 @dataclass
 class SDT(StepRule):
-    """Trains one domain at a time, and shrinks the head weights whose gradient's sign differs in the other domains."""
+    """Trains one domain at a time, and shrinks the head weights whose gradient's sign differs in the other domains.
+
+    Args:
+        intervals: The updates that a domain trains for, or `[from_update, length]` pairs. Default: the paper's.
+        masking: Whether to shrink those head weights.
+    """
 
     name = "sdt"
     citation = "Anonymous. SDT: Specific Domain Training in Domain Generalization. Under review."

@@ -66,9 +66,23 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
 
     Args:
         model: A model, or a Hub id or folder from which to load one with a head for the data.
-        method, objective, averaging: Objects that take the place of the parts named in `args`.
+        args: The settings, with the method among them.
+        method: A step rule, in the place of the one named in `args`.
+        objective: An objective, likewise.
+        averaging: An averaging callback, likewise.
         peft_config: Train this PEFT adapter instead of the whole model.
         evaluate_modules: Modules of the `evaluate` library, beside those named in `args`, that score each domain.
+
+    Example:
+        ```python
+        trainer = DGTrainer(
+            model="google/vit-base-patch16-224",
+            args=DGConfig(output_dir="vit-pacs", method="dgsam", averaging="swa"),
+            train_dataset=splits["train"],
+            eval_dataset=splits["validation"],
+        )
+        trainer.train()
+        ```
     """
 
     method: Method
@@ -264,7 +278,14 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
     # Training
 
     def train(self, resume_from_checkpoint: bool | str | None = None, trial: Any = None, **kwargs: Any) -> TrainOutput:
-        """Train, as in `Trainer`. `resume_from_checkpoint=True` takes the newest complete checkpoint."""
+        """Train, as in `Trainer`. With averaging, the model is afterwards the average.
+
+        Args:
+            resume_from_checkpoint: A checkpoint's folder, or True for the newest complete one.
+
+        Returns:
+            The stock output. Its metrics also have what the run chose for itself, such as an automatic `rho`.
+        """
         self.scores, self._plan_is_stale, self._operations_per_input = {}, True, None
         self._files_about_model.clear()
         in_search = trial is not None and not resume_from_checkpoint  # each trial gets a folder of its own
@@ -329,7 +350,7 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
 
     def set_initial_training_values(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         epochs, *rest = super().set_initial_training_values(*args, **kwargs)
-        if self._make_hooks:  # only now have `model_init` and a search had their say
+        if self._make_hooks:  # by now `model_init` and a search have set the model and the settings
             self._hooks = self._make_hooks()
             self.callback_handler.callbacks.insert(1, self._hooks)
         # Trainer would make one more update after the checkpoint of a finished run.
@@ -378,7 +399,14 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
     # Evaluation
 
     def score(self, dataset: RowsByDomain, ignore_keys: list[str] | None = None) -> Scores:
-        """Each domain's metrics. Unlike `evaluate`, this logs nothing and tells no callback."""
+        """Each domain's metrics. Unlike `evaluate`, this logs nothing and tells no callback.
+
+        Args:
+            dataset: Rows with a domain column, or a dictionary of data sets by domain.
+
+        Returns:
+            The metrics by domain and name, as in `trainer.score(splits["test"])["sketch"]["accuracy"]`.
+        """
         with self.evaluator(ignore_keys) as evaluator:
             return evaluator.score(dataset).scores
 
@@ -425,6 +453,14 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
         Args:
             eval_dataset: Rows with a domain column, or a dictionary of data sets by domain.
             metric_key_prefix: Use `"test"` for the held-out split, which is refused under `"eval"`.
+
+        Returns:
+            Keys such as `eval_photo_accuracy`, `eval_accuracy` (the mean) and `eval_worst_accuracy`.
+
+        Example:
+            ```python
+            trainer.evaluate(splits["test"], metric_key_prefix="test")["test_accuracy"]
+            ```
         """
         if isinstance(eval_dataset, str):
             eval_dataset = {eval_dataset: self.eval_dataset[eval_dataset]}

@@ -99,7 +99,16 @@ class SavingTrainer(Trainer):
         private: bool | None = None,
         **card_fields: Any,
     ) -> CommitInfo | None:
-        """Upload the model, its processor, recipe, results and card. It always blocks, so that a failure shows."""
+        """Upload the model, its processor, recipe, results and card. It always blocks, so that a failure shows.
+
+        Args:
+            revision: A branch, which is created if need be.
+            private: Whether the repository must be private. One that exists must agree.
+            **card_fields: As for `Trainer.create_model_card`.
+
+        Returns:
+            The commit, or None on all ranks but the first.
+        """
         self.save_model(_internal_call=True)
         if self.args.world_size == 1:  # scripts often push from the first rank alone, which would then wait forever
             self._validate_for_card()

@@ -29,7 +29,13 @@ from .base import DGTrainer
 
 @dataclass(repr=False)
 class Seq2SeqDGConfig(DGConfig, Seq2SeqTrainingArguments):
-    """`Seq2SeqTrainingArguments`, plus all that `DGConfig` adds."""
+    """`Seq2SeqTrainingArguments`, plus all that `DGConfig` adds.
+
+    Example:
+        ```python
+        args = Seq2SeqDGConfig(output_dir="summaries", method="sdt", generation_max_length=64)
+        ```
+    """
 
 
 class Seq2SeqDGTrainer(DGTrainer, Seq2SeqTrainer):
@@ -37,6 +43,12 @@ class Seq2SeqDGTrainer(DGTrainer, Seq2SeqTrainer):
 
     With `predict_with_generate`, `compute_metrics` gets each domain's generated tokens. Without one of yours, the
     metrics are `exact_match` and `rouge_l`. With a tokenizer, the default collator pads the labels too.
+
+    Example:
+        ```python
+        args = Seq2SeqDGConfig(output_dir="summaries", predict_with_generate=True)
+        trainer = Seq2SeqDGTrainer("google-t5/t5-small", args, train_dataset=tokenized)
+        ```
     """
 
     def __init__(

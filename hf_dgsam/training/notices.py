@@ -1,4 +1,4 @@
-"""What a user should hear about a run that is valid, but perhaps not what they meant."""
+"""Warnings about a run that is valid, but perhaps not what the user meant."""
 
 from collections.abc import Collection, Iterable, Iterator
 

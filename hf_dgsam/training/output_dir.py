@@ -174,7 +174,7 @@ class RunFolder:
 
     @contextmanager
     def publishing(self, *, guarded: bool, current: Collection[str] = ()) -> Iterator[Path]:
-        """Yield a folder whose files then move here together. No old score outlives the weights that it belongs to.
+        """Yield a folder whose files then move here together. Scores of the earlier weights are removed.
 
         Unless `guarded`, files of the same names are replaced whoever wrote them, as by `save_pretrained`.
         `current` names files here that describe the new weights already.

@@ -24,9 +24,9 @@ from ..run.experiment import Experiment, write_recipe
 from ..sweeps.jobs import JOB_FILE, Job
 from ..sweeps.launching import LOG_NAME
 from .choice import merit
-from .climb import Climb
 from .findings import describe_outcome
 from .runs import Deadline
+from .search import Search
 from .state import FORMAT_VERSION, WORK_FOLDER
 
 RECORD_FILE = "record.json"
@@ -44,7 +44,7 @@ def read_summary(output_dir: Path) -> Summary | None:
 
 
 def has_answered(summary: Summary, request: str, limit: float, output_dir: Path) -> bool:
-    """Whether the fit in the folder is this very one, and has had its time."""
+    """Whether the folder holds a finished fit with the same settings and at least this time limit."""
     is_whole = summary["finished"] and (output_dir / WORK_FOLDER / summary["refit"] / RECORD_FILE).is_file()
     return is_whole and summary["request"] == request and summary["time_limit"] >= limit
 
@@ -80,32 +80,32 @@ def _copy(names: Iterable[str], source: Path, target: Path) -> None:
         shutil.copyfile(source / name, target / name)
 
 
-def _refit(climb: Climb, job: Job) -> None:
+def _refit(search: Search, job: Job) -> None:
     if (job.folder / RECORD_FILE).is_file() and RunFolder(job.folder).holds_a_model():
         return
 
     def keep(experiment: Experiment) -> None:
         _save_record(experiment)
         # The held-out rows must influence nothing, so their time is not the fit's.
-        climb.clock.charge(-sum(entry.get("test_runtime", 0) for entry in experiment.trainer.state.log_history))
+        search.clock.charge(-sum(entry.get("test_runtime", 0) for entry in experiment.trainer.state.log_history))
 
     shutil.rmtree(job.folder, ignore_errors=True)
-    climb.runs.run_here(job, Deadline(climb.clock), keep)
+    search.runs.run_here(job, Deadline(search.clock), keep)
 
 
-def deliver(climb: Climb, rows: int, output_dir: Path, hide_names: bool, *, finished: bool) -> Summary:
+def deliver(search: Search, rows: int, output_dir: Path, hide_names: bool, *, finished: bool) -> Summary:
     """Refit the choice so far. The model before it stays in place until this one is whole."""
-    chosen, folder, earlier = climb.chosen, RunFolder(output_dir), read_summary(output_dir)
-    job = climb.runs.refit(chosen, rows, scores_held_out=finished)
+    chosen, folder, earlier = search.chosen, RunFolder(output_dir), read_summary(output_dir)
+    job = search.runs.refit(chosen, rows, scores_held_out=finished)
     refit = job.folder.relative_to(output_dir / WORK_FOLDER).as_posix()
     # A refit keeps its weights until they are in place, and one of other data may have had the same name.
     was_delivered = (job.folder / RECORD_FILE).is_file() and not RunFolder(job.folder).holds_a_model()
     is_new = earlier is None or earlier["refit"] != refit or not was_delivered
     if is_new:
-        climb.clock.show(f"refitting {chosen.name}")
-        _refit(climb, job)
+        search.clock.show(f"refitting {chosen.name}")
+        _refit(search, job)
     record, model_files = _read_record(output_dir, refit)
-    summary = _summarize(climb, record, rows, finished) | {"refit": refit, "request": climb.state.request}
+    summary = _summarize(search, record, rows, finished) | {"refit": refit, "request": search.state.request}
     record = _with_findings(record, summary)
     with explaining_failed_writes(output_dir), folder.publishing(guarded=True) as staging:
         _copy([*model_files, *SCORES] if is_new else [], job.folder, staging)
@@ -124,29 +124,29 @@ def require_replaceable_run(folder: RunFolder) -> None:
     folder.require_ours([*folder.earlier_run(), *(folder.path / name for name in (*DESCRIPTIONS, *FIT_FILES))])
 
 
-def _summarize(climb: Climb, record: RunRecord, refit_rows: int, finished: bool) -> Summary:
-    problem, clock, metric = climb.problem, climb.clock, climb.problem.metric
+def _summarize(search: Search, record: RunRecord, refit_rows: int, finished: bool) -> Summary:
+    problem, clock, metric = search.problem, search.clock, search.problem.metric
     leaderboard, trained = [], sum(record.source_rows.values())
-    for candidate in sorted(climb.board, key=lambda each: -merit(climb.scores(each), metric)):
-        scores = make_estimate(climb.scores(candidate), metric, left_out=False, nested=False)
+    for candidate in sorted(search.board, key=lambda each: -merit(search.scores(each), metric)):
+        scores = make_estimate(search.scores(candidate), metric, left_out=False, nested=False)
         leaderboard.append(
             {"name": candidate.name}
             | {key: scores[key] for key in ("mean", "worst", "domains")}
-            | {"seconds": round(climb.seconds(candidate), 1), "recipe": public_recipe(candidate.fields)}
+            | {"seconds": round(search.seconds(candidate), 1), "recipe": public_recipe(candidate.fields)}
         )
     held_out = {name: values[metric] for name, values in record.scores.get("test", {}).items()}
     return {
         "format_version": FORMAT_VERSION,
-        "chosen": climb.chosen.name,
-        "estimate": climb.estimate(),
+        "chosen": search.chosen.name,
+        "estimate": search.estimate(),
         "held_out": {name: None if math.isnan(score) else score for name, score in held_out.items()},
         "leaderboard": leaderboard,
-        "not_tried": dict(climb.planner.not_tried),
-        "findings": list(describe_outcome(climb, problem.rows(refit_rows), trained, finished)),
+        "not_tried": dict(search.planner.not_tried),
+        "findings": list(describe_outcome(search, problem.rows(refit_rows), trained, finished)),
         "notices": list(dict.fromkeys([*problem.notices, *record.warnings])),
         "rows": {
             "source": sum(problem.sizes.values()),
-            "compared": problem.rows(climb.state.rows),
+            "compared": problem.rows(search.state.rows),
             "refit": trained,
         },
         "seconds": round(clock.spent, 1),

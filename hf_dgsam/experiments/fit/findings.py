@@ -7,9 +7,9 @@ import torch
 from ...common.formatting import duration
 from ...metrics.table import metric_named
 from .choice import Gain, best, gain
-from .climb import Climb
 from .ladder import Candidate
 from .planning import Planner, uses_gpu
+from .search import Search
 
 METHODS = ("dgsam", "sdt")
 
@@ -49,10 +49,10 @@ def _in_words(found: Gain, metric: str) -> str:
     return f"{found.mean:+.3g}, against a noise of {found.noise:.2g}"
 
 
-def describe_outcome(climb: Climb, rows: int, trained: int, finished: bool) -> Iterator[str]:
+def describe_outcome(search: Search, rows: int, trained: int, finished: bool) -> Iterator[str]:
     """`rows` are those of the refit, of which it `trained` on some."""
-    problem, chosen = climb.problem, climb.chosen
-    yield describe_comparison(climb.planner)
+    problem, chosen = search.problem, search.chosen
+    yield describe_comparison(search.planner)
     total = sum(problem.sizes.values())
     used = f"all {total:,} rows" if rows == total else f"a sample of {rows:,} of the {total:,} rows"
     kept = f", less {rows - trained:,} kept for validation" if trained < rows else ""
@@ -60,28 +60,28 @@ def describe_outcome(climb: Climb, rows: int, trained: int, finished: bool) -> I
     if not finished:
         yield "The fit has not finished, and this is its choice so far. The same command continues it."
         return
-    if (leader := best([chosen, *climb.board], climb.scores, problem.metric)) is not chosen:
-        lead = _in_words(gain(leader, chosen, climb.scores, problem.metric), problem.metric)
+    if (leader := best([chosen, *search.board], search.scores, problem.metric)) is not chosen:
+        lead = _in_words(gain(leader, chosen, search.scores, problem.metric), problem.metric)
         yield f"The best mean is that of {leader.name}, which leads the choice by {lead}."
     for method in METHODS:
-        yield _verdict(climb, method)
+        yield _verdict(search, method)
 
 
-def _verdict(climb: Climb, method: str) -> str:
+def _verdict(search: Search, method: str) -> str:
     def uses(candidate: Candidate, name: str) -> bool:
         return not candidate.is_probe and candidate.fields["method"] == name
 
-    title, metric, not_tried = method.upper(), climb.problem.metric, climb.planner.not_tried
-    if not (own := [each for each in climb.board if uses(each, method)]):
-        if missed := [each for each in climb.missed if uses(each, method)]:
+    title, metric, not_tried = method.upper(), search.problem.metric, search.planner.not_tried
+    if not (own := [each for each in search.board if uses(each, method)]):
+        if missed := [each for each in search.missed if uses(each, method)]:
             return not_tried[missed[0].name].replace("It", title, 1)
         return f"{title} was not tried."
-    winner = best(own, climb.scores, metric)
-    rivals = [each for each in climb.board if uses(each, "erm") or (each.is_probe and each.model == winner.model)]
-    rival = best(rivals, climb.scores, metric)
-    found = gain(winner, rival, climb.scores, metric)
+    winner = best(own, search.scores, metric)
+    rivals = [each for each in search.board if uses(each, "erm") or (each.is_probe and each.model == winner.model)]
+    rival = best(rivals, search.scores, metric)
+    found = gain(winner, rival, search.scores, metric)
     return (
         f"{title} was {'' if found.is_clear else 'not '}worth its cost on this data: over "
         f"{'the probe' if rival.is_probe else 'ERM'} it gained {_in_words(found, metric)}, "
-        f"in {duration(climb.seconds(winner))} of runs against {duration(climb.seconds(rival))}."
+        f"in {duration(search.seconds(winner))} of runs against {duration(search.seconds(rival))}."
     )

@@ -30,7 +30,6 @@ from ...tasks import task_of_data
 from ...training.output_dir import FIT_FILES, RunFolder
 from ...training.resume import claimed
 from ..run.recipe import check_fields
-from .climb import Climb
 from .clock import Clock, parse_time_limit
 from .delivery import Summary, deliver, has_answered, push, read_summary, require_replaceable_run
 from .findings import describe_plan
@@ -38,6 +37,7 @@ from .ladder import DEFAULT_LADDER, read_ladder
 from .planning import Planner, uses_gpu
 from .problem import look_at
 from .runs import Runs
+from .search import Search
 from .state import WORK_FOLDER, State
 
 logger = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ REFUSED = {
 class FitResult:
     """What `fit` found, as in `fit.json`.
 
-    Args:
+    Attributes:
         leaderboard: Each candidate's `name`, `mean`, `worst`, `domains`, `seconds` and `recipe`, the best first.
         chosen: The name of the one that was refitted.
         estimate: `metric`, `domains`, `mean`, `worst`, `interval` and `nested`: what to expect in a new domain.
@@ -103,7 +103,17 @@ def fit(
         test_domain: Domains on which the finished model is scored, and which influence nothing.
         ladder: A YAML file of candidates, in the place of the default one.
         started: The `time.monotonic()` from which the limit counts. Default: now.
-        recipe_fields: How to read the data, `hub_model_id` and the like, and fields for every candidate.
+        push_to_hub: Upload the finished model, with its estimate on the card.
+        **recipe_fields: How to read the data, `hub_model_id` and the like, and fields for every candidate.
+
+    Returns:
+        The leaderboard, the choice and the estimate. The model is in `output_dir`.
+
+    Example:
+        ```python
+        result = fit("my_images", output_dir="model", time_limit="30m")
+        print(result.chosen, result.estimate["mean"])
+        ```
     """
     limit, output_dir = parse_time_limit(time_limit), Path(output_dir)
     given = _checked({"seed": 0, **recipe_fields, "test_domain": test_domain})
@@ -122,11 +132,11 @@ def fit(
         )
         summary, overwrite = read_summary(output_dir), own.get("overwrite_output_dir", False)
         if summary and not overwrite and has_answered(summary, request, limit, output_dir):
-            clock.say("This fit has already finished. A longer time_limit would climb on.")
+            clock.say("This fit has already finished. A longer time_limit would try more candidates.")
         else:
             state = _state_in(output_dir, State(data_digest, request), overwrite)
             flags = {key: value for key, value in given.items() if key not in ("test_domain", "skip_domain")}
-            summary = _climb(Planner(problem, steps, flags, state, clock), data_fields, output_dir, hide_names)
+            summary = _search(Planner(problem, steps, flags, state, clock), data_fields, output_dir, hide_names)
         if repo_id is not None:
             push(output_dir, summary, repo_id, destination, hide_names)
     return FitResult(summary["leaderboard"], summary["chosen"], summary["estimate"], summary, repo_id)
@@ -203,7 +213,7 @@ def _state_in(output_dir: Path, new: State, overwrite: bool) -> State:
     return state if state and state.request == new.request else new
 
 
-def _climb(planner: Planner, data_fields: Fields, output_dir: Path, hide_names: bool) -> Summary:
+def _search(planner: Planner, data_fields: Fields, output_dir: Path, hide_names: bool) -> Summary:
     problem, clock, state = planner.problem, planner.clock, planner.state
     clock.charge(state.seconds)
 
@@ -214,8 +224,8 @@ def _climb(planner: Planner, data_fields: Fields, output_dir: Path, hide_names: 
     def deliver_for_now() -> None:
         """So that a kill leaves a model. One from a finished fit stays until the end."""
         earlier = read_summary(output_dir)
-        if climb.board and (earlier is None or not (earlier["finished"] or earlier["chosen"] == climb.chosen.name)):
-            deliver(climb, state.rows, output_dir, hide_names, finished=False)
+        if search.board and (earlier is None or not (earlier["finished"] or earlier["chosen"] == search.chosen.name)):
+            deliver(search, state.rows, output_dir, hide_names, finished=False)
             clock.say(f"A usable model is in {output_dir}.")
 
     planner.check_candidates()
@@ -223,23 +233,23 @@ def _climb(planner: Planner, data_fields: Fields, output_dir: Path, hide_names: 
         logger.warning(notice)
     planner.plan()
     save()
-    climb = Climb(planner, Runs(output_dir / WORK_FOLDER, problem, data_fields, planner.digests, clock), save)
-    for line in describe_plan(planner, len(climb.runs.slots)):
+    search = Search(planner, Runs(output_dir / WORK_FOLDER, problem, data_fields, planner.digests, clock), save)
+    for line in describe_plan(planner, len(search.runs.slots)):
         clock.say(line)
     for model in state.models:
-        climb.try_probes(model)
+        search.try_probes(model)
         if clock.left > LONG_WAIT:
             deliver_for_now()
-    require(climb.board, f"No candidate could be trained. {' '.join(dict.fromkeys(planner.not_tried.values()))}")
-    climb.repeat_the_choice()
-    climb.try_tuning()
-    climb.repeat_the_choice()
-    climb.score_two_domains()
-    rows = climb.rows_for_refit()
-    state.refitted = {climb.chosen.name: rows}
+    require(search.board, f"No candidate could be trained. {' '.join(dict.fromkeys(planner.not_tried.values()))}")
+    search.repeat_the_choice()
+    search.try_tuning()
+    search.repeat_the_choice()
+    search.score_two_domains()
+    rows = search.rows_for_refit()
+    state.refitted = {search.chosen.name: rows}
     save()
     then = " Then the held-out rows are scored, outside the limit." * bool(problem.held_out)
-    clock.say(f"Refitting {climb.chosen.name} with {problem.rows(rows):,} rows.{then}")
-    summary = deliver(climb, rows, output_dir, hide_names, finished=True)
+    clock.say(f"Refitting {search.chosen.name} with {problem.rows(rows):,} rows.{then}")
+    summary = deliver(search, rows, output_dir, hide_names, finished=True)
     save()
     return summary

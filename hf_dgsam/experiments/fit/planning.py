@@ -1,4 +1,4 @@
-"""Fitting the ladder to the machine and the time: which models, in what precision, and on how many rows."""
+"""Planning for the machine and the time limit: which models, in what precision, and on how many rows."""
 
 import io
 import logging

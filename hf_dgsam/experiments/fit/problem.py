@@ -1,4 +1,4 @@
-"""What a fit makes of the data before it trains. It looks at the source domains alone."""
+"""The task, metric, folds and notices of a fit. They follow from the source domains alone."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

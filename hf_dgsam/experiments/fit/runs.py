@@ -52,7 +52,7 @@ class Deadline(TrainerCallback):
 
 @contextmanager
 def logging_to(log: TextIO) -> Iterator[None]:
-    """What a run says would be the same for each of dozens."""
+    """Sends a run's messages to its log, since dozens of runs would repeat them on the terminal."""
     logger = logging.getLogger("hf_dgsam")
     earlier = logger.handlers, logger.propagate
     logger.handlers, logger.propagate = [logging.StreamHandler(log)], False

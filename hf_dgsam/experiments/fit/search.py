@@ -1,4 +1,4 @@
-"""Going up the ladder while the time lasts, and always keeping enough of it for the refit."""
+"""Trying the candidates, cheapest first, while enough time is left for the refit."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -28,7 +28,7 @@ MOST_PER_STEP = 8192
 PROCESS_START_SECONDS = 15
 
 
-class Climb:
+class Search:
     def __init__(self, planner: Planner, runs: Runs, save: Callable[[], None]) -> None:
         """`save` stores the state, and is called after each piece of work."""
         self.planner, self.runs, self._save = planner, runs, save

@@ -1,0 +1,115 @@
+"""Every pair of task and kind of input goes through every command, or is refused."""
+
+import json
+import math
+import re
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from hf_dgsam.metrics.table import METRICS
+from hf_dgsam.modalities import MODALITIES
+from hf_dgsam.tasks import TASKS
+from tests import stand_ins
+from tests.helpers import REPOSITORY, read_json
+
+ROWS, DOMAINS = 24, 3
+LABELS = {
+    "classification": lambda row: "abc"[row // DOMAINS % 3],
+    "regression": lambda row: row / 7,
+    "multi_label": lambda row: ["a", "b|c", "a|c", ""][row // DOMAINS % 4],
+    "detection": lambda row: {"bbox": [[row % 5, 2, 8, 9]], "category": ["ab"[row % 2]]},
+}
+
+
+def image(row, rng):
+    Image.fromarray(rng.integers(0, 255, (4, 4, 3), dtype=np.uint8)).resize((32, 32)).save(name := f"{row}.png")
+    return name
+
+
+def array(row, rng):
+    np.save(name := f"{row}.npy", stand_ins.bands(rng, row % 2, side=4))
+    return name
+
+
+INPUTS = {
+    "image": (image, "vit"),
+    "array": (array, "vit"),
+    "text": (lambda row, rng: " ".join(rng.choice(stand_ins.WORDS, 2 + row % 5)), "text"),
+}
+
+
+def write_table(task, modality):
+    rng = np.random.default_rng(0)
+    rows = [
+        {modality: INPUTS[modality][0](row, rng), "label": LABELS[task](row), "domain": f"site{row % DOMAINS}"}
+        for row in range(ROWS)
+    ]
+    Path("table.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+
+def test_this_file_knows_every_task_and_kind_of_input():
+    assert (LABELS.keys(), INPUTS.keys()) == (TASKS.keys(), MODALITIES.keys())
+
+
+@pytest.mark.parametrize(("name", "modality"), product(LABELS, INPUTS))
+def test_every_command(name, modality, models, cli, train, write_sweep, in_process):
+    task, kind, data = TASKS[name], MODALITIES[modality], ["--dataset_name", "table.jsonl", "--task", name]
+    write_table(name, modality)
+    if kind not in task.modalities:
+        assert f"not {modality} data" in cli("inspect", *data[1:], status=2).err
+        return
+    printed = cli("inspect", *data[1:]).out
+    assert "24 rows in 3 domains" in printed and "n/a" not in printed
+
+    base = stand_ins.save_detector("base") if name == "detection" else models[INPUTS[modality][1]]
+    flags = [*data, "--model_name_or_path", base, "--test_domain", "site2", "--save_strategy", "no"]
+    train(*flags)
+    reported, metrics = read_json("run/all_results.json"), [*(each.name for each in task.metrics), "loss"]
+    assert f"pipeline_tag: {task.architecture(kind).pipeline_tag}" in Path("run/README.md").read_text()
+
+    saved = ["--model_name_or_path", "run", *data]
+    cli("evaluate", *saved, "--batch_size", 8, "--output", "scores.json", "--html", "page.html")
+    for metric in metrics:  # the saved processor's pixels may differ from the trainer's by one level
+        assert read_json("scores.json")[f"test_site2_{metric}"] == pytest.approx(reported[f"test_{metric}"], abs=0.02)
+    assert "site2" in Path("page.html").read_text()
+    cli("predict", *saved, "--output", "p.jsonl")
+    predictions = list(map(json.loads, Path("p.jsonl").read_text().splitlines()))
+    assert [each["row"] for each in predictions] == list(range(ROWS)) and all("prediction" in p for p in predictions)
+
+    train(*flags, "--output_dir", "twin")
+    cli("soup", "run", "twin", "--output_dir", "soup", "--batch_size", 8)
+    assert read_json("soup/all_results.json")["test_loss"] == pytest.approx(reported["test_loss"], rel=1e-5)
+
+    sizes = ["--max_rows", 2, "--probes", 2, "--lanczos_steps", 1, "--ascent_steps", 1, "--output_dir", "sharp"]
+    cli("sharpness", *saved, "--domains", "site0", *sizes, status=2 if task.has_own_encoder else 0)
+    assert task.has_own_encoder or read_json("sharp/sharpness.json")["models"]["run"]["mean"]["zeroth_order"] > 0
+
+    recipe = {"model_name_or_path": base, "dataset_name": "table.jsonl", "task": name, "max_steps": 2}
+    cli("sweep", write_sweep(recipe=recipe, test_domains=["site2"]))
+    assert "missing" not in cli("report", "sweep").out
+
+    Path("ladder.yaml").write_text("probes: {probe: {probe_penalty: 0.1}}")
+    can_fit = task.row_losses and kind.has_backbones
+    options = ["--models", base, "--ladder", "ladder.yaml", "--use_cpu", "--output_dir", "fit"]
+    cli("fit", *data[1:], *options, status=0 if can_fit else 2)
+    if can_fit:
+        estimate = read_json("fit/fit.json")["estimate"]
+        assert estimate["metric"] in metrics and math.isfinite(estimate["mean"]) and len(estimate["domains"]) == DOMAINS
+
+
+def test_every_metric_of_a_task_is_in_the_table_and_in_the_manual():
+    manual = (REPOSITORY / "docs/scoring.md").read_text(encoding="utf-8")
+    assert all(METRICS[each.name] is each for task in TASKS.values() for each in task.metrics)
+    assert all(each.meaning.endswith(".") and f"`{name}`" in manual for name, each in METRICS.items())
+
+
+def test_no_other_code_compares_the_name_of_a_task_or_a_kind_of_input():
+    name = "|".join([*TASKS, *MODALITIES])
+    comparison = re.compile(rf"""(==|!=|\bin) *[(\[{{]?"({name})"|"({name})" (==|!=|(not )?in\b)""")
+    paths = (REPOSITORY / "hf_dgsam").rglob("*.py")
+    outside = [path for path in paths if not {"tasks", "modalities"} & set(path.relative_to(REPOSITORY).parts)]
+    assert len(outside) > 100 and not [path for path in outside if comparison.search(path.read_text(encoding="utf-8"))]
