@@ -27,6 +27,7 @@ ARMS = {
     "dgsam": DGSAM,
     "late_dgsam": DGSAM | {"method_start": 0.5},
     "sdt": {"method": "sdt"},
+    "auto": DGSAM | {"method_start": 0.5, "rho": "auto"},
 }
 FROM_SCRATCH_TRIALS = {
     "erm": [{"weight_decay": 0.05}, {"weight_decay": 0.5}],
@@ -34,7 +35,12 @@ FROM_SCRATCH_TRIALS = {
     "dgsam": [{"rho": 0.05}, {"rho": 0.2}],
     "late_dgsam": [{"rho": 0.1}, {"rho": 0.4}],
     "sdt": [{"method_kwargs": {}}, {"method_kwargs": {"intervals": 2}}],
+    "auto": [{}],
 }
+
+
+def fine_tuning_trials(rate: float) -> dict[str, list[Fields]]:
+    return {arm: [{"learning_rate": rate}, {"learning_rate": 2 * rate}] for arm in ("erm", "auto", "sdt")}
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,28 @@ SHIFTS = {
         longer=2,
         inner_folds=[(0, 1, 2), (0, 1, 5), (1, 2, 3), (2, 3, 4), (3, 4, 5), (0, 4, 5)],
     ),
+    "ami_br": Shift(
+        "ami_br.csv",
+        "auroc",
+        "timm/test_resnet.r160_in1k",
+        {"max_steps": 900, "per_domain_batch_size": 8, "image_size": 64, "class_balanced": True}
+        | {"random_turns": True, "random_crop": False, "random_color": False, "freeze_batchnorm": True},
+        fine_tuning_trials(1.5e-4),
+        [(0, 3), (1, 4), (2, 5)],
+        seeds=2,
+        longer=1.6,
+        group_column="slide",
+    ),
+    "crisislex": Shift(
+        "crisislex.csv",
+        "accuracy",
+        "google/bert_uncased_L-2_H-128_A-2",
+        {"max_steps": 600, "per_domain_batch_size": 8, "max_length": 40},
+        fine_tuning_trials(5e-4),
+        [tuple(range(first, 26, 3)) for first in range(3)],
+        seeds=2,
+        longer=1.6,
+    ),
 }
 
 
@@ -101,6 +129,8 @@ class Run:
 
 
 def tuning_runs(data: str, arm: str, trial: Fields, fold: tuple[int, ...]) -> list[Run]:
+    if len(SHIFTS[data].trials[arm]) == 1:
+        return []
     inner = [held_out for held_out in SHIFTS[data].inner_folds if set(fold) < set(held_out)]
     return [Run(data, arm, trial, held_out, 0) for held_out in inner or [fold]]
 
@@ -117,7 +147,7 @@ def chosen_trial(data: str, arm: str, fold: tuple[int, ...], results: Results) -
     runs = [tuning_runs(data, arm, trial, fold) for trial in trials]
     if not all(run.key in results for own in runs for run in own):
         return None
-    scores = [fmean(source_score(results[run.key], fold) for run in own) for own in runs]
+    scores = [sum(source_score(results[run.key], fold) for run in own) for own in runs]
     return trials[scores.index(max(scores))]
 
 
