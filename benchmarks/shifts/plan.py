@@ -28,7 +28,19 @@ ARMS = {
     "late_dgsam": DGSAM | {"method_start": 0.5},
     "sdt": {"method": "sdt"},
     "auto": DGSAM | {"method_start": 0.5, "rho": "auto"},
+    **{kind: {"remedy": kind} for kind in ("adaptive", "norms", "warm_up")},
+    "batchnorm_erm": {"method": "erm", "batchnorm": True},
+    "batchnorm_dgsam": DGSAM | {"batchnorm": True},
 }
+FURTHER_TRIALS: dict[str, list[Fields]] = {
+    "adaptive": [{"rho": 0.5}, {"rho": 2.0}],
+    "norms": [{"rho": 0.2}, {"rho": 1.0}],
+    "warm_up": [{"rho": 0.1}, {"rho": 0.4}],
+    "batchnorm_erm": [{}],
+    "batchnorm_dgsam": [{"rho": 0.05}],
+}
+"""The remedies, and a check of what BatchNorm does to DGSAM."""
+FURTHER_SEEDS = 3
 FROM_SCRATCH_TRIALS = {
     "erm": [{"weight_decay": 0.05}, {"weight_decay": 0.5}],
     "sam": [{"rho": 0.05}, {"rho": 0.2}],
@@ -36,6 +48,7 @@ FROM_SCRATCH_TRIALS = {
     "late_dgsam": [{"rho": 0.1}, {"rho": 0.4}],
     "sdt": [{"method_kwargs": {}}, {"method_kwargs": {"intervals": 2}}],
     "auto": [{}],
+    **FURTHER_TRIALS,
 }
 
 
@@ -71,7 +84,7 @@ SHIFTS = {
         {"max_steps": 600, "learning_rate": 3e-3, "per_domain_batch_size": 16},
         FROM_SCRATCH_TRIALS,
         _PAIRS,
-        seeds=4,
+        seeds=6,
         longer=2,
         inner_folds=[first + second for first, second in combinations(_PAIRS, 2)],
     ),
@@ -82,7 +95,7 @@ SHIFTS = {
         {"max_steps": 1200, "learning_rate": 3e-3, "per_domain_batch_size": 16},
         FROM_SCRATCH_TRIALS,
         _PAIRS[:3],
-        seeds=4,
+        seeds=6,
         longer=2,
         inner_folds=[(0, 1, 2), (0, 1, 5), (1, 2, 3), (2, 3, 4), (3, 4, 5), (0, 4, 5)],
     ),
@@ -170,6 +183,7 @@ def planned_runs(results: Results) -> Iterator[Run]:
     for seed in range(max(shift.seeds for shift in SHIFTS.values())):
         for data, shift in SHIFTS.items():
             for fold in shift.folds if seed < shift.seeds else []:
-                yield from filter(
-                    None, (final_run(data, a, fold, seed, results) for a in (*shift.trials, "longer_erm"))
-                )
+                arms = [
+                    arm for arm in (*shift.trials, "longer_erm") if seed < FURTHER_SEEDS or arm not in FURTHER_TRIALS
+                ]
+                yield from filter(None, (final_run(data, arm, fold, seed, results) for arm in arms))

@@ -13,8 +13,10 @@ from hf_dgsam import DGConfig, DGTrainer, leave_one_domain_out, load_domain_data
 
 from .networks import SignalNetwork
 from .plan import SHIFTS, Run
+from .remedies import Remedy
 
 CURVE_POINTS = 6
+WITH_SHARPNESS = ("erm", "sam", "dgsam", "late_dgsam")
 
 
 class UpdateTimer(TrainerCallback):
@@ -51,9 +53,10 @@ def build_trainer(run: Run, data_dir: Path, output_dir: str) -> tuple[DGTrainer,
         fields |= {"eval_strategy": "steps", "eval_steps": max(1, fields["max_steps"] // CURVE_POINTS)}
     set_seed(run.seed)
     model = shift.model or SignalNetwork(splits["train"], fields.pop("batchnorm", False))
+    rule = Remedy(fields.pop("remedy"), fields.pop("rho")) if "remedy" in fields else None
     quiet = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
     config = DGConfig(output_dir, seed=run.seed, per_device_eval_batch_size=128, **quiet, **fields)
-    trainer = DGTrainer(model, config, train_dataset=splits["train"], eval_dataset=splits["validation"])
+    trainer = DGTrainer(model, config, train_dataset=splits["train"], eval_dataset=splits["validation"], method=rule)
     trainer.remove_callback(PrinterCallback)
     return trainer, splits
 
@@ -77,7 +80,7 @@ def train_and_score(run: Run, data_dir: Path) -> dict[str, Any]:
         "seconds": round(timer.seconds, 2),
         "curve": curve,
         "rho": training.get("rho"),
-        "sharpness": _sharpness(trainer) if run.held_out in shift.inner_folds and run.arm != "sdt" else None,
+        "sharpness": _sharpness(trainer) if run.held_out in shift.inner_folds and run.arm in WITH_SHARPNESS else None,
     }
     return {key: value for key, value in measured.items() if value not in (None, [])}
 
