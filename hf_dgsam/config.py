@@ -14,7 +14,7 @@ from .common.options import MethodOptions, check_ranges, has_trait
 from .common.recipe_files import convert
 from .common.settings import UNRECORDED
 from .errors import UsageError, require, unknown
-from .metrics.table import ends_in_an_error
+from .metrics.table import known_to_be_error
 from .models.checks import CHECKPOINTING
 from .registry import GivenParts, build_parts, has_radius
 
@@ -145,7 +145,7 @@ class DGConfig(MethodOptions, TrainingArguments):
         for name in ("layer_decay", "interpolate"):
             require((getattr(self, name) or 0) <= 1, f"{name} must be between 0 and 1, not {getattr(self, name)}.")
         require(
-            self.trainable != "none" or self.head_init != "random",
+            self.trainable != "none" or self.head_init != "random" or self.calibrate or self.choose_thresholds,
             "With trainable=none, a random head would stay random. Set head_init to probe or zero_shot.",
         )
 
@@ -153,7 +153,7 @@ class DGConfig(MethodOptions, TrainingArguments):
         check_ranges(self)
         require(
             self.trainable == "none" or self.max_steps > 0 or (self.max_steps < 0 and self.num_train_epochs > 0),
-            "The run would make no update. Set max_steps or num_train_epochs above 0.",
+            "The run would make no update. Set max_steps or num_train_epochs above 0, or trainable to none.",
         )
         require(
             not (self.metric_for_best_model or "").startswith("test_"),
@@ -193,8 +193,11 @@ class DGConfig(MethodOptions, TrainingArguments):
         self.average_tokens_across_devices = False
         # It reads the loss twice per micro-batch, to hide a fault that we report.
         self.logging_nan_inf_filter = False
-        if self.greater_is_better is None and ends_in_an_error(self.metric_for_best_model or ""):  # type: ignore[has-type]
-            self.greater_is_better = False
+        if (
+            self.greater_is_better is None
+            and (is_error := known_to_be_error(self.metric_for_best_model or "")) is not None
+        ):  # type: ignore[has-type]
+            self.greater_is_better = not is_error
         if self.hub_strategy != "end":
             logger.warning(
                 "hub_strategy is set to 'end': a push during training would upload the token and live weights."

@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Iterable, Sequence
 
 LONGEST_LIST = 300
+OUT_OF_MEMORY = "The device ran out of memory."
 
 
 class UsageError(ValueError):

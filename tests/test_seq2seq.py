@@ -58,3 +58,13 @@ def test_rouge_l_by_hand(models):
     generated, expected = np.array([[5, 6, 7, 8], [5, 0, 0, 0]]), np.array([[6, 5, 8, -100], [5, -100, -100, -100]])
     scores = Generation(tokenizer).compute_metrics(transformers.EvalPrediction(generated, expected))
     assert scores == pytest.approx({"exact_match": 1 / 2, "rouge_l": (2 * 2 / (4 + 3) + 1) / 2})
+
+
+def test_label_smoothing(models):
+    trainer, row = make(models, label_smoothing_factor=0.1, max_steps=1), copying()[0]
+    inputs = {key: torch.tensor([row[key]]) for key in ("input_ids", "labels")}
+    logits = trainer.model(**inputs).logits[0]
+    expected = torch.nn.functional.cross_entropy(logits, inputs["labels"][0], label_smoothing=0.1)
+    batch = trainer.data_collator([{key: row[key] for key in inputs}])
+    assert trainer.compute_loss(trainer.model, batch).item() == pytest.approx(expected.item(), rel=1e-5)
+    assert trainer.train().training_loss > 0 and "eval_rouge_l" in trainer.evaluate()

@@ -93,7 +93,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_model_flags(evaluate)
     evaluate.add_argument("--output", type=Path, help="Also write the metrics to this JSON file.")
     evaluate.add_argument("--html", type=Path, help="Also write a page with plots and the worst mistakes.")
-    evaluate.add_argument("--positive_class", help="For binary metrics. Default: the second of the two classes.")
+    evaluate.add_argument("--positive_class", help="For binary metrics. Default: the one that the model trained with.")
     evaluate.add_argument("--worst_group_column", help="Also score this column's groups, with the domains pooled.")
     evaluate.add_argument("--evaluate_modules", nargs="+", metavar="NAME", help="Further metrics, from `evaluate`.")
     evaluate.add_argument("--evaluate_kwargs", metavar="JSON", help="Their options, by the module's name.")
@@ -126,6 +126,10 @@ def build_parser() -> argparse.ArgumentParser:
     soup.add_argument("--dataset_name", help="Where the runs' data is, if it has moved.")
     soup.add_argument("--data_dir", help="Likewise, for a benchmark or a table's images.")
     soup.add_argument("--batch_size", type=int, default=32, help="Rows per forward pass.")
+
+    cache = command("cache", "List what the cache holds, or clear it.")
+    cache.add_argument("--clear", action="store_true", help="Remove all that can be made again.")
+    cache.add_argument("--all", action="store_true", help="With --clear: also remove what saved recipes may need.")
 
     report = command("report", "Make a table from the results of runs or sweeps.")
     report.add_argument("results", type=Path, nargs="+", help="Folders to search for results.json.")

@@ -16,7 +16,7 @@ SETTINGS = ("positive_class", "worst_group_column", "evaluate_modules", "evaluat
 def run(arguments: Namespace) -> None:
     for path in (arguments.output, arguments.html):
         require_replaceable(path)
-    dataset = load_from_flags(arguments)
+    dataset = load_from_flags(arguments, arguments.model_name_or_path)
     saved = SavedModel.load(arguments.model_name_or_path, dataset)
     settings = {name: getattr(arguments, name) for name in SETTINGS}
     scores = saved.score(dataset, arguments.batch_size, **settings)

@@ -5,11 +5,8 @@ from ..common.formatting import duration
 from ..errors import require, unknown
 from ..experiments.fit.main import FitResult, fit
 from ..experiments.run.recipe import FIELD_TYPES, check_fields
-from ..metrics.table import metric_named
-from ..results.estimate import describe_estimate, estimate_table
-from ..results.fit_page import leaderboard_table
-from ..results.score_table import MOST_DOMAINS
-from .printing import print_table, quiet_libraries
+from ..results.fit_page import fit_tables
+from .printing import print_tables, quiet_libraries
 
 OPTIONS = ("time_limit", "metric", "models", "ladder")
 
@@ -27,13 +24,7 @@ def run(arguments: Namespace) -> None:
 
 
 def print_fit(result: FitResult, output_dir: Path) -> None:
-    summary, metric = result.summary, result.estimate["metric"]
-    print_table(*leaderboard_table(summary), "Leaderboard")
-    print("", *summary["findings"], sep="\n")
-    print_table(*estimate_table(result.estimate, MOST_DOMAINS), "What to expect in a new domain")
-    print("", *describe_estimate(result.estimate), *(f"Warning: {each}" for each in summary["notices"]), sep="\n")
-    for name, score in summary["held_out"].items():
-        print(f"On {name}, held out from everything, the model's {metric} is {metric_named(metric).show(score)}.")
-    print(f"\nThe fit took {duration(summary['seconds'])}. The model and report.html are in {output_dir}.")
+    print_tables(fit_tables(result.summary))
+    print(f"\nThe fit took {duration(result.summary['seconds'])}. The model and report.html are in {output_dir}.")
     if result.hub_model_id:
         print(f"Pushed to {result.hub_model_id}.")

@@ -7,26 +7,37 @@ import sys
 import time
 from importlib import import_module
 
-from ..errors import NonFiniteError, PushError, SaveError, UsageError
+from ..errors import OUT_OF_MEMORY, NonFiniteError, PushError, SaveError, UsageError
 from .arguments import parse
+
+CONTINUING = {"train": "Then add --resume_from_checkpoint true."}
 
 
 def main(argv: list[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else argv
+    again = CONTINUING.get(next(iter(words), ""), "Then run the same command again.")
     try:
-        arguments = parse(sys.argv[1:] if argv is None else argv)
+        arguments = parse(words)
         arguments.started = time.monotonic()  # importing torch counts towards a time limit
         _show_notices()
         return import_module(f".{arguments.command}", __package__).run(arguments) or 0
-    except (UsageError, NonFiniteError, PushError, SaveError) as error:
+    except (UsageError, NonFiniteError, PushError) as error:
         return _fail(str(error))
+    except SaveError as error:
+        return _fail(f"{error} {again}")
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # by name, since --help must not wait for torch
+            raise
+        return _fail(
+            f"{OUT_OF_MEMORY} Lower per_domain_batch_size, per_device_eval_batch_size or batch_size, "
+            "or use gradient_checkpointing or LoRA."
+        )
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            return _fail(
-                "The disk is full. Earlier checkpoints are intact: make room, and add --resume_from_checkpoint true."
-            )
+            return _fail(f"The disk is full. Make room, as with `hf-dgsam cache --clear`. {again}")
         if isinstance(
             error, PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError | FileNotFoundError
         ):

@@ -1,6 +1,6 @@
 """Tables for the terminal. Names are printed as they are, never as markup."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from rich import box
 from rich.console import Console
@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..metrics.summaries import Scores
+from ..results.render import Printed
 from ..results.score_table import score_table
 
 SPLIT_NAMES = {"live_eval": "validation, last live weights", "eval": "validation", "test": "held out"}
@@ -31,3 +32,9 @@ def quiet_libraries() -> None:
     import transformers
 
     transformers.logging.disable_progress_bar()
+
+
+def print_tables(tables: Iterable[Printed]) -> None:
+    for title, header, rows, notes in tables:
+        print_table(header, rows, title)
+        print("", *notes, sep="\n")

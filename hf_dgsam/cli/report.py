@@ -1,30 +1,45 @@
 from argparse import Namespace
+from collections.abc import Callable, Sequence
 
 from ..common.files import write_text, writing_output
 from ..errors import require
 from ..results import render
+from ..results.fit_page import fit_as_csv, fit_tables
 from ..results.report import build_report
-from ..results.store import read_results
-from .printing import print_table
+from ..results.store import FIT_FILE, read_fit, read_results
+from .printing import print_tables
 
-WRITERS = {"markdown": render.to_markdown, "latex": render.to_latex, "csv": render.to_csv}
+WRITERS = {"markdown": render.to_markdown, "latex": render.to_latex}
 SUFFIXES = {".md": "markdown", ".tex": "latex", ".csv": "csv"}
 
 
 def run(arguments: Namespace) -> None:
+    if not arguments.results[1:] and (path := arguments.results[0] / FIT_FILE).is_file():
+        require(
+            not (arguments.plot or arguments.metric)
+            and (arguments.selection, arguments.baseline) == ("validation", "erm"),
+            f"{path.parent} holds a fit, whose tables are fixed. Give only --format or --output.",
+        )
+        fit = read_fit(path)
+        _write(arguments, fit_tables(fit), lambda: fit_as_csv(fit))
+        return
     tables = build_report(read_results(arguments.results), arguments.selection, arguments.metric, arguments.baseline)
-    chosen = arguments.format
-    if arguments.output:
-        chosen = SUFFIXES.get(arguments.output.suffix, "") if chosen == "terminal" else chosen
-        require(chosen, "Give --format markdown, latex or csv for this --output.")
-        with writing_output(arguments.output):
-            write_text(arguments.output, WRITERS[chosen](tables))
-    elif chosen in WRITERS:
-        print(WRITERS[chosen](tables), end="")
-    else:
-        for table in tables:
-            print_table(*render.cells(table), title=render.title(table))
-            print("", *render.notes(table), sep="\n")
+    _write(arguments, list(map(render.Printed.of, tables)), lambda: render.to_csv(tables))
     if arguments.plot:
         with writing_output(arguments.plot):
             render.plot(tables, arguments.plot)
+
+
+def _write(arguments: Namespace, tables: Sequence[render.Printed], as_csv: Callable[[], str]) -> None:
+    chosen = arguments.format
+    if chosen == "terminal" and not arguments.output:
+        print_tables(tables)
+        return
+    chosen = SUFFIXES.get(arguments.output.suffix) if chosen == "terminal" else chosen
+    require(chosen, "Give --format markdown, latex or csv for this --output.")
+    text = as_csv() if chosen == "csv" else WRITERS[chosen](tables)
+    if arguments.output:
+        with writing_output(arguments.output):
+            write_text(arguments.output, text)
+    else:
+        print(text, end="")

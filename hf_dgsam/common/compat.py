@@ -54,6 +54,16 @@ def keys_left_unsaved(model: nn.Module) -> list[str]:
     return list(getattr(model, "_keys_to_ignore_on_save", None) or ())
 
 
+@contextmanager
+def without_tied_keys(model: Any) -> Iterator[None]:
+    """PEFT asks a model that lists tied weights for its token embeddings, which a detector lacks."""
+    keys, model._tied_weights_keys = model._tied_weights_keys, None
+    try:
+        yield
+    finally:
+        model._tied_weights_keys = keys
+
+
 def forget_injected_adapter(model: Any) -> None:
     """After its layers are merged. Otherwise `save_pretrained` would still write the adapter alone."""
     model._hf_peft_config_loaded = False

@@ -15,6 +15,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from ..errors import SaveError, UsageError, require
+from .cache import use_entry
 
 
 @contextmanager
@@ -47,6 +48,20 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def read_json(path: Path, cure: str, keys: Iterable[str] = (), newest_format: int | None = None) -> dict[str, Any]:
+    """A file that we wrote. If it is damaged or lacks one of the `keys`, the error gives the `cure`."""
+    try:
+        record = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot read {path}: {error}. {cure}") from error
+    require(isinstance(record, dict), f"{path} is damaged. {cure}")
+    if newest_format is not None:
+        require("format_version" in record, f"{path} is damaged, or was not written by hf-dgsam. {cure}")
+        check_format(record, newest_format, path)
+    require(record.keys() >= set(keys), f"{path} is incomplete. {cure}")
+    return record
+
+
 def check_format(record: dict[str, Any], newest: int, path: Path) -> None:
     version = record.get("format_version")
     if not isinstance(version, int) or not 1 <= version <= newest:
@@ -66,12 +81,6 @@ def without_local_paths(value: Any) -> Any:
     if isinstance(value, str) and re.match(r"[/\\]|~[/\\]|\.\.[/\\]|[A-Za-z]:[/\\]", value):
         return PureWindowsPath(value).name or value
     return value
-
-
-def cache_folder() -> Path:
-    """Where file checks, converted images and unpacked archives are kept."""
-    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hf_dgsam"
-    return Path(os.environ.get("HF_DGSAM_CACHE") or base)
 
 
 def remove(paths: Iterable[Path]) -> None:
@@ -96,7 +105,7 @@ def write_failure(folder: Path, error: Exception) -> SaveError:
     cause = str(error).partition("\n")[0]
     return SaveError(
         f"Could not write to {folder}, whose disk has {free / 2**20:,.0f} MiB free ({cause}). "
-        "Earlier checkpoints are intact. If the disk is full, make room, and add --resume_from_checkpoint true."
+        "If the disk is full, make room. Earlier checkpoints are intact."
     )
 
 
@@ -106,7 +115,7 @@ def file_digest(path: Path) -> str:
 
 
 def _receipt(path: Path) -> Path:
-    return cache_folder() / "written" / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32]
+    return use_entry("written", hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32])
 
 
 def require_replaceable(path: Path | None) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from .files import check_format, replacing, write_text
+from .files import read_json, replacing, write_text
 
 FORMAT_VERSION = 1
 TENSOR = "__tensor__"
@@ -38,8 +38,7 @@ def save_state(stem: Path, state: Any) -> None:
 def read_outline(stem: Path) -> Any:
     """The state without its tensors."""
     path = stem.with_suffix(".json")
-    record = json.loads(path.read_text(encoding="utf-8"))
-    check_format(record, FORMAT_VERSION, path)
+    record = read_json(path, "Resume from an earlier checkpoint.", ["state"], FORMAT_VERSION)
     return record["state"]
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 
 import datasets
 import numpy as np
@@ -32,17 +33,17 @@ def fingerprint(dataset: Rows, domains: Domains) -> str:
     return digest.hexdigest()[:16]
 
 
-def _contents(dataset: datasets.Dataset) -> pa.Array | None:
-    return next((found for each in MODALITIES.values() if (found := each.contents(dataset)) is not None), None)
+def _first(columns: Iterable[pa.Array | None]) -> pa.Array | None:
+    return next((each for each in columns if each is not None), None)
 
 
 def content_ids(dataset: datasets.Dataset) -> np.ndarray | None:
-    """A number for each row, equal where the image files or the texts are identical."""
-    contents = _contents(dataset)
+    """A number for each row, equal where the inputs are the same, however they are stored."""
+    contents = _first(each.identities(dataset) for each in MODALITIES.values())
     return None if contents is None else contents.dictionary_encode(null_encoding="encode").indices.to_numpy()
 
 
 def digest_of_contents(dataset: object) -> str | None:
     """Changes with any image or text, of which `fingerprint` takes only a sample."""
-    contents = _contents(dataset) if isinstance(dataset, datasets.Dataset) else None
+    contents = _first(each.contents(dataset) for each in MODALITIES.values() if isinstance(dataset, datasets.Dataset))
     return None if contents is None else content_digest(json.dumps(contents.to_pylist()).encode())

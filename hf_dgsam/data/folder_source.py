@@ -9,7 +9,7 @@ from ..common.names import find_name
 from ..errors import UsageError, first_few, require
 from ..tables.raw import ColumnNames, RawData, ReadingOptions
 from ..tasks import find_task
-from .readers.folders import list_folder, list_images, pictures_among, suffix_of, walk
+from .readers.folders import list_classes, list_folder, list_images, pictures_among, suffix_of, walk
 from .readers.layout import Parts
 from .readers.list_files import read_list
 from .readers.tables import SUFFIXES, read_sheet, read_tables
@@ -42,6 +42,9 @@ def _read_images(
     root: Path, files: list[Parts], images: int, tables: list[Path], names: ColumnNames, options: ReadingOptions
 ) -> RawData:
     raw, failure = None, None
+    if not (names.needs_domain or options.layout or tables) and (raw := list_classes(root, files, options.as_arrays)):
+        options.require_only("a folder of classes")
+        return raw
     try:
         raw = list_folder(root, files, options.layout, options.split, options.as_arrays).raw()
     except UsageError as error:

@@ -18,7 +18,7 @@ WORDS = {
 logger = logging.getLogger(__name__)
 
 
-def given_masks(dataset: datasets.Dataset, column: str) -> dict[str, np.ndarray]:
+def given_masks(dataset: datasets.Dataset, column: str, quiet: bool = False) -> dict[str, np.ndarray]:
     """The rows of `train`, `validation` and `test`. Those of any other split, such as `id_val`, are in none."""
     splits = read_domains(dataset, match_name(column, dataset.column_names, "split_column"))
     values = np.array([name.strip().lower() for name in splits.names])
@@ -27,9 +27,8 @@ def given_masks(dataset: datasets.Dataset, column: str) -> dict[str, np.ndarray]
         masks["train"].any(), f"No row has 'train' in {column!r}, only {first_few(splits.names)}. Give another column."
     )
     known = {word for words in WORDS.values() for word in words}
-    if others := [
-        f"{name!r} ({count})" for name, count in splits.counts().items() if name.strip().lower() not in known
-    ]:
+    others = [f"{name!r} ({count})" for name, count in splits.counts().items() if name.strip().lower() not in known]
+    if others and not quiet:
         logger.warning(
             "Rows with %s in %r are left out, since only train, val and test count.", first_few(others), column
         )

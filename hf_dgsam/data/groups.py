@@ -14,6 +14,9 @@ from ..tables.columns import arrow_column, group_rows
 
 logger = logging.getLogger(__name__)
 
+MOST_EXCESS = 1.5
+"""The factor by which whole groups may take a stratified validation set beyond its share."""
+
 
 class Groups:
     """Gives whole groups to validation. A group that spans domains keeps the side it got first."""
@@ -45,17 +48,21 @@ class Groups:
         taken = classes[self._validates[ids]].sum(axis=0)
         columns: list[Any] = [classes[:, each] for each in np.argsort(totals, kind="stable")]
         columns.append(~classes.any(axis=1))  # rows with no label at all count as a class
+        sizes, room = np.bincount(places), MOST_EXCESS * fraction * len(rows) - self._validates[ids].sum()
         for column in columns if fraction else []:
             size, count = column.sum(), column[self._validates[ids]].sum()
-            wanted = max(1, round(fraction * size))
-            for place in dict.fromkeys(places[column].tolist()):
-                if count >= wanted:
+            wanted, holders = max(1, round(fraction * size)), list(dict.fromkeys(places[column].tolist()))
+            # If no group has room, the class still gets its smallest, up to half of the domain.
+            for turn, place in enumerate([*holders, *sorted(holders, key=sizes.__getitem__)]):
+                is_last_resort = turn >= len(holders)
+                if count >= (1 if is_last_resort else wanted):
                     break
                 group, own, gain = groups[place], classes[members[place]].sum(axis=0), column[members[place]].sum()
+                fits = sizes[place] <= (len(rows) / 2 if is_last_resort else max(1, room))
                 closer = count == 0 or 2 * count + gain <= 2 * wanted
                 leaves_training_rows = count + gain < size and ((taken + own < totals) | (own == 0)).all()
-                if closer and leaves_training_rows and not (self._decided[group] or self._validates[group]):
-                    self._validates[group], taken, count = True, taken + own, count + gain
+                if fits and closer and leaves_training_rows and not (self._decided[group] or self._validates[group]):
+                    self._validates[group], taken, count, room = True, taken + own, count + gain, room - sizes[place]
         self._decided[groups] = True
         return rows[self._validates[ids]]
 

@@ -28,7 +28,8 @@ def find_leaks(dataset: datasets.Dataset, masks: Mapping[str, np.ndarray]) -> It
                 )
     labels, classes = read_labels(dataset), class_names(dataset)
     if labels is not None and classes and len(unseen := np.setdiff1d(labels[masks["test"]], labels[masks["train"]])):
+        names = [classes[number] if number >= 0 else "one that the model lacks" for number in unseen]
         yield (
             f"{np.isin(labels[masks['test']], unseen).sum()} held-out rows are of a class with no training row "
-            f"({first_few([classes[number] for number in unseen], 5)}), so the model cannot get them right."
+            f"({first_few(names, 5)}), so the model cannot get them right."
         )

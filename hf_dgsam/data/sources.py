@@ -100,7 +100,12 @@ def load_domain_dataset(
 
 
 def load_data(
-    options: DataOptions, domain_column: str, *, optional_columns: bool = False, source: Source | None = None
+    options: DataOptions,
+    domain_column: str,
+    *,
+    optional_columns: bool = False,
+    needs_domain: bool = True,
+    source: Source | None = None,
 ) -> datasets.Dataset:
     """`source` takes the place of the options' `dataset_name`."""
     require(source is not None or options.dataset_name, "dataset_name is not set. Give --dataset_name.")
@@ -108,7 +113,7 @@ def load_data(
     for other in TASKS.values():
         for name in set(other.reading_options) - set(task.reading_options):
             require(not getattr(options, name), f"{name} needs task={other.name}. Set that too.")
-    names = ColumnNames(domain_column, None, options.text_column, options.image_column, optional_columns)
+    names = ColumnNames(domain_column, None, options.text_column, options.image_column, optional_columns, needs_domain)
     shared = {name: value for name, value in vars(options).items() if hasattr(ReadingOptions, name)}
     shared |= {"task": task.name or None, "data_dir": None if options.data_dir is None else Path(options.data_dir)}
     reading = _checked(ReadingOptions(**shared, config_name=options.dataset_config_name, split=options.dataset_split))

@@ -2,18 +2,20 @@
 
 import logging
 import os
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import datasets
 import numpy as np
 import pyarrow as pa
 
-from ..errors import first_few, require
+from ..errors import UsageError, first_few, require
 from ..modalities import MODALITIES, SEARCH_ORDER
 from ..modalities.base import StoredInputs
 from ..modalities.pixels.verify import check_key
 from ..tables.categories import Encoded, encode_domains
+from ..tables.columns import ONE_DOMAIN
 from ..tables.provenance import with_provenance
 from ..tables.raw import ColumnNames, RawData, ReadingOptions, new_fingerprint
 from ..tasks import LOSS_ONLY, find_task, task_of_labels
@@ -39,28 +41,34 @@ def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> da
     columns = _resolve_columns(raw, names, task, options)
     found = {role: column for role, column in (("domain", columns.domain), (task.column, columns.label)) if column}
     encoded: dict[str, Encoded] = {}
-    if columns.domain:
-        encoded["domain"] = encode_domains(raw, columns.domain, options.merge_names)
-    if columns.label and task.can_encode(raw, columns.label, names.optional):
-        task = task if options.task else task_of_labels(raw, columns.label, options)
-        encoded[task.column] = task.encode(raw, columns.label, options)
+    # Where they are not needed, as in a hidden test split, those that cannot be read stay as they were written.
+    with suppress(*[UsageError] * names.optional):
+        if columns.domain:
+            encoded["domain"] = encode_domains(raw, columns.domain, options.merge_names)
+    has_given_classes = columns.label and _has_class_names(raw.dataset.features[columns.label])
+    with suppress(*[UsageError] * names.optional):
+        if columns.label and task.can_encode(raw, columns.label):
+            task = task if options.task else task_of_labels(raw, columns.label, options)
+            encoded[task.column] = task.encode(raw, columns.label, options)
 
     inputs, (kind, column) = StoredInputs(""), next(iter(columns.inputs.items()), ("", ""))
     if kind:
-        inputs = MODALITIES[kind].read(raw, column, options)
+        inputs = MODALITIES[kind].read(raw, column, replace(options, allows_blanks=names.optional))
         require_pair(task, MODALITIES[inputs.name])
         found |= {name: each for name, each in columns.inputs.items() if name != kind}
         found |= {} if inputs.keeps_source else {inputs.name: column}
     for other in (each for each in MODALITIES.values() if each.name != inputs.name):
         other.passed_over(raw, column, names, options)
-    if inputs.encoded and inputs.paths:
-        if task.column in encoded:
+    encoded |= {inputs.name: inputs.encoded} if inputs.encoded else {}
+    if inputs.paths:
+        if task.column in encoded and not names.optional:
             _check_repeated_files(raw, inputs.paths, task, encoded[task.column][0])
-        encoded[inputs.name] = inputs.encoded
         encoded |= {} if inputs.keeps_source else {"path": (pa.array(inputs.paths), datasets.Value("string"))}
     is_relocated = options.data_dir is None or inputs.paths or raw.allows_truncated
     require(is_relocated, f"data_dir is set, but {raw.origin} holds no image paths to start there. Leave it out.")
 
+    if not (columns.domain or names.needs_domain or names.optional):
+        encoded["domain"] = (pa.array(np.zeros(len(raw.dataset), int)), datasets.ClassLabel(names=[ONE_DOMAIN]))
     dataset = _assemble(raw.dataset, found, encoded)
     kept = np.arange(len(dataset)) if inputs.readable is None else np.flatnonzero(inputs.readable)
     if len(kept) < len(dataset):
@@ -70,9 +78,10 @@ def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> da
         logger.warning("Skipped %d files in %s: %s.", len(raw.excluded), raw.origin, examples)
     for modality in MODALITIES.values():
         dataset = modality.with_decoding(dataset)
-    if task.column in encoded:
+    if task.column in encoded and not names.optional:
         task.check_loaded(raw, dataset, kept)
     facts = {"checked": check_key(raw.origin), "excluded": raw.excluded, "allows_truncated": raw.allows_truncated}
+    facts |= {"task_is_given": bool(options.task), "classes_are_given": bool(has_given_classes)}
     facts |= inputs.facts | {"task": task.name if task.column in encoded else None}
     return with_provenance(dataset, domain_column=names.domain, is_held_out=False, held_out=[], warnings=[], **facts)
 
@@ -87,6 +96,10 @@ def _resolve_columns(raw: RawData, names: ColumnNames, task: Task, options: Read
         if not inputs and (column := modality.find_column(raw, rest, options)):
             inputs = {modality.name: column}
     return Columns(domain, label, inputs)
+
+
+def _has_class_names(feature: Any) -> bool:
+    return hasattr(getattr(feature, "feature", feature), "names")
 
 
 def _check_repeated_files(raw: RawData, paths: list[str], task: Task, labels: pa.Array) -> None:

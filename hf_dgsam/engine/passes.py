@@ -190,6 +190,8 @@ class Passes:
         self.last_domains = domains
         # DDP reduces only the parameters that were trainable when it wrapped the model.
         reduce = last and space.accelerator.sync_gradients and self.names == space.reduced_by_ddp
+        # Ranks whose blocks are padded differently may differ in joining them, but must all reduce in one way.
+        reduce = reduce and (objective.is_plain or domain is not None or not space.runner.joins_domains)
         joined = domain is None and self._can_join(domains)
 
         if space.replayer is not None and combine is None:

@@ -183,7 +183,7 @@ class GradientEngine:
             self.settle()
 
     def settle(self) -> None:
-        """Read whether the latest update was finite, and raise if not. Whatever evaluates or saves must call this first."""
+        """Raise if the latest update was not finite. Whatever evaluates or saves must call this first."""
         update, self._unread = self._unread, None
         if update is None:
             return

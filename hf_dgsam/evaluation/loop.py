@@ -93,12 +93,12 @@ class Evaluator:
                 continue
             if domain.groups is not None:  # scoring overwrites the logits
                 for_groups.append(domain._replace(found=found._replace(logits=found.logits.copy())))
-            for_baseline += filter(None, [task.for_baseline(found)])
+            for_baseline += filter(None, [task.for_baseline(found, self.outputs)])
             values = self._task_scores(domain)
             with forked_random(self.args.device, seed=self.args.seed):
                 own_names.update(own := self.user_metrics.compute(domain.for_user))
-            values.details.intervals = {key: each for key, each in values.details.intervals.items() if key not in own}
-            values.update(own, loss=float(found.losses.mean()))
+            values.details.forget(own)
+            values.update(own, loss=task.mean_loss(found))
             scores[found.name] = values
         is_guessing = bool(for_baseline) and task.is_guessing(*map(np.concatenate, zip(*for_baseline, strict=True)))
         if not self.args.worst_group_column or len(for_groups) < len(scores):
@@ -115,7 +115,7 @@ class Evaluator:
         if domain.task is not None:
             of_modules = self.modules.compute(domain.task, domain.found, self.outputs)
             values.update(domain.task.score(domain.found, self.outputs, details) | of_modules)
-            details.intervals = {key: each for key, each in details.intervals.items() if key not in of_modules}
+            details.forget(of_modules)
         return values
 
     def logits_of(self, dataset: Rows) -> Iterator[tuple[list[int], Any]]:
@@ -178,6 +178,8 @@ class Evaluator:
         logits = convert_to_fp32(logits)
         main = find_logits(logits)
         task = task_of_outputs(self.task, main, labels)
+        if task and task.has_one_class_per_row:  # a mean over no labelled row would be NaN
+            loss = torch.where((labels < 0).all(), 0, loss)
         precision = torch.promote_types(loss.dtype, torch.float32)  # which holds class numbers up to 2**24
         values, label_width = [loss.reshape(1).to(precision)], 0
         if task and main is not None:

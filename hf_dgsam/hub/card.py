@@ -29,7 +29,7 @@ def build_card(run: RunRecord, repo_id: str, **user: Any) -> ModelCard:
     """The card of a redacted record. `user` takes the arguments of `Trainer.create_model_card`."""
     recipe = run.recipe
     parts = [recipe[key] for key in ("method", "objective", "averaging") if recipe.get(key) not in (None, "none")]
-    parts = [recipe["head_init"]] if recipe.get("trainable") == "none" else parts
+    parts = [recipe.get("head_init", "calibration")] if recipe.get("trainable") == "none" else parts
     parts += ["soup"] * bool(run.ingredients)
     extra_tags = [user["tags"]] if isinstance(user.get("tags"), str) else user.get("tags") or []
     title = user.get("model_name") or repo_id.rpartition("/")[2]
@@ -146,6 +146,10 @@ def _training_table(run: RunRecord) -> str:
 
 
 def _usage(run: RunRecord, repo_id: str) -> str:
+    if run.pipeline_tag and run.modality is None and not run.is_adapter:
+        return (
+            f"```python\nfrom transformers import pipeline\n\nmodel = pipeline({run.pipeline_tag!r}, {repo_id!r})\n```"
+        )
     if run.pipeline_tag is None or run.modality is None:
         return "Build the model's class as it was built for training, and load the weights from `model.safetensors`."
     task, modality = TASKS.get(run.task, LOSS_ONLY), MODALITIES[run.modality]
@@ -198,7 +202,7 @@ def _limits(run: RunRecord) -> list[str]:
     )
     if (size := run.recipe.get("image_size")) and not run.channels:
         limits.append(f"It sees each image as 8-bit RGB, resized to {size} × {size} pixels without a crop.")
-    if run.recipe.get("bf16") or run.recipe.get("fp16"):
+    if run.labels and (run.recipe.get("bf16") or run.recipe.get("fp16")):
         limits.append("It was scored in mixed precision. In float32, predictions that are near a tie can differ.")
     if run.thresholds:
         chosen = markdown_text(describe_thresholds(run.thresholds))

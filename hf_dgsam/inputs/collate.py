@@ -29,6 +29,8 @@ class InputPipeline:
     """The user's."""
     domain_column: str = "domain"
     remove_unused_columns: bool = True
+    outputs: int = 0
+    """How many named outputs the model has, which may be more than the data has classes."""
 
     def finish(self, inputs: Any) -> Any:
         """The step that `RowReader.read` leaves for the model's device."""
@@ -40,7 +42,7 @@ class RowReader:
 
     def __init__(self, dataset: Rows, pipeline: InputPipeline) -> None:
         self.pipeline, self._facts = pipeline, read_provenance(dataset)
-        self._convert_label = declared_task(dataset).label_converter(dataset)
+        self._convert_label = declared_task(dataset).label_converter(dataset, pipeline.outputs)
         self.encoder = pipeline.encoder if raw_modality(dataset, pipeline.collator, pipeline.arguments) else None
         """None if the user's own code has prepared the rows."""
         self.collator = pipeline.collator or (pipeline.encoder or Encoder()).default_collator()

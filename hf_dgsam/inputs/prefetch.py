@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from accelerate.utils import recursively_apply
 from transformers import TrainingArguments
 
 from .collate import RowReader
@@ -41,7 +42,7 @@ class BlockThreads:
 
     def _read(self, rows: Sequence[int], seeds: Sequence[Sequence[int]] | None) -> dict[str, Any]:
         block = dict(self._reader.read(rows, seeds))
-        return {key: value.pin_memory() for key, value in block.items()} if self._pins else block
+        return recursively_apply(torch.Tensor.pin_memory, block) if self._pins else block
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)

@@ -19,6 +19,7 @@ from ..models import loading, zero_shot
 from ..models.adapters import add_adapter, has_injected_adapter, is_peft_model
 from ..models.batchnorm import batchnorm_layers, has_pretrained_statistics
 from ..models.forward import forward_arguments
+from ..models.labels import label_names
 from ..models.processors import Processor, base_model_name
 from ..models.resizing import fit_to_image_size
 from ..models.zero_shot import ZeroShotHead
@@ -83,7 +84,11 @@ def prepare(
     )
     text_head, prompt = None, args.class_prompt if args.head_init == "zero_shot" and trains else None
     if isinstance(model, str | os.PathLike):
-        model, new_modules, text_head = load_for(os.fspath(model), dataset, trains, prompt)
+        model, new_modules, text_head = load_for(os.fspath(model), dataset, trains, prompt, args.head_init == "random")
+        require(
+            not (trains and new_modules and (args.trainable, args.head_init) == ("none", "random")),
+            "With trainable=none, the new head would stay random. Set head_init to probe, or give a trained model.",
+        )
         base_weights = loading.weights_digest(model, new_modules)
     elif prompt:
         raise zero_shot.refusal("a model object")
@@ -120,9 +125,8 @@ def prepare(
         )
 
     arguments = [*forward_arguments(model), *(getattr(args, "label_names", None) or [])]
-    pipeline = InputPipeline(
-        arguments, encoder, collator, args.domain_column, getattr(args, "remove_unused_columns", True)
-    )
+    drops_columns, outputs = getattr(args, "remove_unused_columns", True), len(label_names(model) or ())
+    pipeline = InputPipeline(arguments, encoder, collator, args.domain_column, drops_columns, outputs)
     settings = values_with_trait(args, PREPARES)
     return PreparedModel(model, processor, pipeline, freeze, base_model, base_weights, new_modules, text_head, settings)
 
@@ -132,7 +136,7 @@ def _encoder_beside(model: PreTrainedModel, processor: Processor | None, args: M
 
 
 def load_for(
-    name: str, dataset: Rows | None, trains: bool = True, zero_shot_prompt: str | None = None
+    name: str, dataset: Rows | None, trains: bool = True, zero_shot_prompt: str | None = None, keeps_head: bool = False
 ) -> tuple[PreTrainedModel, list[str], ZeroShotHead | None]:
     """The model with a head for the data, the names of its new modules, and what a zero-shot head is made from."""
     if dataset is None:
@@ -141,9 +145,8 @@ def load_for(
     if not trains:
         return loading.load_trained(name, task.auto_class(modality)), [], None
     if not zero_shot_prompt:
-        return *loading.load_for_training(
-            name, task.auto_class(modality), task.output_names(dataset), task.configure
-        ), None
+        auto, outputs = task.auto_class(modality), task.output_names(dataset)
+        return *loading.load_for_training(name, auto, outputs, task.configure, keeps_head and task.has_classes), None
     if not (task.has_one_class_per_row and modality.has_captions):
         raise zero_shot.refusal(repr(name))
     return loading.load_for_zero_shot(name, task.output_names(dataset), zero_shot_prompt, task.configure)

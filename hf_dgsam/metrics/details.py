@@ -1,8 +1,9 @@
 """The details of a domain's scores: its size, intervals, confusions, curves and worst mistakes."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,12 +33,20 @@ class Details:
     reliability: list[tuple[float, float, int]] = field(default_factory=list)
     """Mean confidence, share that is right, and count, for each bin."""
     mistakes: list[Mistake] = field(default_factory=list)
+    constant: dict[str, float] = field(default_factory=dict)
+    """By metric, the best score of any answer that is the same for all of the domain's rows."""
+
+    def forget(self, metrics: Iterable[str]) -> None:
+        """For metrics that other code has computed under these names."""
+        for name in metrics:
+            self.intervals.pop(name, None)
+            self.constant.pop(name, None)
 
     def to_store(self) -> dict[str, Any]:
         """Nothing that is about a single row."""
         return {
             key: value
-            for key in ("rows", "intervals", "recall", "confusion", "label_counts")
+            for key in ("rows", "intervals", "recall", "confusion", "label_counts", "constant")
             if (value := getattr(self, key))
         }
 
@@ -51,6 +60,13 @@ class DomainScores(dict[str, Any]):
 def details_of(values: Mapping[str, Any]) -> Details | None:
     """None for scores that were read from a file."""
     return getattr(values, "details", None)
+
+
+def constant_scores(scores: Mapping[str, Mapping[str, Any]]) -> dict[str, float]:
+    """The mean of `Details.constant` over the domains that define the metric."""
+    own = [details.constant for values in scores.values() if (details := details_of(values))]
+    names = dict.fromkeys(name for each in own for name in each)
+    return {name: fmean(each[name] for each in own if name in each) for name in names}
 
 
 def size_and_interval(values: Mapping[str, Any], metric: str, show: Callable[[float], str]) -> list[str]:

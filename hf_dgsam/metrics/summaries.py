@@ -1,14 +1,14 @@
 """Summaries of per-domain scores, and the flat keys under which they are logged."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from ..errors import first_few, not_finite_outputs
-from .table import METRICS, RECALL, Metric, metric_named
+from .table import METRICS, RECALL, Metric, known_to_be_error, metric_named
 
 Scores = dict[str, dict[str, Any]]
 """Metric values by domain."""
@@ -103,7 +103,15 @@ def require_finite(scores: Scores) -> Scores:
     return scores
 
 
-def remarks_on(scores: Scores) -> Iterator[str]:
+def remarks_on(scores: Scores, stated: Collection[str] = ()) -> Iterator[str]:
+    """`stated` are the metrics whose direction the user has given."""
+    if unclear := [
+        name for name in undefined_metrics(scores) if name not in stated and known_to_be_error(name) is None
+    ]:
+        yield (
+            f"Is a higher or a lower {first_few(unclear, 5)} better? Higher is assumed, for the worst domain and the "
+            "best checkpoint. Say so with metric_for_best_model and greater_is_better, or end the name in _error."
+        )
     for domain, values in scores.items():
         if math.isnan(values["loss"]):
             yield f"The model's outputs are not finite for some rows of {domain!r}, so its scores are NaN."

@@ -1,6 +1,7 @@
 """Every metric that the package knows, with its direction, range and unit."""
 
 import enum
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -8,7 +9,14 @@ from ..common.formatting import number, percent
 
 RECALL = "recall_"
 """Followed by a class's name."""
-ERROR_WORDS = frozenset("loss error err mse mae rmse mape nll ece brier wer cer perplexity ppl std".split())  # noqa: SIM905
+ERROR_WORDS = re.compile(
+    r"\w*(loss|error)|err|[rn]{0,2}ms[el]e?|(med|n)?mae|[sw]?mape|nll|[em]ce|brier|[wctpe]er|perplexity|ppl|entropy|std|"
+    r"distance|hausdorff|hd|divergence|deviance|fid|lpips|f[pn]r|cost|runtime|latency"
+)
+SCORE_WORDS = re.compile(
+    r"acc(uracy)?|f\d+|fbeta|precision|recall|sensitivity|specificity|[pn]pv|t[pn]r|auc|auroc|auprc|m?ap|m?iou|dice|"
+    r"jaccard|r2|\w*(bleu|rouge|pearson|spearman|corr)\w*|chrf|meteor|kappa|mcc|match|em|ndcg|mrr|psnr|ssim"
+)
 
 
 class Scale(enum.Enum):
@@ -97,18 +105,25 @@ METRICS = {each.name: each for each in tuple(globals().values()) if isinstance(e
 BUILT_IN_METRICS = frozenset(METRICS)
 
 
+def known_to_be_error(key: str) -> bool | None:
+    """Whether lower is better for a metric, or for a flat key such as `eval_york_mse`. None if nothing says."""
+    if RECALL in key and not key.endswith("_std"):
+        return False
+    if listed := [each for name, each in METRICS.items() if f"_{key}".endswith(f"_{name}")]:
+        return max(listed, key=lambda each: len(each.name)).lower_is_better and "neg" not in key.split("_")
+    words = re.findall(r"[a-z0-9]+", key.lower())
+    for word in reversed(words):  # a domain's name comes first, and may be any word
+        if SCORE_WORDS.fullmatch(word):
+            return False
+        if ERROR_WORDS.fullmatch(word.rstrip("0123456789")):
+            return "neg" not in words  # as scikit-learn negates them
+    return None
+
+
 def metric_named(name: str, stated: Mapping[str, bool] | None = None) -> Metric:
-    """Outside the table, the direction is what the user has `stated`, or else follows from the name's last word."""
-    is_error = RECALL not in name and name.lower().rpartition("_")[2] in ERROR_WORDS
-    return METRICS.get(name) or Metric(name, lower_is_better=(stated or {}).get(name, is_error))
+    """Outside the table, the direction is what the user has `stated`, or else follows from the name."""
+    return METRICS.get(name) or Metric(name, lower_is_better=(stated or {}).get(name, bool(known_to_be_error(name))))
 
 
 def default_metric(available: Collection[str], role: Role = Role.CHOOSES) -> str:
     return next((name for name, each in METRICS.items() if role in each.roles and name in available), LOSS.name)
-
-
-def ends_in_an_error(key: str) -> bool:
-    """Whether lower is better for a flat key, such as `eval_york_mse` or `eval_accuracy_std`."""
-    return key.endswith("_std") or any(
-        each.lower_is_better and f"_{key}".endswith(f"_{name}") for name, each in METRICS.items()
-    )

@@ -12,7 +12,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 from torch.nn import functional
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..common.files import without_local_paths
 from ..common.names import find_name
@@ -103,6 +103,9 @@ class Arrays(Images):
         # A column of arrays that nobody named stays, for a user's own transform.
         return replace(super().read(raw, column, options), keeps_source=not _is_wanted(raw, options))
 
+    def reading_options(self, config: PreTrainedConfig) -> dict[str, Any]:
+        return {"as_arrays": True} if stored_array_format(config) else {}
+
     def passed_over(self, raw: RawData, used: str | None, names: ColumnNames, options: ReadingOptions) -> None:
         require(not options.as_arrays, f"as_arrays is set, but {raw.origin} holds no paths of files. Set image_column.")
         if used and not names.image and (column := self.find_column(raw, [], options)):
@@ -117,6 +120,14 @@ class Arrays(Images):
 
     def contents(self, dataset: datasets.Dataset) -> pa.Array | None:
         return file_digests(dataset, arrow_column(dataset, "array")) if self.is_in_files(dataset) else None
+
+    def identities(self, dataset: datasets.Dataset) -> pa.Array | None:
+        return (
+            file_digests(dataset, arrow_column(dataset, "array"), of_values=True) if self.is_in_files(dataset) else None
+        )
+
+    def files(self, dataset: datasets.Dataset) -> list[str]:
+        return arrow_column(dataset, "array").to_pylist() if self.is_in_files(dataset) else []
 
     def is_in_files(self, dataset: datasets.Dataset) -> bool:
         return self.holds(dataset.features, dataset) and holds_strings(dataset, "array")

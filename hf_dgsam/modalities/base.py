@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import datasets
 import numpy as np
 import pyarrow as pa
-from transformers import PreTrainedModel, default_data_collator
+from transformers import PreTrainedConfig, PreTrainedModel, default_data_collator
 
 from ..common.options import MethodOptions
 from ..models.processors import Processor
@@ -151,6 +151,10 @@ class Modality:
     def read(self, raw: RawData, column: str, options: ReadingOptions) -> StoredInputs:
         raise NotImplementedError
 
+    def reading_options(self, config: PreTrainedConfig) -> dict[str, Any]:
+        """Those that data needs for a saved model with this configuration."""
+        return {}
+
     def passed_over(self, raw: RawData, used: str | None, names: ColumnNames, options: ReadingOptions) -> None:
         """Called if another column is the input, to warn or refuse."""
 
@@ -169,12 +173,20 @@ class Modality:
         return False
 
     def contents(self, dataset: datasets.Dataset) -> pa.Array | None:
-        """A value for each row that is equal where the inputs are. None if the data has no such inputs."""
+        """A value for each row that changes with its stored input. None if the data has no such inputs."""
         raise NotImplementedError
+
+    def identities(self, dataset: datasets.Dataset) -> pa.Array | None:
+        """Like `contents`, but also equal where one input is stored in two ways."""
+        return self.contents(dataset)
 
     def is_in_files(self, dataset: datasets.Dataset) -> bool:
         """Whether its column holds paths, which must not count in the data's fingerprint."""
         return False
+
+    def files(self, dataset: datasets.Dataset) -> list[str]:
+        """Those that its column names."""
+        return []
 
     def show(self, row: Mapping[str, Any]) -> dict[str, str | None]:
         """An `image`, as a data URL, and a `caption` for a page."""

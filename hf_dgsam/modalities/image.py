@@ -27,7 +27,14 @@ from ..tables.columns import arrow_column, undecoded
 from ..tables.raw import RawData, ReadingOptions
 from ..tables.rows import Rows
 from .base import Architecture, Collator, Encoder, Modality, Prepared, StoredBatch, StoredInputs
-from .pixels.image_files import file_digests, holds_files, image_paths, read_files, readable_stored_images
+from .pixels.image_files import (
+    file_digests,
+    holds_files,
+    image_paths,
+    read_files,
+    readable_stored_images,
+    stored_pixel_digests,
+)
 from .pixels.images import OurImage, data_url, is_image_name, read_image
 from .pixels.transforms import ImagePipeline, augmentations, naming_the_row
 from .pixels.verify import content_digest
@@ -98,6 +105,20 @@ class Images(Modality):
             return file_digests(dataset, arrow_column(dataset, "image", "path"))
         cells = (cell for batch in undecoded(dataset.select_columns(["image"])).iter(256) for cell in batch["image"])
         return pa.array([cell and content_digest(cell["bytes"] or str(cell["path"]).encode()) for cell in cells])
+
+    def identities(self, dataset: datasets.Dataset) -> pa.Array | None:
+        """By the decoded pixels."""
+        if (digests := self.contents(dataset)) is None:
+            return None
+        stored = dataset.data.column("image")
+        if pc.struct_field(stored, "bytes").null_count == len(stored):
+            return file_digests(dataset, arrow_column(dataset, "image", "path"), of_values=True)
+        return stored_pixel_digests(dataset, digests)
+
+    def files(self, dataset: datasets.Dataset) -> list[str]:
+        if not isinstance(dataset.features.get(self.name), datasets.Image):
+            return []
+        return arrow_column(dataset, self.name, "path").drop_null().to_pylist()
 
     def show(self, row: Mapping[str, Any]) -> dict[str, str | None]:
         image = read_image(row["image"], allow_truncated=True)

@@ -1,6 +1,8 @@
 """Text."""
 
 import copy
+import logging
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
@@ -9,7 +11,7 @@ import datasets
 import pyarrow as pa
 from transformers import DataCollatorWithPadding, PreTrainedModel, PreTrainedTokenizerBase
 
-from ..common.names import find_name
+from ..common.names import find_name, spelling_key
 from ..common.options import MethodOptions
 from ..models.processors import Processor, base_model_name, longest_input, padding_tokenizer, tokenizer_of
 from ..tables.categories import read_values
@@ -17,6 +19,8 @@ from ..tables.columns import arrow_column, holds_strings
 from ..tables.raw import RawData, ReadingOptions
 from ..tables.rows import Rows
 from .base import Architecture, Collator, Encoder, Modality, Prepared, StoredBatch, StoredInputs
+
+logger = logging.getLogger(__name__)
 
 LONGEST_SHOWN = 400
 
@@ -63,14 +67,29 @@ class Texts(Modality):
         return find_name("text", candidates)
 
     def read(self, raw: RawData, column: str, options: ReadingOptions) -> StoredInputs:
-        read_values(raw, column)  # refuses blank text
-        return StoredInputs(self.name)
+        if pair := find_name("text_pair", raw.dataset.column_names):
+            logger.warning("Only %r is read, and %r is not. To use both, join them in one column.", column, pair)
+        if not options.allows_blanks:
+            read_values(raw, column)  # which refuses them
+        if holds_strings(raw.dataset, column) and not raw.dataset.data.column(column).null_count:
+            return StoredInputs(self.name)
+        # Such as a blank that pandas stored as null, or texts that it stored as categories.
+        texts = arrow_column(raw.dataset, column).cast(pa.string()).fill_null("")
+        return StoredInputs(self.name, (texts, datasets.Value("string")))
 
     def holds(self, row: Mapping[str, Any], dataset: Rows) -> bool:
         return isinstance(row.get("text"), str)
 
     def contents(self, dataset: datasets.Dataset) -> pa.Array | None:
         return arrow_column(dataset, "text") if holds_strings(dataset, "text") else None
+
+    def identities(self, dataset: datasets.Dataset) -> pa.Array | None:
+        """Blind to letter case, spacing and Unicode form."""
+        if (texts := self.contents(dataset)) is None:
+            return None
+        distinct = texts.dictionary_encode()
+        keys = [spelling_key(unicodedata.normalize("NFKC", text)) for text in distinct.dictionary.to_pylist()]
+        return pa.array(keys, pa.string()).take(distinct.indices)
 
     def show(self, row: Mapping[str, Any]) -> dict[str, str | None]:
         return {"image": None, "caption": row["text"][:LONGEST_SHOWN] + "…" * (len(row["text"]) > LONGEST_SHOWN)}

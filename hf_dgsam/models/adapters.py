@@ -1,15 +1,17 @@
 """PEFT adapters."""
 
 import copy
+from collections import Counter
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from ..common.compat import forget_injected_adapter
+from ..common.compat import forget_injected_adapter, without_tied_keys
 from ..errors import UsageError, first_few
-from .families import head_prefixes
+from .families import head_prefixes, is_detector
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -31,6 +33,7 @@ def add_adapter(model: PreTrainedModel, peft_config: "PeftConfig", new_modules: 
     heads = head_prefixes(model) if is_classifier else ()
     trained_whole = [head[:-1] for head in heads if list(model.get_submodule(head[:-1]).parameters())]
     trained_whole += [name for name in new_modules if not f"{name}.".startswith(heads)]
+    trained_whole += _shared_layers(model) if is_detector(model) else []
     peft_config = copy.deepcopy(peft_config)
     peft_config.modules_to_save = sorted({*(peft_config.modules_to_save or []), *trained_whole})
     backbone = {name: layer for name, layer in model.named_modules() if not f"{name}.".startswith(heads)}
@@ -40,13 +43,35 @@ def add_adapter(model: PreTrainedModel, peft_config: "PeftConfig", new_modules: 
             name for name, layer in backbone.items() if isinstance(layer, nn.Conv2d) and layer.groups == 1
         }
     try:
-        return get_peft_model(model, peft_config)
+        with without_tied_keys(model) if is_detector(model) else nullcontext():
+            adapted = get_peft_model(model, peft_config)
     except ValueError as error:
         layers = sorted({name.rpartition(".")[2] for name, m in model.named_modules() if isinstance(m, nn.Linear)})
         raise UsageError(
             f"PEFT refused the adapter: {error} The model's linear layers: {first_few(layers)}. Name the layers "
             "to adapt, linear or convolutional, in lora_target_modules."
         ) from error
+    if is_detector(model):
+        _tie_copies(adapted)
+    return adapted
+
+
+def _shared_layers(model: nn.Module) -> list[str]:
+    """Such as a head that serves each layer of a decoder. Merging would add all their adapters to the one weight."""
+    layers = {name: each for name, each in model.named_modules(remove_duplicate=False) if isinstance(each, nn.Linear)}
+    uses = Counter(id(layer.weight) for layer in layers.values())
+    return [name for name, layer in layers.items() if uses[id(layer.weight)] > 1]
+
+
+def _tie_copies(model: nn.Module) -> None:
+    """PEFT trains a copy of each whole layer, and so unties those that were one."""
+    from peft.utils import ModulesToSaveWrapper
+
+    first: dict[int, nn.Parameter] = {}
+    for wrapper in (each for each in model.modules() if isinstance(each, ModulesToSaveWrapper)):
+        for copied in wrapper.modules_to_save.values():
+            for name, parameter in wrapper.original_module.named_parameters(recurse=False):
+                setattr(copied, name, first.setdefault(id(parameter), getattr(copied, name)))
 
 
 def has_injected_adapter(model: nn.Module) -> bool:

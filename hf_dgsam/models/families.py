@@ -6,8 +6,27 @@ from collections.abc import Collection
 import transformers
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.models.auto import modeling_auto
 
 DETECTOR_HEADS = re.compile(r"(class_labels_classifier|class_embed|score_head|bbox_predictor|bbox_embed|bbox_head)$")
+OTHER_PIPELINES = {
+    "audio-classification": "AUDIO_CLASSIFICATION",
+    "video-classification": "VIDEO_CLASSIFICATION",
+    "token-classification": "TOKEN_CLASSIFICATION",
+    "image-segmentation": "SEMANTIC_SEGMENTATION",
+    "depth-estimation": "DEPTH_ESTIMATION",
+    "automatic-speech-recognition": "CTC",
+}
+
+
+def is_detector(model: nn.Module) -> bool:
+    return type(model).__name__.endswith("ForObjectDetection")
+
+
+def pipeline_tag_of(model: nn.Module) -> str | None:
+    """For a model of a kind that we have no task for."""
+    mappings = {tag: getattr(modeling_auto, f"MODEL_FOR_{kind}_MAPPING_NAMES") for tag, kind in OTHER_PIPELINES.items()}
+    return next((tag for tag, names in mappings.items() if type(model).__name__ in names.values()), None)
 
 
 def head_prefixes(model: PreTrainedModel) -> tuple[str, ...]:
@@ -16,7 +35,7 @@ def head_prefixes(model: PreTrainedModel) -> tuple[str, ...]:
         found = model.timm_model.get_classifier()
         heads = found if isinstance(found, tuple) else (found,)
         return tuple(f"{name}." for name, module in model.named_modules() if any(module is head for head in heads))
-    if type(model).__name__.endswith("ForObjectDetection"):  # some keep their class layers inside the backbone
+    if is_detector(model):  # some keep their class layers inside the backbone
         return tuple(f"{name}." for name, _ in model.named_modules() if DETECTOR_HEADS.search(name))
     # CLIP and SigLIP are their own `base_model`, and hold the backbone as a model under another name.
     children = dict(model.named_children())
@@ -31,7 +50,7 @@ def class_layers(model: PreTrainedModel, classes: int) -> list[str]:
     """The layers with a row for each class: a classifier's last, or all of a detector's."""
     heads = head_prefixes(model)
     layers = {name: module for name, module in model.named_modules() if f"{name}.".startswith(heads)}
-    if type(model).__name__.endswith("ForObjectDetection"):
+    if is_detector(model):
         return [
             name for name, each in layers.items() if "bbox" not in name and isinstance(each, nn.Linear | nn.Embedding)
         ]

@@ -117,6 +117,15 @@ class ModelRunner:
         if dropout or keep_features:
             stack.enter_context(self.head.register_forward_pre_hook(before_head))
 
+    def keep_head_in_float32(self, stack: ExitStack) -> None:
+        def after_head(head: nn.Linear, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+            if output.dtype == head.weight.dtype:
+                return output
+            with torch.autocast(output.device.type, enabled=False):
+                return head.forward(inputs[0].to(head.weight.dtype))
+
+        stack.enter_context(self.head.register_forward_hook(after_head))
+
     @contextmanager
     def statistics_paused(self, paused: bool) -> Iterator[None]:
         """While `paused`, live BatchNorm normalises with batch statistics but does not update its running ones."""

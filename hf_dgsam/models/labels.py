@@ -7,11 +7,13 @@ import transformers
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..common.names import spelling_key
+from ..common.names import find_name, spelling_key
 from ..errors import first_few, require
 from .adapters import without_adapter
 
 logger = logging.getLogger(__name__)
+
+TRAINED_KEY = "trained_with"
 
 
 def label_names(model: PreTrainedModel) -> list[str] | None:
@@ -70,3 +72,19 @@ def stored_thresholds(model: nn.Module) -> dict[str, float] | None:
 
 def store_thresholds(model: Any, thresholds: dict[str, float] | None) -> None:
     model.config.decision_thresholds = thresholds
+
+
+def stored_positive_class(model: nn.Module) -> str | None:
+    """Only while it is one of the model's two classes."""
+    name, classes = getattr(getattr(model, "config", None), "positive_class", None), label_names(model) or ["0", "1"]
+    return find_name(str(name), classes) if name is not None and len(classes) == 2 else None
+
+
+def mark_as_trained(model: Any, positive_class: str | None) -> None:
+    """Before its weights change. What was fitted to the earlier ones goes."""
+    if not isinstance(config := getattr(model, "config", None), transformers.PreTrainedConfig):
+        return
+    if vars(config).pop("decision_thresholds", None):
+        logger.warning("The stored decision thresholds are dropped. Set choose_thresholds to choose them again.")
+    vars(config).pop("positive_class", None)
+    vars(config).update({TRAINED_KEY: "hf_dgsam"} | ({"positive_class": positive_class} if positive_class else {}))

@@ -1,23 +1,30 @@
 """Models by id, folder or object, with the right head and label names."""
 
+import copy
 import hashlib
+import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..common.names import spelling_key
+from ..common.compat import without_tied_keys
+from ..common.names import find_name, spelling_key
+from ..common.recipe_files import read_mapping
 from ..errors import UsageError, first_few, require
 from . import zero_shot
 from .as_timm import timm_classifier
-from .families import class_layers, drop_distillation_head, head_prefixes, may_be_absent
-from .labels import label_names, set_label_names
+from .families import class_layers, drop_distillation_head, head_prefixes, is_detector, may_be_absent
+from .labels import TRAINED_KEY, label_names, set_label_names
 from .zero_shot import ZeroShotHead
+
+logger = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -29,6 +36,10 @@ def _loading(name: str) -> Iterator[None]:
         yield
     except UsageError:
         raise
+    except ImportError as error:
+        raise UsageError(f"The model {name!r} needs a further package. {' '.join(str(error).split())}") from error
+    except SafetensorError as error:
+        raise UsageError(f"The weights of {name!r} are damaged ({error}). Copy, download or train it again.") from error
     except (OSError, ValueError) as error:
         raise UsageError(
             f"Could not load the model {name!r}: {str(error).strip().splitlines()[0]} Give a Hub id or a folder "
@@ -39,11 +50,15 @@ def _loading(name: str) -> Iterator[None]:
 
 
 def load_for_training(
-    name: str, auto: Any, outputs: list[str], configure: Callable[[PreTrainedConfig], None]
+    name: str, auto: Any, outputs: list[str], configure: Callable[[PreTrainedConfig], None], keeps_head: bool = False
 ) -> tuple[nn.Module, list[str]]:
-    """A float32 model of the `auto` class with these outputs, and the names of its newly initialised modules."""
+    """A float32 model of the `auto` class with these outputs, and the names of its newly initialised modules.
+
+    With `keeps_head`, a model that we trained also keeps the classes that these outputs lack.
+    """
+    outputs = _with_learnt_classes(name, outputs) if keeps_head else outputs
     with _loading(name):
-        config = transformers.AutoConfig.from_pretrained(name)
+        config = load_config(name)
         if config.model_type == "dinov3_vit":
             return _as_classifier(load_whole(name), name, outputs, configure)
         stored_names, stored_count = label_names(config), config.num_labels
@@ -51,9 +66,7 @@ def load_for_training(
         config.num_labels = len(outputs)
         set_label_names(config, outputs)
         configure(config)
-        model, report = auto.from_pretrained(
-            name, config=config, ignore_mismatched_sizes=True, output_loading_info=True, dtype=torch.float32
-        )
+        model, report = _from_pretrained(auto, name, config, ignore_mismatched_sizes=True)
     fresh = _not_loaded(report)
     heads = head_prefixes(model)
     lost = sorted(key for key in fresh if not key.startswith(heads) and not may_be_absent(key, fresh, model))
@@ -63,8 +76,7 @@ def load_for_training(
         "Use a complete checkpoint, or pass a model object if that is what you want.",
     )
     if stored_names and stored_count == len(outputs):
-        for layer in class_layers(model, len(outputs)):
-            _adapt_stored_head(model, layer, stored_names, outputs, fresh)
+        fresh |= _adapt_stored_head(model, stored_names, outputs)
     return model, sorted({key.rpartition(".")[0] for key in fresh})
 
 
@@ -73,7 +85,7 @@ def load_for_zero_shot(
 ) -> tuple[nn.Module, list[str], ZeroShotHead]:
     """As `load_for_training`, and what the head's weights will be made from."""
     with _loading(name):
-        if transformers.AutoConfig.from_pretrained(name).model_type not in ("clip", "siglip"):
+        if load_config(name).model_type not in ("clip", "siglip"):
             raise zero_shot.refusal(repr(name))
         whole = load_whole(name)
         head = zero_shot.head_from_names(whole, load_processor(name, transformers.AutoTokenizer), classes, prompt)
@@ -82,7 +94,7 @@ def load_for_zero_shot(
 
 def load_whole(name: str, auto: Any = transformers.AutoModel) -> PreTrainedModel:
     with _loading(name):
-        model, report = auto.from_pretrained(name, output_loading_info=True, dtype=torch.float32)
+        model, report = _from_pretrained(auto, name)
     lost = sorted(_not_loaded(report))
     require(not lost, f"{name!r} holds no weights for {first_few(lost, 5)}. Use a complete checkpoint.")
     return model
@@ -97,16 +109,46 @@ def _as_classifier(
     return model, ["timm_model.head"]
 
 
-def _adapt_stored_head(model: nn.Module, name: str, stored: list[str], wanted: list[str], fresh: set[str]) -> None:
-    """Reorder a loaded layer by class name or, if its classes are others, initialise it again."""
-    head: Any = model.get_submodule(name)
+def _adapt_stored_head(model: PreTrainedModel, stored: list[str], wanted: list[str]) -> set[str]:
+    """Reorder the loaded layers by class name or, if their classes are others, initialise them again and name them."""
+    layers: dict[str, Any] = {name: model.get_submodule(name) for name in class_layers(model, len(wanted))}
     stored, wanted = [spelling_key(each) for each in stored], [spelling_key(each) for each in wanted]
-    if sorted(stored) != sorted(wanted):
-        head.reset_parameters()
-        fresh.add(f"{name}.weight")
-    elif stored != wanted:
-        for parameter in head.parameters():  # a detector's last row stands for no object
+    if sorted(stored) == sorted(wanted):
+        for parameter in (each for layer in layers.values() for each in layer.parameters()):
+            # A detector's last row stands for no object.
             parameter.data[: len(wanted)] = parameter.data[[stored.index(each) for each in wanted]]
+        return set()
+    # Only its own class knows that a detector's head starts at the prior.
+    new = type(model)(copy.deepcopy(model.config)) if is_detector(model) else None
+    for name, layer in layers.items():
+        layer.load_state_dict(new.get_submodule(name).state_dict()) if new else layer.reset_parameters()
+    return {f"{name}.weight" for name in layers}
+
+
+def learnt_classes(name: str) -> list[str]:
+    """Those of a model that we trained. Any other model's head was made for another purpose."""
+    config = load_config(name)
+    is_ours = hasattr(config, TRAINED_KEY) or Path(name, ".hf_dgsam.json").is_file()
+    return (label_names(config) or []) if is_ours else []
+
+
+def _with_learnt_classes(name: str, outputs: list[str]) -> list[str]:
+    learnt = learnt_classes(name)
+    lacking = [each for each in learnt if not find_name(each, outputs)]
+    if learnt and len(outputs) + len(lacking) > len(learnt):
+        logger.warning("The data has classes that %s does not know, so its head starts afresh.", name)
+        return outputs
+    if lacking:
+        logger.warning("The data has no %s. The model keeps that output, but may unlearn it.", first_few(lacking, 5))
+    return [*outputs, *lacking]
+
+
+def _from_pretrained(
+    auto: Any, name: str, config: PreTrainedConfig | None = None, **options: Any
+) -> tuple[PreTrainedModel, dict[str, Any]]:
+    # On a GPU, Transformers would by default fetch kernels from the Hub, and fail without a network.
+    options |= {"output_loading_info": True, "dtype": torch.float32, "use_kernels": False}
+    return auto.from_pretrained(name, config=config or load_config(name), **options)
 
 
 def weights_digest(model: nn.Module, new_modules: list[str]) -> str:
@@ -123,7 +165,7 @@ def load_trained(name: str, auto: Any) -> nn.Module:
     with _loading(name):
         if transformers.utils.find_adapter_config_file(name) is not None:
             return _load_adapter(name, auto)
-        model, report = auto.from_pretrained(name, output_loading_info=True, dtype=torch.float32)
+        model, report = _from_pretrained(auto, name)
     lost = sorted(_not_loaded(report))
     require(
         not lost, f"{name!r} holds no weights for {first_few(lost, 5)}. Give a model that was trained for this task."
@@ -135,20 +177,15 @@ def _load_adapter(name: str, auto: Any) -> nn.Module:
     from peft import PeftConfig, PeftModel, load_peft_weights
 
     base_name = PeftConfig.from_pretrained(name).base_model_name_or_path
-    base, report = auto.from_pretrained(
-        base_name,
-        config=transformers.AutoConfig.from_pretrained(name),
-        ignore_mismatched_sizes=True,
-        output_loading_info=True,
-        dtype=torch.float32,
-    )
+    base, report = _from_pretrained(auto, str(base_name), load_config(name), ignore_mismatched_sizes=True)
     stored = list(load_peft_weights(name, "cpu"))
     lost = sorted(key for key in _not_loaded(report) if not any(each.endswith(key) for each in stored))
     require(
         not lost,
         f"Neither {name!r} nor its base {base_name!r} holds weights for {first_few(lost, 5)}. Give a whole model.",
     )
-    return PeftModel.from_pretrained(base, name).merge_and_unload().requires_grad_(True)
+    with without_tied_keys(base) if is_detector(base) else nullcontext():
+        return PeftModel.from_pretrained(base, name).merge_and_unload().requires_grad_(True)
 
 
 def _not_loaded(report: Mapping[str, Any]) -> set[str]:
@@ -163,4 +200,12 @@ def load_processor(name: str | Path, auto: Any) -> Any:
 
 def load_config(name: str) -> PreTrainedConfig:
     with _loading(name):
-        return transformers.AutoConfig.from_pretrained(name)
+        config = transformers.AutoConfig.from_pretrained(name)
+    # Earlier releases kept the positive class in the recipe alone.
+    if (
+        not hasattr(config, TRAINED_KEY)
+        and Path(name, "results.json").is_file()
+        and Path(name, "recipe.yaml").is_file()
+    ):
+        config.positive_class = read_mapping(Path(name, "recipe.yaml")).get("positive_class")
+    return config

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..metrics.details import Details, Z, details_of, wilson_interval
+from ..metrics.details import Details, Z, constant_scores, details_of, wilson_interval
 from ..metrics.summaries import Scores
 from ..metrics.table import Scale, metric_named
 
@@ -88,6 +88,7 @@ def make_estimate(scores: Scores, metric: str, *, left_out: bool, nested: bool) 
         "domains": {domain: known[domain][metric] if domain in known else None for domain in sorted(scores)},
         "mean": fmean(values),
         "worst": (max if metric_named(metric).lower_is_better else min)(values),
+        "constant": constant_scores(known).get(metric),
         "interval": new_domain_interval(known, metric) if left_out else None,
         "nested": nested,
         "left_out": left_out,
@@ -119,11 +120,15 @@ def describe_estimate(estimate: Estimate) -> Iterator[str]:
     """Sentences that name no domain."""
     metric, count = estimate["metric"], len(estimate["domain_intervals"])
     mean, worst = (metric_named(metric).show(estimate[key]) for key in ("mean", "worst"))
+    constant = estimate.get("constant")
+    blind = [f"The best constant answer for each domain would score {metric_named(metric).show(constant)}."]
+    blind *= constant is not None
     if not estimate["left_out"]:
-        yield f"On validation rows of the domains that trained, {metric} was {mean}."
+        yield from (f"On validation rows of the domains that trained, {metric} was {mean}.", *blind)
         yield "No domain was left out, so this says nothing about a new one, where it may be far worse."
         return
     yield f"In domains that were left out of training, {metric} was {mean} on average and {worst} at worst."
+    yield from blind
     if count < len(estimate["domains"]):
         yield f"It is undefined in {len(estimate['domains']) - count} of them, which the mean leaves out."
     if estimate["interval"] is None:

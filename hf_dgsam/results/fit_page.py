@@ -1,12 +1,15 @@
 """`report.html`: one self-contained page of a fit. It is made from `fit.json` alone, and holds no row of the data."""
 
+import csv
+import io
 from collections.abc import Mapping
 from typing import Any
 
-from ..common.formatting import duration
+from ..common.formatting import csv_cell, duration
 from ..metrics.table import metric_named
 from .estimate import describe_estimate, estimate_table
 from .page import render_template
+from .render import Printed
 from .score_table import MOST_DOMAINS
 
 MOST_COLUMNS = 8
@@ -25,6 +28,30 @@ def leaderboard_table(fit: Mapping[str, Any]) -> tuple[list[str], list[list[str]
         for entry in entries
     ]
     return ["Candidate", f"Mean {metric}", "Worst", *domains, "Time"], rows
+
+
+def fit_tables(fit: Mapping[str, Any]) -> list[Printed]:
+    estimate, show = fit["estimate"], metric_named(fit["estimate"]["metric"]).show
+    notes = [*describe_estimate(estimate), *(f"Warning: {each}" for each in fit["notices"])]
+    notes += [
+        f"On {name}, held out from everything, the model's {estimate['metric']} is {show(score)}."
+        for name, score in fit["held_out"].items()
+    ]
+    return [
+        Printed("Leaderboard", *leaderboard_table(fit), fit["findings"]),
+        Printed("What to expect in a new domain", *estimate_table(estimate, MOST_DOMAINS), notes),
+    ]
+
+
+def fit_as_csv(fit: Mapping[str, Any]) -> str:
+    """One figure per row, unrounded and as a fraction."""
+    estimate, text = fit["estimate"], io.StringIO()
+    named = [(each["name"], each["domains"]) for each in fit["leaderboard"]]
+    named += [("(estimate)", estimate["domains"]), ("(held out)", fit["held_out"])]
+    rows = [[estimate["metric"], name, *cell] for name, by_domain in named for cell in by_domain.items()]
+    header = ["metric", "candidate", "domain", "value"]
+    csv.writer(text, lineterminator="\n").writerows(map(csv_cell, row) for row in (header, *rows))
+    return text.getvalue()
 
 
 def render_fit_page(title: str, fit: Mapping[str, Any]) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from ..common.formatting import number, percent
-from ..metrics.details import Details, details_of
+from ..metrics.details import Details, constant_scores, details_of
 from ..metrics.summaries import Scores, headline_metrics, remarks_on, summarize
 from ..metrics.table import metric_named
 from ..modalities import require_modality
@@ -36,15 +36,21 @@ def render_page(title: str, scores: Scores, task: Task, outputs: Outputs, datase
     main, stored = interval_metric(metrics) or "loss", undecoded(dataset)
     order = sorted(scores, key=lambda name: scores[name][main], reverse=metric_named(main).lower_is_better)
     summary, wording, modality = summarize(scores), task.page_wording(outputs), require_modality(dataset)
+    summaries = {
+        name: [_shown(metric, summary[key.format(metric)]) for metric in metrics]
+        for name, key in (("Mean", "{}"), ("Worst", "worst_{}"))
+        if len(scores) > 1
+    }
+    if constant := constant_scores(scores):
+        summaries["Best constant answer"] = [
+            _shown(name, constant[name]) if name in constant else "" for name in metrics
+        ]
     return render_template(
         "page_template.html",
         title=title,
         metrics=[metric + " %" * (metric_named(metric).is_percent) for metric in metrics],
         main=main,
-        summaries={
-            name: [_shown(metric, summary[key.format(metric)]) for metric in metrics]
-            for name, key in (("Mean", "{}"), ("Worst", "worst_{}"))
-        },
+        summaries=summaries,
         remarks=[*remarks_on(scores), *wording.remarks],
         domains=[
             _domain(name, scores[name], metrics, main, classes, lambda row: modality.show(stored[row]))

@@ -3,7 +3,9 @@
 import csv
 import io
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from ..common.formatting import csv_cell, latex_text, markdown_table, markdown_text
 from ..common.plotting import new_figure, plot_text, save_figure
@@ -100,20 +102,30 @@ def notes(table: Table) -> list[str]:
     return lines + table.warnings
 
 
-def to_markdown(tables: list[Table]) -> str:
+class Printed(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    notes: list[str]
+
+    @classmethod
+    def of(cls, table: "Table | Printed") -> "Printed":
+        return table if isinstance(table, Printed) else cls(title(table), *cells(table), list(notes(table)))
+
+
+def to_markdown(tables: Sequence[Table | Printed]) -> str:
     parts = [
-        f"{markdown_text(title(t))}\n\n{markdown_table(*cells(t))}\n\n{markdown_text(' '.join(notes(t)))}\n"
-        for t in tables
+        f"{markdown_text(t.title)}\n\n{markdown_table(t.header, t.rows)}\n\n{markdown_text(' '.join(t.notes))}\n"
+        for t in map(Printed.of, tables)
     ]
     return "\n".join(parts)
 
 
-def to_latex(tables: list[Table]) -> str:
+def to_latex(tables: Sequence[Table | Printed]) -> str:
     lines = []
-    for table in tables:
-        header, rows = cells(table)
+    for heading, header, rows, remarks in map(Printed.of, tables):
         first, *rest = (" & ".join(map(latex_text, row)) + r" \\" for row in (header, *rows))
-        lines += [r"\begin{table}", rf"\caption{{{latex_text(' '.join([title(table), *notes(table)]))}}}"]
+        lines += [r"\begin{table}", rf"\caption{{{latex_text(' '.join([heading, *remarks]))}}}"]
         lines += [rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}", r"\hline", first, r"\hline", *rest, r"\hline"]
         lines += [r"\end{tabular}", r"\end{table}", ""]
     return "\n".join(lines)

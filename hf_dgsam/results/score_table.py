@@ -5,11 +5,12 @@ from itertools import chain
 from typing import Any
 
 from ..common.formatting import number, percent
-from ..metrics.details import size_and_interval
+from ..metrics.details import constant_scores, size_and_interval
 from ..metrics.summaries import Scores, groups_of, headline_metrics, summarize, worst_of_groups
 from ..metrics.table import LOSS, Role, default_metric, metric_named
 
 MOST_DOMAINS, WORST_SHOWN = 20, 5
+CONSTANT = "(best constant answer)"
 
 
 def interval_metric(metrics: Collection[str]) -> str | None:
@@ -42,6 +43,8 @@ def score_table(by_split: Mapping[str, Scores], *, percentages: bool) -> tuple[l
         if len(scores) > 1:
             label = "(mean)" if len(domains) == len(scores) else f"(mean of {len(scores)}; the worst stand above)"
             rows.append([split, label, *cells(summarize(scores))])
+        if constant := constant_scores(scores):
+            rows.append([split, CONSTANT, *(cell.replace("n/a", "") for cell in cells(constant))])
         if groups := groups_of(scores):
             rows += [
                 [split, f"(group {name})", *cells(groups[name])] for name in shown_domains(groups, main or metrics[0])

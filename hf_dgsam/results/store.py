@@ -1,13 +1,12 @@
 """The file `results.json` that each run leaves, and from which reports are made. docs/sweeps.md has its format."""
 
-import json
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..common.files import check_format, without_local_paths
-from ..errors import UsageError, require
+from ..common.files import read_json, without_local_paths
+from ..errors import require
 
 Result = dict[str, Any]
 """The content of one `results.json`."""
@@ -15,20 +14,16 @@ Result = dict[str, Any]
 FORMAT_VERSION = 1
 FILE_NAME = "results.json"
 KEYS = ("recipe", "data", "rows", "history", "final", "averaging")
+FIT_FILE = "fit.json"
+FIT_KEYS = ("chosen", "estimate", "leaderboard", "finished", "refit", "request", "time_limit")
+WORK_FOLDER = "_fit"
+"""It holds a fit's runs, which are of samples of the data, and so belong in no table of results."""
 INDEX_NAME = "_sweep.json"
 """In a sweep's folder: its present `jobs`, each with its place in the sweep, and the `superseded` ones."""
 
 
 def read_result(path: Path) -> Result:
-    try:
-        result = json.loads(path.read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
-        raise UsageError(f"Cannot read {path}: {error}. Delete it, and run that job again.") from error
-    require(
-        isinstance(result, dict) and "format_version" in result, f"{path} is not a result of hf-dgsam. Move it away."
-    )
-    check_format(result, FORMAT_VERSION, path)
-    require(all(key in result for key in KEYS), f"{path} is incomplete. Delete it, and run that job again.")
+    result = read_json(path, "Delete it, and run that job again.", KEYS, FORMAT_VERSION)
     _restore_cut_names(result)
     return result
 
@@ -46,18 +41,21 @@ def _restore_cut_names(result: Result) -> None:
         ]
 
 
+def read_fit(path: Path) -> dict[str, Any]:
+    return read_json(path, "Delete it, and run the same fit again.", FIT_KEYS, FORMAT_VERSION)
+
+
 def read_index(sweep_folder: Path) -> dict[str, Any]:
     if not (path := sweep_folder / INDEX_NAME).is_file():
         return {"format_version": FORMAT_VERSION, "jobs": {}, "superseded": []}
-    index = json.loads(path.read_text(encoding="utf-8"))
-    check_format(index, FORMAT_VERSION, path)
-    return index
+    return read_json(path, "Delete it, and run the sweep again.", ("jobs", "superseded"), FORMAT_VERSION)
 
 
 def read_results(sources: Iterable[Path]) -> list[Result]:
     paths: dict[Path, None] = {}
     for source in sources:
         found = [source] if source.is_file() else sorted(source.rglob(FILE_NAME))
+        found = [path for path in found if WORK_FOLDER not in path.relative_to(source).parts]
         require(found, f"There is no {FILE_NAME} in {source}. Give the folder of a finished run or of a sweep.")
         paths |= dict.fromkeys(path.resolve() for path in found)
     results, index_of = [], cache(read_index)

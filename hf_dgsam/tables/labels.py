@@ -41,16 +41,32 @@ def _has_fractions(numbers: list[float | None]) -> bool:
 
 def holds_fractions(raw: RawData, column: str, options: ReadingOptions) -> bool:
     """A column that is neither clearly of classes nor clearly of measurements is refused."""
-    if (words := _words(values := read_values(raw, column))) is None:
-        return False
-    if not (fractional := _has_fractions(_numbers(raw, values, options))):
+    if (words := _words(values := read_values(raw, column))) is not None:
+        if _has_fractions(_numbers(raw, values, options)):
+            return True
         _require_no_gap(raw, values, words)
-    return fractional
+    if not values.ordered:
+        _require_classes(raw, column, values, are_numbers=words is not None)
+    return False
+
+
+def _require_classes(raw: RawData, column: str, values: Values, are_numbers: bool) -> None:
+    """Prices, years and identifiers are whole numbers or words too, but they are no classes."""
+    if (count := len(values.texts)) <= MOST_GRADES:
+        return
+    require(
+        2 * (np.bincount(values.ids) == 1).sum() <= count,
+        f"{raw.origin}: {column!r} has {count:,} different values in {len(values.ids):,} rows, such as "
+        f"{values.texts[0][:40]!r}. If they are amounts, write them as plain numbers and set task to regression. "
+        "If they are classes, set task to classification.",
+    )
+    if are_numbers and not {"0", "1"} & {text.strip().removesuffix(".0") for text in values.texts}:
+        logger.warning("%r is read as %d classes. If its numbers are amounts, set task to regression.", column, count)
 
 
 def encode_classes(raw: RawData, column: str, options: ReadingOptions) -> Encoded:
     values = read_values(raw, column)
-    if joined := [text for text in values.texts if "|" in text]:
+    if joined := [text for text in values.texts if re.search(r"\||^(c\(|[\[{]).*[\])}]$", text)]:
         logger.warning("%r is read as one class. If it is several labels, set task to multi_label.", joined[0])
     with suppress(UsageError):  # doubtful numbers are still names
         if _words(values) is not None and not _has_fractions(numbers := _numbers(raw, values, options)):
@@ -66,7 +82,13 @@ def encode_numbers(raw: RawData, column: str, options: ReadingOptions) -> Encode
                 f"{raw.where(values.first_row(place))}: the target {values.texts[place]!r} is not a finite number. "
                 'Correct it, or set task="classification".'
             )
-    return pa.array(np.array(numbers, dtype=np.float64)[values.ids]), datasets.Value("float64")
+    targets = np.array(numbers, dtype=np.float64)[values.ids]
+    if 0 < targets.std() < 100 * np.spacing(np.float32(np.abs(targets).max())):
+        raise UsageError(
+            f"{raw.origin}: {column!r} varies by only {targets.std():.3g} around {targets.mean():.12g}, which a "
+            "model's 32-bit numbers cannot resolve. Subtract a constant from it."
+        )
+    return pa.array(targets), datasets.Value("float64")
 
 
 def _is_gap(text: str) -> bool:

@@ -22,6 +22,8 @@ class ColumnNames:
     image: str | None = None
     optional: bool = False
     """Whether the domain and the label may be absent, as for prediction."""
+    needs_domain: bool = True
+    """If not, rows with no domain column are one domain."""
     flag_columns: tuple[str, ...] = ()
     """The 0/1 columns of multi-label data. `label` is then the first."""
 
@@ -55,6 +57,8 @@ class ReadingOptions:
     as_arrays: bool | None = None
     channel_axis: str | None = None
     box_format: str | None = None
+    allows_blanks: bool = False
+    """Whether an input may be empty, as where every row must get a prediction."""
 
     def require_only(self, source: str, *used: str) -> None:
         """Refuse an argument that would mean nothing for this kind of source."""
@@ -88,7 +92,9 @@ class RawData:
         column, present = find_name(given, self.dataset.column_names), self.dataset.column_names
         boxes = " For boxes, set task to detection." * (role == "label" and "objects" in present)
         require(
-            column or (names.optional and role in ("domain", "label")),
+            column
+            or (names.optional and role in ("domain", "label"))
+            or (given == role == "domain" and not names.needs_domain),
             f"{self.origin} has no column {given!r}, only {present}. Set {role}_column to the right one.{boxes}",
         )
         return column

@@ -49,6 +49,9 @@ class LossOnly(Task):
         task = REGRESSION if labels.is_floating_point() else CLASSIFICATION
         return task.smoothed_loss(logits, labels, label_smoothing)
 
+    def needs_float32(self, labels: Any) -> bool:
+        return isinstance(labels, Tensor) and labels.is_floating_point()
+
     def output_names(self, dataset: Rows) -> list[str]:
         raise UsageError("The data has no `label` column of classes or numbers. Load it with load_domain_dataset.")
 

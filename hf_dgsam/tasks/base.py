@@ -20,7 +20,7 @@ from ..modalities import MODALITIES
 from ..modalities.base import Architecture, Encoder, Modality, Prepared
 from ..models.labels import name_outputs
 from ..tables.categories import Encoded
-from ..tables.columns import Domains, arrow_column, label_feature, read_labels
+from ..tables.columns import Domains, label_feature, read_labels
 from ..tables.labels import encode_numbers
 from ..tables.provenance import read_provenance
 from ..tables.raw import ColumnNames, RawData, ReadingOptions
@@ -108,12 +108,9 @@ class Task:
         """The column's values and its feature. By default, finite numbers."""
         return encode_numbers(raw, column, options)
 
-    def can_encode(self, raw: RawData, column: str, is_optional: bool) -> bool:
-        """Lists are left to the user's own code. Labels that are not needed, and are partly blank, stay as written."""
-        if pa.types.is_nested(raw.dataset.data.schema.field(column).type):
-            return False
-        distinct = arrow_column(raw.dataset, column).unique().to_pylist() if is_optional else []
-        return all(each is not None and str(each).strip() for each in distinct)
+    def can_encode(self, raw: RawData, column: str) -> bool:
+        """Lists are left to the user's own code."""
+        return not pa.types.is_nested(raw.dataset.data.schema.field(column).type)
 
     def check_repeated_file(self, raw: RawData, path: str, rows: tuple[int, int], labels: pa.Array) -> None:
         """Called if two rows name one file."""
@@ -144,13 +141,17 @@ class Task:
     def label_matrix(self, dataset: datasets.Dataset) -> np.ndarray | None:
         """Rows by classes: whether the row has that class."""
         classes, labels = self.row_classes(dataset), read_labels(dataset)
-        return None if classes is None or labels is None else labels[:, None] % len(classes) == np.arange(len(classes))
+        return None if classes is None or labels is None else labels[:, None] == np.arange(len(classes))
+
+    def with_only_classes(self, dataset: datasets.Dataset, is_kept: np.ndarray) -> datasets.Dataset:
+        """For a task that has a `label_matrix`: the data without some of its classes."""
+        return dataset
 
     def label_bytes(self, dataset: Rows) -> bytes:
         """For the data's fingerprint."""
         return b"" if (labels := read_labels(dataset)) is None else labels.astype("<f8").tobytes()
 
-    def label_converter(self, dataset: Rows) -> Callable[[Any], Any] | None:
+    def label_converter(self, dataset: Rows, outputs: int) -> Callable[[Any], Any] | None:
         """From a row's stored label to the model's, if they differ."""
         return None
 
@@ -211,6 +212,10 @@ class Task:
     def smoothed_loss(self, logits: Tensor, labels: Tensor, label_smoothing: float) -> Tensor:
         return self.loss(logits, labels)
 
+    def needs_float32(self, labels: Any) -> bool:
+        """Whether its outputs are amounts, which half precision would round: near 2005, bf16 has steps of 8."""
+        return True
+
     def for_model(self, dataset: datasets.Dataset, outputs: list[str]) -> datasets.Dataset:
         """The data with its labels as a saved model numbers them."""
         require(read_labels(dataset) is not None, "The data has no single label per row. Set label_column.")
@@ -230,6 +235,9 @@ class Task:
         """Like `measure`, and it may fill in the `details`. It may overwrite the logits."""
         return self.measure(found.logits, found.labels)
 
+    def mean_loss(self, found: DomainOutputs) -> float:
+        return float(found.losses.mean())
+
     def examples(self, found: DomainOutputs, outputs: Outputs) -> dict[str, Any]:
         """The arguments for an `evaluate` module."""
         described = (self.describe(row, outputs)["prediction"] for row in torch.from_numpy(found.logits))
@@ -241,7 +249,7 @@ class Task:
         """For each of a batch's `rows`, which are read only on demand."""
         return [self.describe(each, outputs) for each in (logits if isinstance(logits, Tensor) else logits[0])]
 
-    def for_baseline(self, found: DomainOutputs) -> tuple[np.ndarray, np.ndarray] | None:
+    def for_baseline(self, found: DomainOutputs, outputs: Outputs) -> tuple[np.ndarray, np.ndarray] | None:
         """The predictions and labels that `is_guessing` needs, without the memory of the logits."""
         return None
 

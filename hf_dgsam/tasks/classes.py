@@ -33,6 +33,9 @@ class RowClasses(Task):
     has_classes = has_row_classes = True
     pipeline_arguments = ()
 
+    def needs_float32(self, labels: Any) -> bool:
+        return False
+
     def is_right(self, logits: Tensor, labels: Tensor) -> Tensor:
         raise NotImplementedError
 
@@ -105,6 +108,12 @@ def with_ready_labels(dataset: datasets.Dataset, labels: np.ndarray) -> datasets
     """The data with labels that the model takes as they are."""
     dataset = with_provenance(dataset.remove_columns("label"), task=None)
     return dataset.add_column("label", labels.tolist(), new_fingerprint=new_fingerprint())
+
+
+def with_labels(dataset: datasets.Dataset, labels: pa.Array, feature: Any) -> datasets.Dataset:
+    return dataset.remove_columns("label").add_column(
+        "label", labels, feature=feature, new_fingerprint=new_fingerprint()
+    )
 
 
 def recall_keys(names: list[str], outputs: Outputs, details: Details) -> dict[str, float]:

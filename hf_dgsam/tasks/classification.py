@@ -6,6 +6,7 @@ from typing import Any
 
 import datasets
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -18,11 +19,12 @@ from ..tables.columns import read_labels
 from ..tables.labels import encode_classes
 from ..tables.raw import RawData, ReadingOptions
 from .base import LabelSurvey
-from .classes import RowClasses, numbering_in, recall_keys, with_ready_labels, with_scores
+from .classes import RowClasses, numbering_in, recall_keys, with_labels, with_ready_labels, with_scores
 from .curves import (
     MOST_RANKED_PAIRS,
     best_threshold,
     calibration_error,
+    constant_ranking,
     largest,
     ranking_scores,
     reliability_bins,
@@ -30,6 +32,8 @@ from .curves import (
 )
 from .outputs import DomainOutputs, Outputs
 
+NO_OUTPUT = -100
+"""The label of a row whose class the model lacks. It is always a mistake, and cross-entropy leaves it out."""
 IMBALANCE = 3
 """The ratio of the largest class to the smallest from which accuracy misleads."""
 
@@ -49,13 +53,20 @@ class Classification(RowClasses):
         sizes = np.array([list(by_domain.values()) for by_domain in survey.counts.values() if any(by_domain.values())])
         require(len(sizes) > 1, "The source domains have a single class. Add rows of another.")
         totals, domains_with_a_choice = sizes.sum(axis=1), (sizes > 0).sum(axis=0) > 1
-        if totals.max() < IMBALANCE * totals.min() or domains_with_a_choice.mean() < 0.5:
+        # The other metrics are undefined in a domain with a single class.
+        if totals.max() < IMBALANCE * totals.min() or not domains_with_a_choice.any():
             return ACCURACY.name
         return (AUROC if len(sizes) == 2 else BALANCED_ACCURACY).name
 
     def for_model(self, dataset: datasets.Dataset, outputs: list[str]) -> datasets.Dataset:
         labels: Any = read_labels(dataset)
         return with_ready_labels(dataset, numbering_in(outputs, self.classes(dataset) or [], np.unique(labels))[labels])
+
+    def with_only_classes(self, dataset: datasets.Dataset, is_kept: np.ndarray) -> datasets.Dataset:
+        labels: Any = read_labels(dataset)
+        numbers = np.where(is_kept, is_kept.cumsum() - 1, NO_OUTPUT)[labels.clip(min=0)]
+        names = np.array(self.classes(dataset))[is_kept].tolist()
+        return with_labels(dataset, pa.array(np.where(labels < 0, labels, numbers)), datasets.ClassLabel(names=names))
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return functional.cross_entropy(logits, labels)
@@ -98,16 +109,23 @@ class Classification(RowClasses):
 
         if margins is None:
             ranking = ranking_scores((truth == each, probabilities[:, each]) for each in present)
+            details.constant = constant_ranking(np.bincount(truth[labelled]) / len(truth))
             sample = slice(None, None, 1 + probabilities.size // MOST_RANKED_PAIRS)
             details.roc = roc_points(truth[sample, None] == np.arange(len(names)), probabilities[sample])
         else:
             is_positive = truth == outputs.positive
             ranking, details.roc = ranking_scores([(is_positive, margins)]), roc_points(is_positive, margins)
+            details.constant = constant_ranking(is_positive.mean(keepdims=True))
             if len(present) == 2:
                 sizes = int(is_positive.sum()), int((~is_positive).sum())
                 details.intervals["auroc"] = auroc_interval(ranking["auroc"], *sizes)
+        details.constant |= _constant_scores(np.unique(truth, return_counts=True)[1] / len(truth))
         scores = _counted_scores(predictions, truth) | ranking | {"ece": calibration_error(details)}
         return scores | recall_keys(names, outputs, details)
+
+    def mean_loss(self, found: DomainOutputs) -> float:
+        counted = found.losses[found.labels[:, 0] >= 0]
+        return float(counted.mean()) if len(counted) else 0.0
 
     def examples(self, found: DomainOutputs, outputs: Outputs) -> dict[str, Any]:
         scores = _softmax_in_place(found.logits.copy())
@@ -122,8 +140,10 @@ class Classification(RowClasses):
         (best,) = _decisions(np.array([int(logits.argmax())]), np.array([scores]), outputs)
         return with_scores(names[best], scores[best], dict(zip(names, scores, strict=True)))
 
-    def for_baseline(self, found: DomainOutputs) -> tuple[np.ndarray, np.ndarray]:
-        return found.logits.argmax(axis=1)[:, None], found.labels.copy()
+    def for_baseline(self, found: DomainOutputs, outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
+        likeliest = found.logits.argmax(axis=1)
+        decided = self.examples(found, outputs)["predictions"] if outputs.thresholds else likeliest
+        return decided[:, None], found.labels.copy()
 
     def is_right(self, logits: Tensor, labels: Tensor) -> Tensor:
         return logits.argmax(dim=1) == labels[:, 0]
@@ -153,6 +173,12 @@ def _decisions(likeliest: np.ndarray, probabilities: np.ndarray, outputs: Output
     ((name, threshold),) = outputs.thresholds.items()
     place = outputs.names(2).index(name)
     return np.where(probabilities[:, place] > threshold, place, 1 - place)
+
+
+def _constant_scores(shares: np.ndarray) -> dict[str, float]:
+    largest_share, classes = float(shares.max()), len(shares)
+    scores = {"accuracy": largest_share, "macro_f1": 2 * largest_share / (1 + largest_share) / classes}
+    return scores | ({"balanced_accuracy": 1 / classes} if classes > 1 else {})
 
 
 def _counted_scores(predictions: np.ndarray, truth: np.ndarray) -> dict[str, float]:

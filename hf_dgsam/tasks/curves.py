@@ -22,17 +22,19 @@ def ranking_scores(by_class: Iterable[tuple[np.ndarray, np.ndarray]]) -> dict[st
 
 
 def _areas(truth: np.ndarray, scores: np.ndarray) -> tuple[float, float]:
-    """Negatives between the same two positives become one weighted row, which is exact and spares slow sorts."""
-    from sklearn.metrics import average_precision_score, roc_auc_score
-
-    cuts, positives = np.unique(scores[truth], return_counts=True)
+    """Under the ROC and the precision-recall curve, as in scikit-learn, whose checks take too long for many classes."""
+    cuts, tied = np.unique(scores[truth], return_counts=True)
     negatives = np.sort(scores[~truth])
-    edges = np.stack([np.searchsorted(negatives, cuts, side) for side in ("left", "right")], axis=1)
-    between_or_tied = np.diff(edges.ravel(), prepend=0, append=len(negatives))
-    ranks = np.concatenate([np.arange(len(between_or_tied)), 2 * np.arange(len(cuts)) + 1])
-    is_positive, weights = np.arange(len(ranks)) >= len(between_or_tied), np.concatenate([between_or_tied, positives])
-    rows, weights = (is_positive[weights > 0], ranks[weights > 0]), weights[weights > 0]
-    return roc_auc_score(*rows, sample_weight=weights), average_precision_score(*rows, sample_weight=weights)
+    below, not_above = (np.searchsorted(negatives, cuts, side) for side in ("left", "right"))
+    found = np.cumsum(tied[::-1])[::-1]
+    precisions = found / (found + len(negatives) - below)
+    return float(tied @ (below + not_above) / (2 * tied.sum() * len(negatives))), float(tied @ precisions / tied.sum())
+
+
+def constant_ranking(shares: np.ndarray) -> dict[str, float]:
+    """`ranking_scores` for equal scores, from the share of the rows that has each class."""
+    ranked = shares[(shares > 0) & (shares < 1)]
+    return {"auroc": 0.5, "average_precision": float(ranked.mean())} if len(ranked) else {}
 
 
 def roc_points(truth: np.ndarray, scores: np.ndarray) -> list[tuple[float, float]]:

@@ -1,17 +1,23 @@
 """Generated text."""
 
-import re
+import unicodedata
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+import regex
 import torch
+from torch import Tensor
 from transformers import EvalPrediction, PreTrainedTokenizerBase
 
 from ..metrics.table import EXACT_MATCH, ROUGE_L
 from ..modalities.base import Encoder
 from .base import Task
 from .outputs import DomainOutputs, Outputs
+
+SPACELESS = "".join(rf"\p{{scx={name}}}" for name in ("Han", "Hira", "Kana", "Thai", "Lao", "Khmr", "Mymr", "Tibt"))
+WORD = regex.compile(rf"(?=[\w&&[{SPACELESS}]])\X|[\w--[{SPACELESS}]]+", regex.V1)
+"""In a script without spaces, each character counts as a word, together with its marks."""
 
 
 @dataclass(frozen=True)
@@ -25,15 +31,23 @@ class Generation(Task):
 
     def _texts(self, tokens: Any) -> list[str]:
         rows = [[token for token in row if token >= 0] for row in torch.as_tensor(tokens).tolist()]
-        return self.tokenizer.batch_decode(rows, skip_special_tokens=True)
+        return [
+            unicodedata.normalize("NFC", each) for each in self.tokenizer.batch_decode(rows, skip_special_tokens=True)
+        ]
 
     def compute_metrics(self, prediction: EvalPrediction) -> dict[str, float]:
         """In the form that `Trainer.predict` needs too. Words are compared in lower case, with no stemming."""
         pairs = self.row_outputs(prediction.predictions, prediction.label_ids, None)
         return {
             "exact_match": fmean(first.split() == second.split() for first, second in pairs),
-            "rouge_l": fmean(_rouge_l(*(re.findall(r"\w+", text.lower()) for text in pair)) for pair in pairs),
+            "rouge_l": fmean(_rouge_l(*(WORD.findall(text.lower()) for text in pair)) for pair in pairs),
         }
+
+    def needs_float32(self, labels: Any) -> bool:
+        return False
+
+    def suits(self, logits: Tensor, labels: Tensor) -> bool:
+        return False
 
     def row_outputs(self, logits: Any, labels: Any, encoder: Encoder | None) -> list[Any]:
         return [] if logits is None else list(zip(self._texts(logits), self._texts(labels), strict=True))

@@ -1,26 +1,20 @@
 """Rows with any number of labels: as lists, as `a|b` cells, or as one 0/1 column for each label."""
 
-import ast
-import logging
-import re
+from collections import Counter
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any
 
 import datasets
 import numpy as np
 import pyarrow as pa
 
 from ..common.names import find_name, match_name, natural_key
-from ..errors import UsageError, require
+from ..errors import UsageError, first_few, require
 from ..tables.categories import Values, encode_names, read_values
 from ..tables.columns import arrow_column
+from ..tables.numbers import is_number
 from ..tables.raw import RawData, new_fingerprint
-
-logger = logging.getLogger(__name__)
-
-SEPARATOR = "|"
-FLAGS = {"1": True, "1.0": True, "true": True, "yes": True, "0": False, "0.0": False, "false": False, "no": False}
+from .label_cells import SEPARATOR, UnclearCell, flag_of, read_cells
 
 
 def join_flag_columns(raw: RawData, wanted: Sequence[str]) -> str:
@@ -32,11 +26,11 @@ def join_flag_columns(raw: RawData, wanted: Sequence[str]) -> str:
         values = read_values(raw, column)
         for place, text in enumerate(values.texts):
             require(
-                text.strip().lower() in FLAGS,
+                flag_of(text) is not None,
                 f"{raw.where(values.first_row(place))}: {column!r} holds {text!r}, not 0 or 1. Correct it, "
                 "or remove the row.",
             )
-        flags.append(np.array([FLAGS[text.strip().lower()] for text in values.texts])[values.ids])
+        flags.append(np.array([flag_of(text) for text in values.texts])[values.ids])
     table = raw.dataset.remove_columns(columns)
     name = next(each for each in ("label", "joined labels") if not find_name(each, table.column_names))
     feature = datasets.List(datasets.ClassLabel(names=columns))
@@ -57,15 +51,13 @@ def encode_label_sets(raw: RawData, column: str, merge: bool) -> tuple[pa.Array,
     feature = raw.dataset.features[column]
     names = getattr(getattr(feature, "feature", feature), "names", None)
     if names and hasattr(feature, "feature"):
-        sets = [[names[number] for number in cell or ()] for cell in cells]
-    elif _are_flag_vectors(cells):
-        names = [str(place) for place in range(len(cells[0]))]
-        sets = [[name for name, flag in zip(names, cell, strict=True) if flag] for cell in cells]
+        sets = [[names[number] for number in cell or () if number >= 0] for cell in cells]
     else:
-        sets, names = [_labels_in(names[cell] if names else cell, raw, row) for row, cell in enumerate(cells)], None
+        try:
+            sets, names = _labels_of(read_cells([names[cell] if names and cell >= 0 else cell for cell in cells]))
+        except UnclearCell as error:
+            raise UsageError(f"{raw.where(error.row)}: {error}") from None
     places = {text: place for place, text in enumerate(dict.fromkeys([*(names or ()), *chain.from_iterable(sets)]))}
-    if max(map(len, sets)) == 1 and (joined := [text for text in places if re.search("[,;]", text)]):
-        logger.warning("%r is read as one label. If it is several, separate them with %s.", joined[0], SEPARATOR)
     ids = np.array([places[text] for text in chain.from_iterable(sets)], dtype=int)
     numbers, classes = encode_names(Values(list(places), ids, names is not None), "class", merge, natural_key)
     require(
@@ -77,21 +69,18 @@ def encode_label_sets(raw: RawData, column: str, merge: bool) -> tuple[pa.Array,
     return _as_lists(matrix), datasets.List(classes)
 
 
-def _are_flag_vectors(cells: list[Any]) -> bool:
-    """Lists of one length, of 0 and 1. Were those class numbers, every row would have the same two labels."""
-    return all(
-        isinstance(cell, list) and 1 < len(cell) == len(cells[0]) and all(flag in (0, 1) for flag in cell)
-        for cell in cells
-    )
-
-
-def _labels_in(cell: Any, raw: RawData, row: int) -> list[str]:
-    if isinstance(cell, str) and cell.strip().startswith("["):  # a list, as pandas writes it to a CSV file
-        try:
-            cell = list(ast.literal_eval(cell.strip()))
-        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            raise UsageError(
-                f"{raw.where(row)}: {cell[:80]!r} is no list of labels. Write them as a{SEPARATOR}b."
-            ) from None
-    labels = cell if isinstance(cell, list) else [] if cell is None or cell != cell else str(cell).split(SEPARATOR)
-    return [str(label).strip() for label in labels if label is not None and str(label).strip()]
+def _labels_of(rows: list[list[str]]) -> tuple[list[list[str]], list[str] | None]:
+    """Each row's labels and, if the rows are vectors of flags, the labels' names: their places."""
+    width = Counter(map(len, rows)).most_common(1)[0][0]
+    are_flags = [len(items) == width > 1 and None not in map(flag_of, items) for items in rows]
+    if all(are_flags):
+        names = [str(place) for place in range(width)]
+        return [[name for name, item in zip(names, items, strict=True) if flag_of(item)] for items in rows], names
+    if width > 2 and 2 * sum(are_flags) > len(rows):
+        row = are_flags.index(False)
+        raise UnclearCell(row, f"Other rows hold {width} flags of 0 or 1, and this one holds [{first_few(rows[row])}]")
+    for row, items in enumerate(rows):
+        is_vector = items.count("0") > 1 or (len(items) > 2 and None not in map(flag_of, items))
+        if all(map(is_number, items)) and (is_vector or not all(map(str.isdigit, items))):
+            raise UnclearCell(row, f"[{first_few(items)}] are neither the numbers of labels nor flags like other rows'")
+    return rows, None

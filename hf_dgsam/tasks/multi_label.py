@@ -1,11 +1,13 @@
 """Any number of labels for each row."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import datasets
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -16,17 +18,19 @@ from ..tables.categories import Encoded
 from ..tables.columns import arrow_column, label_column_of, label_feature
 from ..tables.raw import ColumnNames, RawData, ReadingOptions
 from ..tables.rows import Rows
-from .classes import RowClasses, lists_as_matrix, numbering_in, recall_keys, with_ready_labels, with_scores
+from .classes import RowClasses, lists_as_matrix, numbering_in, recall_keys, with_labels, with_ready_labels, with_scores
 from .curves import (
     MOST_RANKED_PAIRS,
     best_threshold,
     calibration_error,
+    constant_ranking,
     largest,
     ranking_scores,
     reliability_bins,
     roc_points,
 )
-from .label_sets import SEPARATOR, encode_label_sets, join_flag_columns
+from .label_cells import SEPARATOR
+from .label_sets import encode_label_sets, join_flag_columns
 from .outputs import DomainOutputs, Outputs
 
 
@@ -42,7 +46,7 @@ class MultiLabel(RowClasses):
     def find_labels(self, raw: RawData, names: ColumnNames) -> str | None:
         return join_flag_columns(raw, names.flag_columns) if names.flag_columns else super().find_labels(raw, names)
 
-    def can_encode(self, raw: RawData, column: str, is_optional: bool) -> bool:
+    def can_encode(self, raw: RawData, column: str) -> bool:
         return True
 
     def encode(self, raw: RawData, column: str, options: ReadingOptions) -> Encoded:
@@ -62,8 +66,8 @@ class MultiLabel(RowClasses):
     def label_bytes(self, dataset: Rows) -> bytes:
         return super().label_bytes(dataset) if (matrix := self.label_matrix(dataset)) is None else matrix.tobytes()
 
-    def label_converter(self, dataset: Rows) -> Callable[[Any], Any] | None:
-        return partial(_as_flags, len(classes)) if (classes := self.row_classes(dataset)) else None
+    def label_converter(self, dataset: Rows, outputs: int) -> Callable[[Any], Any] | None:
+        return partial(_as_flags, max(outputs, len(classes))) if (classes := self.row_classes(dataset)) else None
 
     def label_shape(self, outputs: int) -> tuple[int, ...]:
         return (outputs,)
@@ -76,6 +80,12 @@ class MultiLabel(RowClasses):
         present, flags = np.flatnonzero(matrix.any(axis=0)), np.zeros((len(dataset), len(outputs)), dtype=np.float32)
         flags[:, numbering_in(outputs, self.classes(dataset) or [], present)[present]] = matrix[:, present]
         return with_ready_labels(dataset, flags)
+
+    def with_only_classes(self, dataset: datasets.Dataset, is_kept: np.ndarray) -> datasets.Dataset:
+        matrix: Any = self.label_matrix(dataset)
+        lists = pa.array([np.flatnonzero(row) for row in matrix[:, is_kept]], pa.list_(pa.int64()))
+        names = np.array(self.classes(dataset))[is_kept].tolist()
+        return with_labels(dataset, lists, datasets.List(datasets.ClassLabel(names=names)))
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return functional.binary_cross_entropy_with_logits(logits, labels.to(logits.dtype))
@@ -121,6 +131,7 @@ class MultiLabel(RowClasses):
             f"{mean}_f1": float(f1_score(truth, predicted, average=mean, zero_division=np.nan))
             for mean in ("micro", "macro")
         }
+        details.constant = _constant_scores(truth)
         scores = {"accuracy": float(right.mean()), **f1, **ranking, "ece": calibration_error(details)}
         return scores | recall_keys(names, outputs, details)
 
@@ -134,8 +145,8 @@ class MultiLabel(RowClasses):
         prediction = SEPARATOR.join(np.array(names)[_decisions(np.array(scores), outputs)])
         return with_scores(prediction, max(scores), dict(zip(names, scores, strict=True)))
 
-    def for_baseline(self, found: DomainOutputs) -> tuple[np.ndarray, np.ndarray]:
-        return found.logits > 0, found.labels > 0.5
+    def for_baseline(self, found: DomainOutputs, outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
+        return _decisions(torch.from_numpy(found.logits).sigmoid().numpy(), outputs), found.labels > 0.5
 
     def is_right(self, logits: Tensor, labels: Tensor) -> Tensor:
         return (logits > 0) == (labels > 0.5)
@@ -149,6 +160,15 @@ class MultiLabel(RowClasses):
         """By each label's F1."""
         columns = zip(outputs.names(logits.shape[1]), logits.sigmoid().numpy().T, labels.T > 0.5, strict=True)
         return {name: best_threshold(scores, truth, weights, by_f1=True) for name, scores, truth in columns}
+
+
+def _constant_scores(truth: np.ndarray) -> dict[str, float]:
+    shares, commonest = np.sort(truth.mean(axis=0))[::-1], Counter(row.tobytes() for row in truth).most_common(1)[0][1]
+    scores = {"accuracy": commonest / len(truth)} | constant_ranking(shares)
+    if len(present := shares[shares > 0]):  # the best answer for micro-F1 is some number of the commonest labels
+        scores["micro_f1"] = float(max(2 * present.cumsum() / (present.sum() + 1 + np.arange(len(present)))))
+        scores["macro_f1"] = float(np.mean(2 * present / (1 + present)))
+    return scores
 
 
 def _as_flags(count: int, numbers: Iterable[int]) -> list[float]:

@@ -1,18 +1,27 @@
 """One number for each row."""
 
+import logging
 import math
 from typing import Any
 
+import datasets
 import numpy as np
+import pyarrow as pa
 from torch import Tensor
 from torch.nn import functional
 
+from ..errors import require
 from ..metrics.details import Details, Mistake, mean_interval
 from ..metrics.table import MSE, PEARSON
+from ..tables.columns import read_labels
+from ..tables.labels import MOST_GRADES
+from ..tables.provenance import with_provenance
 from .base import Task
-from .classes import GUESSING_MARGIN
+from .classes import GUESSING_MARGIN, with_labels
 from .curves import largest
 from .outputs import DomainOutputs, Outputs
+
+logger = logging.getLogger(__name__)
 
 
 class Regression(Task):
@@ -21,6 +30,20 @@ class Regression(Task):
     name = "regression"
     metrics = (MSE, PEARSON)
     problem_type = "regression"
+
+    def as_classes_if_whole(self, dataset: datasets.Dataset, is_source: np.ndarray) -> datasets.Dataset:
+        """As it would have been read without the other rows, whose fractions made it a regression."""
+        targets: Any = read_labels(dataset)
+        if (targets[is_source] % 1).any():
+            return dataset
+        require(
+            len(np.unique(targets[is_source])) <= MOST_GRADES,
+            "The source domains' labels are many whole numbers. Set task to regression or to classification.",
+        )
+        logger.warning("The source domains' labels are whole numbers, so they are read as classes. Else set task.")
+        values, numbers = np.unique(targets, return_inverse=True)
+        names = [np.format_float_positional(value, trim="-") for value in values]
+        return with_provenance(with_labels(dataset, pa.array(numbers), datasets.ClassLabel(names=names)), task=None)
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return functional.mse_loss(logits.reshape(labels.shape), labels)
@@ -43,6 +66,7 @@ class Regression(Task):
             Mistake(int(found.rows[i]), f"{predictions[i]:.4g}", f"{targets[i]:.4g}", errors[i])
             for i in largest(errors, errors > 0)
         ]
+        details.constant = {"mse": float(targets.var())}
         varies = np.ptp(predictions) > 0 and np.ptp(targets) > 0
         pearson = float(np.corrcoef(predictions, targets)[0, 1]) if varies else math.nan
         return {"mse": float(np.mean(errors**2)), "pearson": pearson}
@@ -51,7 +75,7 @@ class Regression(Task):
         keys = [f"prediction_{name}" for name in outputs.names(len(logits))] if len(logits) > 1 else ["prediction"]
         return dict(zip(keys, logits.tolist(), strict=True))
 
-    def for_baseline(self, found: DomainOutputs) -> tuple[np.ndarray, np.ndarray]:
+    def for_baseline(self, found: DomainOutputs, outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
         return found.logits, found.labels
 
     def is_guessing(self, predictions: np.ndarray, labels: np.ndarray) -> bool:

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel, TrainerCallback, TrainerControl, set_s
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from ..callbacks import AveragingCallback
-from ..common.compat import CountsTokensOfBlocks
+from ..common.compat import CountsTokensOfBlocks, without_accelerates_autocast
 from ..common.files import write_failure
 from ..config import DGConfig
 from ..engine.part import Part
@@ -32,7 +32,7 @@ from ..metrics.summaries import Scores, flatten, remarks_on, stated_direction
 from ..modalities.base import Collator
 from ..models.batchnorm import evaluation_mode, synchronize_statistics
 from ..models.forward import ModelRunner, find_logits, takes_labels
-from ..models.labels import label_names, stored_thresholds
+from ..models.labels import label_names, stored_positive_class, stored_thresholds
 from ..models.processors import Processor
 from ..objectives import Objective
 from ..registry import GivenParts
@@ -308,9 +308,10 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
                 self.pop_callback(TrainingHooks)
         self._tell(unfinished_fitting(self.args, self.state))
         self._chosen = hooks.chosen if hooks else {}
-        if self.args.calibrate or self.args.choose_thresholds:
+        if any(wanted := (self.args.calibrate, self.args.choose_thresholds)):
             with self.evaluator() as evaluator:
-                self._chosen |= calibrate(self.setup, evaluator)
+                run = self.setup
+                self._chosen |= calibrate(self.model, run.runner.head, run.task, evaluator, self.eval_dataset, *wanted)
         output.metrics.update(self._chosen)
         if hooks and hooks.live_scores:
             self.scores["live_eval"] = hooks.live_scores
@@ -410,15 +411,23 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
         with self.evaluator(ignore_keys) as evaluator:
             return evaluator.score(dataset).scores
 
+    def prediction_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Prediction:
+        with ExitStack() as stack:
+            if self.args.mixed_precision != "no" and self._task.needs_float32(inputs.get("labels")):
+                stack.enter_context(without_accelerates_autocast(self.model))
+                stack.enter_context(torch.autocast(self.args.device.type, enabled=False))
+            return super().prediction_step(model, inputs, *args, **kwargs)
+
     def _flat(self, scores: Scores, prefix: str) -> dict[str, float]:
         return flatten(scores, prefix, stated_direction(self.args.metric_for_best_model, self.args.greater_is_better))
 
     def _outputs(self) -> Outputs:
         is_usable = self._task.has_positive_class or self.args.positive_class is None
         require(is_usable, "positive_class needs two classes. Leave it out.")
+        of_data, of_model = class_names(self.train_dataset), label_names(self.model)
         return Outputs(
-            class_names(self.train_dataset) or label_names(self.model),
-            self.args.positive_class,
+            of_model if not of_data or (of_model or [])[: len(of_data)] == of_data else of_data,
+            self.args.positive_class or stored_positive_class(self.model),
             stored_thresholds(self.model),
             self.args.metric_for_best_model,
         )
@@ -480,7 +489,8 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
             self.optimizer.eval()
         with self.evaluator(ignore_keys) as evaluator:
             scores, is_guessing, self._own_metric_names = evaluator.score(dataset)
-        self._tell(remarks_on(scores))
+        stated = stated_direction(self.args.metric_for_best_model, self.args.changed_fields().get("greater_is_better"))
+        self._tell(remarks_on(scores, stated))
         if self._hooks is None:
             self.scores[metric_key_prefix] = scores
             self._guessing.discard(metric_key_prefix)

@@ -19,7 +19,7 @@ from transformers import (
 from ..config import DGConfig
 from ..errors import require
 from ..modalities.base import Collator
-from ..models.loading import load_whole
+from ..models.loading import load_processor, load_whole
 from ..models.processors import Processor
 from ..tables.rows import Rows, RowsByDomain
 from ..tasks.base import Task
@@ -65,11 +65,13 @@ class Seq2SeqDGTrainer(DGTrainer, Seq2SeqTrainer):
         args = Seq2SeqDGConfig() if args is None else args
         require(isinstance(args, Seq2SeqDGConfig), "args must be a Seq2SeqDGConfig.")
         if isinstance(model, str | Path):
-            processing_class = processing_class or AutoTokenizer.from_pretrained(model)
+            processing_class = processing_class or load_processor(model, AutoTokenizer)
             model = load_whole(str(model), AutoModelForSeq2SeqLM)
         has_tokenizer = isinstance(processing_class, PreTrainedTokenizerBase)
         if data_collator is None and has_tokenizer:
-            data_collator = DataCollatorForSeq2Seq(processing_class)
+            # A model that is not given the labels cannot make its decoder's inputs from them.
+            withholds_labels = args.label_smoothing_factor or keywords.get("compute_loss_func")
+            data_collator = DataCollatorForSeq2Seq(processing_class, model if withholds_labels else None)
         self._generation_options: dict[str, Any] = {}
         self._generation = Generation(processing_class) if args.predict_with_generate and has_tokenizer else None
         if self._generation and not stock_arguments and not keywords.get("compute_metrics"):

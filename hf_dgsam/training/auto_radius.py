@@ -15,6 +15,7 @@ from ..errors import require
 from ..inputs.loaders import TrainingRows, to_device
 from ..models.batchnorm import evaluation_mode
 from ..models.forward import ModelRunner
+from .notices import rounded_ascents
 from .plan import RunPlan
 from .resume import on_first_rank
 
@@ -39,6 +40,8 @@ def find_radius(run: RunPlan) -> float:
             rises = np.mean([_rises(runner, block) for block in blocks], axis=0)
     radius = on_first_rank(lambda: _first_crossing(rises, target), run.args.process_index)
     logger.info("rho=auto gives %g, at which one ascent raises the loss by about %.2g.", radius, target)
+    for notice in rounded_ascents(run.args, [radius]):
+        logger.warning(notice)
     return radius
 
 
@@ -61,6 +64,8 @@ def _rises(runner: ModelRunner, block: Inputs) -> np.ndarray:
         try:
             with torch.no_grad():
                 losses.append(float(runner.forward(runner.model, block).loss))
+        except torch.OutOfMemoryError:
+            raise
         except (RuntimeError, ValueError):  # a detector's matching refuses outputs that are not finite
             losses.append(np.inf)
         finally:

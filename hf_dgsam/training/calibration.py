@@ -6,37 +6,45 @@ from typing import cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import not_finite_outputs
 from ..evaluation.loop import Evaluator
 from ..models.labels import store_thresholds
+from ..tables.rows import RowsByDomain
+from ..tasks.base import Task
 from ..tasks.classes import RowClasses
-from .plan import RunPlan
 
 logger = logging.getLogger(__name__)
 
 LOWEST_TEMPERATURE, HIGHEST_TEMPERATURE = 0.05, 20.0
 
 
-def calibrate(run: RunPlan, evaluator: Evaluator) -> dict[str, float]:
+def calibrate(
+    model: nn.Module,
+    head: nn.Module,
+    of_classes: Task,
+    evaluator: Evaluator,
+    rows: RowsByDomain,
+    with_temperature: bool,
+    with_thresholds: bool,
+) -> dict[str, float]:
     """Domains count alike. Every rank has all the logits, so they all end with the same weights."""
-    args, runner, chosen = run.args, run.runner, {}
-    task, domains = cast(RowClasses, run.task), [each.found for each in evaluator.run(run.eval_dataset or {})]
+    task, domains, chosen = cast(RowClasses, of_classes), [each.found for each in evaluator.run(rows)], {}
     logits, labels = (
         torch.from_numpy(np.concatenate(each)) for each in zip(*((d.logits, d.labels) for d in domains), strict=True)
     )
     if not logits.isfinite().all():
         raise not_finite_outputs("some validation rows")
     weights = np.concatenate([np.full(len(each.rows), 1 / len(each.rows) / len(domains)) for each in domains])
-    if args.calibrate:
+    if with_temperature:
         chosen["temperature"] = temperature = _fit_temperature(logits, labels, weights, task)
         with torch.no_grad():
-            for parameter in runner.head.parameters():
+            for parameter in head.parameters():
                 parameter /= temperature
         logits /= temperature
-    if args.choose_thresholds:
-        store_thresholds(runner.model, task.choose_thresholds(logits, labels.numpy(), weights, evaluator.outputs))
+    if with_thresholds:
+        store_thresholds(model, task.choose_thresholds(logits, labels.numpy(), weights, evaluator.outputs))
     return chosen
 
 

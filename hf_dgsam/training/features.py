@@ -6,21 +6,22 @@ A row is known by the tensors that the model gets, so moved files, other splits 
 import hashlib
 import logging
 import re
-import uuid
+import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import TrainingArguments
 
-from ..common.files import cache_folder, replacing
+from ..common.cache import keep_within_limit, use_entry
+from ..common.files import file_digest, replacing
 from ..common.randomness import forked_random
 from ..errors import not_finite_outputs
 from ..evaluation.loop import Prediction
@@ -33,25 +34,49 @@ from ..tasks.base import Task
 logger = logging.getLogger(__name__)
 
 ROWS_PER_FILE = 4096
+TOLERANCE = {True: 1e-3, False: 0.1}
+"""For a stored row against a new one, as a share of its length: in float32, and in mixed precision."""
 
 
 class FeatureCache:
-    """A folder of files that are written once, so that several processes can add to it at a time."""
+    """A folder of files that are written once, so that several processes can add to it at a time.
+
+    A file is named by the digest of its content. One that no longer has it is dropped, and its rows are computed again.
+    """
 
     def __init__(self, name: str) -> None:
-        self._folder = cache_folder() / "features-v1" / name
+        self._folder = use_entry("features", name)
         self._places: dict[bytes, tuple[Path, int]] = {}
         self._unsaved: dict[bytes, np.ndarray] = {}
+        self._is_whole: dict[Path, bool] = {}
+        self.is_confirmed = not any(self._folder.glob("*.safetensors"))
+        """Whether a stored row has been compared with what the model gives now."""
         for path in sorted(self._folder.glob("*.safetensors")):
-            with safe_open(path, "np") as file:
+            with self._dropping_if_damaged(path), safe_open(path, "np") as file:
                 self._places |= {key.tobytes(): (path, row) for row, key in enumerate(file.get_tensor("keys"))}
 
+    @contextmanager
+    def _dropping_if_damaged(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError):
+            self._is_whole[path] = False
+            with suppress(OSError):
+                path.unlink()
+
     def get(self, key: bytes) -> np.ndarray | None:
-        if key not in self._places:
-            return self._unsaved.get(key)
-        path, row = self._places[key]
-        with safe_open(path, "np") as file:
-            return file.get_slice("features")[row : row + 1][0]
+        if key in self._places and self._is_whole.get((place := self._places[key])[0], True):
+            with self._dropping_if_damaged(path := place[0]):
+                if path not in self._is_whole and file_digest(path) != path.stem:
+                    raise OSError
+                self._is_whole[path] = True
+                with safe_open(path, "np") as file:
+                    return file.get_slice("features")[place[1] : place[1] + 1][0]
+        return self._unsaved.get(key)
+
+    def discard(self) -> None:
+        self._places.clear()
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     def put(self, key: bytes, features: np.ndarray) -> None:
         self._unsaved[key] = features
@@ -63,13 +88,12 @@ class FeatureCache:
         unsaved, self._unsaved = self._unsaved, {}
         if not unsaved:
             return
-        keys, path = (
-            np.stack([np.frombuffer(key, np.uint8) for key in unsaved]),
-            self._folder / f"{uuid.uuid4().hex}.safetensors",
-        )
+        keys = np.stack([np.frombuffer(key, np.uint8) for key in unsaved])
+        content = save({"keys": keys, "features": np.stack(list(unsaved.values()))})
         try:
-            with replacing(path) as temporary:
-                save_file({"keys": keys, "features": np.stack(list(unsaved.values()))}, temporary)
+            with replacing(self._folder / f"{hashlib.sha256(content).hexdigest()[:32]}.safetensors") as temporary:
+                temporary.write_bytes(content)
+            keep_within_limit()
         except (OSError, SafetensorError) as error:
             logger.warning(
                 "These features will be computed again next time (%s). Set HF_DGSAM_CACHE to a writable folder.", error
@@ -83,7 +107,7 @@ def cache_name(runner: ModelRunner, pipeline: InputPipeline, precision: str) -> 
     settings = {
         key: value
         for key, value in described.items()
-        if not re.search("label|name_or_path|classes|problem_type|architectures|thresholds", key)
+        if not re.search("label|name_or_path|classes|problem_type|architectures|thresholds|positive_class", key)
     }
     images = pipeline.encoder and pipeline.encoder.cache_key
     digest = hashlib.sha256(repr((type(runner.model), sorted(settings.items()), images, precision)).encode())
@@ -151,13 +175,23 @@ def _features_of(
     unlabelled = {name: value for name, value in inputs.items() if name != runner.label_key}
     keys = [_row_key(unlabelled, row) for row in range(len(inputs[runner.label_key]))]
     found: list[Any] = [cache.get(key) for key in keys]
-    if missing := [row for row, each in enumerate(found) if each is None]:
-        part, seen = {name: value[missing] for name, value in inputs.items()}, []
+
+    def computed(rows: list[int]) -> np.ndarray:
+        part, seen = {name: value[rows] for name, value in inputs.items()}, []
         with runner.head.register_forward_pre_hook(lambda _, given: seen.append(given[0])):
             runner.forward(runner.model, pipeline.finish(to_device(part, args)))
-        for row, computed in zip(missing, _pooled(seen[-1], part).float().cpu().numpy(), strict=True):
-            found[row] = computed
-            cache.put(keys[row], computed)
+        return _pooled(seen[-1], part).float().cpu().numpy()
+
+    # No digest covers all that decides the features, such as the code of a model or the scale of an adapter.
+    if not cache.is_confirmed and (stored := [row for row, each in enumerate(found) if each is not None][:1]):
+        cache.is_confirmed, (now,) = True, computed(stored)
+        if np.linalg.norm(now - found[stored[0]]) > TOLERANCE[args.mixed_precision == "no"] * np.linalg.norm(now):
+            cache.discard()
+            found = [None] * len(found)
+    if missing := [row for row, each in enumerate(found) if each is None]:
+        for row, features in zip(missing, computed(missing), strict=True):
+            found[row] = features
+            cache.put(keys[row], features)
     return torch.from_numpy(np.stack(found))
 
 

@@ -22,7 +22,7 @@ from ..metrics.summaries import Scores
 from ..models.batchnorm import synchronize_statistics
 from ..models.checks import CHECKPOINTING
 from ..models.conv_folding import speed_up_convolutions
-from ..models.labels import store_thresholds, stored_thresholds
+from ..models.labels import mark_as_trained, stored_positive_class
 from ..steps import ERM
 from ..tables.rows import RowsByDomain
 from . import checkpoints
@@ -76,8 +76,7 @@ class TrainingHooks(TrainerCallback):
         run, runner = self._run, self._run.runner
         if args.tune_model and args.device.type == "cpu":
             self._stack.enter_context(keeping_freed_memory())
-        if stored_thresholds(runner.model):
-            store_thresholds(runner.model, None)  # they were chosen for the earlier weights
+        mark_as_trained(runner.model, args.positive_class or stored_positive_class(runner.model))
         if self._checkpoint is None and args.head_init == "probe":
             self.chosen |= fit_probe(run)
         if self._checkpoint is None and run.prepared.zero_shot is not None:
@@ -92,6 +91,8 @@ class TrainingHooks(TrainerCallback):
             fold = args.device.type == "cpu" or args.cuda_graphs or args.torch_compile
             speed_up_convolutions(runner, run.trial.inputs, rows / run.trial.rows, self._stack, fold)
         runner.hook_head(self._stack, args.head_dropout, run.method.objective.needs_features)
+        if runner.head and args.mixed_precision != "no" and run.task.needs_float32(run.trial.inputs.get("labels")):
+            runner.keep_head_in_float32(self._stack)
         optimizer = kwargs["optimizer"]
         while isinstance(optimizer, AcceleratedOptimizer):
             optimizer = optimizer.optimizer

@@ -27,8 +27,7 @@ def doubts(args: DGConfig, runner: ModelRunner, method: Method, plan: Plan, vali
     elif args.join_domains is True and not runner.joins_domains:
         yield "join_domains has no effect: with this model and loss, one batch would not give the blocks' mean loss."
     radii = [value for key, value in method.rule.settings().items() if key in ("rho", "rho_prime") and value]
-    if args.mixed_precision == "bf16" and radii and min(radii) <= SMALLEST_BF16_RADIUS:
-        yield f"Under bf16, an ascent of radius {min(radii)} is largely rounding noise. Use fp16 or a larger radius."
+    yield from rounded_ascents(args, radii)
     if plan.rule_start and method.rule.settings().get("scale") == "paper" and plan.domains_per_step > 1:
         yield (
             f"At method_start, DGSAM's gradient becomes {plan.domains_per_step} times as large as ERM's, and so do the "
@@ -58,6 +57,11 @@ def doubts(args: DGConfig, runner: ModelRunner, method: Method, plan: Plan, vali
         yield (
             f"The final layer, {plan.model.head_name}, is frozen. If it is new, let it train: it holds random weights."
         )
+
+
+def rounded_ascents(args: DGConfig, radii: Collection[float]) -> Iterator[str]:
+    if args.mixed_precision == "bf16" and radii and min(radii) <= SMALLEST_BF16_RADIUS:
+        yield f"Under bf16, an ascent of radius {min(radii)} is largely rounding noise. Use fp16 or a larger radius."
 
 
 def idle_settings(args: DGConfig, runner: ModelRunner, plan: Plan, reader: RowReader) -> Iterator[str]:

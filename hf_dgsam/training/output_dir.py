@@ -1,18 +1,18 @@
 """A folder holds one run, whose files agree. Files that we did not write are never replaced or deleted."""
 
 import filecmp
-import json
 import os
 import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import filterfalse
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ..common.files import check_format, file_digest, remove, write_json
+from ..common.files import file_digest, read_json, remove, write_json
 from ..errors import UsageError, first_few, require
 from . import checkpoints
 
@@ -67,9 +67,7 @@ class RunFolder:
     def _manifest(self) -> dict[str, list[str]]:
         if not (path := self.path / MANIFEST).is_file():
             return self._manifest_of_format_1()
-        record = json.loads(path.read_text(encoding="utf-8"))
-        check_format(record, FORMAT_VERSION, path)
-        return record["files"]
+        return read_json(path, "Delete it.", ["files"], FORMAT_VERSION)["files"]
 
     def _manifest_of_format_1(self) -> dict[str, list[str]]:
         """The first release kept no list. Its results or checkpoints show that the model beside them is ours."""
@@ -110,8 +108,22 @@ class RunFolder:
 
         return [path for path in paths if not is_ours(path)]
 
+    def _is_emptied(self, path: Path) -> bool:
+        """As a full disk or a crash leaves one of our files. Replacing it loses nothing."""
+        return path.is_file() and not path.stat().st_size and path.relative_to(self.path).as_posix() in self._manifest()
+
+    def has_whole_model(self) -> bool:
+        """Whether the weights are as we wrote them, and no other file of the model has been lost or emptied."""
+        files = [self.path / name for name in self._manifest() if name not in (*DESCRIPTIONS, FIT_FILES[1])]
+        weights = self._matching(WEIGHTS)
+        return (
+            bool(weights)
+            and not self.foreign(weights)
+            and all(each.is_file() and each.stat().st_size for each in files)
+        )
+
     def require_ours(self, paths: Iterable[Path]) -> None:
-        for path in self.foreign(paths):
+        for path in filterfalse(self._is_emptied, self.foreign(paths)):
             raise UsageError(
                 f"The run would overwrite your {path}, which it did not write. Choose another output_dir, "
                 "or move that away."
@@ -155,7 +167,7 @@ class RunFolder:
 
     def _remove_ours(self, paths: Iterable[Path]) -> None:
         paths = [path for path in dict.fromkeys(paths) if path.exists()]
-        foreign = self.foreign(paths)
+        foreign = list(filterfalse(self._is_emptied, self.foreign(paths)))
         if ours := [path for path in paths if path not in foreign]:
             manifest = self._manifest()
             self._write_manifest(manifest)  # first, since a format 1 folder is known by files that are about to go
@@ -167,6 +179,9 @@ class RunFolder:
         return (
             (self.path / MANIFEST).is_file() and SCORES[0] in self._manifest() and not (self.path / SCORES[0]).exists()
         )
+
+    def was_written_by_fit(self) -> bool:
+        return FIT_FILES[0] in self._manifest() or self.was_cut_short()
 
     def adopt(self, name: str) -> None:
         """Record a file that `Trainer` has written for us."""

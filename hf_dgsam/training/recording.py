@@ -9,6 +9,7 @@ from transformers import TrainerState
 from ..metrics.summaries import Scores, stated_direction
 from ..models.adapters import is_peft_model, without_adapter
 from ..models.channels import array_channels
+from ..models.families import pipeline_tag_of
 from ..models.labels import label_names, stored_thresholds
 from ..results.record import RunRecord
 from ..tables.provenance import read_provenance
@@ -27,7 +28,8 @@ def record_run(
     model, provenance, rows = run.runner.model, read_provenance(run.train_dataset), run.domains.counts()
     recipe, unwrapped = _resolved_recipe(run, run_fields), without_adapter(model)
     task, modality = run.task, run.modality
-    architecture = modality and task.architecture(modality)
+    architecture, other_tag = modality and task.architecture(modality), pipeline_tag_of(unwrapped)
+    is_known = architecture and not other_tag and architecture.suffix in type(unwrapped).__name__
     return RunRecord(
         recipe=recipe,
         made_by_recipe=bool(run_fields),
@@ -42,11 +44,9 @@ def record_run(
         averaging=run.method.averaging.outcome if run.method.averaging else None,
         citations=[part.citation for part in run.method.parts if part.citation],
         labels=(label_names(unwrapped) or None) if task.has_classes else None,
-        pipeline_tag=architecture.pipeline_tag
-        if architecture and architecture.suffix in type(unwrapped).__name__
-        else None,
+        pipeline_tag=architecture.pipeline_tag if architecture and is_known else other_tag,
         task=task.name,
-        modality=modality.name if modality else None,
+        modality=modality.name if modality and not other_tag else None,
         is_adapter=is_peft_model(model) and not run.args.merge_adapter,
         base_model=run.prepared.base_model,
         base_weights=run.prepared.base_weights,
@@ -85,6 +85,8 @@ def _resolved_recipe(run: RunPlan, run_fields: Mapping[str, Any]) -> dict[str, A
 
 
 def _describe_weights(run: RunPlan, state: TrainerState) -> str:
+    if not run.plan.updates and run.args.head_init == "random":
+        return "The saved weights, calibrated on the validation rows."
     if not run.plan.updates:
         return (
             "The pretrained weights, "

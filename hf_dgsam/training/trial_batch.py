@@ -61,7 +61,7 @@ def run_trial_batch(
             joins = wants_to_join and facts.loss_follows_from_logits
             joins = joins and (bool(runner.live_batchnorm) or joining_keeps_the_loss(runner, inputs))
             return TrialBatch(inputs, len(rows), facts, joins, subjects)
-        except UsageError:
+        except (UsageError, torch.OutOfMemoryError):
             raise
         except (IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise UsageError(

@@ -1,6 +1,7 @@
 # WILDS's PovertyMap, with five countries to an update as in the DGSAM paper. Give --data_dir. The other folds are
-# --split_column fold_b to fold_e. The paper states no settings: these follow WILDS's baseline, but start from
-# ImageNet's weights, and are not tuned.
+# --split_column fold_b to fold_e. The paper states no settings: these are not tuned, and follow WILDS's baseline with
+# three differences. The rate falls linearly to zero, where WILDS multiplies it by 0.96 after each epoch; an update has
+# 65 rows, not 64; and the network starts from ImageNet's weights, not from random ones.
 model_name_or_path: timm/resnet18.a1_in1k
 dataset_name: poverty_map
 split_column: fold_a

@@ -34,3 +34,12 @@ def test_validation_that_lacks_a_class_gets_a_warning(stratify, caplog):
     split = leave_one_domain_out(sites([40, 2, 2, 2]), "c", stratify=stratify)["validation"]
     complete = len(set(zip(split["domain"], split["label"], strict=True))) == 8
     assert complete == stratify and ("Set stratify" in caplog.text) != complete
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_large_group_does_not_swamp_the_validation(seed):
+    patients = ["large"] * 80 + [f"small {row // 2}" for row in range(20)]
+    rows = {"patient": [f"{site} {name}" for site in "ab" for name in patients], "domain": [*"a" * 100, *"b" * 100]}
+    data = datasets.Dataset.from_dict(rows | {"label": [0, 1] * 100}).class_encode_column("label")
+    splits = leave_one_domain_out(data, None, seed=seed, stratify=True, group_column="patient")
+    assert len(splits["validation"]) == 40

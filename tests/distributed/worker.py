@@ -29,6 +29,24 @@ def assert_ranks_agree(model):
     assert_close(first, second, rtol=0, atol=0)
 
 
+def ranks_may_pad_differently():
+    """The first rank's blocks have one shape and can be joined, and the second's cannot."""
+
+    def collate(rows):
+        width = 4 + dist.get_rank() * int(rows[0]["x"][0] > 0.5)
+        labels = torch.tensor([row["label"] for row in rows])
+        return {"x": torch.tensor([[*row["x"], 0][:width] for row in rows]), "labels": labels}
+
+    weights = []
+    for joined in (True, False):
+        model = Net()
+        model.body.register_forward_pre_hook(lambda _, inputs: (inputs[0][:, :4],))
+        own = {"method": "erm", "objective": "irm", "join_domains": joined, "trainer": {"data_collator": collate}}
+        weights.append(flat(trained(model, DATA, **own).model))
+        assert_ranks_agree(model)
+    assert_close(*weights, rtol=0, atol=1e-11)
+
+
 def equals_one_process():
     for name, options in reference.STATEFUL_CASES:
         trainer = trained(data=DATA, gradient_accumulation_steps=2, **reference.settings_of(name, options))
@@ -209,6 +227,7 @@ def detects_on_uneven_batches():
 if __name__ == "__main__":
     gc.freeze()
     equals_one_process()
+    ranks_may_pad_differently()
     resumes_exactly()
     reduces_once_per_update()
     an_overflow_on_one_rank_skips_on_both()

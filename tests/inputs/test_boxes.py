@@ -1,9 +1,13 @@
 import csv
 import json
+import re
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -14,7 +18,8 @@ from hf_dgsam.tasks import TASKS
 from hf_dgsam.tasks.detection.pipeline import BoxPipeline, ImageBoxes
 from hf_dgsam.tasks.detection.scores import score_boxes
 from tests import stand_ins
-from tests.helpers import make_trainer
+from tests.helpers import make_trainer, read_json
+from tests.tasks.test_contract import write_table
 
 OBJECTS = [{"bbox": [[4, 6, 10, 8], [20, 2, 9, 9]], "category": ["weed", "crop"]}, {"bbox": [], "category": []}]
 
@@ -132,3 +137,74 @@ def test_average_precision_by_hand():
     assert [scores[key] for key in ("map_50", "map_75", "map")] == pytest.approx(
         [loose, strict, 0.3 * loose + 0.7 * strict]
     )
+
+
+def test_every_box_of_a_crowded_image_counts():
+    corners = np.array([[x, y, x + 8, y + 8] for x in range(0, 200, 10) for y in range(0, 100, 10)], dtype=np.float32)
+    classes = np.zeros(200, dtype=int)
+    scores = score_boxes([ImageBoxes(corners, classes, corners, classes, np.linspace(0.6, 1, 200))])
+    assert scores == pytest.approx(dict.fromkeys(("map", "map_50", "map_75", "detection_accuracy"), 1))
+
+
+@pytest.mark.parametrize("key", ["iscrowd", "difficult"])
+def test_a_crowd_is_neither_a_target_nor_a_miss(key):
+    cell = [{"bbox": [1, 1, 4, 4], "category": "weed"}, {"bbox": [10, 0, 20, 20], "category": "weed", key: 1}]
+    data = TASKS["detection"].for_model(load([cell], files=["a.png"]), ["weed"])
+    detector = make_trainer(stand_ins.save_detector("base"), data).preparation.encoder
+    labels = detector.example(data[0], None, {})[1]["labels"]
+    assert len(labels["boxes"]) == 1
+
+    def scores(*more):
+        found = {"boxes": torch.tensor([[1.0, 1, 5, 5], *more]), "scores": torch.linspace(0.6, 0.9, 1 + len(more))}
+        found["labels"] = torch.zeros(1 + len(more), dtype=int)
+        processor = SimpleNamespace(post_process_object_detection=lambda *_: [found])
+        return score_boxes(replace(detector, processor=processor).boxes_found([torch.zeros(1, 2)] * 2, [labels]))
+
+    assert scores() == scores([12, 2, 16, 6]) == pytest.approx(dict.fromkeys(scores(), 1))
+    assert scores([0, 10, 4, 14]) == pytest.approx(dict.fromkeys(scores(), 0.5))
+
+
+def save_other_detector(kind, classes):
+    backbone = {"embedding_size": 32, "hidden_sizes": [32] * 4, "depths": [1] * 4, "layer_type": "basic"}
+    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    sizes |= {"num_queries": 4, "id2label": dict(enumerate(classes))}
+    if kind == "RTDetr":
+        levels = transformers.RTDetrResNetConfig(**backbone, out_indices=[2, 3, 4])
+        sizes |= {"encoder_hidden_dim": 32, "encoder_in_channels": [32] * 3, "decoder_in_channels": [32] * 3}
+    else:
+        levels = transformers.ResNetConfig(**backbone, out_indices=[1, 2, 3])
+        sizes |= {"num_feature_levels": 3}
+    config = getattr(transformers, f"{kind}Config")(backbone_config=levels, **sizes)
+    getattr(transformers, f"{kind}ForObjectDetection")(config).save_pretrained("base")
+    getattr(transformers, f"{kind}ImageProcessor")(size={"height": 64, "width": 64}).save_pretrained("base")
+    return "base"
+
+
+@pytest.mark.parametrize("classes", [["car", "bus"], ["car", "bus", "van"]])
+def test_a_new_head_starts_at_the_detectors_prior(classes):
+    model = make_trainer(save_other_detector("RTDetr", classes), load(OBJECTS)).model
+    biases = [each for name, each in model.named_parameters() if re.search(r"(class_embed.\d|score_head).bias", name)]
+    assert len(biases) == 3 and all(torch.allclose(each, -torch.tensor(2.0).log()) for each in biases)
+
+
+@pytest.mark.parametrize(("kind", "merged"), [("DeformableDetr", True), ("DeformableDetr", False), ("RTDetr", True)])
+def test_lora_on_a_detector_with_a_head_for_each_layer(kind, merged, train, cli):
+    write_table("detection", "image")
+    data = ["--dataset_name", "table.jsonl", "--task", "detection"]
+    base = save_other_detector(kind, ["car"])
+    train(
+        *data,
+        "--model_name_or_path",
+        base,
+        "--lora_r",
+        2,
+        "--merge_adapter",
+        merged,
+        "--freeze_batchnorm",
+        "--test_domain",
+        "site2",
+        "--learning_rate",
+        0.01,
+    )
+    cli("evaluate", *data, "--model_name_or_path", "run", "--batch_size", 8, "--output", "s.json")
+    assert read_json("s.json")["test_site2_loss"] == pytest.approx(read_json("run/all_results.json")["test_loss"], 1e-3)

@@ -1,13 +1,14 @@
 """Unpacking a zip into the cache, once."""
 
 import hashlib
+import os
 import shutil
 import tempfile
 import zipfile
 import zlib
 from pathlib import Path, PureWindowsPath
 
-from ...common.files import cache_folder
+from ...common.cache import keep_within_limit, use_entry
 from ...errors import UsageError, require
 
 MAX_UNPACKED_BYTES = 500 * 2**30
@@ -31,12 +32,14 @@ def require_sane_size(archive: zipfile.ZipFile, path: Path) -> int:
 def unpack(path: Path) -> Path:
     status = path.stat()
     key = hashlib.sha256(repr((str(path.resolve()), status.st_size, status.st_mtime_ns)).encode()).hexdigest()[:24]
-    target = cache_folder() / "unpacked" / key
-    if target.is_dir():
-        return target
+    target = use_entry("unpacked", key)
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with zipfile.ZipFile(path) as archive, tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        with zipfile.ZipFile(path) as archive, tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as scratch:
+            if target.is_dir():
+                if _is_whole(target, archive, path):
+                    return target
+                target.rename(Path(scratch, "damaged"))
             require(
                 require_sane_size(archive, path) < shutil.disk_usage(scratch).free,
                 f"There is no room to unpack {path} in {target.parent}. Set HF_DGSAM_CACHE to a larger disk.",
@@ -54,7 +57,17 @@ def unpack(path: Path) -> Path:
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, OSError) as error:
         if not target.is_dir():
             raise UsageError(f"Cannot unpack {path}: {error}. Unpack it yourself, and give the folder.") from error
+    keep_within_limit()
     return target
+
+
+def _is_whole(folder: Path, archive: zipfile.ZipFile, path: Path) -> bool:
+    """A cleaner of old files may have taken some, and a folder's reader would not miss them."""
+    files = [member for member in archive.infolist() if not member.filename.endswith(("/", "\\"))]
+    try:
+        return all(os.path.getsize(os.path.join(folder, *_safe_parts(each, path))) == each.file_size for each in files)
+    except OSError:
+        return False
 
 
 def _safe_parts(member: zipfile.ZipInfo, path: Path) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ from ...common.names import match_name
 from ...errors import UsageError, first_few, require
 from ...modalities.pixels.arrays import ARRAY_SUFFIXES, is_array_name
 from ...modalities.pixels.images import EXTENSIONS, is_image_name
+from ...tables.columns import ONE_DOMAIN
 from ...tables.raw import RawData, dataset_from
 from .layout import (
     ADVICE,
@@ -179,3 +180,11 @@ def _without_copies(listing: Listing, group: list[Parts], level: int, class_leve
             listing.exclude("/".join(parts), "a copy of a file in the folder 'full'")
         else:
             yield parts
+
+
+def list_classes(root: Path, files: list[Parts], as_arrays: bool | None) -> RawData | None:
+    """One domain's images, if they all lie in `<class>/<file>`."""
+    if set(map(len, images := pictures_among(files, as_arrays))) != {2}:
+        return None
+    entries = [Entry(ONE_DOMAIN, parts[0], "/".join(parts)) for parts in images]
+    return Listing(root, entries, _unsupported(files, images)).raw()

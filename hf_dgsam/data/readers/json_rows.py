@@ -10,7 +10,15 @@ from ...errors import UsageError, require
 
 def read_records(path: Path, text: str) -> dict[int, dict[str, Any]]:
     try:
-        records = dict(enumerate(_records_of(json.loads(text)), start=1))
+        content = json.loads(text)
+        require(
+            not (isinstance(content, dict) and {"images", "annotations", "categories"} <= content.keys()),
+            f"{path} is a COCO file, which is not supported. Write a table with a row for each image: its file, its "
+            'domain, and objects such as {"bbox": [[x, y, width, height]], "category": ["name"]}.',
+        )
+        records = dict(enumerate(_records_of(content), start=1))
+    except UsageError:
+        raise
     except (ValueError, RecursionError) as error:
         is_one_value = text.lstrip().startswith("[") or text.lstrip().partition("\n")[0].strip() == "{"
         require(not is_one_value, f"{path} is not a valid JSON table ({error}).")

@@ -21,6 +21,11 @@ ADVICE = (
 SPLIT_NAME = re.compile(
     r"(train(ing)?|cross ?val|val(id(ation)?)?|dev|eval(uation)?|test(ing)?|hold ?out|full)[ _\-]?(set|data)?"
 )
+IMAGE_FOLDER = re.compile(r"(\w+[ _\-])?((jpeg)?images?|imgs?|inputs?|originals?|raw|rgb|frames|leftimg8bit)(tr|ts)?")
+TARGET_FOLDER = re.compile(
+    r"(\w+[ _\-])?(masks?|labels?|annotations?|targets?|gt(fine)?|ground[ _\-]?truths?|"
+    r"seg(mentation)?(s|class|maps?)?)(tr|ts)?"
+)
 
 
 class Levels(NamedTuple):
@@ -69,6 +74,12 @@ def check_classes(by_domain: Mapping[str, list[Parts]], levels: Mapping[str, Lev
             f"In the domain {min(homes[name])!r}, {name!r} stands where a class belongs, but holds classes itself. "
             "Move or remove that folder, or set layout.",
         )
+    inputs, targets = ([name for name in homes if kind.fullmatch(name)] for kind in (IMAGE_FOLDER, TARGET_FOLDER))
+    require(
+        not (inputs and targets),
+        f"{root} holds the folders {first_few([*inputs, *targets])}, which look like images and their masks, not "
+        "like classes. Segmentation is not supported. If they are classes, set layout.",
+    )
     if len(homes) > 1 and all(map(is_split_name, homes)):
         logger.warning(
             "The classes of %s would be %s, which look like splits. If so, set layout and split.", root, sorted(homes)

@@ -90,7 +90,7 @@ def read_sheet(path: Path, names: ColumnNames, encoding: str | None) -> Sheet:
         return 2 * len(wanted & found) + bool(found & {"text", "image", "path"})
 
     if suffix in WORKBOOKS:
-        return _below_header(path, read_workbook(path, header_score), header_score, "")
+        return _below_header(path, read_workbook(path, header_score), header_score, "", names.optional)
     text = read_text(path, encoding)
     if suffix in JSON_FILES:
         return _from_records(path, read_records(path, text), names)
@@ -104,10 +104,15 @@ def read_sheet(path: Path, names: ColumnNames, encoding: str | None) -> Sheet:
             is_list=True,
         )
     rows, delimiter = read_delimited(path, text, header_score)
-    return _below_header(path, rows, header_score, delimiter)
+    return _below_header(path, rows, header_score, delimiter, names.optional)
 
 
-def _below_header(path: Path, rows: list[Row], header_score: Callable[[list[str]], int], delimiter: str) -> Sheet:
+def _below_header(
+    path: Path, rows: list[Row], header_score: Callable[[list[str]], int], delimiter: str, keeps_blanks: bool
+) -> Sheet:
+    """In a table of one column, a blank line between two rows is a row, which `keeps_blanks` keeps."""
+    blank = [(number, [""]) for number, cells in rows if not any(cell.strip() for cell in cells)]
+    quoted = {number for number, cells in rows if delimiter and cells == [""]}
     rows = [(number, cells) for number, cells in rows if any(cell.strip() for cell in cells)]
     require(rows, f"{path} is empty.")
     early = rows[:HEADER_SEARCH_ROWS]
@@ -115,6 +120,9 @@ def _below_header(path: Path, rows: list[Row], header_score: Callable[[list[str]
     top = max(range(len(early)), key=lambda i: (header_score(early[i][1]), sum(map(bool, early[i][1])) > 1))
     header, rows = [tidy(name) for name in rows[top][1]], rows[top + 1 :]
     require(rows, f"{path} has a header but no rows.")
+    if keeps_blanks and len(header) == 1:
+        last = max(rows[-1][0], *quoted, 0)
+        rows = sorted([*rows, *(row for row in blank if early[top][0] < row[0] <= last)])
     width = max((place for place, name in enumerate(header) if name), default=0) + 1
     for number, cells in rows:
         if any(cell.strip() for cell in cells[len(header) :]) or (delimiter and len(cells) < width):

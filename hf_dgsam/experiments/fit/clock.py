@@ -1,5 +1,6 @@
 """A fit's time limit, and its progress."""
 
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ from tqdm.auto import tqdm
 from ...common.formatting import duration
 from ...errors import UsageError
 
+RUN_TOGETHER = re.compile(r"[\d.]\s+[\d.]|[\d.],|-.*[a-zA-Z]|_")
+"""pandas would read `1 30m` and `1,30m` as 130 minutes, and `1h-30m` in its own way."""
 LONGEST = timedelta(days=365).total_seconds()
 
 
@@ -22,9 +25,10 @@ def parse_time_limit(limit: str | float | timedelta) -> float:
     """In seconds, which is also what a bare number means."""
     import pandas
 
-    for read in (float, lambda text: pandas.Timedelta(text.lower()).total_seconds()):
+    written = str(limit.total_seconds() if isinstance(limit, timedelta) else limit).lower()
+    for read in (float, lambda text: pandas.Timedelta(text).total_seconds()):
         with suppress(ValueError, OverflowError):
-            if "," not in str(limit) and 0 < (seconds := read(str(limit))) <= LONGEST:  # pandas would drop a comma
+            if not RUN_TOGETHER.search(written) and 0 < (seconds := read(written)) <= LONGEST:
                 return seconds
     raise UsageError(f"time_limit cannot be {limit!r}. Give a time above 0 and up to a year: 90s, 30m, 1.5h or 1h30m.")
 

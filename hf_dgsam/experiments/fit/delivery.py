@@ -1,6 +1,5 @@
 """The refit, and putting it into `output_dir` with the files that describe the fit."""
 
-import json
 import math
 import shutil
 from collections.abc import Iterable
@@ -9,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...common.files import check_format, explaining_failed_writes, write_json, write_text
+from ...common.files import explaining_failed_writes, read_json, write_json, write_text
 from ...hub import publish
 from ...hub.card import build_card
 from ...hub.publish import Destination
@@ -19,6 +18,7 @@ from ...metrics.summaries import Scores
 from ...results.estimate import make_estimate
 from ...results.fit_page import render_fit_page
 from ...results.record import RunRecord, public_recipe
+from ...results.store import WORK_FOLDER, read_fit
 from ...training.output_dir import DESCRIPTIONS, FIT_FILES, SCORES, RunFolder
 from ..run.experiment import Experiment, write_recipe
 from ..sweeps.jobs import JOB_FILE, Job
@@ -27,7 +27,7 @@ from .choice import merit
 from .findings import describe_outcome
 from .runs import Deadline
 from .search import Search
-from .state import FORMAT_VERSION, WORK_FOLDER
+from .state import FORMAT_VERSION
 
 RECORD_FILE = "record.json"
 Summary = dict[str, Any]
@@ -35,12 +35,11 @@ Summary = dict[str, Any]
 
 
 def read_summary(output_dir: Path) -> Summary | None:
-    """Of the fit whose model the folder holds."""
+    """Of the fit whose model the folder holds. None also if a file of the model is damaged."""
     folder, path = RunFolder(output_dir), output_dir / FIT_FILES[0]
-    if not (path.is_file() and folder.holds_a_model() and (output_dir / SCORES[0]).is_file()):
+    if not (path.is_file() and (output_dir / SCORES[0]).is_file() and folder.has_whole_model()):
         return None
-    check_format(summary := json.loads(path.read_text(encoding="utf-8")), FORMAT_VERSION, path)
-    return summary
+    return read_fit(path)
 
 
 def has_answered(summary: Summary, request: str, limit: float, output_dir: Path) -> bool:
@@ -60,7 +59,9 @@ def _save_record(experiment: Experiment) -> None:
 
 def _read_record(output_dir: Path, refit: str) -> tuple[RunRecord, list[str]]:
     """And the names of the model's files."""
-    stored = json.loads((output_dir / WORK_FOLDER / refit / RECORD_FILE).read_text(encoding="utf-8"))
+    stored = read_json(
+        output_dir / WORK_FOLDER / refit / RECORD_FILE, "Delete it, and run the same command again.", ["record"]
+    )
     record = RunRecord.from_stored(stored["record"])
     scores: dict[str, Scores] = {
         prefix: {name: restored_scores(values, stored["details"][prefix].get(name)) for name, values in each.items()}
@@ -81,7 +82,7 @@ def _copy(names: Iterable[str], source: Path, target: Path) -> None:
 
 
 def _refit(search: Search, job: Job) -> None:
-    if (job.folder / RECORD_FILE).is_file() and RunFolder(job.folder).holds_a_model():
+    if (job.folder / RECORD_FILE).is_file() and RunFolder(job.folder).has_whole_model():
         return
 
     def keep(experiment: Experiment) -> None:

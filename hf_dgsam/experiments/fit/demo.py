@@ -10,7 +10,8 @@ from PIL import Image
 from sklearn.datasets import load_digits
 from transformers import ViTConfig, ViTForImageClassification, ViTImageProcessor, set_seed
 
-from ...common.files import cache_folder, write_text
+from ...common.cache import use_entry
+from ...common.files import write_text
 from ...common.recipe_files import dump_yaml
 from ...data.sources import load_domain_dataset
 from ...tables.provenance import with_provenance
@@ -38,8 +39,7 @@ def write_ladder(updates: int) -> Path:
     """A small ViT with random weights stands in for a pretrained one, so it needs a ladder with a higher rate."""
     set_seed(0)
     sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 128}
-    folder = cache_folder().absolute() / "demo"
-    model = folder / "untrained-vit"
+    model = use_entry("demo", "untrained-vit")
     ViTForImageClassification(ViTConfig(image_size=SIZE, patch_size=8, initializer_range=0.1, **sizes)).save_pretrained(
         model
     )
@@ -50,5 +50,5 @@ def write_ladder(updates: int) -> Path:
         "probes": {"probe": {"probe_penalty": 0.1}},
         "tuning": {method: {"method": method, **copy.deepcopy(shared)} for method in ("erm", "dgsam", "sdt")},
     }
-    write_text(path := folder / "ladder.yaml", dump_yaml(ladder))
+    write_text(path := use_entry("demo", "ladder.yaml"), dump_yaml(ladder))
     return path

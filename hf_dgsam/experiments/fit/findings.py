@@ -57,6 +57,8 @@ def describe_outcome(search: Search, rows: int, trained: int, finished: bool) ->
     used = f"all {total:,} rows" if rows == total else f"a sample of {rows:,} of the {total:,} rows"
     kept = f", less {rows - trained:,} kept for validation" if trained < rows else ""
     yield f"The choice is {chosen.name}, refitted on {used} of the source domains{kept}."
+    for name, fields in search.runs.smaller_batches.items():
+        yield f"To fit into memory, {name} ran with {', '.join(f'{key}={value}' for key, value in fields.items())}."
     if not finished:
         yield "The fit has not finished, and this is its choice so far. The same command continues it."
         return

@@ -3,7 +3,9 @@
 import time
 import timeit
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import datasets
 import torch
@@ -25,6 +27,8 @@ SOLVER_SECONDS = 5e-10
 """For each row, feature and output, in one iteration of a probe."""
 SOLVER_ITERATIONS = {"search": 900, "fixed": 150}
 SOLVER_OVERHEAD_ROWS = 150
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -49,13 +53,27 @@ class Backbone:
         self._cache = FeatureCache(cache_name(self._runner, self._pipeline, self._trainer.args.mixed_precision))
         self._load = time.monotonic() - started
 
+    def _in_memory(self, work: Callable[[], Result]) -> Result:
+        """With ever smaller batches, until they fit."""
+        while (args := self._trainer.args).per_device_eval_batch_size > 1:
+            with suppress(torch.OutOfMemoryError):
+                return work()
+            args.per_device_eval_batch_size //= 2
+        return work()
+
     def extract(self, rows: list[int]) -> None:
+        self._in_memory(lambda: self._extract(rows))
+
+    def time(self, rows: list[int], bf16: bool = False) -> Speed:
+        """On batches of these rows, past the cache."""
+        return self._in_memory(lambda: self._time(rows, bf16))
+
+    def _extract(self, rows: list[int]) -> None:
         reader = RowReader(self._dataset.select(rows, keep_in_memory=True), self._pipeline)
         with self._trainer.accelerator.autocast(), keeping_freed_memory():
             extract_features(self._runner, self._task, reader, self._trainer.args, self._cache)
 
-    def time(self, rows: list[int], bf16: bool = False) -> Speed:
-        """On batches of these rows, past the cache."""
+    def _time(self, rows: list[int], bf16: bool) -> Speed:
         args, runner = self._trainer.args, self._runner
         reader, size = self._trainer.reader_for(self._dataset), args.per_device_eval_batch_size
         autocast = torch.autocast("cpu", torch.bfloat16) if bf16 else self._trainer.accelerator.autocast()

@@ -6,7 +6,7 @@ import logging
 import os
 import shutil
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, fields
 from datetime import timedelta
 from pathlib import Path
@@ -14,20 +14,24 @@ from typing import Any
 
 import datasets
 import pyarrow as pa
+import torch
 
-from ...common.files import cache_folder, replacing
+from ...common.cache import keep_for_recipes, use_entry
+from ...common.files import replacing
 from ...common.options import SETTINGS, DataOptions
 from ...common.recipe_files import Fields
 from ...common.settings import Setting
 from ...data.contents import digest_of_contents, fingerprint
+from ...data.source_labels import as_sources_define_it
 from ...data.sources import load_data
 from ...errors import UsageError, require
 from ...hub.publish import Destination, open_repository
+from ...modalities import MODALITIES
 from ...results.estimate import Estimate
+from ...results.store import WORK_FOLDER
 from ...tables.columns import read_domains
 from ...tables.provenance import read_provenance
-from ...tasks import task_of_data
-from ...training.output_dir import FIT_FILES, RunFolder
+from ...training.output_dir import RunFolder
 from ...training.resume import claimed
 from ..run.recipe import check_fields
 from .clock import Clock, parse_time_limit
@@ -38,7 +42,7 @@ from .planning import Planner, uses_gpu
 from .problem import look_at
 from .runs import Runs
 from .search import Search
-from .state import WORK_FOLDER, State
+from .state import STATE_FILE, State
 
 logger = logging.getLogger(__name__)
 
@@ -125,13 +129,18 @@ def fit(
     with closing(clock), claimed(str(output_dir), rank=0):
         repo_id = open_repository(destination) if push_to_hub else None
         loaded, data_fields, data_digest = _load(dataset, data_fields)
-        problem = look_at(loaded, given, metric)
+        problem = look_at(as_sources_define_it(loaded, given | data_fields), given, metric)
+        data_fields.setdefault("task", problem.task.name)  # so that no fold decides it anew
         steps = read_ladder(Path(ladder or DEFAULT_LADDER), problem.modality.family, uses_gpu(given), names)
         request = _digest(
             [data_digest, problem.groups, given, problem.metric, list(map(_as_it_is_now, steps.models)), repr(steps)]
         )
-        summary, overwrite = read_summary(output_dir), own.get("overwrite_output_dir", False)
-        if summary and not overwrite and has_answered(summary, request, limit, output_dir):
+        overwrite = own.get("overwrite_output_dir", False)
+        if (
+            not overwrite
+            and (summary := read_summary(output_dir))
+            and has_answered(summary, request, limit, output_dir)
+        ):
             clock.say("This fit has already finished. A longer time_limit would try more candidates.")
         else:
             state = _state_in(output_dir, State(data_digest, request), overwrite)
@@ -184,27 +193,34 @@ def _load(source: datasets.Dataset | str | os.PathLike[str], reading: Fields) ->
     if is_named:
         return dataset, reading, digest
     # The object may have been filtered since it was loaded, so only a copy can repeat the run. Files stay paths in it.
-    path = cache_folder() / "fit-data" / f"{digest}.arrow"
-    with replacing(path) as temporary, pa.ipc.new_stream(str(temporary), dataset.features.arrow_schema) as writer:
+    path = use_entry("fit-data", f"{digest}.arrow")
+    _store(dataset, path)
+    return dataset, {"dataset_name": str(path), "merge_names": False, "check_images": False}, digest
+
+
+def _store(dataset: datasets.Dataset, path: Path) -> None:
+    # The writer does not close a file that it opens, and Windows replaces no open file.
+    with (
+        replacing(path) as temporary,
+        temporary.open("wb") as file,
+        pa.ipc.new_stream(file, dataset.features.arrow_schema) as writer,
+    ):
         for batch in dataset.with_format("arrow").iter(1000):
             writer.write_table(batch)
-    task = task_of_data(dataset).name
-    return dataset, {"dataset_name": str(path), "task": task, "merge_names": False, "check_images": False}, digest
+    keep_for_recipes(path, (file for each in MODALITIES.values() for file in each.files(dataset)))
 
 
 def _state_in(output_dir: Path, new: State, overwrite: bool) -> State:
-    folder, state = RunFolder(output_dir), State.read(output_dir)
+    folder = RunFolder(output_dir)
     require_replaceable_run(folder)
     require(
-        state or not any((output_dir / WORK_FOLDER).glob("[!.]*")),
+        (output_dir / WORK_FOLDER / STATE_FILE).is_file() or not any((output_dir / WORK_FOLDER).glob("[!.]*")),
         f"The fit would write into your {output_dir / WORK_FOLDER}. Choose another output_dir, or move that away.",
     )
     if overwrite:
         shutil.rmtree(output_dir / WORK_FOLDER, ignore_errors=True)
         return new
-    if state is None or (
-        folder.holds_a_model() and not (output_dir / FIT_FILES[0]).is_file() and not folder.was_cut_short()
-    ):
+    if (state := State.read(output_dir)) is None or (folder.holds_a_model() and not folder.was_written_by_fit()):
         folder.require_no_earlier_run()
     require(
         state is None or state.data == new.data,
@@ -225,8 +241,18 @@ def _search(planner: Planner, data_fields: Fields, output_dir: Path, hide_names:
         """So that a kill leaves a model. One from a finished fit stays until the end."""
         earlier = read_summary(output_dir)
         if search.board and (earlier is None or not (earlier["finished"] or earlier["chosen"] == search.chosen.name)):
-            deliver(search, state.rows, output_dir, hide_names, finished=False)
-            clock.say(f"A usable model is in {output_dir}.")
+            with suppress(torch.OutOfMemoryError):
+                deliver(search, state.rows, output_dir, hide_names, finished=False)
+                clock.say(f"A usable model is in {output_dir}.")
+
+    def deliver_at_last() -> Summary:
+        search.score_two_domains()
+        rows = search.rows_for_refit()
+        state.refitted = {search.chosen.name: rows}
+        save()
+        then = " Then the held-out rows are scored, outside the limit." * bool(problem.held_out)
+        clock.say(f"Refitting {search.chosen.name} with {problem.rows(rows):,} rows.{then}")
+        return deliver(search, rows, output_dir, hide_names, finished=True)
 
     planner.check_candidates()
     for notice in problem.notices:
@@ -240,16 +266,16 @@ def _search(planner: Planner, data_fields: Fields, output_dir: Path, hide_names:
         search.try_probes(model)
         if clock.left > LONG_WAIT:
             deliver_for_now()
-    require(search.board, f"No candidate could be trained. {' '.join(dict.fromkeys(planner.not_tried.values()))}")
+    search.require_a_candidate()
     search.repeat_the_choice()
     search.try_tuning()
     search.repeat_the_choice()
-    search.score_two_domains()
-    rows = search.rows_for_refit()
-    state.refitted = {search.chosen.name: rows}
-    save()
-    then = " Then the held-out rows are scored, outside the limit." * bool(problem.held_out)
-    clock.say(f"Refitting {search.chosen.name} with {problem.rows(rows):,} rows.{then}")
-    summary = deliver(search, rows, output_dir, hide_names, finished=True)
-    save()
-    return summary
+    while True:
+        try:
+            summary = deliver_at_last()
+        except torch.OutOfMemoryError as error:
+            search.give_up(search.chosen, error)
+            search.require_a_candidate()
+        else:
+            save()
+            return summary

@@ -10,7 +10,7 @@ import torch
 
 from ...common.formatting import duration
 from ...common.recipe_files import Fields
-from ...errors import UsageError, require
+from ...errors import require
 from ...inputs.prepare import base_weights_of
 from ...metrics.table import BALANCED_ACCURACY, MACRO_F1
 from ...trainer import DGTrainer
@@ -19,7 +19,7 @@ from .clock import Clock
 from .ladder import Candidate, Ladder
 from .machine import Backbone, Costs, bf16_is_faster
 from .problem import Fold, Problem
-from .runs import logging_to
+from .runs import FAILURES, logging_to
 from .state import State
 
 logger = logging.getLogger(__name__)
@@ -112,11 +112,11 @@ class Planner:
             try:
                 self._download(model)
                 backbone = self.backbone(model)
-            except UsageError as error:
+                speeds[model] = backbone.time(rows, self.state.bf16)
+            except FAILURES as error:
                 self.not_tried[label] = f"It was skipped. {str(error).replace(model, label)}"
                 logger.warning("Skipping %s. %s", model, error)
                 continue
-            speeds[model] = backbone.time(rows, self.state.bf16)
             needed = sum(self.costs.extraction(each, len(everything)) for each in speeds)
             if may_halve and needed > COMPARING_SHARE * self.clock.limit:
                 may_halve, self.state.bf16 = False, bf16_is_faster()

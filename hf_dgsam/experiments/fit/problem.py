@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import combinations
+from typing import Any
 
 import datasets
 import numpy as np
@@ -13,7 +14,7 @@ from ...data.groups import Groups
 from ...data.sampling import rows_in_sample_order
 from ...data.splits import match_domains
 from ...errors import first_few, require, unknown
-from ...metrics.table import LOSS
+from ...metrics.table import AUROC, AVERAGE_PRECISION, LOSS
 from ...modalities import require_modality
 from ...modalities.base import Modality
 from ...modalities.pixels.verify import content_digest
@@ -23,6 +24,7 @@ from ...tasks.base import Task
 
 FEWEST_TO_LEAVE_OUT, MOST_LEFT_OUT_ALONE, GROUPS = 3, 6, 5
 FEW_ROWS = 10
+VALIDATION_FRACTION = 0.2
 
 Fold = tuple[str, ...]
 """The source domains that a run leaves out."""
@@ -44,6 +46,8 @@ class Problem:
     notices: list[str]
     groups: str | None
     """A digest of how `group_column` divides the rows."""
+    needs_threshold: bool
+    """Whether one of two classes is rare, and the metric only ranks: at 0.5, the model would then seldom name it."""
 
     @property
     def largest(self) -> int:
@@ -121,7 +125,14 @@ def look_at(dataset: datasets.Dataset, fields: Fields, metric: str | None) -> Pr
         sorted(skipped),
         notices,
         digest,
+        usual == AUROC.name and metric in (usual, AVERAGE_PRECISION.name) and _can_validate(source, task, groups),
     )
+
+
+def _can_validate(source: datasets.Dataset, task: Task, groups: Groups) -> bool:
+    classes: Any = task.label_matrix(source)
+    domains = read_domains(source, "domain").rows().values()
+    return any(len(groups.take_by_class(rows, classes[rows], VALIDATION_FRACTION)) for rows in domains)
 
 
 def _notices(found: Audit, domains: np.ndarray, groups: np.ndarray) -> Iterator[str]:

@@ -8,7 +8,9 @@ import math
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -17,7 +19,7 @@ from transformers import ProgressCallback, TrainerCallback, TrainerControl, Trai
 
 from ...common.files import write_json
 from ...common.recipe_files import Fields
-from ...errors import NonFiniteError, UsageError, require
+from ...errors import OUT_OF_MEMORY, NonFiniteError, UsageError, require
 from ...metrics.details import restored_scores
 from ...metrics.summaries import Scores
 from ...results.store import FILE_NAME, read_result
@@ -27,10 +29,9 @@ from ..sweeps.jobs import Job, file_name
 from ..sweeps.launching import LOG_NAME, run_in_slots, run_job, worker_slots
 from .clock import Clock, OutOfTime
 from .ladder import Candidate
-from .problem import Fold, Problem
+from .problem import VALIDATION_FRACTION, Fold, Problem
 
 SECONDS_FILE = "seconds.json"
-VALIDATION_FRACTION = 0.2
 UPDATES_TO_JUDGE_PACE = 10
 FAILURES = (UsageError, NonFiniteError, torch.OutOfMemoryError)
 """They end one candidate, and not the fit."""
@@ -69,6 +70,8 @@ class Runs:
     ) -> None:
         self._folder, self._problem, self._data_fields, self._clock = folder, problem, data_fields, clock
         self._digests, self.slots = digests, worker_slots(None)
+        self.smaller_batches: dict[str, Fields] = {}
+        """By candidate, the fields that running out of memory has changed."""
 
     def fold(self, candidate: Candidate, rows: int, left_out: Fold) -> Job:
         problem = self._problem
@@ -83,6 +86,8 @@ class Runs:
             if scores_held_out
             else {"skip_domain": held_out + skipped}
         )
+        if self._problem.needs_threshold and candidate.fields.get("validation_fraction") != 0:
+            candidate = replace(candidate, fields={"choose_thresholds": True} | candidate.fields)
         return self._job(candidate, rows, split, "refit", validates=False)
 
     def _cap(self, rows: int, domains: Fold) -> int | None:
@@ -122,22 +127,49 @@ class Runs:
                     keep(experiment)
 
         started = time.monotonic()
-        run_job(job, keep_weights=keep is not None, train=train)
+        self._in_memory(job, lambda job: run_job(job, keep_weights=keep is not None, train=train))
         _note_seconds(job, started)
 
     def run_on_each_gpu(self, jobs: list[Job], reserve: float) -> None:
-        def work(job: Job, slot: dict[str, str]) -> None:
-            started = time.monotonic()
+        def run(slot: dict[str, str], job: Job) -> None:
             try:
                 finished = run_job(job, False, slot, timeout=self._clock.left - reserve)
             except subprocess.TimeoutExpired:
                 raise OutOfTime from None
-            require(finished, f"See {job.folder / LOG_NAME}.")
+            log = job.folder / LOG_NAME
+            if not finished and OUT_OF_MEMORY.encode() in log.read_bytes().rstrip().rpartition(b"\n")[2]:
+                raise torch.OutOfMemoryError(OUT_OF_MEMORY)
+            require(finished, f"See {log}.")
+
+        def work(job: Job, slot: dict[str, str]) -> None:
+            started = time.monotonic()
+            self._in_memory(job, partial(run, slot))
             _note_seconds(job, started)
 
         gc.collect()
         torch.cuda.empty_cache()  # this process shares a GPU with one of them
         run_in_slots(self.slots, jobs, work)
+
+    def _in_memory(self, job: Job, run: Callable[[Job], object]) -> None:
+        """With ever smaller batches, until they fit. The candidate's later runs start from those."""
+        while smaller := _halved(fields := job.fields | self.smaller_batches.get(job.name, {})):
+            with suppress(torch.OutOfMemoryError):
+                run(replace(job, fields=fields))
+                return
+            self.smaller_batches[job.name] = self.smaller_batches.get(job.name, {}) | smaller
+            gc.collect()
+        run(replace(job, fields=fields))
+
+
+def _halved(fields: Fields) -> Fields:
+    """An update keeps its rows, in more micro-batches. Empty if nothing can shrink."""
+    scored, trained = fields.get("per_device_eval_batch_size", 8), fields.get("per_domain_batch_size", 16)
+    smaller = {"per_device_eval_batch_size": scored // 2} if scored > 1 else {}
+    if fields.get("trainable") == "none" or trained == 1:
+        return smaller
+    parts = next(factor for factor in range(2, trained + 1) if trained % factor == 0)
+    accumulated = parts * fields.get("gradient_accumulation_steps", 1)
+    return smaller | {"per_domain_batch_size": trained // parts, "gradient_accumulation_steps": accumulated}
 
 
 def _note_seconds(job: Job, started: float) -> None:
@@ -145,8 +177,10 @@ def _note_seconds(job: Job, started: float) -> None:
 
 
 def seconds_of(job: Job) -> float:
-    path = job.folder / SECONDS_FILE
-    return json.loads(path.read_text(encoding="utf-8")) if path.is_file() else 0.0
+    try:
+        return float((job.folder / SECONDS_FILE).read_bytes())
+    except (OSError, ValueError):
+        return 0.0
 
 
 def scores_of(folder: Path) -> Scores:

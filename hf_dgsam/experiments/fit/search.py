@@ -136,14 +136,22 @@ class Search:
             )
             self.missed.append(candidate)
         except FAILURES as error:
-            self.planner.not_tried[candidate.name] = f"It failed. {error}"
-            self.clock.say(f"{candidate.name} failed. {error}")
+            self.give_up(candidate, error)
         else:
             self.board.append(candidate)
             self.state.has_tuned |= not candidate.is_probe
             self.clock.say(
                 f"{candidate.name}: {metric} {metric_named(metric).show(mean_of(self.scores(candidate), metric))}"
             )
+
+    def give_up(self, candidate: Candidate, error: Exception) -> None:
+        self.board = [each for each in self.board if each.name != candidate.name]
+        self.planner.not_tried[candidate.name] = f"It failed. {error}"
+        self.clock.say(f"{candidate.name} failed. {error}")
+
+    def require_a_candidate(self) -> None:
+        causes = " ".join(dict.fromkeys(self.planner.not_tried.values()))
+        require(any(each.is_probe for each in self.board), f"No candidate could be trained. {causes}")
 
     def _extract(self, model: str, start: int, stop: int, reserve_at: Callable[[int], float]) -> int:
         """Fill the cache as a sample grows from `start` to `stop` of each domain. Returns how far the time allowed."""

@@ -1,13 +1,14 @@
 """What a fit remembers between calls, beside its finished runs."""
 
-import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
-from ...common.files import check_format, write_json
+from ...common.files import read_json, write_json
+from ...results.store import WORK_FOLDER
 
 FORMAT_VERSION = 1
-WORK_FOLDER, STATE_FILE = "_fit", "state.json"
+STATE_FILE = "state.json"
+START_AGAIN = "Add --overwrite_output_dir to start the fit again."
 
 
 @dataclass
@@ -32,5 +33,5 @@ class State:
     def read(cls, output_dir: Path) -> "State | None":
         if not (path := output_dir / WORK_FOLDER / STATE_FILE).is_file():
             return None
-        check_format(stored := json.loads(path.read_text(encoding="utf-8")), FORMAT_VERSION, path)
-        return cls(**{key: value for key, value in stored.items() if key != "format_version"})
+        stored = read_json(path, START_AGAIN, ("data", "request"), FORMAT_VERSION)
+        return cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})

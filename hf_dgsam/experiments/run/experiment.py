@@ -12,12 +12,15 @@ from ...common.recipe_files import Fields, dump_yaml
 from ...common.version import VERSION
 from ...config import DGConfig
 from ...data.contents import digest_of_contents, fingerprint
+from ...data.source_labels import as_sources_define_it
 from ...data.sources import load_data
 from ...data.splits import leave_one_domain_out
 from ...errors import UsageError, require
 from ...metrics.details import stored_details
 from ...metrics.summaries import Scores, groups_of, require_finite, summarize
 from ...models.export import export_small_files
+from ...models.labels import label_names
+from ...models.loading import learnt_classes, load_config
 from ...results import store
 from ...results.criterion import Criterion
 from ...results.record import public_recipe
@@ -50,6 +53,8 @@ class Experiment:
 
         with config.main_process_first(desc="loading data"):
             self.dataset = load_data(self.options, config.domain_column) if dataset is None else dataset
+        fields = vars(self.options) | {"head_init": config.head_init}
+        self._rows = as_sources_define_it(self.dataset, fields, self._known_classes)
         self.splits = self._split(config.seed, self.options.held_out_rows)
         scores_in_split = self.options.held_out_rows == "in" and self.options.score_checkpoints != "none"
         self._oracle_rows = self._split(config.seed, "out")["test"] if scores_in_split else []
@@ -84,11 +89,20 @@ class Experiment:
         if not may_hold_a_run:
             self._folder.require_no_earlier_run()
 
+    def _known_classes(self) -> list[str]:
+        """Of the base model, and of the checkpoints to resume from."""
+        given = [Path(self.resume)] if isinstance(self.resume, str) else checkpoints.list_checkpoints(self.output_dir)
+        stored = [load_config(str(each)) for each in given if self.resume and (each / "config.json").is_file()]
+        return [
+            *learnt_classes(self.options.model_name_or_path),
+            *(n for each in stored for n in label_names(each) or ()),
+        ]
+
     def _split(self, seed: int, held_out_rows: str) -> datasets.DatasetDict:
         settings: Fields = {name: getattr(self.options, name) for name in SPLIT_FIELDS} | {
             "held_out_rows": held_out_rows
         }
-        return leave_one_domain_out(self.dataset, self.options.test_domain, seed=seed, **settings)
+        return leave_one_domain_out(self._rows, self.options.test_domain, seed=seed, **settings)
 
     def rows(self) -> dict[str, dict[str, int]]:
         return {name: read_domains(split, "domain").counts() for name, split in self.splits.items()}
@@ -148,7 +162,8 @@ class Experiment:
         for record in (stored, now):
             record["recipe"] = {key: value for key, value in record["recipe"].items() if key != "output_dir"}
         is_same = all((now | {"base_weights": None} | stored)[key] == value for key, value in now.items())
-        return stored if is_same and not self._folder.foreign(self._folder.earlier_run()) else None
+        is_whole = self._folder.has_whole_model() or not self._folder.holds_a_model()  # a sweep keeps no weights
+        return stored if is_same and is_whole and not self._folder.foreign(self._folder.earlier_run()) else None
 
     def _identity(self) -> dict[str, Any]:
         record = self.trainer.run_record()

@@ -19,14 +19,14 @@ from ...errors import require
 from ...evaluation.loop import Evaluator
 from ...inputs.collate import InputPipeline, RowReader
 from ...metrics.summaries import Scores, require_finite
-from ...modalities import require_modality
+from ...modalities import MODALITIES, require_modality
 from ...modalities.base import Encoder, Modality
 from ...models.forward import forward_arguments
-from ...models.labels import label_names, stored_thresholds
+from ...models.labels import label_names, stored_positive_class, stored_thresholds
 from ...models.loading import load_config, load_trained
 from ...models.processors import Processor
 from ...tables.columns import read_domains
-from ...tasks import task_of_config, task_of_data
+from ...tasks import find_task, task_of_config, task_of_data
 from ...tasks.base import Task
 from ...tasks.outputs import Outputs
 from ...trainer.base import DGTrainer
@@ -60,7 +60,7 @@ class SavedModel:
         return [f"{name} ({index})" if name in repeated else name for index, name in enumerate(names)]
 
     def outputs(self, positive_class: str | None = None) -> Outputs:
-        return Outputs(self.classes, positive_class, stored_thresholds(self.model))
+        return Outputs(self.classes, positive_class or stored_positive_class(self.model), stored_thresholds(self.model))
 
     def reader_for(self, dataset: datasets.Dataset) -> RowReader:
         """It reads the inputs and, if the data has them, the labels."""
@@ -104,6 +104,15 @@ class SavedModel:
         with self.evaluator(batch_size) as evaluator:
             for rows, logits in evaluator.logits_of(inputs):
                 yield from self.task.predictions(logits, map(inputs.__getitem__, rows), self.outputs(), self.processor)
+
+
+def reading_options(name: str, given_task: str | None, needs_labels: bool) -> dict[str, Any]:
+    """Those that a saved model's training implies."""
+    if given_task is not None:
+        find_task(given_task)  # a task of the user's must be known before the model names it
+    config = load_config(name)
+    task = {"task": task_of_config(config).name} if needs_labels else {}
+    return task | {name: value for each in MODALITIES.values() for name, value in each.reading_options(config).items()}
 
 
 def only_domains(dataset: datasets.Dataset, names: Sequence[str] | None) -> datasets.Dataset:

@@ -9,6 +9,7 @@ from typing import Any
 
 import datasets
 
+from ...common.compat import selected_rows
 from ...common.files import replacing
 from ...common.formatting import csv_cell
 from ...errors import require
@@ -19,9 +20,11 @@ BOXES = ("objects", "prediction")
 
 
 def predict_rows(name: str, dataset: datasets.Dataset, batch_size: int) -> Iterator[dict[str, Any]]:
-    known = _known_columns(dataset)
+    known, kept = _known_columns(dataset), selected_rows(dataset)
+    # A row keeps its place in the table, though others were skipped or are of other domains.
+    numbers = range(len(dataset)) if kept is None else kept.to_pylist()
     for row, output in enumerate(SavedModel.load(name, dataset).predict(dataset, batch_size)):
-        yield {"row": row, **{column: entries[row] for column, entries in known.items()}, **output}
+        yield {"row": numbers[row], **{column: entries[row] for column, entries in known.items()}, **output}
 
 
 def _known_columns(dataset: datasets.Dataset) -> dict[str, list[Any]]:

@@ -1,10 +1,9 @@
 """Model soups: the mean of the weights of runs that share their start and their classes."""
 
-import json
 import logging
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import datasets
@@ -12,11 +11,12 @@ import numpy as np
 from safetensors import safe_open
 
 from ...callbacks.averaging import Mean
-from ...common.files import write_json, write_text
+from ...common.files import read_json, write_json, write_text
 from ...common.options import RunOptions
 from ...common.recipe_files import Fields, read_recipe
 from ...config import DGConfig
 from ...data.contents import fingerprint
+from ...data.source_labels import as_sources_define_it
 from ...data.sources import load_data
 from ...data.splits import leave_one_domain_out
 from ...errors import require
@@ -24,7 +24,8 @@ from ...hub.card import build_card
 from ...hub.redact import redact
 from ...metrics.summaries import Scores, require_finite
 from ...models.channels import array_channels
-from ...models.labels import label_names
+from ...models.families import class_layers
+from ...models.labels import label_names, mark_as_trained, store_thresholds, stored_thresholds
 from ...models.loading import load_trained
 from ...results import store
 from ...results.criterion import Criterion
@@ -34,6 +35,7 @@ from ...tables.columns import arrow_column, read_domains
 from ...tables.provenance import read_provenance
 from ...tables.raw import new_fingerprint
 from ...trainer import DGTrainer
+from ...training.calibration import calibrate
 from ...training.output_dir import RunFolder
 from ...training.resume import claimed
 from ..run.recipe import SPLIT_FIELDS, check_fields
@@ -42,6 +44,7 @@ from .model import SavedModel
 logger = logging.getLogger(__name__)
 
 CITATION = "Wortsman et al. Model Soups: Averaging Weights of Multiple Fine-Tuned Models Improves Accuracy. 2022."
+CALIBRATION = ("calibrate", "choose_thresholds")
 ROW = "hf_dgsam_row"
 
 
@@ -59,7 +62,7 @@ class Ingredient:
 
     def facts(self) -> dict[str, object]:
         """What the runs of one soup must share."""
-        config = json.loads((self.folder / "config.json").read_text(encoding="utf-8"))
+        config = read_json(self.folder / "config.json", "Train that run again.")
         start = self.result.get("start") or self.result.get("base_weights") or self.recipe["model_name_or_path"]
         sizes = [self.recipe.get(key) for key in ("image_size", "max_length")]
         return {
@@ -75,7 +78,7 @@ def make_soup(
     folders: Sequence[Path], output_dir: Path, *, greedy: bool, data_fields: Fields, batch_size: int
 ) -> RunRecord:
     """`data_fields` say where the runs' data is now, if it has moved."""
-    runs = [Ingredient.read(folder) for folder in dict.fromkeys(folder.resolve() for folder in folders)]
+    runs = [Ingredient.read(folder) for folder in sorted({folder.resolve() for folder in folders})]
     _require_alike(runs)
     target = RunFolder(output_dir)
     with claimed(str(output_dir), rank=0), tempfile.TemporaryDirectory() as scratch:
@@ -88,16 +91,18 @@ def make_soup(
         dataset = load_data(options, runs[0].recipe.get("domain_column", "domain"))
         is_same_data = fingerprint(dataset, read_domains(dataset, "domain")) == runs[0].result["data"]
         require(is_same_data, f"{options.dataset_name} is not the data that the runs had. Give that as --dataset_name.")
-        rows = _rows_for_soup(runs, dataset)
-
-        saved = SavedModel.load(str(runs[0].folder), dataset)
-        args = DGConfig(scratch, per_device_eval_batch_size=batch_size)
-        args.worst_group_column = runs[0].recipe.get("worst_group_column")
-        scorer = DGTrainer(saved.model, args, processing_class=saved.processor, eval_dataset=dataset)
+        saved, shared = SavedModel.load(str(runs[0].folder), dataset), _shared_recipe(runs)
+        store_thresholds(saved.model, None)
+        mark_as_trained(saved.model, shared.get("positive_class"))
+        rows = _rows_for_soup(runs, as_sources_define_it(dataset, runs[0].recipe, lambda: saved.classes))
+        settings = {"per_device_eval_batch_size": batch_size, "worst_group_column": shared.get("worst_group_column")}
+        scorer = DGTrainer(
+            saved.model, DGConfig(scratch, **settings), processing_class=saved.processor, eval_dataset=rows["train"]
+        )
 
         def validate(chosen: list[Ingredient]) -> float:
             _load_mean(saved, chosen)
-            return Criterion.of(runs[0].recipe).score_of_domains(scorer.score(rows["validation"]))
+            return Criterion.of(shared).score_of_domains(scorer.score(rows["validation"]))
 
         require(
             len(rows["validation"]) or not greedy,
@@ -105,12 +110,13 @@ def make_soup(
         )
         chosen = _choose_greedily(runs, validate) if greedy else runs
         _load_mean(saved, chosen)
+        fitted = _calibrate(saved, chosen, scorer, rows["validation"])
         scores = {
             prefix: require_finite(scorer.score(rows[split]))
             for prefix, split in (("eval", "validation"), ("test", "test"))
             if len(rows[split])
         }
-        record = _record(runs, chosen, greedy, saved, rows, scores)
+        record = replace(_record(runs, chosen, greedy, saved, rows, scores), chosen=fitted)
         with target.publishing(guarded=True) as staging:
             scorer.export(staging)
             write_text(
@@ -177,6 +183,25 @@ def _load_mean(saved: SavedModel, runs: list[Ingredient]) -> None:
     saved.model.load_state_dict(weights | dict(zip(averaged, mean.tensors, strict=True)))
 
 
+def _calibrate(
+    saved: SavedModel, runs: list[Ingredient], scorer: DGTrainer, rows: datasets.Dataset
+) -> dict[str, float]:
+    """What was fitted to any of the runs is fitted again to their mean."""
+    wanted = {name: any(run.recipe.get(name) for run in runs) for name in CALIBRATION}
+    if not any(wanted.values()):
+        return {}
+    if not len(rows):
+        logger.warning("No row validates in all the runs, so the soup has no temperature or thresholds of its own.")
+        return {}
+    head = saved.model.get_submodule(class_layers(saved.model, len(saved.classes))[-1])
+    with scorer.evaluator() as evaluator:
+        return calibrate(saved.model, head, saved.task, evaluator, rows, *wanted.values())
+
+
+def _shared_recipe(runs: list[Ingredient]) -> Fields:
+    return {key: value for key, value in runs[0].recipe.items() if all(run.recipe.get(key) == value for run in runs)}
+
+
 def _choose_greedily(runs: list[Ingredient], validate: Callable[[list[Ingredient]], float]) -> list[Ingredient]:
     """From the best run down, each joins unless it lowers the validation score."""
     (best, first), *rest = sorted(((validate([run]), run) for run in runs), key=lambda pair: -pair[0])
@@ -195,13 +220,10 @@ def _record(
     rows: Mapping[str, datasets.Dataset],
     scores: dict[str, Scores],
 ) -> RunRecord:
-    shared = {
-        key: value for key, value in chosen[0].recipe.items() if all(run.recipe.get(key) == value for run in chosen)
-    }
     held_out, provenance = read_domains(rows["test"], "domain").names, read_provenance(rows["train"])
     how = f", chosen greedily from {len(runs)} on the validation rows, which flatters their score" if greedy else ""
     return RunRecord(
-        recipe=shared | {"test_domain": held_out},
+        recipe=_shared_recipe(chosen) | {"test_domain": held_out},
         made_by_recipe=False,
         scores=scores,
         source_rows=read_domains(rows["train"], "domain").counts(),
@@ -223,6 +245,7 @@ def _record(
         dataset_id=provenance.get("hub_id"),
         warnings=list(dict.fromkeys(warning for run in chosen for warning in run.result.get("warnings", []))),
         chosen={},
+        thresholds=stored_thresholds(saved.model),
         stated_direction={},
         ingredients=len(chosen),
     )

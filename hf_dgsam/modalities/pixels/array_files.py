@@ -8,8 +8,8 @@ import numpy as np
 
 from ...errors import UsageError, require
 from ...tables.raw import RawData
-from .arrays import guess_channel_axis, load_array
-from .verify import Verdict, content_digest
+from .arrays import guess_channel_axis, load_array, read_array
+from .verify import Verdict, content_digest, values_digest
 
 MISSING_VALUES = "These files hold values that are not finite, which count as their channel's mean"
 
@@ -23,7 +23,8 @@ def check_array(path: str) -> Verdict:
     except Exception as error:  # a damaged header or archive raises almost anything
         return Verdict(0, 0, "", getattr(error, "strerror", None) or str(error))
     digest = content_digest(Path(path).read_bytes())
-    return Verdict(status.st_size, status.st_mtime_ns, digest, remark=remark, shape=array.shape)
+    values = values_digest(read_array(array, guess_channel_axis(array.shape) or "first"))
+    return Verdict(status.st_size, status.st_mtime_ns, digest, remark=remark, shape=array.shape, values=values)
 
 
 def common_channel_axis(raw: RawData, shapes: dict[int, tuple[int, ...]], given: str | None) -> str:

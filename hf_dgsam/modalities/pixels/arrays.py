@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .images import CORRECTED, MAX_PIXELS, open_image
+from .tiff import read_tiff
 
 ARRAY_SUFFIXES, TIFF_SUFFIXES = (".npy", ".npz"), (".tif", ".tiff")
 WILDS_KEY = "x"
@@ -44,7 +45,7 @@ def load_array(path: str) -> np.ndarray:
     elif suffix == ".npy":
         array = np.lib.format.open_memmap(path, "r")  # which reads the header alone, and refuses objects
     else:
-        array = _load_tiff(path) if suffix in TIFF_SUFFIXES else _load_picture(path)
+        array = read_tiff(path, MAX_PIXELS)[0] if suffix in TIFF_SUFFIXES else _load_picture(path)
     if array.size > MAX_PIXELS:
         raise OSError(TOO_LARGE)
     if array.dtype.kind not in "biuf" or array.ndim not in (2, 3) or not array.size:
@@ -62,17 +63,6 @@ def _load_archive(path: str) -> np.ndarray:
             raise OSError(TOO_LARGE)
         with archive.open(member) as file:
             return np.lib.format.read_array(file, allow_pickle=False)
-
-
-def _load_tiff(path: str) -> np.ndarray:
-    import tifffile
-
-    with tifffile.TiffFile(path) as file:
-        if file.series[0].size > MAX_PIXELS:
-            raise OSError(TOO_LARGE)
-        # Bands that were appended one by one are a series each.
-        alike = [each for each in file.series if each.shape == file.series[0].shape and each.ndim == 2]
-        return np.stack([each.asarray() for each in alike]) if alike[1:] else file.series[0].asarray()
 
 
 def _load_picture(path: str) -> np.ndarray:

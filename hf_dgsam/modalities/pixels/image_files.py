@@ -1,16 +1,21 @@
 """A column of paths as checked files: images, or arrays."""
 
+import json
 import logging
 import os
 import posixpath
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from tqdm.auto import tqdm
 
+from ...common.cache import use_entry
+from ...common.files import write_json
 from ...errors import UsageError, first_few, require
 from ...tables.columns import arrow_column, holds_strings, undecoded
 from ...tables.provenance import read_provenance
@@ -19,7 +24,7 @@ from ..base import StoredInputs
 from .array_files import check_array, common_channel_axis
 from .arrays import needs_array_reading
 from .images import read_image
-from .verify import Verdict, check_key, content_digest, known_verdicts, verify_images
+from .verify import Verdict, check_key, content_digest, known_verdicts, values_digest, verify_images
 
 logger = logging.getLogger(__name__)
 
@@ -118,10 +123,13 @@ def readable_stored_images(raw: RawData, column: str) -> np.ndarray:
     return readable
 
 
-def file_digests(dataset: datasets.Dataset, files: pa.Array) -> pa.Array | None:
+def file_digests(dataset: datasets.Dataset, files: pa.Array, of_values: bool = False) -> pa.Array | None:
+    """Of the bytes or, for files that were checked, of the decoded values."""
     paths = files.dictionary_encode()
     verdicts = known_verdicts(read_provenance(dataset).get("checked", ""))
-    digests = {verdict.converted or path: verdict.digest for path, verdict in verdicts.items()}
+    digests = {
+        verdict.converted or path: verdict.values if of_values else verdict.digest for path, verdict in verdicts.items()
+    }
     distinct = paths.dictionary.to_pylist()
     unknown_files = [path for path in distinct if path not in digests]
     if len(unknown_files) > MOST_UNCHECKED_FILES:
@@ -130,3 +138,21 @@ def file_digests(dataset: datasets.Dataset, files: pa.Array) -> pa.Array | None:
         path: content_digest(Path(path).read_bytes()) if os.path.isfile(path) else path for path in unknown_files
     }
     return pa.array([digests[path] for path in distinct], pa.string()).take(paths.indices)
+
+
+def stored_pixel_digests(dataset: datasets.Dataset, byte_digests: pa.Array) -> pa.Array:
+    """Of the images inside a data set. They are decoded once, and then known by the digests of their bytes."""
+    keys = byte_digests.to_pylist()
+    if len(keys) > MOST_UNCHECKED_FILES:
+        return byte_digests
+    cache = use_entry("checked", f"pixels-{content_digest(json.dumps(keys).encode())}.json")
+    with suppress(OSError, ValueError, TypeError):
+        if len(known := pa.array(json.loads(cache.read_bytes()), pa.string())) == len(keys):
+            return known
+    cells = (cell for batch in undecoded(dataset.select_columns(["image"])).iter(256) for cell in batch["image"])
+    for row, cell in enumerate(tqdm(cells, "Comparing images", len(keys), leave=False, delay=1)):
+        with suppress(Exception):  # decoders raise anything; the row is named when it is read
+            keys[row] = values_digest(np.asarray(read_image(cell, allow_truncated=True)))
+    with suppress(OSError):
+        write_json(cache, keys)
+    return pa.array(keys, pa.string())

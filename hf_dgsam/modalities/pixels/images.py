@@ -11,6 +11,8 @@ import datasets
 import numpy as np
 from PIL import Image
 
+from .tiff import read_tiff
+
 MAX_PIXELS = 150_000_000
 EXTENSIONS = frozenset(
     f".{name}"
@@ -21,6 +23,10 @@ FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000
 END_OF_JPEG = b"\xff\xd9"
 REMARK, CORRECTED = "hf_dgsam remark", "hf_dgsam corrected"
 CUT_SHORT = "These files are cut short, and are decoded as far as they go"
+FOURTH_BAND = "The fourth band of these files counts as transparency (set as_arrays if it is a measurement)"
+FIRST_PAGE = "Without as_arrays, only the first page or frame of these files is used"
+FIRST_BANDS = "Without as_arrays, only the first three bands of these files are used"
+TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 STRIP_PIXELS = 2**20
 ORIENTATION_TAG = 0x0112
 TRANSPOSITIONS = {
@@ -42,22 +48,21 @@ def open_image(content: bytes, allow_truncated: bool = False) -> Image.Image:
     """Its `info` holds a `REMARK` for the user, if there is one, and `CORRECTED` if stock decoding would differ."""
     if not content:
         raise OSError("the file is empty")
+    if content.startswith(TIFF_STARTS) and (deep := _open_deep_tiff(content)):
+        return deep
     Image.init()
     try:
         image: Any = Image.open(io.BytesIO(content), formats=[name for name in FORMATS if name in Image.OPEN])
     except Image.UnidentifiedImageError:
-        raise OSError("it is not an image in a supported format") from None
+        advice = "; if its bands are measurements, set as_arrays" * content.startswith(TIFF_STARTS)
+        raise OSError(f"it is not an image in a supported format{advice}") from None
     except Image.DecompressionBombError:
         raise OSError(f"it has more than the limit of {MAX_PIXELS:,} pixels") from None
     if image.width * image.height > MAX_PIXELS:
         raise OSError(f"it has more than the limit of {MAX_PIXELS:,} pixels")
     has_pages = image.format != "MPO" and getattr(image, "is_animated", False)  # a camera's MPO holds only previews
     is_turned_tiff = image.format == "TIFF" and _orientation(image) != 1  # `load` turns it, and forgets that it did
-    has_deep_colour = (
-        image.mode in ("RGB", "RGBA")
-        and any(";16" in str(tile.args) for tile in image.tile)
-        and image.format in ("PNG", "TIFF")
-    )
+    has_deep_colour = image.format == "PNG" and image.mode in ("RGB", "RGBA") and ";16" in str(image.tile[0].args)
     try:
         image.load()
     except OSError:
@@ -68,13 +73,45 @@ def open_image(content: bytes, allow_truncated: bool = False) -> Image.Image:
     if has_deep_colour:
         _redo_in_full_depth(image, content)
     if image.format == "TIFF" and image.mode == "RGBA" and image.getchannel("A").getextrema() != (255, 255):
-        image.info[REMARK] = (
-            "The fourth band of these files counts as transparency (set as_arrays if it is a measurement)"
-        )
+        image.info[REMARK] = FOURTH_BAND
     if has_pages:
-        image.info[REMARK] = "Without as_arrays, only the first page or frame of these files is used"
+        image.info[REMARK] = FIRST_PAGE
     if is_turned_tiff or has_deep_colour:
         image.info[CORRECTED] = True
+    return image
+
+
+def _open_deep_tiff(content: bytes) -> Image.Image | None:
+    """A TIFF of more than 8 bits, which Pillow misreads in several layouts. None for any other."""
+    import tifffile
+
+    try:
+        with tifffile.TiffFile(io.BytesIO(content)) as file:
+            page: Any = file.pages[0]
+            turn = TRANSPOSITIONS.get(page.tags.valueof(ORIENTATION_TAG, 1))
+    except Exception:  # Pillow names what is wrong with it
+        return None
+    is_colour = page.photometric == tifffile.PHOTOMETRIC.RGB
+    if page.bitspersample <= 8 or not (is_colour or (page.samplesperpixel == 1 and page.photometric <= 1)):
+        return None
+    try:
+        values, axes = read_tiff(io.BytesIO(content), MAX_PIXELS * page.samplesperpixel)
+    except (ValueError, RuntimeError, LookupError) as error:
+        raise OSError(f"it is cut short or damaged ({error})") from None
+    kept = "YXS" if is_colour else "YX"
+    first_page = values[tuple(slice(None) if axis in kept else 0 for axis in axes)]
+    pixels = (
+        np.moveaxis(first_page, [axis for axis in axes if axis in kept].index("S"), -1) if is_colour else first_page
+    )
+    levels = _to_eight_bits(pixels[..., :3] if is_colour else pixels)
+    image = Image.fromarray(255 - levels if page.photometric == tifffile.PHOTOMETRIC.MINISWHITE else levels)
+    remark = FIRST_PAGE if first_page.size < values.size else FIRST_BANDS if page.samplesperpixel > 3 else ""
+    if is_colour and any(map(int, page.extrasamples[:1])):
+        opaque = np.iinfo(page.dtype).max if page.dtype.kind in "iu" else 1
+        image.putalpha(Image.fromarray(alpha := (np.nan_to_num(pixels[..., 3] / opaque, nan=1) * 255).astype(np.uint8)))
+        remark = FOURTH_BAND if alpha.min() < 255 else ""
+    image = image if turn is None else image.transpose(turn)
+    image.info |= {CORRECTED: True} | ({REMARK: remark} if remark else {})
     return image
 
 

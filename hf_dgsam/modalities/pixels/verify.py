@@ -6,12 +6,15 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from tqdm.auto import tqdm
 
-from ...common.files import cache_folder, replacing, write_text
+from ...common.cache import keep_within_limit, use_entry
+from ...common.files import replacing, write_text
 from .images import CUT_SHORT, REMARK, open_image, stock_decoding_is_right, to_rgb
 
 logger = logging.getLogger(__name__)
@@ -30,6 +33,9 @@ class Verdict(NamedTuple):
     was_truncated: bool = False
     shape: Sequence[int] = ()
     """Of an array."""
+    values: str = ""
+    """A digest of what it decodes to."""
+    converted_size: int = 0
 
 
 def check_key(source: str) -> str:
@@ -40,14 +46,18 @@ def content_digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
+def values_digest(values: np.ndarray) -> str:
+    return content_digest(repr(values.shape).encode() + values.tobytes())
+
+
 def _cache_file(key: str) -> Path:
-    return cache_folder() / "checked-v2" / f"{key}.json"
+    return use_entry("checked", f"{key}.json")
 
 
 def known_verdicts(key: str) -> dict[str, Verdict]:
     try:
         return {path: Verdict(*entry) for path, entry in json.loads(_cache_file(key).read_text()).items()}
-    except (OSError, ValueError, TypeError):
+    except (OSError, ValueError, TypeError, AttributeError):
         return {}
 
 
@@ -56,6 +66,7 @@ def verify_images(
 ) -> list[Verdict]:
     """A verdict for each path. Files whose size and modification time are known are not read again."""
     cache, known = _cache_file(check_key(source)), known_verdicts(check_key(source))
+    copies = use_entry("converted", check_key(source))
     verdicts = {path: known[path] for path in paths if path in known and _is_current(path, known[path])}
     unchecked = [path for path in dict.fromkeys(paths) if path not in verdicts]
     if unchecked:
@@ -64,10 +75,11 @@ def verify_images(
             with progress, ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
                 for start in range(0, len(unchecked), CHUNK):
                     chunk = unchecked[start : start + CHUNK]
-                    verdicts.update(zip(chunk, pool.map(check or _check, chunk), strict=True))
+                    verdicts.update(zip(chunk, pool.map(check or partial(_check, copies), chunk), strict=True))
                     progress.update(len(chunk))
         finally:
             _remember(cache, verdicts)
+        keep_within_limit()
     cut_short = Verdict(0, 0, "", "image file is truncated")
     return [cut_short if verdicts[path].was_truncated and not allow_truncated else verdicts[path] for path in paths]
 
@@ -83,30 +95,29 @@ def _remember(cache: Path, verdicts: dict[str, Verdict]) -> None:
 
 def _is_current(path: str, verdict: Verdict) -> bool:
     try:
-        status = os.stat(path)
+        status, copy_size = os.stat(path), os.path.getsize(verdict.converted) if verdict.converted else 0
     except OSError:
         return False
-    unchanged = (status.st_size, status.st_mtime_ns) == (verdict.size, verdict.modified)
-    return unchanged and (not verdict.converted or os.path.exists(verdict.converted))
+    return (status.st_size, status.st_mtime_ns, copy_size) == (verdict.size, verdict.modified, verdict.converted_size)
 
 
-def _check(path: str) -> Verdict:
+def _check(copies: Path, path: str) -> Verdict:
     if not os.path.isfile(path):
         return Verdict(0, 0, "", "the file is missing")
     try:
         status, content = os.stat(path), Path(path).read_bytes()
         image = open_image(content, allow_truncated=True)
         remark = image.info.get(REMARK, "")
-        plain = None if stock_decoding_is_right(image) else to_rgb(image)
+        needs_copy, plain = not stock_decoding_is_right(image), to_rgb(image)
     except Exception as error:  # decoders raise anything from SyntaxError to struct.error
         return Verdict(0, 0, "", getattr(error, "strerror", None) or str(error))
     verdict = Verdict(
         status.st_size, status.st_mtime_ns, content_digest(content), remark=remark, was_truncated=remark == CUT_SHORT
-    )
-    if plain is None:
+    )._replace(values=values_digest(np.asarray(plain)))
+    if not needs_copy:
         return verdict
-    copy = cache_folder() / "converted-v1" / f"{verdict.digest}.png"
+    copy = copies / f"{verdict.digest}.png"
     plain.info.clear()
     with replacing(copy) as temporary:
         plain.save(temporary, format="PNG", compress_level=1)
-    return verdict._replace(converted=str(copy))
+    return verdict._replace(converted=str(copy), converted_size=copy.stat().st_size)

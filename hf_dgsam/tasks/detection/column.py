@@ -1,6 +1,7 @@
 """The `objects` column of detection data: each row's `bbox`, as x, y, width and height in pixels, and `category`."""
 
 import json
+from itertools import chain
 from typing import Any
 
 import datasets
@@ -13,6 +14,7 @@ from ...modalities.pixels.images import read_image
 from ...tables.categories import Encoded, Values, encode_names
 from ...tables.columns import arrow_column, undecoded
 from ...tables.raw import RawData, ReadingOptions
+from ..label_cells import flag_of
 
 BOX_KEYS = ("bbox", "bboxes", "boxes", "box")
 CLASS_KEYS = (
@@ -26,21 +28,24 @@ CLASS_KEYS = (
     "classes",
     "class_id",
 )
-OTHER_KEYS = ("id", "area", "iscrowd", "segmentation")
+IGNORED_KEYS = ("iscrowd", "is_crowd", "ignore", "difficult", "is_group_of")
+"""They mark a region that is neither a target nor a miss, in COCO, Pascal VOC and Open Images."""
+OTHER_KEYS = ("id", "area", "segmentation", *IGNORED_KEYS)
 ONE_CLASS = "object"
 CHECKED_ROWS, OVERHANG = 200, 0.05
 SHAPE = 'Write them as {"bbox": [[x, y, width, height]], "category": ["name"]}.'
 
 
 def encode_objects(raw: RawData, column: str, options: ReadingOptions) -> Encoded:
-    boxes, categories, starts = [], [], [0]
+    boxes, categories, crowds, starts = [], [], [], [0]
     for row, cell in enumerate(arrow_column(raw.dataset, column).to_pylist()):
         try:
-            own_boxes, own_categories = _read_cell(cell, options.box_format == "xyxy")
+            own_boxes, own_categories, own_crowds = _read_cell(cell, options.box_format == "xyxy")
         except (AttributeError, RecursionError, TypeError, ValueError) as error:
             raise UsageError(f"{raw.where(row)}: {column!r} cannot be read ({error}). {SHAPE}") from None
         boxes += own_boxes
         categories += own_categories
+        crowds += own_crowds
         starts.append(len(boxes))
     require(boxes, f"No row of {raw.origin} has a box. {SHAPE}")
     if names := _stored_names(raw.dataset.features[column]):
@@ -51,6 +56,9 @@ def encode_objects(raw: RawData, column: str, options: ReadingOptions) -> Encode
     numbers, classes = encode_names(values, "class", options.merge_names, natural_key)
     lists = [pa.ListArray.from_arrays(starts, each) for each in (pa.array(boxes, pa.list_(pa.float32())), numbers)]
     feature = {"bbox": datasets.List(datasets.List(datasets.Value("float32"))), "category": datasets.List(classes)}
+    if any(crowds):
+        lists.append(pa.ListArray.from_arrays(starts, pa.array(crowds)))
+        feature["iscrowd"] = datasets.List(datasets.Value("bool"))
     return pa.StructArray.from_arrays(lists, list(feature)), feature
 
 
@@ -60,12 +68,13 @@ def _stored_names(feature: Any) -> list[str] | None:
     return getattr(getattr(own, "feature", own), "names", None)
 
 
-def _read_cell(cell: Any, has_corners: bool) -> tuple[list[list[float]], list[str]]:
+def _read_cell(cell: Any, has_corners: bool) -> tuple[list[list[float]], list[str], list[bool]]:
     """A mapping of lists or a list of mappings, either perhaps as JSON. A blank is an image with no object."""
     cell = (json.loads(cell) if cell.strip() else None) if isinstance(cell, str) else cell
     if not cell:
-        return [], []
-    cell = {key: [each.get(key) for each in cell] for key in cell[0]} if isinstance(cell, list) else cell
+        return [], [], []
+    if isinstance(cell, list):
+        cell = {key: [each.get(key) for each in cell] for key in dict.fromkeys(chain.from_iterable(cell))}
     box_key, class_key = (next((key for key in keys if key in cell), None) for keys in (BOX_KEYS, CLASS_KEYS))
     if box_key is None:
         raise ValueError(f"it has no bbox, only {list(cell)}")
@@ -78,7 +87,10 @@ def _read_cell(cell: Any, has_corners: bool) -> tuple[list[list[float]], list[st
     boxes[:, 2:] -= boxes[:, :2] * has_corners
     if (boxes[:, 2:] <= 0).any():
         raise ValueError("a box has no width or height; is box_format right?")
-    return boxes.tolist(), list(map(str, categories))
+    marks = [[flag_of(each or 0) for each in cell[key]] for key in IGNORED_KEYS if cell.get(key)]
+    if any(len(own) != len(boxes) or None in own for own in marks):
+        raise ValueError("each box needs a 0 or a 1 as its iscrowd")
+    return boxes.tolist(), list(map(str, categories)), [any(own[box] for own in marks) for box in range(len(boxes))]
 
 
 def require_boxes_inside(raw: RawData, dataset: datasets.Dataset, raw_rows: np.ndarray) -> None:

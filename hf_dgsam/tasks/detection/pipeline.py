@@ -1,5 +1,6 @@
 """Images with boxes as a detector's input, and its outputs as boxes again."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -7,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
+from accelerate.utils import send_to_device
 from torch import Tensor
 from transformers.image_transforms import center_to_corners_format
 
@@ -24,6 +26,8 @@ class ImageBoxes(NamedTuple):
     boxes: np.ndarray
     classes: np.ndarray
     scores: np.ndarray
+    crowd_boxes: np.ndarray = np.zeros((0, 4), dtype=np.float32)
+    crowd_classes: np.ndarray = np.zeros(0, dtype=int)
 
 
 @dataclass(frozen=True)
@@ -50,9 +54,14 @@ class BoxPipeline(ImagePipeline):
         pixels = self.resize(image.crop(window))
         if rng is not None and self.flip and rng.random() < 0.5:
             pixels, centres[:, 0] = pixel_operations.flip(pixels), 1 - centres[:, 0]
+        classes = torch.tensor(row["objects"]["category"], dtype=torch.long)
+        fractions = torch.from_numpy(np.hstack([centres, sizes])).float()
+        is_crowd = np.array(row["objects"].get("iscrowd") or [False] * len(classes), dtype=bool)
         labels = {
-            "class_labels": torch.tensor(row["objects"]["category"], dtype=torch.long)[kept],
-            "boxes": torch.from_numpy(np.hstack([centres, sizes])[kept]).float(),
+            "class_labels": classes[kept & ~is_crowd],
+            "boxes": fractions[kept & ~is_crowd],
+            "crowd_classes": classes[kept & is_crowd],
+            "crowd_boxes": fractions[kept & is_crowd],
             "orig_size": torch.tensor(image.size[::-1]),
         }
         return pixel_operations.jitter(pixels, rng) if rng is not None and self.color else pixels, {"labels": labels}
@@ -66,17 +75,27 @@ class BoxPipeline(ImagePipeline):
     def boxes_found(self, outputs: Sequence[Any], labels: Sequence[Mapping[str, Tensor]]) -> list[ImageBoxes]:
         sizes = torch.stack([each["orig_size"] for each in labels]).cpu()
         found = post_processed(self.processor, outputs, 0.0, sizes)
-        return [
-            ImageBoxes(
-                (center_to_corners_format(true["boxes"].cpu()) * size.flip(0).repeat(2)).numpy(),
-                true["class_labels"].cpu().numpy(),
-                *(own[key].numpy() for key in ("boxes", "labels", "scores")),
+        images = []
+        for true, own, size in zip(send_to_device(labels, "cpu"), found, sizes, strict=True):
+            boxes, crowds = (
+                center_to_corners_format(true[key]) * size.flip(0).repeat(2) for key in ("boxes", "crowd_boxes")
             )
-            for true, own, size in zip(labels, found, sizes, strict=True)
-        ]
+            parts = (
+                boxes,
+                true["class_labels"],
+                own["boxes"],
+                own["labels"],
+                own["scores"],
+                crowds,
+                true["crowd_classes"],
+            )
+            images.append(ImageBoxes(*(each.numpy() for each in parts)))
+        return images
 
 
 def post_processed(processor: Any, outputs: Sequence[Any], least_score: float, sizes: Any) -> list[dict[str, Tensor]]:
     """By the processor, as in `pipeline`. Of a detector's outputs, the first tensors are its logits and boxes."""
     logits, boxes, *_ = (each.cpu() for each in outputs if isinstance(each, Tensor))
-    return processor.post_process_object_detection(SimpleNamespace(logits=logits, pred_boxes=boxes), least_score, sizes)
+    process = processor.post_process_object_detection
+    most = {"top_k": max(100, boxes.shape[1])} if "top_k" in inspect.signature(process).parameters else {}
+    return process(SimpleNamespace(logits=logits, pred_boxes=boxes), least_score, sizes, **most)

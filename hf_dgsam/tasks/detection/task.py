@@ -56,7 +56,7 @@ class Detection(Task):
         )
         return column
 
-    def can_encode(self, raw: RawData, column: str, is_optional: bool) -> bool:
+    def can_encode(self, raw: RawData, column: str) -> bool:
         return True
 
     def encode(self, raw: RawData, column: str, options: ReadingOptions) -> Encoded:
@@ -123,9 +123,8 @@ class Detection(Task):
         numbering = numbering_in(outputs, classes, range(len(classes)))
         numbers = [numbering[row].tolist() for row in objects.field("category").to_pylist()]
         feature = dataset.features["objects"] | {"category": datasets.List(datasets.ClassLabel(names=outputs))}
-        cells = pa.StructArray.from_arrays(
-            [objects.field("bbox"), pa.array(numbers, pa.list_(pa.int64()))], list(feature)
-        )
+        fields = {key: objects.field(key) for key in feature} | {"category": pa.array(numbers, pa.list_(pa.int64()))}
+        cells = pa.StructArray.from_arrays(list(fields.values()), list(fields))
         return dataset.remove_columns("objects").add_column(
             "objects", cells, feature=feature, new_fingerprint=new_fingerprint()
         )

@@ -1,0 +1,57 @@
+"""Letting the source domains alone decide the task and the classes, which loading takes from all rows."""
+
+import logging
+from collections.abc import Callable, Collection
+
+import datasets
+import numpy as np
+
+from ..common.recipe_files import Fields
+from ..errors import first_few
+from ..tables.columns import read_domains
+from ..tables.provenance import read_provenance
+from ..tasks import CLASSIFICATION, REGRESSION, task_of_data
+from .given_splits import given_masks
+from .splits import match_domains
+
+logger = logging.getLogger(__name__)
+
+
+def as_sources_define_it(
+    dataset: datasets.Dataset, recipe: Fields, also_known: Callable[[], Collection[str]] = tuple
+) -> datasets.Dataset:
+    """The data without what only the rows outside the recipe's source domains gave it.
+
+    A task or classes that the user has given stay, and so do the classes that the base model has as `also_known`.
+    """
+    facts, is_source = read_provenance(dataset), _source_rows(dataset, recipe)
+    if is_source.all() or not is_source.any():
+        return dataset
+    # In a sweep, every domain is a source in its turn, and all jobs must have one task.
+    is_settled = facts.get("task_is_given", True) or recipe.get("task") or recipe.get("sweep_job")
+    if not is_settled and task_of_data(dataset) is REGRESSION:
+        dataset = REGRESSION.as_classes_if_whole(dataset, is_source)
+    if facts.get("classes_are_given", True) or recipe.get("head_init") == "zero_shot":
+        return dataset
+    task = task_of_data(dataset)
+    if (matrix := task.label_matrix(dataset)) is None or (is_kept := matrix[is_source].any(axis=0)).all():
+        return dataset
+    classes = np.array(task.classes(dataset))
+    if (is_kept := is_kept | np.isin(classes, list(also_known()))).all() or is_kept.sum() < 2:
+        return dataset
+    logger.warning(
+        "No source domain has %s, so the model gets no output for that. %s",
+        first_few(classes[~is_kept].tolist(), 5),
+        "Such held-out rows count as mistakes." if task is CLASSIFICATION else "It is left out of the scores.",
+    )
+    return task.with_only_classes(dataset, is_kept)
+
+
+def _source_rows(dataset: datasets.Dataset, recipe: Fields) -> np.ndarray:
+    domains = read_domains(dataset, "domain")
+    others = {name for key in ("test_domain", "skip_domain") for name in match_domains(recipe.get(key), domains.names)}
+    is_source = ~np.isin(domains.names, list(others))[domains.ids]
+    if column := recipe.get("split_column"):
+        masks = given_masks(dataset, column, quiet=True)
+        return is_source & (masks["train"] | masks["validation"])
+    return is_source
