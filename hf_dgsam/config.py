@@ -193,10 +193,8 @@ class DGConfig(MethodOptions, TrainingArguments):
         self.average_tokens_across_devices = False
         # It reads the loss twice per micro-batch, to hide a fault that we report.
         self.logging_nan_inf_filter = False
-        if (
-            self.greater_is_better is None
-            and (is_error := known_to_be_error(self.metric_for_best_model or "")) is not None
-        ):  # type: ignore[has-type]
+        is_error = known_to_be_error(self.metric_for_best_model or "")
+        if is_error is not None and self.greater_is_better is None:  # type: ignore[has-type]
             self.greater_is_better = not is_error
         if self.hub_strategy != "end":
             logger.warning(

@@ -35,7 +35,7 @@ def _write(arguments: Namespace, tables: Sequence[render.Printed], as_csv: Calla
     if chosen == "terminal" and not arguments.output:
         print_tables(tables)
         return
-    chosen = SUFFIXES.get(arguments.output.suffix) if chosen == "terminal" else chosen
+    chosen = SUFFIXES.get(arguments.output.suffix, "") if chosen == "terminal" else chosen
     require(chosen, "Give --format markdown, latex or csv for this --output.")
     text = as_csv() if chosen == "csv" else WRITERS[chosen](tables)
     if arguments.output:

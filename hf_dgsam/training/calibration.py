@@ -41,7 +41,7 @@ def calibrate(
         chosen["temperature"] = temperature = _fit_temperature(logits, labels, weights, task)
         with torch.no_grad():
             for parameter in head.parameters():
-                parameter /= temperature
+                parameter.div_(temperature)
         logits /= temperature
     if with_thresholds:
         store_thresholds(model, task.choose_thresholds(logits, labels.numpy(), weights, evaluator.outputs))

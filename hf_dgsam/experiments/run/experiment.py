@@ -94,7 +94,7 @@ class Experiment:
         given = [Path(self.resume)] if isinstance(self.resume, str) else checkpoints.list_checkpoints(self.output_dir)
         stored = [load_config(str(each)) for each in given if self.resume and (each / "config.json").is_file()]
         return [
-            *learnt_classes(self.options.model_name_or_path),
+            *learnt_classes(str(self.options.model_name_or_path)),
             *(n for each in stored for n in label_names(each) or ()),
         ]
 

@@ -95,10 +95,10 @@ def make_soup(
         store_thresholds(saved.model, None)
         mark_as_trained(saved.model, shared.get("positive_class"))
         rows = _rows_for_soup(runs, as_sources_define_it(dataset, runs[0].recipe, lambda: saved.classes))
-        settings = {"per_device_eval_batch_size": batch_size, "worst_group_column": shared.get("worst_group_column")}
-        scorer = DGTrainer(
-            saved.model, DGConfig(scratch, **settings), processing_class=saved.processor, eval_dataset=rows["train"]
+        args = DGConfig(
+            scratch, per_device_eval_batch_size=batch_size, worst_group_column=shared.get("worst_group_column")
         )
+        scorer = DGTrainer(saved.model, args, processing_class=saved.processor, eval_dataset=rows["train"])
 
         def validate(chosen: list[Ingredient]) -> float:
             _load_mean(saved, chosen)

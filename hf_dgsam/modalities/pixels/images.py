@@ -111,7 +111,9 @@ def _open_deep_tiff(content: bytes) -> Image.Image | None:
         image.putalpha(Image.fromarray(alpha := (np.nan_to_num(pixels[..., 3] / opaque, nan=1) * 255).astype(np.uint8)))
         remark = FOURTH_BAND if alpha.min() < 255 else ""
     image = image if turn is None else image.transpose(turn)
-    image.info |= {CORRECTED: True} | ({REMARK: remark} if remark else {})
+    image.info[CORRECTED] = True
+    if remark:
+        image.info[REMARK] = remark
     return image
 
 
