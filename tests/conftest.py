@@ -24,9 +24,15 @@ def private_caches(tmp_path_factory):
 
     import hf_dgsam.trainer  # noqa: F401
 
-    gc.freeze()  # each `train` collects garbage, which takes a second with all these modules in view
     os.environ["HF_DGSAM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     datasets.config.HF_DATASETS_CACHE = tmp_path_factory.mktemp("datasets")
+
+
+@pytest.fixture(autouse=True)
+def few_objects_to_collect():
+    """Each `train` collects garbage, which takes a second with all that earlier tests have imported in view."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

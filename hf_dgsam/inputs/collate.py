@@ -92,7 +92,7 @@ class RowReader:
         rows = [{key: row[key] for key in self.keys if key in row} for row in stored]
         for key, column in self._dense.items():
             for row, value in zip(rows, column.read(indices), strict=True):
-                row[key] = value
+                row[key] = value.tolist() if key in LABEL_KEYS else value  # the stock collator takes no label tensor
         if self._convert_label is not None:
             rows = [row | {key: self._convert_label(row[key]) for key in row.keys() & LABEL_KEYS} for row in rows]
         if self.encoder is None:

@@ -54,7 +54,7 @@ class RunRecord:
 
     @classmethod
     def from_stored(cls, values: Mapping[str, Any]) -> "RunRecord":
-        if "regression" in values:  # as a fit of an earlier release wrote it, of images or text
+        if "task" not in values:  # as a fit of an earlier release wrote it, of images or text
             values = dict(values)
             values["task"] = (REGRESSION if values.pop("regression") else CLASSIFICATION).name
             values["modality"] = (values["pipeline_tag"] or "").partition("-")[0] or None

@@ -145,9 +145,10 @@ def domains_or_one(dataset: Rows, column: str) -> Domains:
 
 def undecoded(dataset: datasets.Dataset) -> datasets.Dataset:
     """A view whose rows are plain values, with each image as its bytes or its path."""
-    dataset = dataset.with_format(None)
+    if dataset.format["type"] or dataset.format["columns"] != dataset.column_names:  # each view is a deep copy
+        dataset = dataset.with_format(None)
     for name, feature in dataset.features.items():
-        if isinstance(feature, datasets.Image):
+        if isinstance(feature, datasets.Image) and feature.decode:
             dataset = dataset.cast_column(name, datasets.Image(decode=False))
     return dataset
 

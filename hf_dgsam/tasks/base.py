@@ -233,7 +233,7 @@ class Task:
 
     def score(self, found: DomainOutputs, outputs: Outputs, details: Details) -> dict[str, float]:
         """Like `measure`, and it may fill in the `details`. It may overwrite the logits."""
-        return self.measure(found.logits, found.labels)
+        return {name: float(value) for name, value in self.measure(found.logits, found.labels).items()}
 
     def mean_loss(self, found: DomainOutputs) -> float:
         return float(found.losses.mean())

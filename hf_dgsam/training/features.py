@@ -29,6 +29,7 @@ from ..inputs.collate import InputPipeline, RowReader
 from ..inputs.loaders import chunks, to_device, unfinished_batches
 from ..models.batchnorm import evaluation_mode
 from ..models.forward import ModelRunner
+from ..models.labels import TRAINED_KEY
 from ..tasks.base import Task
 
 logger = logging.getLogger(__name__)
@@ -36,6 +37,10 @@ logger = logging.getLogger(__name__)
 ROWS_PER_FILE = 4096
 TOLERANCE = {True: 1e-3, False: 0.1}
 """For a stored row against a new one, as a share of its length: in float32, and in mixed precision."""
+OF_THE_HEAD = f"label|name_or_path|classes|problem_type|architectures|thresholds|positive_class|{TRAINED_KEY}"
+"""Keys of a model's configuration that change no feature."""
+_confirmed: set[Path] = set()
+"""The folders that this process has begun, or in which it has compared a row with what the model gives now."""
 
 
 class FeatureCache:
@@ -49,11 +54,23 @@ class FeatureCache:
         self._places: dict[bytes, tuple[Path, int]] = {}
         self._unsaved: dict[bytes, np.ndarray] = {}
         self._is_whole: dict[Path, bool] = {}
-        self.is_confirmed = not any(self._folder.glob("*.safetensors"))
-        """Whether a stored row has been compared with what the model gives now."""
         for path in sorted(self._folder.glob("*.safetensors")):
             with self._dropping_if_damaged(path), safe_open(path, "np") as file:
                 self._places |= {key.tobytes(): (path, row) for row, key in enumerate(file.get_tensor("keys"))}
+        if not self._places:
+            _confirmed.add(self._folder)
+
+    def confirm(self, stored: np.ndarray, compute: Callable[[], np.ndarray], tolerance: float) -> bool:
+        """Whether a stored row is still right. If not, all go: no digest covers the code of a model."""
+        if self._folder in _confirmed:
+            return True
+        now = compute()
+        _confirmed.add(self._folder)
+        if np.linalg.norm(now - stored) <= tolerance * np.linalg.norm(now):
+            return True
+        self._places.clear()
+        shutil.rmtree(self._folder, ignore_errors=True)
+        return False
 
     @contextmanager
     def _dropping_if_damaged(self, path: Path) -> Iterator[None]:
@@ -73,10 +90,6 @@ class FeatureCache:
                 with safe_open(path, "np") as file:
                     return file.get_slice("features")[place[1] : place[1] + 1][0]
         return self._unsaved.get(key)
-
-    def discard(self) -> None:
-        self._places.clear()
-        shutil.rmtree(self._folder, ignore_errors=True)
 
     def put(self, key: bytes, features: np.ndarray) -> None:
         self._unsaved[key] = features
@@ -104,13 +117,10 @@ def cache_name(runner: ModelRunner, pipeline: InputPipeline, precision: str) -> 
     """Changes with any weight below the head, with the model's configuration, and with how pixels are normalised."""
     config = getattr(runner.model, "config", None)
     described = config.to_dict() if hasattr(config, "to_dict") else {"layers": repr(runner.model)}  # type: ignore[union-attr]
-    settings = {
-        key: value
-        for key, value in described.items()
-        if not re.search("label|name_or_path|classes|problem_type|architectures|thresholds|positive_class", key)
-    }
+    settings = {key: value for key, value in described.items() if not re.search(OF_THE_HEAD, key)}
     images = pipeline.encoder and pipeline.encoder.cache_key
-    digest = hashlib.sha256(repr((type(runner.model), sorted(settings.items()), images, precision)).encode())
+    scales = [getattr(each, "scaling", None) for each in runner.model.modules()]  # such as an adapter's
+    digest = hashlib.sha256(repr((type(runner.model), sorted(settings.items()), scales, images, precision)).encode())
     in_head = {tensor.data_ptr() for tensor in runner.head.parameters()}
     for name, tensor in runner.model.state_dict().items():
         if tensor.data_ptr() not in in_head and ".original_module." not in name:  # PEFT's unused copy of the head
@@ -182,12 +192,12 @@ def _features_of(
             runner.forward(runner.model, pipeline.finish(to_device(part, args)))
         return _pooled(seen[-1], part).float().cpu().numpy()
 
-    # No digest covers all that decides the features, such as the code of a model or the scale of an adapter.
-    if not cache.is_confirmed and (stored := [row for row, each in enumerate(found) if each is not None][:1]):
-        cache.is_confirmed, (now,) = True, computed(stored)
-        if np.linalg.norm(now - found[stored[0]]) > TOLERANCE[args.mixed_precision == "no"] * np.linalg.norm(now):
-            cache.discard()
-            found = [None] * len(found)
+    stored, tolerance = (
+        [row for row, each in enumerate(found) if each is not None],
+        TOLERANCE[args.mixed_precision == "no"],
+    )
+    if stored and not cache.confirm(found[stored[0]], lambda: computed(stored[:1])[0], tolerance):
+        found = [None] * len(found)
     if missing := [row for row, each in enumerate(found) if each is None]:
         for row, features in zip(missing, computed(missing), strict=True):
             found[row] = features

@@ -16,7 +16,7 @@ def scripted(callback, losses, updates_between=1):
     updates = len(losses) * updates_between
     model = torch.nn.Linear(updates, 1, bias=False)
     engine = SimpleNamespace(
-        if_finite=lambda action: action(), settle=lambda: None, task=SimpleNamespace(live_batchnorm=[])
+        if_finite=lambda action: action(), settle=lambda: None, runner=SimpleNamespace(live_batchnorm=[])
     )
     callback.run = Run(engine, lambda: iter(()))
     arguments = (

@@ -2,14 +2,17 @@
 
 import errno
 import os
+import shutil
 import zipfile
 from pathlib import Path
 
 import pytest
+import torch
 
 import hf_dgsam
 from hf_dgsam import load_domain_dataset
-from tests.helpers import read_json
+from hf_dgsam.training import features
+from tests.helpers import flat, read_json, trained
 
 
 @pytest.fixture(autouse=True)
@@ -70,6 +73,19 @@ def test_damaged_features_are_made_again(damage, fit, cache):
         path.write_bytes(damage(path.read_bytes()))
     fit("--overwrite_output_dir")
     assert files and Path("model/model.safetensors").read_bytes() == expected
+
+
+def test_features_that_other_code_made_are_made_again(models, image_splits, cache, monkeypatch):
+    def probe():
+        monkeypatch.setattr(features, "_confirmed", set())  # as in a new process
+        return flat(trained(models["vit"], image_splits["train"], head_init="probe", trainable="none").model)
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr(torch.nn.LayerNorm, "forward", lambda _, values: values)
+        stale = probe()
+    found = probe()
+    shutil.rmtree(cache)
+    assert torch.equal(found, probe()) and not torch.equal(found, stale)
 
 
 def test_damaged_files_of_a_fit(fit):

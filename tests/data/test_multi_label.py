@@ -92,6 +92,6 @@ def test_from_a_table_to_a_pipeline_and_a_page(cli, models, image_folder, flags)
     )
 
 
-def test_another_separator_gets_a_warning(caplog):
-    load_domain_dataset(write_table([["animal; alive"], ["made"]]), task="multi_label")
-    assert "'animal; alive' is read as one label" in caplog.text
+def test_another_separator_whose_parts_do_not_recur_is_refused():
+    with pytest.raises(ValueError, match="'animal; alive' may be one label or several"):
+        load_domain_dataset(write_table([["animal; alive"], ["made"]]), task="multi_label")

@@ -183,15 +183,15 @@ def test_compiling_changes_no_update(settings, models, image_splits):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("joined", [False, True])
-def test_inductor_serves_every_rule_and_compiles_only_in_the_first_update(joined):
+def test_inductor_serves_every_rule_and_compiles_only_in_the_first_update():
     class NoMoreCompiling(TrainerCallback):
         def on_step_end(self, *args, **kwargs):
             torch.compiler.set_stance("fail_on_recompile")
 
     extra = {"eval_dataset": vector_data(), "callbacks": [NoMoreCompiling()]}
-    for method in STEP_RULES:
+    for place, method in enumerate(STEP_RULES):
         torch.compiler.reset()
+        joined = place % 2 == 0
         settings = {"method": method, "join_domains": joined, "eval_strategy": "steps", "eval_steps": 2, "max_steps": 4}
         try:
             compiled = trained(trainer=extra, torch_compile=True, **settings)

@@ -59,7 +59,9 @@ def test_leaks_and_unseen_classes_are_warned_of_and_recorded(checked, train, ima
     Image.new("RGB", (9, 9)).save("data/photo/wolf/0.png")
     err = train("--dataset_name", "data", "--test_domain", "photo", "--check_images", checked).err
     for text in (err, str(read_json("run/results.json")["warnings"])):
-        assert "1 of the 17 held-out images are also in a source domain" in text and "no training row (wolf)" in text
+        assert "1 of the 17 held-out images are also in a source domain" in text
+        assert "1 held-out rows are of a class with no training row" in text
+    assert "No source domain has wolf" in err
 
 
 def test_clean_data_gets_no_warning_and_copied_text_does(image_folder, caplog):

@@ -125,7 +125,7 @@ def test_a_model_of_arrays_and_one_of_rgb_refuse_each_others_data(train, cli, im
     train("--dataset_name", "bands", "--output_dir", "of_arrays")
     train()
     for model, data, message in (
-        ("of_arrays", image_folder, "Set as_arrays"),
+        ("of_arrays", image_folder, "it has 3 channels, and the model takes 8"),
         ("run", "bands", "not trained on arrays"),
     ):
         assert message in cli("predict", "--model_name_or_path", model, "--dataset_name", data, status=2).err

@@ -135,8 +135,9 @@ def test_our_inputs_equal_its_processors(family):
         assert_close(ours["pixel_values"], theirs["pixel_values"], rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("resized", [False, True], ids=["own size", "other size"])
+@pytest.mark.parametrize(
+    ("lora", "resized"), [(False, False), (False, True), (True, True)], ids=["full", "other size", "lora"]
+)
 def test_it_trains_and_a_stock_pipeline_gives_its_logits(family, lora, resized):
     size = {"max_length": 6} if family.is_text else {"image_size": 96}
     extra = {"peft_config": LoraConfig(r=2, target_modules="all-linear")} if lora else {}

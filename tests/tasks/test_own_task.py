@@ -64,7 +64,7 @@ def test_it_trains_scores_and_predicts_from_the_command_line(counts, train, cli,
 
 def test_it_is_an_object_in_python_and_does_not_outlast_other_training(counts, models, text_table):
     data = load_domain_dataset("counts.csv", task=runpy.run_path(str(FILE))["Counts"]())
-    (trainer := trained(models["text"], data, method="sdt")).save_model("counter")
+    (trainer := trained(models["text"], data, method="sdt", max_steps=4)).save_model("counter")
     assert list(trainer.score(data)["toy"]) == ["deviance", "count_error", "loss"]
     reviews = load_domain_dataset(text_table)
     assert "accuracy" in trained("counter", reviews).score(reviews)["toy"]

@@ -96,7 +96,7 @@ def test_a_probe_separates_what_the_features_can_and_is_saved(kind, models, imag
     flags = ["--head_init", "probe", "--trainable", "none", "--test_domain", "toy" if source == text_table else "photo"]
     cli("train", "--model_name_or_path", models[kind], "--dataset_name", source, "--output_dir", "run", *flags)
     stored = read_json("run/all_results.json")
-    assert source == text_table or stored["eval_accuracy"] > 0.8
+    assert stored["eval_accuracy"] > 0.8
     assert stored["updates"] == 0 and "trained with PROBE" in Path("run/README.md").read_text()
     cli(
         "evaluate",

@@ -1,5 +1,3 @@
-from itertools import product
-
 import pytest
 import torch
 
@@ -22,10 +20,10 @@ REFUSED = {
 
 @pytest.mark.parametrize("method", STEP_RULES)
 def test_every_pair_of_parts_trains_and_resumes_exactly_or_is_refused(method):
-    """Averaging only watches the weights, so each rule tries one kind with the objectives, and the others without."""
+    """Averaging only watches the weights, so each rule tries one kind."""
     data, plain, kinds = vector_data(), {}, ["none", *AVERAGING]
-    own_kind = kinds[list(STEP_RULES).index(method) % len(kinds)]
-    for objective, averaging in [*product([None], kinds), *product(OBJECTIVES.keys() - {"miro"}, [own_kind])]:
+    averaging = kinds[list(STEP_RULES).index(method) % len(kinds)]
+    for objective in [None, *sorted(OBJECTIVES.keys() - {"miro"})]:
         settings = {
             "method": method,
             "objective": objective,

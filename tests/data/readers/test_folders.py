@@ -170,7 +170,7 @@ def test_an_unreadable_file_is_named_or_skipped_and_counted(damage):
 def test_only_changed_files_are_checked_again_and_none_is_modified(monkeypatch):
     source, checked, real = make(CLEAN), [], verify._check
     before = {path: path.read_bytes() for path in Path(source).rglob("*") if path.is_file()}
-    monkeypatch.setattr(verify, "_check", lambda path: (checked.append(path), real(path))[1])
+    monkeypatch.setattr(verify, "_check", lambda path, *more: (checked.append(path), real(path, *more))[1])
     load_domain_dataset(source)
     load_domain_dataset(source)
     assert len(checked) == 4 and before == {
