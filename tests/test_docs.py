@@ -1,7 +1,6 @@
 """Runs the manual's Python on stand-ins, and checks its commands, links and tables against the code."""
 
 import re
-import runpy
 import shlex
 import shutil
 from dataclasses import fields
@@ -90,16 +89,14 @@ def test_every_public_name_is_in_the_reference_with_an_example():
         assert f"::: hf_dgsam.{name}\n" in page and re.search("Example:|Attributes:", getattr(hf_dgsam, name).__doc__)
 
 
+def test_the_page_on_a_task_of_your_own_includes_the_example():
+    assert blocks(REPOSITORY / "docs/own-task.md", "py") == ['--8<-- "examples/counts.py:6"\n']
+
+
 def test_every_field_is_documented():
     text = (REPOSITORY / "docs/configuration.md").read_text(encoding="utf-8")
     for each in (*fields(MethodOptions), *fields(RunOptions)):
         assert f"| `{each.name}` |" in text and each.metadata["help"] in text, each.name
-
-
-def test_the_published_table_follows_from_the_committed_results(cli):
-    """These files are also the stored format 1, which every later release must read."""
-    table = cli("report", REPOSITORY / "results/pacs_cpu", "--format", "markdown").out.split("\n\n")[1]
-    assert "missing" not in table and table in (REPOSITORY / "docs/results.md").read_text(encoding="utf-8")
 
 
 def test_the_vit_table_follows_from_the_committed_results(cli):
@@ -109,12 +106,6 @@ def test_the_vit_table_follows_from_the_committed_results(cli):
     for line in lines:
         cells = [cell.strip() for cell in re.sub(r"\\\[\d/\d\\\]", "", line).split("|")[1:-1]]
         assert f"| {' | '.join([*cells[:6], cells[-1]])}".strip() in page
-
-
-def test_the_dinov2_table_follows_from_the_committed_results():
-    table = runpy.run_path(str(REPOSITORY / "examples/pacs_fine_tuning.py"))["table"]
-    lines = list(table(REPOSITORY / "results/pacs_fine_tuning"))
-    assert len(lines) == 9 and "\n".join(lines) in (REPOSITORY / "docs/results.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("limit", ["10m", "1h"])

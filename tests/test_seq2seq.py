@@ -25,7 +25,7 @@ def copying():
 
 def make(models, **settings):
     settings = {"max_steps": 25, "learning_rate": 0.01, "per_domain_batch_size": 4, "save_strategy": "no"} | settings
-    args = Seq2SeqDGConfig("run", predict_with_generate=True, generation_max_length=6, use_cpu=True, **settings)
+    args = Seq2SeqDGConfig("run", predict_with_generate=True, generation_max_length=6, **{"use_cpu": True} | settings)
     tokenizer = transformers.AutoTokenizer.from_pretrained(models["text"])
     return Seq2SeqDGTrainer(
         translator(), args, train_dataset=copying(), eval_dataset=copying(), processing_class=tokenizer

@@ -9,7 +9,7 @@ import transformers
 
 import hf_dgsam
 from hf_dgsam.errors import UsageError
-from tests import stand_ins
+from tests import stand_ins, test_seq2seq
 from tests.helpers import read_json
 from tests.stand_in_gpu import CUDA, standing_in
 from tests.tasks.test_contract import INPUTS, write_table
@@ -58,6 +58,12 @@ def test_every_task_trains_scores_and_predicts(task, modality, precision, flags,
     assert read_json("scores.json")["test_site2_loss"] == pytest.approx(reported, rel=0.05)
     cli("predict", "--model_name_or_path", "run", *data, "--output", "p.jsonl")
     assert len(Path("p.jsonl").read_text().splitlines()) == 24
+
+
+def test_generation_trains_and_scores(gpu, models):
+    trainer = test_seq2seq.make(models, max_steps=2, use_cpu=False, bf16=True)
+    trainer.train()
+    assert trainer.args.device == CUDA and 0 <= trainer.evaluate()["eval_rouge_l"] <= 1 and gpu.counts[torch.bfloat16]
 
 
 def test_running_out_of_memory_is_explained(gpu, train):

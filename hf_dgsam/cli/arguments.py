@@ -134,7 +134,7 @@ def build_parser() -> argparse.ArgumentParser:
     report = command("report", "Make a table from the results of runs or sweeps.")
     report.add_argument("results", type=Path, nargs="+", help="Folders to search for results.json.")
     report.add_argument("--selection", choices=["validation", "leave_one_out", "oracle"], default="validation")
-    report.add_argument("--metric", help="Default: accuracy, or pearson for regression.")
+    report.add_argument("--metric", help="Default: accuracy, micro_f1, pearson or map, as the task has.")
     report.add_argument("--baseline", default="erm", help="The row to pair the others with, under their own averaging.")
     report.add_argument("--format", choices=["terminal", "markdown", "latex", "csv"], default="terminal")
     report.add_argument("--output", type=Path, help="Write the table to this file.")

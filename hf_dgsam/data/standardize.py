@@ -83,6 +83,7 @@ def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> da
     facts = {"checked": check_key(raw.origin), "excluded": raw.excluded, "allows_truncated": raw.allows_truncated}
     facts |= {"task_is_given": bool(options.task), "classes_are_given": bool(has_given_classes)}
     facts |= inputs.facts | {"task": task.name if task.column in encoded else None}
+    facts |= {} if options.check_images else {"checked": ""}  # an earlier load's verdicts may be out of date
     return with_provenance(dataset, domain_column=names.domain, is_held_out=False, held_out=[], warnings=[], **facts)
 
 

@@ -67,7 +67,17 @@ def require_same_numbering(outputs: list[str] | None, classes: list[str] | None)
 
 def stored_thresholds(model: nn.Module) -> dict[str, float] | None:
     """By class name, the probability above which it is predicted. For two classes, that of the positive one."""
-    return getattr(getattr(model, "config", None), "decision_thresholds", None)
+    stored, classes = getattr(getattr(model, "config", None), "decision_thresholds", None), label_names(model)
+    if stored is not None:
+        is_binary = getattr(model.config, "problem_type", None) == "single_label_classification"
+        require(
+            isinstance(stored, dict)
+            and stored.keys() <= set(classes or stored)
+            and not (is_binary and len(stored) > 1),
+            f"The decision_thresholds in the model's config.json, {stored}, must go by the names in id2label, "
+            "and of two classes by the positive one alone. Correct or remove them.",
+        )
+    return stored
 
 
 def store_thresholds(model: Any, thresholds: dict[str, float] | None) -> None:

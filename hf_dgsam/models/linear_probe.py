@@ -67,6 +67,9 @@ class LinearProbe:
             min=1e-6 * float(variance.mean()) + 1e-30
         ).sqrt()  # a constant feature gets no weight
         self._solution = np.zeros((outputs, width + 1))
+        # L-BFGS has absolute tolerances and steps, so extreme targets are solved for in another unit.
+        size = abs(self.loss(examples, self._head(self._solution))) ** 0.5
+        self._unit = size if 0 < size < 1e-3 else max(1.0, size / 1e9)
 
     def _chunks(self, examples: Examples) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         for features, labels, weights in zip(
@@ -90,7 +93,7 @@ class LinearProbe:
         )
 
     def _objective(self, flat: np.ndarray, penalty: float) -> tuple[float, np.ndarray]:
-        solution = flat.reshape(self._solution.shape)
+        solution = self._unit * flat.reshape(self._solution.shape)
         head, loss = self._head(solution), 0.0
         of_weight, of_bias = torch.zeros_like(head.weight), torch.zeros_like(head.bias)
         for features, labels, weights in self._chunks(self._examples):
@@ -102,7 +105,8 @@ class LinearProbe:
         of_weight = (of_weight - of_bias[:, None] * self._mean) / self._scale
         gradient = torch.cat([of_weight, of_bias[:, None] * self._has_bias], dim=1).numpy()
         penalties = np.append(np.full(len(self._scale), penalty), self._bias_penalty)
-        return loss + float((penalties * solution**2).sum()) / 2, (gradient + penalties * solution).ravel()
+        loss += float((penalties * solution**2).sum()) / 2
+        return loss / self._unit**2, (gradient + penalties * solution).ravel() / self._unit
 
     def fit(self, penalty: float) -> Head:
         """By L-BFGS, from the last solution."""
@@ -112,11 +116,11 @@ class LinearProbe:
         options = {"maxiter": MAX_ITERATIONS, "ftol": tolerance, "gtol": 1e-7}
         # SciPy's threads would spin on the cores that torch needs.
         with ThreadpoolController().select(internal_api="openblas").limit(limits=1):
-            start = self._solution.ravel()
+            start = self._solution.ravel() / self._unit
             found = minimize(self._objective, start, (penalty,), "L-BFGS-B", jac=True, options=options)
         if found.nit >= MAX_ITERATIONS:
             logger.info("At a penalty of %g the probe was stopped after %d iterations.", penalty, found.nit)
-        self._solution = found.x.reshape(self._solution.shape)
+        self._solution = self._unit * found.x.reshape(self._solution.shape)
         return self._head(self._solution)
 
     def fit_best(self, validation: Examples) -> tuple[float, Head]:

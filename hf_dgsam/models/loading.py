@@ -40,7 +40,7 @@ def _loading(name: str) -> Iterator[None]:
         raise UsageError(f"The model {name!r} needs a further package. {' '.join(str(error).split())}") from error
     except SafetensorError as error:
         raise UsageError(f"The weights of {name!r} are damaged ({error}). Copy, download or train it again.") from error
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, KeyError) as error:
         raise UsageError(
             f"Could not load the model {name!r}: {str(error).strip().splitlines()[0]} Give a Hub id or a folder "
             "written by save_pretrained, for a model that suits the data."
@@ -165,7 +165,7 @@ def load_trained(name: str, auto: Any) -> nn.Module:
     with _loading(name):
         if transformers.utils.find_adapter_config_file(name) is not None:
             return _load_adapter(name, auto)
-        model, report = _from_pretrained(auto, name)
+        model, report = _from_pretrained(auto, name, ignore_mismatched_sizes=True)
     lost = sorted(_not_loaded(report))
     require(
         not lost, f"{name!r} holds no weights for {first_few(lost, 5)}. Give a model that was trained for this task."
@@ -195,7 +195,13 @@ def _not_loaded(report: Mapping[str, Any]) -> set[str]:
 
 def load_processor(name: str | Path, auto: Any) -> Any:
     with _loading(str(name)):
-        return auto.from_pretrained(name)
+        processor = auto.from_pretrained(name)
+    # Without its files, Transformers makes a tokenizer to which every word is unknown.
+    require(
+        not hasattr(processor, "all_special_ids") or len(processor) > len(set(processor.all_special_ids)),
+        f"The tokenizer of {str(name)!r} knows no word. Restore its tokenizer.json or vocabulary file.",
+    )
+    return processor
 
 
 def load_config(name: str) -> PreTrainedConfig:

@@ -64,7 +64,7 @@ def render_page(title: str, scores: Scores, task: Task, outputs: Outputs, datase
 def _shown(metric: str, value: float) -> str:
     if metric_named(metric).is_percent:
         return percent(value)
-    return f"{value:.3f}" if abs(value) < 100 else number(value)
+    return f"{value:.3f}" if 0.01 <= abs(value) < 100 or not value else number(value)
 
 
 def _domain(

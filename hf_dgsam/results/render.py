@@ -43,7 +43,12 @@ def plot_title(table: Table) -> str:
 
 def cells(table: Table) -> tuple[list[str], list[list[str]]]:
     def figure(value: float | None, sign: str = "") -> str:
-        return "missing" if value is None else f"{value * _scale(table):{sign}.{1 if _scale(table) == 100 else 3}f}"
+        if value is None:
+            return "missing"
+        is_tiny_error = 0 < abs(value) < 0.01 and metric_named(table.metric).lower_is_better
+        return format(
+            value * _scale(table), sign + (".1f" if _scale(table) == 100 else ".3g" if is_tiny_error else ".3f")
+        )
 
     def estimate(value: Estimate | None, expected: int, sign: str = "") -> str:
         if value is None:

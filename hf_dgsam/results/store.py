@@ -23,7 +23,8 @@ INDEX_NAME = "_sweep.json"
 
 
 def read_result(path: Path) -> Result:
-    result = read_json(path, "Delete it, and run that job again.", KEYS, FORMAT_VERSION)
+    result = read_json(path, cure := "Delete it, and run that job again.", KEYS, FORMAT_VERSION)
+    require(all(isinstance(result[key], dict) for key in ("recipe", "rows", "final")), f"{path} is damaged. {cure}")
     _restore_cut_names(result)
     return result
 

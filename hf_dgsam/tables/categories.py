@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..common.names import spelling_key, tidy
-from ..errors import UsageError, first_few
+from ..errors import UsageError, first_few, require
 from .columns import arrow_column
 from .raw import RawData
 
@@ -36,6 +36,7 @@ class Values:
 
 def read_values(raw: RawData, column: str) -> Values:
     array = arrow_column(raw.dataset, column)
+    require(not pa.types.is_nested(array.type), f"{raw.origin}: {column!r} holds lists. Give each row one value.")
     if names := getattr(raw.dataset.features[column], "names", None):
         ids = array.fill_null(-1).to_numpy()
         values, blank = Values(list(names), ids, True), ids < 0

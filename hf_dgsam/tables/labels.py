@@ -18,6 +18,9 @@ logger = logging.getLogger(__name__)
 
 MOST_GRADES = 20
 """More distinct numbers than this are measurements, among which a word is a mistake."""
+PLACEHOLDER = re.compile(r"#(n/a|name\?|(ref|value|div/0|num|null)!)|<na>|\\n")
+"""As spreadsheets, pandas and databases write a cell that has no value, in lower case."""
+AMOUNT = re.compile(r"[$€£]? ?\d+[.,]\d+ ?[%€]?")
 
 
 def _words(values: Values) -> list[int] | None:
@@ -46,13 +49,28 @@ def holds_fractions(raw: RawData, column: str, options: ReadingOptions) -> bool:
             return True
         _require_no_gap(raw, values, words)
     if not values.ordered:
+        _require_no_placeholder(raw, values)
         _require_classes(raw, column, values, are_numbers=words is not None)
     return False
+
+
+def _require_no_placeholder(raw: RawData, values: Values) -> None:
+    """`NA` may be a class's name, but not beside `TRUE` and `FALSE`."""
+    texts = [text.strip().lower() for text in values.texts]
+    are_flags = set(texts) - MISSING == {"true", "false"}
+    for place, text in enumerate(texts):
+        require(
+            not (PLACEHOLDER.fullmatch(text) or (are_flags and text in MISSING)),
+            f"{raw.where(values.first_row(place))}: the label {values.texts[place]!r} stands for a missing value. Fill "
+            'it in or remove the row; if it is a class, set task="classification".',
+        )
 
 
 def _require_classes(raw: RawData, column: str, values: Values, are_numbers: bool) -> None:
     """Prices, years and identifiers are whole numbers or words too, but they are no classes."""
     if (count := len(values.texts)) <= MOST_GRADES:
+        if not are_numbers and all(map(AMOUNT.fullmatch, values.texts)):
+            logger.warning("%r is read as classes. If it holds amounts, write them as plain numbers.", column)
         return
     require(
         2 * (np.bincount(values.ids) == 1).sum() <= count,

@@ -53,7 +53,10 @@ class LossOnly(Task):
         return isinstance(labels, Tensor) and labels.is_floating_point()
 
     def output_names(self, dataset: Rows) -> list[str]:
-        raise UsageError("The data has no `label` column of classes or numbers. Load it with load_domain_dataset.")
+        raise UsageError(
+            "The data has no `label` column of classes or numbers. Load it with load_domain_dataset. "
+            "If a row has a list of labels, set task to multi_label."
+        )
 
     def suits(self, logits: Tensor, labels: Tensor) -> bool:
         return False

@@ -1,5 +1,6 @@
 """Any number of labels for each row."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -12,10 +13,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..common.names import find_name
+from ..errors import first_few
 from ..metrics.details import Details, Mistake, wilson_interval
 from ..metrics.table import ACCURACY, AUROC, AVERAGE_PRECISION, ECE, MACRO_F1, MICRO_F1
 from ..tables.categories import Encoded
 from ..tables.columns import arrow_column, label_column_of, label_feature
+from ..tables.provenance import read_provenance
 from ..tables.raw import ColumnNames, RawData, ReadingOptions
 from ..tables.rows import Rows
 from .classes import RowClasses, lists_as_matrix, numbering_in, recall_keys, with_labels, with_ready_labels, with_scores
@@ -32,6 +36,8 @@ from .curves import (
 from .label_cells import SEPARATOR
 from .label_sets import encode_label_sets, join_flag_columns
 from .outputs import DomainOutputs, Outputs
+
+logger = logging.getLogger(__name__)
 
 
 class MultiLabel(RowClasses):
@@ -77,8 +83,15 @@ class MultiLabel(RowClasses):
 
     def for_model(self, dataset: datasets.Dataset, outputs: list[str]) -> datasets.Dataset:
         matrix: Any = self.label_matrix(dataset)
+        classes = self.classes(dataset) or []
+        lacking = [name for name in outputs if not find_name(name, classes)]
+        if lacking and read_provenance(dataset).get("classes_are_given"):
+            logger.warning(
+                "The data has no column for %s, so the scores take it to be absent from every row. Add that column.",
+                first_few(lacking),
+            )
         present, flags = np.flatnonzero(matrix.any(axis=0)), np.zeros((len(dataset), len(outputs)), dtype=np.float32)
-        flags[:, numbering_in(outputs, self.classes(dataset) or [], present)[present]] = matrix[:, present]
+        flags[:, numbering_in(outputs, classes, present)[present]] = matrix[:, present]
         return with_ready_labels(dataset, flags)
 
     def with_only_classes(self, dataset: datasets.Dataset, is_kept: np.ndarray) -> datasets.Dataset:

@@ -128,6 +128,7 @@ def find_fault(folder: Path) -> str | None:
         "scheduler.pt",
         f"{SHARED_STATE}.safetensors",
         *(["scaler.pt"] if outline["scaler"] else []),
+        *(path.name for path in folder.glob("*config.json")),
     ]
     names += [f"rng_state_{rank}.pth" for rank in ranks] if len(ranks) > 1 else ["rng_state.pth"]
     names += [_rank_state(rank) + suffix for rank in ranks for suffix in (".json", ".safetensors")]

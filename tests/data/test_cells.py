@@ -41,6 +41,8 @@ def label_sets(cells):
         lambda flags: str(tuple(map(float, flags))),
         lambda flags: f"c({', '.join('TRUE' if each else 'FALSE' for each in flags)})",
         lambda flags: "{" + ",".join(map(str, flags)) + "}",
+        lambda flags: "{" + ",".join("ft"[each] for each in flags) + "}",
+        lambda flags: "|".join("NY"[each] for each in flags),
         *(lambda flags, mark=mark: mark.join(map(str, flags)) for mark in (",", ";", " ", "|", "")),
     ],
 )
@@ -58,7 +60,11 @@ def test_a_vector_of_flags(write):
         lambda names: json.dumps({"choices": names}) if names[1:] else "".join(names),
         lambda names: json.dumps({name: name in names for name in ("cat", "dog", "sea lion")}),
         lambda names: f"c({json.dumps(names)[1:-1]})" if names else "character(0)",
-        *(mark.join for mark in ("|", ", ", ";")),
+        lambda names: f"c({json.dumps(names)[1:-1]}, NA)" if names else "c(NA)",
+        lambda names: str([*(name.encode() for name in names), None]),
+        lambda names: json.dumps(names)[1:-1] if names[1:] else "".join(names) or "-",
+        lambda names: "|".join(f"{name}:{int(name in names)}" for name in ("cat", "dog", "sea lion")),
+        *(mark.join for mark in ("|", ", ", ";", ";#", "、")),
     ],
 )
 def test_a_list_of_names(write):
@@ -69,7 +75,13 @@ def test_numbers_between_commas():
     assert label_sets(["4,27", "4", "27,3"]) == [["27", "4"], ["4"], ["27", "3"]]
 
 
-@pytest.mark.parametrize("cells", [["[1, 0", "[0, 1]"], ["[0 1 ... 0]", "[1 0 ... 0]"], ["1100", "10"], ["a, b", "c"]])
+@pytest.mark.parametrize(
+    "cells",
+    [
+        *(["[1, 0", "[0, 1]"], ["[0 1 ... 0]", "[1 0 ... 0]"], ["1100", "10", "1"], ["a, b", "c"], ["a|b", "a;b"]),
+        *(["[1, 0, nan]", "[nan, 1, 0]"], ["c(1, 3)", "1:3"], ["a|b", "?"], ["a#b", "a", "b"], ["(a)|(b)", "a"]),
+    ],
+)
 def test_an_unclear_cell_is_refused(cells):
     with pytest.raises(UsageError, match="Write a row's labels as"):
         label_sets(cells)
@@ -79,6 +91,13 @@ def test_an_unclear_cell_is_refused(cells):
 def test_amounts_and_identifiers_are_no_classes(write):
     with pytest.raises(UsageError, match=r"160 different values.*set task to regression"):
         load([write(1000 + 7 * (row % 160)) for row in range(180)])
+
+
+@pytest.mark.parametrize("labels", [["TRUE", "FALSE", "NA"], ["cat", "dog", "#REF!"], ["0", "1", "\\N"]])
+def test_a_missing_value_is_no_class(labels):
+    with pytest.raises(UsageError, match=r"row 4.*remove the row"):
+        load(labels)
+    assert load(labels, task="classification").features["label"].num_classes == 3
 
 
 def test_a_target_that_float32_cannot_resolve_is_refused():

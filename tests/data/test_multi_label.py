@@ -87,7 +87,7 @@ def test_from_a_table_to_a_pipeline_and_a_page(cli, models, image_folder, flags)
     assert [line["prediction"] for line in lines] == ["|".join(np.array(NAMES)[each]) for each in predicted]
     assert [(line["remark"], line["label"]) for line in lines] == [(row[3], row[2]) for row in rows]
     assert (
-        "--task multi_label"
+        "has no class named dog"
         in cli("evaluate", "--model_name_or_path", "run", "--dataset_name", image_folder, status=2).err
     )
 

@@ -8,6 +8,7 @@ import tifffile
 from PIL import Image
 
 from hf_dgsam import leave_one_domain_out, load_domain_dataset
+from hf_dgsam.data.contents import digest_of_contents
 from hf_dgsam.modalities.pixels.arrays import load_array
 from hf_dgsam.modalities.pixels.images import open_image, to_rgb
 from tests import stand_ins
@@ -27,6 +28,7 @@ def picture_of(values, **options):
     [
         (DEEP.transpose(2, 0, 1), {"planarconfig": "separate"}),
         (DEEP.transpose(2, 0, 1), {"planarconfig": "separate", "byteorder": ">", "tile": (16, 16)}),
+        ((PICTURE - 128).astype(np.int8), {}),
         ((PICTURE / 255).astype(np.float32), {}),
         (np.dstack([DEEP, DEEP[..., 0]]), {"extrasamples": ["unspecified"]}),
     ],
@@ -72,3 +74,10 @@ def test_a_text_in_another_spelling_is_a_leak(copy, caplog):
     Path("t.csv").write_text("\n".join(rows), encoding="utf-8")
     leave_one_domain_out(load_domain_dataset("t.csv"), "b", validation_fraction=0)
     assert "are also in a source domain" in caplog.text
+
+
+def test_unchecked_files_are_not_known_by_an_earlier_check():
+    root = stand_ins.write_images(Path("data"))
+    before = digest_of_contents(load_domain_dataset(root))
+    Image.new("RGB", (9, 9)).save(root / "photo/dog/0.png")
+    assert before != digest_of_contents(load_domain_dataset(root, check_images=False))

@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import time
+import timeit
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -120,6 +122,32 @@ def test_the_areas_are_scikit_learns_with_ties_too(seed):
     scores, _ = scores_of("classification", np.stack([0 * margins, margins], axis=1), truth)
     assert scores["auroc"] == pytest.approx(reference.roc_auc_score(truth, margins))
     assert scores["average_precision"] == pytest.approx(reference.average_precision_score(truth, margins))
+
+
+@pytest.mark.parametrize("scale", [1e-9, 1e16])
+def test_a_probe_does_not_depend_on_the_targets_unit(scale):
+    def error(unit):
+        data = vector_data().map(lambda row: {"target": unit * row["x"][0]}, remove_columns="label")
+        data = data.rename_column("target", "label")
+        trainer = trained(Net(outputs=1), data, head_init="probe", trainable="none", probe_penalty=0.01)
+        return trainer.score(data)["d1"]["mse"] / unit**2
+
+    assert error(scale) == pytest.approx(error(1.0), rel=1e-3)
+
+
+def test_many_classes_are_scored_quickly():
+    """A fit scores many folds, and with a call of scikit-learn for each class that took most of a short limit."""
+    rng = np.random.default_rng(0)
+    logits, truth = rng.normal(size=(600, 150)), np.arange(600) % 150
+
+    def by_class():
+        return [reference.roc_auc_score(truth == each, logits[:, each]) for each in range(150)]
+
+    ours, theirs = (
+        min(timeit.repeat(work, number=1, repeat=3, timer=time.process_time))
+        for work in (lambda: scores_of("classification", logits.copy(), truth), by_class)
+    )
+    assert ours < theirs
 
 
 def test_a_model_that_is_right_at_its_threshold_is_not_guessing(caplog):

@@ -1,8 +1,11 @@
 import json
+import re
+import shlex
 from pathlib import Path
 
 import pytest
 
+from benchmarks.shifts.plan import ARMS, COMMON
 from hf_dgsam.common.recipe_files import dump_yaml, parse_yaml, read_mapping, read_recipe
 from hf_dgsam.data.readers.benchmarks import BENCHMARKS
 from hf_dgsam.experiments.run.recipe import build_recipe, check_fields
@@ -14,7 +17,7 @@ FOLDER = REPOSITORY / "recipes"
 FILES = [
     path
     for path in sorted(FOLDER.rglob("*.yaml"))
-    if path.parent.name not in ("sweeps", "accelerate_configs", "fine_tuning", "wilds")
+    if path.parent.name not in ("sweeps", "accelerate_configs", "fine_tuning", "wilds") and path.stem != "recommended"
 ]
 RUNNABLE = [path for path in FILES if "output_dir" in read_mapping(path)]
 
@@ -48,6 +51,19 @@ def test_every_recipe_trains_on_a_stand_in(path, models, data_dir, cli):
     assert result["recipe"]["method"] in path.stem.split("_") and list(result["final"]["test"]) == [
         recipe["test_domain"]
     ]
+
+
+@pytest.mark.parametrize("arm", ["erm", "auto"])
+def test_the_recommended_recipe_and_its_flags_for_dgsam_are_the_studys(arm, cli, models, image_folder):
+    path = FOLDER / "recommended.yaml"
+    flags = shlex.split(re.search("add: (.*)", path.read_text())[1]) if arm == "auto" else []
+    flags += ["--model_name_or_path", models["vit"], "--dataset_name", image_folder, "--output_dir", "run"]
+    cli("train", path, *flags, "--max_steps", 8)
+    used = read_mapping(Path("run/recipe.yaml"))
+    studied = {key: value for key, value in (COMMON | ARMS[arm]).items() if "domains" not in key}
+    for key, value in studied.items():
+        assert value.items() <= used[key].items() if isinstance(value, dict) else used[key] == value, key
+    assert len(read_json("run/results.json")["history"]) == 8
 
 
 def ancestors(path):

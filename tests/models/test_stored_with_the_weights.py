@@ -1,5 +1,6 @@
 """What is stored with a model belongs to its weights."""
 
+import json
 from pathlib import Path
 
 import datasets
@@ -38,7 +39,8 @@ def test_a_soup_gets_its_own_thresholds_and_keeps_what_the_runs_share(train_text
 
 @pytest.mark.parametrize("is_from_an_earlier_release", [False, True])
 def test_a_saved_model_keeps_its_positive_class(is_from_an_earlier_release, train_text, cli, text_table):
-    pd.read_csv(text_table).drop(index=range(0, 60, 8)).drop(index=range(3, 60, 8)).to_csv("t.csv", index=False)
+    labels = np.where(np.arange(80) % 5, "positive", "negative")  # not learnable, so that the classes' scores differ
+    pd.read_csv(text_table).assign(label=labels).to_csv("t.csv", index=False)
     train_text("run", "--positive_class", "negative", "--dataset_name", "t.csv")
     if is_from_an_earlier_release:
         config = transformers.AutoConfig.from_pretrained("run")
@@ -47,7 +49,7 @@ def test_a_saved_model_keeps_its_positive_class(is_from_an_earlier_release, trai
         config.save_pretrained("run")
     cli("evaluate", "--model_name_or_path", "run", "--dataset_name", "t.csv", "--output", "s.json")
     expected = read_json("run/all_results.json")["test_average_precision"]
-    assert read_json("s.json")["test_lamp_average_precision"] == pytest.approx(expected)
+    assert read_json("s.json")["test_lamp_average_precision"] == pytest.approx(expected) and expected < 0.6
 
 
 @pytest.mark.parametrize("task", ["classification", "multi_label"])
@@ -82,3 +84,28 @@ def test_a_card_names_the_models_own_task():
     trained(model, data, max_steps=1, output_dir="run").create_model_card()
     card = Path("run/README.md").read_text()
     assert "pipeline_tag: audio-classification" in card and "text-classification" not in card
+
+
+def test_what_a_base_model_has_learnt_and_seen_carries_over(train_text, cli):
+    train_text("base", "--positive_class", "negative")
+    assert "The base model" not in train_text("a", base="base").err
+    assert "rows that now validate" in train_text("b", "--seed", 7, base="base").err
+    cli("soup", "a", "b", "--output_dir", "soup")
+    assert read_json("soup/config.json")["positive_class"] == "negative"
+    train_text("c", "--test_domain", "toy", base="base")
+    assert "trained on 1 of the held-out domains" in str(read_json("c/results.json")["warnings"])
+
+
+def test_files_of_a_model_that_no_longer_belong_together(train_text, cli, text_table):
+    train_text("run", "--choose_thresholds")
+    config = Path("run/config.json").read_text()
+
+    def refusal():
+        return cli("evaluate", "--model_name_or_path", "run", "--dataset_name", text_table, status=2).err
+
+    for change, cause in (({"decision_thresholds": {"renamed": 0.3}}, "id2label"), ({"hidden_dim": 8}, "no weights")):
+        Path("run/config.json").write_text(json.dumps(json.loads(config) | change))
+        assert cause in refusal()
+    Path("run/config.json").write_text(config)
+    Path("run/tokenizer.json").unlink()
+    assert "knows no word" in refusal()

@@ -11,6 +11,7 @@ from transformers import pipeline
 
 from hf_dgsam import load_domain_dataset
 from hf_dgsam.metrics.table import METRICS
+from hf_dgsam.results.criterion import Criterion
 from hf_dgsam.tasks import TASKS, Classification
 from tests.helpers import REPOSITORY, read_json, trained
 
@@ -42,6 +43,7 @@ def counts(text_table):
 def test_it_trains_scores_and_predicts_from_the_command_line(counts, train, cli, models, forget):
     data = ["--dataset_name", "counts.csv", "--task", FILE]
     flags = ["--test_domain", "toy", "--max_steps", 40, "--learning_rate", 0.02, "--metric_for_best_model", "deviance"]
+    flags += ["--method", "erm", "--per_domain_batch_size", 8]
     train(*data, "--model_name_or_path", models["text"], *flags, "--eval_strategy", "steps", "--eval_steps", 20)
     stored = read_json("run/all_results.json")
     assert stored["test_count_error"] < 0.5, "the mean count would be off by 2.5"
@@ -60,6 +62,13 @@ def test_it_trains_scores_and_predicts_from_the_command_line(counts, train, cli,
     for name, values in expected.items():
         found = [read_json("scores.json")[f"test_toy_{name}"], stored[f"test_{name}"]]
         assert found == pytest.approx([values.mean()] * 2, rel=1e-2, abs=1e-5)
+
+
+def test_a_report_chooses_by_its_metric_without_its_file(counts, train, models, forget):
+    train("--dataset_name", "counts.csv", "--task", FILE, "--model_name_or_path", models["text"])
+    forget()
+    criterion = Criterion.of(read_json("run/results.json")["recipe"])
+    assert criterion.score({"deviance": 1, "loss": 2}) > criterion.score({"deviance": 2, "loss": 1})
 
 
 def test_it_is_an_object_in_python_and_does_not_outlast_other_training(counts, models, text_table):

@@ -90,13 +90,24 @@ def test_a_text_probe_is_at_the_optimum_of_the_models_own_loss(kind, models, tex
     assert head.weight.abs().max() > 1 and (head.weight.grad + penalty * head.weight * squares).abs().max() < 1e-4
 
 
+def widened(folder):
+    """Sixteen random features do not tell the words apart."""
+    torch.manual_seed(0)
+    settings = transformers.AutoConfig.from_pretrained(folder)
+    settings.update({"hidden_size": 96, "initializer_range": 0.1})
+    transformers.AutoModel.from_config(settings).save_pretrained("wide")
+    transformers.AutoTokenizer.from_pretrained(folder).save_pretrained("wide")
+    return "wide"
+
+
 @pytest.mark.parametrize("kind", ["dinov2", "timm", "text", "gpt"])
 def test_a_probe_separates_what_the_features_can_and_is_saved(kind, models, image_folder, text_table, cli):
     source = text_table if kind in ("text", "gpt") else image_folder
     flags = ["--head_init", "probe", "--trainable", "none", "--test_domain", "toy" if source == text_table else "photo"]
-    cli("train", "--model_name_or_path", models[kind], "--dataset_name", source, "--output_dir", "run", *flags)
+    model = widened(models[kind]) if source == text_table else models[kind]
+    cli("train", "--model_name_or_path", model, "--dataset_name", source, "--output_dir", "run", *flags)
     stored = read_json("run/all_results.json")
-    assert stored["eval_accuracy"] > 0.8
+    assert stored["eval_accuracy"] > 0.8 and (source != text_table or stored["test_accuracy"] > 0.8)
     assert stored["updates"] == 0 and "trained with PROBE" in Path("run/README.md").read_text()
     cli(
         "evaluate",

@@ -18,6 +18,7 @@ from ...data.splits import leave_one_domain_out
 from ...errors import UsageError, require
 from ...metrics.details import stored_details
 from ...metrics.summaries import Scores, groups_of, require_finite, summarize
+from ...metrics.table import BUILT_IN_METRICS, default_metric, metric_named
 from ...models.export import export_small_files
 from ...models.labels import label_names
 from ...models.loading import learnt_classes, load_config
@@ -26,11 +27,13 @@ from ...results.criterion import Criterion
 from ...results.record import public_recipe
 from ...results.store import Result
 from ...tables.columns import read_domains, read_groups
-from ...tables.provenance import read_provenance
+from ...tables.provenance import read_provenance, with_provenance
+from ...tasks import task_of_data
 from ...trainer import DGTrainer
 from ...training import checkpoints
 from ...training.output_dir import DESCRIPTIONS, SCORES, SIGNATURE, RunFolder
 from ...training.resume import on_first_rank
+from .earlier_training import seen_by_base_model
 from .history import HistoryCallback
 from .recipe import SPLIT_FIELDS, Recipe, idle_options, lora_config
 
@@ -56,6 +59,11 @@ class Experiment:
         fields = vars(self.options) | {"head_init": config.head_init}
         self._rows = as_sources_define_it(self.dataset, fields, self._known_classes)
         self.splits = self._split(config.seed, self.options.held_out_rows)
+        seen = list(seen_by_base_model(str(self.options.model_name_or_path), self.dataset, self.splits, config.seed))
+        for warning in seen:
+            logger.warning(warning)
+        known = read_provenance(self.splits["train"]).get("warnings", [])
+        self.splits["train"] = with_provenance(self.splits["train"], warnings=[*known, *seen])
         scores_in_split = self.options.held_out_rows == "in" and self.options.score_checkpoints != "none"
         self._oracle_rows = self._split(config.seed, "out")["test"] if scores_in_split else []
         validation = self.splits["validation"] if len(self.splits["validation"]) else None
@@ -92,7 +100,8 @@ class Experiment:
     def _known_classes(self) -> list[str]:
         """Of the base model, and of the checkpoints to resume from."""
         given = [Path(self.resume)] if isinstance(self.resume, str) else checkpoints.list_checkpoints(self.output_dir)
-        stored = [load_config(str(each)) for each in given if self.resume and (each / "config.json").is_file()]
+        whole = [each for each in given if self.resume and checkpoints.find_fault(each) is None]
+        stored = [load_config(str(each)) for each in whole if (each / "config.json").is_file()]
         return [
             *learnt_classes(str(self.options.model_name_or_path)),
             *(n for each in stored for n in label_names(each) or ()),
@@ -167,8 +176,15 @@ class Experiment:
 
     def _identity(self) -> dict[str, Any]:
         record = self.trainer.run_record()
+        recipe, metric = (
+            public_recipe(record.recipe),
+            metric_named(default_metric([each.name for each in task_of_data(self._rows).metrics])),
+        )
+        if metric.name not in BUILT_IN_METRICS and not recipe.get("metric_for_best_model"):
+            # A report does not load the user's task, and must choose as this run did.
+            recipe |= {"metric_for_best_model": metric.name, "greater_is_better": not metric.lower_is_better}
         return {
-            "recipe": public_recipe(record.recipe),
+            "recipe": recipe,
             "data": fingerprint(self.dataset, read_domains(self.dataset, "domain")),
             "contents": digest_of_contents(self.dataset),
             "world_size": record.devices,

@@ -15,7 +15,7 @@ from ...common.files import read_json, write_json, write_text
 from ...common.options import RunOptions
 from ...common.recipe_files import Fields, read_recipe
 from ...config import DGConfig
-from ...data.contents import fingerprint
+from ...data.contents import digest_of_contents, fingerprint
 from ...data.source_labels import as_sources_define_it
 from ...data.sources import load_data
 from ...data.splits import leave_one_domain_out
@@ -26,7 +26,7 @@ from ...metrics.summaries import Scores, require_finite
 from ...models.channels import array_channels
 from ...models.families import class_layers
 from ...models.labels import label_names, mark_as_trained, store_thresholds, stored_thresholds
-from ...models.loading import load_trained
+from ...models.loading import load_config, load_trained
 from ...results import store
 from ...results.criterion import Criterion
 from ...results.record import RunRecord
@@ -90,10 +90,12 @@ def make_soup(
         )
         dataset = load_data(options, runs[0].recipe.get("domain_column", "domain"))
         is_same_data = fingerprint(dataset, read_domains(dataset, "domain")) == runs[0].result["data"]
+        is_same_data &= runs[0].result.get("contents") in (None, digest_of_contents(dataset))
         require(is_same_data, f"{options.dataset_name} is not the data that the runs had. Give that as --dataset_name.")
         saved, shared = SavedModel.load(str(runs[0].folder), dataset), _shared_recipe(runs)
         store_thresholds(saved.model, None)
-        mark_as_trained(saved.model, shared.get("positive_class"))
+        positive, *others = {getattr(load_config(str(run.folder)), "positive_class", None) for run in runs}
+        mark_as_trained(saved.model, None if others else positive)
         rows = _rows_for_soup(runs, as_sources_define_it(dataset, runs[0].recipe, lambda: saved.classes))
         args = DGConfig(
             scratch, per_device_eval_batch_size=batch_size, worst_group_column=shared.get("worst_group_column")

@@ -82,7 +82,7 @@ def open_image(content: bytes, allow_truncated: bool = False) -> Image.Image:
 
 
 def _open_deep_tiff(content: bytes) -> Image.Image | None:
-    """A TIFF of more than 8 bits, which Pillow misreads in several layouts. None for any other."""
+    """A TIFF that is signed or has more than 8 bits, which Pillow misreads in several layouts. None for any other."""
     import tifffile
 
     try:
@@ -92,7 +92,9 @@ def _open_deep_tiff(content: bytes) -> Image.Image | None:
     except Exception:  # Pillow names what is wrong with it
         return None
     is_colour = page.photometric == tifffile.PHOTOMETRIC.RGB
-    if page.bitspersample <= 8 or not (is_colour or (page.samplesperpixel == 1 and page.photometric <= 1)):
+    if (page.bitspersample <= 8 and page.dtype != np.int8) or not (
+        is_colour or (page.samplesperpixel == 1 and page.photometric <= 1)
+    ):
         return None
     try:
         values, axes = read_tiff(io.BytesIO(content), MAX_PIXELS * page.samplesperpixel)
