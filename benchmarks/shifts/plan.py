@@ -27,10 +27,28 @@ ARMS = {
     "dgsam": DGSAM,
     "late_dgsam": DGSAM | {"method_start": 0.5},
     "sdt": {"method": "sdt"},
+    "unmasked_sdt": {"method": "sdt", "method_kwargs": {"masking": False}},
+    "brief_sdt": {"method": "sdt", "method_kwargs": {"intervals": 1}},
     "auto": DGSAM | {"method_start": 0.5, "rho": "auto"},
     **{kind: {"remedy": kind} for kind in ("adaptive", "norms", "warm_up")},
     "batchnorm_erm": {"method": "erm", "batchnorm": True},
     "batchnorm_dgsam": DGSAM | {"batchnorm": True},
+}
+TITLES = {
+    "erm": "ERM",
+    "sam": "SAM",
+    "dgsam": "DGSAM",
+    "late_dgsam": "Late DGSAM",
+    "auto": "Late DGSAM, `rho: auto`",
+    "sdt": "SDT",
+    "unmasked_sdt": "SDT without masking",
+    "brief_sdt": "SDT with intervals of one update",
+    "longer_erm": "ERM for longer",
+    "adaptive": "DGSAM with a radius scaled to each weight",
+    "norms": "DGSAM in the normalisation layers alone",
+    "warm_up": "DGSAM with a radius that warms up",
+    "batchnorm_erm": "ERM with live BatchNorm",
+    "batchnorm_dgsam": "DGSAM with live BatchNorm, against the row above",
 }
 FURTHER_TRIALS: dict[str, list[Fields]] = {
     "adaptive": [{"rho": 0.5}, {"rho": 2.0}],
@@ -52,8 +70,10 @@ FROM_SCRATCH_TRIALS = {
 }
 
 
-def fine_tuning_trials(rate: float) -> dict[str, list[Fields]]:
-    return {arm: [{"learning_rate": rate}, {"learning_rate": 2 * rate}] for arm in ("erm", "auto", "sdt")}
+def fine_tuning_trials(rate: float, usual_choice: float) -> dict[str, list[Fields]]:
+    """The variants of SDT look for the cause of its loss, at the rate that source validation chose most often."""
+    tuned = {arm: [{"learning_rate": rate}, {"learning_rate": 2 * rate}] for arm in ("erm", "auto", "sdt")}
+    return tuned | {arm: [{"learning_rate": usual_choice}] for arm in ("unmasked_sdt", "brief_sdt")}
 
 
 @dataclass(frozen=True)
@@ -105,7 +125,7 @@ SHIFTS = {
         "timm/test_resnet.r160_in1k",
         {"max_steps": 900, "per_domain_batch_size": 8, "image_size": 64, "class_balanced": True}
         | {"random_turns": True, "random_crop": False, "random_color": False, "freeze_batchnorm": True},
-        fine_tuning_trials(1.5e-4),
+        fine_tuning_trials(1.5e-4, 3e-4),
         [(0, 3), (1, 4), (2, 5)],
         seeds=2,
         longer=1.6,
@@ -116,7 +136,7 @@ SHIFTS = {
         "accuracy",
         "google/bert_uncased_L-2_H-128_A-2",
         {"max_steps": 600, "per_domain_batch_size": 8, "max_length": 40},
-        fine_tuning_trials(5e-4),
+        fine_tuning_trials(5e-4, 5e-4),
         [tuple(range(first, 26, 3)) for first in range(3)],
         seeds=2,
         longer=1.6,

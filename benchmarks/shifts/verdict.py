@@ -84,6 +84,10 @@ class Comparison:
         return gain(...), low, high
 
 
+def baseline_of(arm: str) -> str:
+    return "batchnorm_erm" if arm == "batchnorm_dgsam" else "erm"
+
+
 def compare(data: str, arm: str, results: Results, baseline: str = "erm", seeds: Any = None) -> Comparison | None:
     """Over the seeds that both have finished. None if there is none."""
     ours, theirs = (finished_seeds(data, each, results) for each in (arm, baseline))
