@@ -6,12 +6,13 @@ import torch
 
 from tests.helpers import REPOSITORY
 
+pytestmark = pytest.mark.slow
+
 
 def example(name):
     return runpy.run_path(str(REPOSITORY / "examples" / f"{name}.py"))
 
 
-@pytest.mark.slow
 def test_sdts_table_1():
     table = example("sdt_linear")["main"]("figure.png")
     assert table == {"erm": pytest.approx((0.97, 0.57)), "sdt": pytest.approx((0.93, 0.93))}

@@ -14,6 +14,8 @@ from tests.helpers import read_json
 from tests.stand_in_gpu import CUDA, standing_in
 from tests.tasks.test_contract import INPUTS, write_table
 
+pytestmark = pytest.mark.slow
+
 TUNING = {"method": "dgsam", "rho": "auto", "max_steps": 2, "per_domain_batch_size": 8, "trainable": "all"}
 
 

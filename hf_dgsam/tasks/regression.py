@@ -7,6 +7,7 @@ from typing import Any
 import datasets
 import numpy as np
 import pyarrow as pa
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -46,7 +47,7 @@ class Regression(Task):
         return with_provenance(with_labels(dataset, pa.array(numbers), datasets.ClassLabel(names=names)), task=None)
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return functional.mse_loss(logits.reshape(labels.shape), labels)
+        return functional.mse_loss(logits.reshape(labels.shape), labels.to(torch.result_type(logits, labels)))
 
     @staticmethod
     def row_losses(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

@@ -15,6 +15,8 @@ from hf_dgsam.steps import STEP_RULES
 from tests import reference, stand_ins
 from tests.helpers import Net, flat, make_trainer, trained, vector_data
 
+pytestmark = pytest.mark.slow
+
 DEFAULTS = {"max_steps": 4, "bf16": True, "optim": "adamw_torch_fused", "max_grad_norm": 1.0, "logging_strategy": "no"}
 
 

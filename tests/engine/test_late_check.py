@@ -9,6 +9,8 @@ from torch.testing import assert_close
 from hf_dgsam.engine.finiteness import Readback
 from tests.helpers import Net, Trajectory, flat, logged, make_trainer, same_state, use_scaler, vector_data
 
+pytestmark = pytest.mark.slow
+
 FUSED = {"optim": "adamw_torch_fused", "averaging": "swa", "averaging_kwargs": {"start": 0}, "logging_strategy": "no"}
 
 

@@ -10,6 +10,8 @@ from hf_dgsam.steps import STEP_RULES
 from tests import reference
 from tests.helpers import Net, Trajectory, flat, logged, make_trainer, trained, use_scaler, vector_data
 
+pytestmark = pytest.mark.slow
+
 OBJECTIVES = ["coral", "mixup", "vrex", "groupdro", "irm", "rsc"]
 EVERY_METHOD = [{"method": name} for name in STEP_RULES] + [{"method": "sam", "objective": name} for name in OBJECTIVES]
 
@@ -182,7 +184,6 @@ def test_compiling_changes_no_update(settings, models, image_splits):
     assert_close(flat(compiled.model), flat(eager.model), rtol=0, atol=1e-4)
 
 
-@pytest.mark.slow
 def test_inductor_serves_every_rule_and_compiles_only_in_the_first_update():
     class NoMoreCompiling(TrainerCallback):
         def on_step_end(self, *args, **kwargs):

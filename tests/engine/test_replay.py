@@ -25,6 +25,8 @@ from tests.helpers import (
     vector_data,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def graphs(monkeypatch):

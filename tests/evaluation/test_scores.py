@@ -180,7 +180,7 @@ def test_no_other_threshold_does_better_on_validation(task):
         name, merit, columns = "balanced_accuracy", sk.balanced_accuracy_score, [(truth, logits.softmax(1)[:, 1])]
     else:
         name, merit, columns = "macro_f1", sk.f1_score, zip(truth.T, logits.T, strict=True)
-    best = [max(merit(true, scores >= cut) for cut in scores) for true, scores in columns]
+    best = [max(merit(true, (scores >= cut).numpy()) for cut in scores) for true, scores in columns]
     assert trainer.evaluate()[f"eval_{name}"] == pytest.approx(np.mean(best))
 
 

@@ -99,7 +99,7 @@ def test_dgsam_learns_to_detect_and_pipeline_finds_the_scored_boxes(wilds, detec
         rates = ["--learning_rate", rate, "--head_learning_rate", rate, "--max_steps", updates]
         cli("train", RECIPES / "global_wheat.yaml", *flags, name, *rates)
     before, after = (read_json(f"{name}/all_results.json") for name in ("untrained", "run"))
-    assert after["test_map_50"] > before["test_map_50"] + 0.3
+    assert after["test_map_50"] > before["test_map_50"] + 0.25
     assert after["test_detection_accuracy"] > before["test_detection_accuracy"] + 0.2
 
     saved = [

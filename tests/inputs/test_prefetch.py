@@ -12,6 +12,8 @@ from hf_dgsam.inputs.loaders import TrainingRows
 from hf_dgsam.training import data_wait
 from tests.helpers import make_trainer, trained, vector_data
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def reading_threads(monkeypatch):

@@ -20,6 +20,8 @@ from tests import stand_ins
 from tests.helpers import make_trainer, read_json, same_state, trained
 from tests.stand_ins import SMALL
 
+pytestmark = pytest.mark.slow
+
 SQUARE, CROPPING = (
     {"size": {"height": 32, "width": 32}},
     {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}},

@@ -15,6 +15,8 @@ from hf_dgsam.sharpness.slices import loss_surfaces, perturbation_paths
 from tests import reference
 from tests.helpers import Net, flat, trained, vector_data
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"probes": 2, "lanczos_steps": 3, "ascent_steps": 2, "progress": False}
 MEASURES = ("zeroth_order", "hessian_trace", "top_eigenvalue")
 

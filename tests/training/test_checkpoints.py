@@ -15,6 +15,8 @@ from transformers import EarlyStoppingCallback
 from tests import stand_ins
 from tests.helpers import REPOSITORY, Net, count_calls, flat, make_trainer, same_state, trained, vector_data
 
+pytestmark = pytest.mark.slow
+
 SAVING = {
     "output_dir": "run",
     "save_strategy": "steps",
@@ -25,7 +27,6 @@ SAVING = {
 }
 
 
-@pytest.mark.slow
 def test_a_killed_process_resumes_to_identical_weights(models, image_folder):
     command = [sys.executable, "-m", "tests.training.kill_and_resume", models["vit"], str(image_folder)]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(REPOSITORY)}, capture_output=True, text=True)
