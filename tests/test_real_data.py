@@ -20,9 +20,9 @@ pytestmark = pytest.mark.slow
 
 def test_resnet_18_learns_pacs(real_data, downloaded, cli):
     flags = ["--model_name_or_path", downloaded("timm/resnet18.a1_in1k"), "--dataset_name", real_data / "pacs-mini"]
-    flags += ["--test_domain", "photo", "--image_size", 96, "--per_domain_batch_size", 6, "--max_steps", 40]
-    cli("train", *flags, "--method", "dgsam", "--learning_rate", 6e-4, "--output_dir", "run", "--save_strategy", "no")
-    assert json.loads(Path("run/all_results.json").read_text())["test_accuracy"] >= 0.4, "chance is 0.14"
+    flags += ["--test_domain", "photo", "--image_size", 96, "--per_domain_batch_size", 8, "--max_steps", 100]
+    cli("train", *flags, "--method", "dgsam", "--learning_rate", 3e-4, "--output_dir", "run", "--save_strategy", "no")
+    assert json.loads(Path("run/all_results.json").read_text())["test_accuracy"] >= 0.55
 
 
 def test_vit_b_16_trains_and_can_be_measured(real_data, downloaded):

@@ -231,12 +231,11 @@ def test_a_later_push_removes_an_adapter_that_would_be_loaded_instead(hub, model
 @pytest.mark.slow
 def test_the_main_job_on_real_input(real_data, downloaded, request):
     """ViT-B/16, DGSAM and PACS under `accelerate launch`, to a pushed model that a stock pipeline serves."""
-    name, data = downloaded("google/vit-base-patch16-224"), Path("pacs")
-    shutil.copytree(real_data / "pacs-mini", data, ignore=lambda _, names: sorted(names)[8:])
+    name, data = downloaded("google/vit-base-patch16-224"), real_data / "pacs-mini"
     base = Path(huggingface_hub.hf_hub_download(name, "config.json")).parent
     hub = request.getfixturevalue("hub")  # only now, since it takes the real Hub's place
     command = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "1", "-m", "hf_dgsam", "train"]
-    flags = "--method dgsam --test_domain photo --max_steps 2 --per_domain_batch_size 4 --image_size 48"
+    flags = "--method dgsam --test_domain photo --max_steps 4 --per_domain_batch_size 4 --image_size 48"
     flags += " --validation_fraction 0.02 --save_strategy no --output_dir run"
     flags += " --push_to_hub --hub_model_id someone/model"
     done = subprocess.run(
@@ -250,7 +249,7 @@ def test_the_main_job_on_real_input(real_data, downloaded, request):
     served = transformers.pipeline("image-classification", model=download(hub))(list(map(str, files)), batch_size=32)
     accuracy = fmean(each[0]["label"] == file.parent.name for each, file in zip(served, files, strict=True))
     # The processor's resize may differ by one level in a pixel, which can turn a near tie.
-    assert accuracy == pytest.approx(json.loads(Path("pushed/all_results.json").read_text())["test_accuracy"], abs=0.02)
+    assert accuracy == pytest.approx(json.loads(Path("pushed/all_results.json").read_text())["test_accuracy"], abs=0.01)
 
 
 @pytest.mark.parametrize("how", ["argument", "setting", "already open"])
