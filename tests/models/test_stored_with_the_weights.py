@@ -94,6 +94,8 @@ def test_what_a_base_model_has_learnt_and_seen_carries_over(train_text, cli):
     assert read_json("soup/config.json")["positive_class"] == "negative"
     train_text("c", "--test_domain", "toy", base="base")
     assert "trained on 1 of the held-out domains" in str(read_json("c/results.json")["warnings"])
+    Path("base/results.json").write_text('{"accuracy": 0.9}')  # another program's
+    assert "The base model" not in train_text("d", "--test_domain", "toy", base="base").err
 
 
 def test_files_of_a_model_that_no_longer_belong_together(train_text, cli, text_table):

@@ -176,10 +176,8 @@ class Experiment:
 
     def _identity(self) -> dict[str, Any]:
         record = self.trainer.run_record()
-        recipe, metric = (
-            public_recipe(record.recipe),
-            metric_named(default_metric([each.name for each in task_of_data(self._rows).metrics])),
-        )
+        recipe = public_recipe(record.recipe)
+        metric = metric_named(default_metric([each.name for each in task_of_data(self._rows).metrics]))
         if metric.name not in BUILT_IN_METRICS and not recipe.get("metric_for_best_model"):
             # A report does not load the user's task, and must choose as this run did.
             recipe |= {"metric_for_best_model": metric.name, "greater_is_better": not metric.lower_is_better}
