@@ -120,9 +120,9 @@ def describe_estimate(estimate: Estimate) -> Iterator[str]:
     """Sentences that name no domain."""
     metric, count = estimate["metric"], len(estimate["domain_intervals"])
     mean, worst = (metric_named(metric).show(estimate[key]) for key in ("mean", "worst"))
-    constant = estimate.get("constant")
-    blind = [f"The best constant answer for each domain would score {metric_named(metric).show(constant)}."]
-    blind *= constant is not None
+    blind = []
+    if (constant := estimate.get("constant")) is not None:
+        blind = [f"The best constant answer for each domain would score {metric_named(metric).show(constant)}."]
     if not estimate["left_out"]:
         yield from (f"On validation rows of the domains that trained, {metric} was {mean}.", *blind)
         yield "No domain was left out, so this says nothing about a new one, where it may be far worse."

@@ -35,8 +35,8 @@ from ..tasks.base import Task
 logger = logging.getLogger(__name__)
 
 ROWS_PER_FILE = 4096
-TOLERANCE = {True: 1e-3, False: 0.1}
-"""For a stored row against a new one, as a share of its length: in float32, and in mixed precision."""
+FLOAT32_TOLERANCE, MIXED_TOLERANCE = 1e-3, 0.1
+"""For a stored row against a new one, as a share of its length."""
 OF_THE_HEAD = f"label|name_or_path|classes|problem_type|architectures|thresholds|positive_class|{TRAINED_KEY}"
 """Keys of a model's configuration that change no feature."""
 _confirmed: set[Path] = set()
@@ -82,13 +82,15 @@ class FeatureCache:
                 path.unlink()
 
     def get(self, key: bytes) -> np.ndarray | None:
-        if key in self._places and self._is_whole.get((place := self._places[key])[0], True):
-            with self._dropping_if_damaged(path := place[0]):
-                if path not in self._is_whole and file_digest(path) != path.stem:
-                    raise OSError
-                self._is_whole[path] = True
-                with safe_open(path, "np") as file:
-                    return file.get_slice("features")[place[1] : place[1] + 1][0]
+        if key in self._places:
+            path, row = self._places[key]
+            if self._is_whole.get(path, True):
+                with self._dropping_if_damaged(path):
+                    if path not in self._is_whole and file_digest(path) != path.stem:
+                        raise OSError
+                    self._is_whole[path] = True
+                    with safe_open(path, "np") as file:
+                        return file.get_slice("features")[row : row + 1][0]
         return self._unsaved.get(key)
 
     def put(self, key: bytes, features: np.ndarray) -> None:
@@ -192,10 +194,8 @@ def _features_of(
             runner.forward(runner.model, pipeline.finish(to_device(part, args)))
         return _pooled(seen[-1], part).float().cpu().numpy()
 
-    stored, tolerance = (
-        [row for row, each in enumerate(found) if each is not None],
-        TOLERANCE[args.mixed_precision == "no"],
-    )
+    stored = [row for row, each in enumerate(found) if each is not None]
+    tolerance = FLOAT32_TOLERANCE if args.mixed_precision == "no" else MIXED_TOLERANCE
     if stored and not cache.confirm(found[stored[0]], lambda: computed(stored[:1])[0], tolerance):
         found = [None] * len(found)
     if missing := [row for row, each in enumerate(found) if each is None]:

@@ -16,10 +16,8 @@ from ...tables.columns import read_domains
 def seen_by_base_model(base: str, data: datasets.Dataset, splits: datasets.DatasetDict, seed: int) -> Iterator[str]:
     """They go on the card, so they name no domain."""
     try:
-        earlier = store.read_result(path) if (path := Path(base, store.FILE_NAME)).is_file() else None
-    except UsageError:  # another program's file of that name
-        return
-    if earlier is None:
+        earlier = store.read_result(Path(base, store.FILE_NAME))
+    except UsageError:  # there is none, or it is another program's
         return
     held_out = read_domains(splits["test"], "domain").counts()
     if seen := [name for name in held_out if find_name(name, list(earlier["rows"]["train"]))]:
