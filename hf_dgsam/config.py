@@ -108,6 +108,11 @@ class DGConfig(MethodOptions, TrainingArguments):
         )
 
     @property
+    def calibrating_fields(self) -> list[str]:
+        """Those that are set, of the fields that change a trained classifier's probabilities or decisions."""
+        return [name for name in ("calibrate", "choose_thresholds", "temperature", "thresholds") if getattr(self, name)]
+
+    @property
     def has_layer_rates(self) -> bool:
         return self.layer_decay is not None or self.head_learning_rate is not None
 
@@ -118,7 +123,7 @@ class DGConfig(MethodOptions, TrainingArguments):
         return 16 if isinstance(total, StockDefault) else max(1, total // domains_per_step)
 
     def _parse_mappings(self) -> None:
-        for name in ("method_kwargs", "objective_kwargs", "averaging_kwargs", "evaluate_kwargs"):
+        for name in ("method_kwargs", "objective_kwargs", "averaging_kwargs", "evaluate_kwargs", "thresholds"):
             if isinstance(text := getattr(self, name), str):
                 try:
                     setattr(self, name, json.loads(text))
@@ -142,10 +147,24 @@ class DGConfig(MethodOptions, TrainingArguments):
         require("{}" in self.class_prompt, "class_prompt must hold {} where the class's name goes.")
         if not re.fullmatch(r"all|none|head|norms|attention|last:[1-9][0-9]{0,4}", str(self.trainable)):
             raise unknown("trainable", self.trainable, ["all", "none", "head", "norms", "attention", "last:N"])
-        for name in ("layer_decay", "interpolate"):
+        if self.pooling not in (poolings := ["model", "mean", "auto"]):
+            raise unknown("pooling", self.pooling, poolings)
+        require(not (self.calibrate and self.temperature), "calibrate fits the temperature. Give only one of the two.")
+        require(
+            not (self.choose_thresholds and self.thresholds),
+            "choose_thresholds sets thresholds. Give only one of them.",
+        )
+        if isinstance(self.thresholds, Mapping):  # YAML reads the class 1 as a number
+            self.thresholds = {str(name): value for name, value in self.thresholds.items()}
+        for name, value in dict(self.thresholds or {}).items():  # type: ignore[arg-type]
+            require(
+                isinstance(value, int | float) and 0 <= value <= 1,
+                f"The threshold of {name!r} must be between 0 and 1, not {value!r}.",
+            )
+        for name in ("layer_decay", "interpolate", "center_crop"):
             require((getattr(self, name) or 0) <= 1, f"{name} must be between 0 and 1, not {getattr(self, name)}.")
         require(
-            self.trainable != "none" or self.head_init != "random" or self.calibrate or self.choose_thresholds,
+            self.trainable != "none" or self.head_init != "random" or self.calibrating_fields,
             "With trainable=none, a random head would stay random. Set head_init to probe or zero_shot.",
         )
 

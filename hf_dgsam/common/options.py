@@ -116,6 +116,26 @@ class MethodOptions:
         None, "Modules of the `evaluate` library, by name or path, that score each domain too.", BOOKKEEPING
     )
     evaluate_kwargs: dict | str | None = option(None, "Their options, by the module's name.", BOOKKEEPING)
+    pooling: str = option(
+        "model",
+        "What a text classifier's head reads: model, the architecture's own; mean; or auto, as the model was trained.",
+        FIXED | PREPARES,
+    )
+    center_crop: float | None = option(
+        None, "The central share of an image's sides that the model sees. Default: all.", FIXED | PREPARES, low=0.1
+    )
+    random_stain: bool = option(
+        False, "Augment images with a mild gain and offset for each colour, as scanners differ.", FIXED | PREPARES
+    )
+    sort_by_length: bool = option(False, "Batch texts of similar length, which saves time on padding.", FIXED)
+    batchnorm_batches: int | None = option(
+        None, "Batches that renew live BatchNorm's statistics after averaging. Default: two epochs, up to 500.", low=1
+    )
+    temperature: float | None = option(None, "Divide the logits by this after training, within the head.", low=0.001)
+    thresholds: dict | str | None = option(None, "Decision thresholds to store with the model, by class.")
+    keep_outputs: bool = option(
+        False, "Also write the held-out rows' logits and labels to held_out_outputs.npz.", BOOKKEEPING
+    )
 
 
 @dataclass

@@ -19,7 +19,7 @@ from tqdm.auto import tqdm
 from ..common.randomness import forked_random
 from ..errors import UsageError, not_finite_outputs, require
 from ..inputs.collate import RowReader
-from ..inputs.loaders import chunks, scoring_batches, unfinished_batches
+from ..inputs.loaders import by_length, chunks, scoring_batches, unfinished_batches
 from ..metrics.details import Details, DomainScores
 from ..metrics.summaries import Scores, ScoresWithGroups
 from ..models.forward import find_logits
@@ -112,6 +112,9 @@ class Evaluator:
         require(
             domain.task or not self.modules.modules, "evaluate_modules needs a task with predictions. Leave it out."
         )
+        if self.args.keep_outputs and domain.found.logits.size:
+            order = domain.found.rows.argsort()
+            details.outputs = domain.found.logits[order], domain.found.labels[order]
         if domain.task is not None:
             of_modules = self.modules.compute(domain.task, domain.found, self.outputs)
             values.update(domain.task.score(domain.found, self.outputs, details) | of_modules)
@@ -158,14 +161,14 @@ class Evaluator:
 
     def _run_batches(self, dataset: Rows, rows: Mapping[str, np.ndarray]) -> Iterator[BatchResult]:
         """This rank's share, with its results on the device."""
-        args = self.args
+        args, reader = self.args, self.reader_for(dataset)
+        lengths = reader.lengths() if args.sort_by_length else None
         batches = [
             (domain, chunk)
             for domain, indices in rows.items()
-            for chunk in chunks(indices, args.per_device_eval_batch_size)
+            for chunk in chunks(by_length(indices, lengths), args.per_device_eval_batch_size)
         ]
         numbers = range(args.process_index, len(batches), args.world_size)
-        reader = self.reader_for(dataset)
         for number, inputs in zip(numbers, self._inputs(reader, [batches[n][1] for n in numbers]), strict=True):
             yield self._run_batch(number, *batches[number], inputs, reader)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import datasets
+import numpy as np
 from transformers import DataCollatorWithPadding, default_data_collator
 
 from ..errors import require
@@ -76,6 +77,10 @@ class RowReader:
         is_stored = isinstance(self.dataset, datasets.Dataset) and not has_transform(self.dataset)
         is_stock = self.collator is default_data_collator or type(self.collator) is DataCollatorWithPadding
         return is_stored and is_stock and self.pipeline.encoder is not None
+
+    def lengths(self) -> np.ndarray | None:
+        """Each row's, if the rows of a batch are padded to the longest."""
+        return self.encoder.lengths(self.dataset) if self.encoder else None
 
     def for_another_thread(self) -> "RowReader":
         reader = copy.copy(self)

@@ -15,6 +15,7 @@ from ..tables.columns import group_rows
 
 # Separate random streams. Rows for comparison have their own, so that loading them changes no training row.
 ORDER, TRAINING, COMPARISON = 1, 2, 3
+BLOCKS_PER_SORTED_RUN = 8
 
 
 class Block(NamedTuple):
@@ -53,6 +54,7 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
         intervals: Train one domain at a time, in turn, for this many updates; or `[from_update, length]` pairs.
         load_other_domains: With `intervals`, follow the active domain's block with those of the others.
         intervals_start: The update from which `intervals` count. Before it, the domains train together.
+        lengths: Each row's length. If given, a block holds rows of similar length.
 
     Example:
         ```python
@@ -75,6 +77,7 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
         intervals: int | Sequence[Sequence[int]] | None = None,
         load_other_domains: bool = False,
         intervals_start: int = 0,
+        lengths: np.ndarray | None = None,
     ) -> None:
         require(len(domains) > 0, "There are no rows to sample from.")
         require(per_domain_batch_size >= 1, f"per_domain_batch_size must be 1 or more, not {per_domain_batch_size}.")
@@ -96,7 +99,7 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
         self.gradient_accumulation_steps = gradient_accumulation_steps
         self.intervals = None if intervals is None else _checked_intervals(intervals)
         self.load_other_domains, self.intervals_start = load_other_domains, intervals_start
-        self.epoch = 0
+        self.epoch, self._lengths = 0, lengths
 
         # A pool is a set of rows that is shuffled and dealt out: a domain, or one class of it.
         self._pools = [[rows] for rows in group_rows(ids, len(names))]
@@ -180,8 +183,16 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
         cycle, index = divmod(place, len(pools[pool]))
         key = (TRAINING if block.trains else COMPARISON, block.domain, pool)
         if key not in self._shuffled or self._shuffled[key][0] != cycle:
-            self._shuffled[key] = (cycle, np.random.default_rng([self.seed, *key, cycle]).permutation(pools[pool]))
+            rows = np.random.default_rng([self.seed, *key, cycle]).permutation(pools[pool])
+            self._shuffled[key] = (cycle, self._sorted_in_runs(rows, block.domain))
         return int(self._shuffled[key][1][index])
+
+    def _sorted_in_runs(self, rows: np.ndarray, domain: int) -> np.ndarray:
+        """Runs rise and fall in length by turns, so that a block that spans two of them is alike too."""
+        if self._lengths is None:
+            return rows
+        run = np.arange(len(rows)) // (BLOCKS_PER_SORTED_RUN * self.per_domain_batch_size)
+        return rows[np.lexsort((self._lengths[rows] * (-1) ** (run + domain), run))]
 
 
 def _checked_intervals(intervals: Any) -> list[list[int]]:

@@ -35,6 +35,8 @@ class Details:
     mistakes: list[Mistake] = field(default_factory=list)
     constant: dict[str, float] = field(default_factory=dict)
     """By metric, the best score of any answer that is the same for all of the domain's rows."""
+    outputs: tuple[np.ndarray, np.ndarray] | None = None
+    """With `keep_outputs`, each row's logits and labels."""
 
     def forget(self, metrics: Iterable[str]) -> None:
         """For metrics that other code has computed under these names."""

@@ -79,7 +79,9 @@ class ArrayPipeline(ImagePipeline):
         return (pixels - mean) / std
 
     def idle_settings(self) -> dict[str, str]:
-        return {"random_color": "arrays keep their values"}
+        return dict.fromkeys(("random_color", "random_stain"), "arrays keep their values") | {
+            "center_crop": "arrays are read whole"
+        }
 
 
 class Arrays(Images):
@@ -131,6 +133,9 @@ class Arrays(Images):
 
     def is_in_files(self, dataset: datasets.Dataset) -> bool:
         return self.holds(dataset.features, dataset) and holds_strings(dataset, "array")
+
+    def side(self, row: Mapping[str, Any], facts: Mapping[str, Any]) -> int | None:
+        return max(read_array(row["array"], facts.get("channel_axis")).shape[1:])
 
     def show(self, row: Mapping[str, Any]) -> dict[str, str | None]:
         return {"image": None, "caption": without_local_paths(row["array"]) if isinstance(row["array"], str) else ""}

@@ -76,6 +76,10 @@ class Encoder:
         """The last step, which runs on the model's device."""
         return inputs
 
+    def lengths(self, dataset: Rows) -> np.ndarray | None:
+        """Each row's, if the rows of a batch are padded to the longest."""
+        return None
+
     def default_collator(self) -> Collator:
         return default_data_collator
 
@@ -133,6 +137,8 @@ class Modality:
     """Whether models exist that match it with text, as a zero-shot head needs."""
     has_pictures: ClassVar[bool] = False
     """Whether it has `augmented_views`."""
+    fit_fields: ClassVar[Mapping[str, Any]] = {}
+    """What every candidate of `fit` gets."""
     settings: ClassVar[tuple[str, ...]] = ()
     """Those that mean nothing without it."""
     absence: ClassVar[str] = ""
@@ -187,6 +193,10 @@ class Modality:
     def files(self, dataset: datasets.Dataset) -> list[str]:
         """Those that its column names."""
         return []
+
+    def side(self, row: Mapping[str, Any], facts: Mapping[str, Any]) -> int | None:
+        """For pixels: the longer side of a stored row."""
+        return None
 
     def show(self, row: Mapping[str, Any]) -> dict[str, str | None]:
         """An `image`, as a data URL, and a `caption` for a page."""

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import datasets
@@ -120,6 +120,9 @@ class Images(Modality):
             return []
         return arrow_column(dataset, self.name, "path").drop_null().to_pylist()
 
+    def side(self, row: Mapping[str, Any], facts: Mapping[str, Any]) -> int | None:
+        return max(read_image(row["image"], allow_truncated=True).size)
+
     def show(self, row: Mapping[str, Any]) -> dict[str, str | None]:
         image = read_image(row["image"], allow_truncated=True)
         image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
@@ -140,6 +143,12 @@ class Images(Modality):
                 "To save time, try trainable=last:2 or head_init=probe first.",
                 *(args.image_size, own_size, base_model),
             )
+        if args.center_crop is not None:
+            require(
+                images.patcher is None and hasattr(model, "config"),
+                "center_crop needs a Transformers or timm model that takes square images. Leave it out.",
+            )
+            model.config.center_crop, images = args.center_crop, replace(images, center_crop=args.center_crop)
         reshaped = fit_to_image_size(model, images.size)
         model.dg_processor = matching_processor(model, images)  # the base model's own no longer suits this object
         return Prepared(ImagePipeline(images, *augmentations(args)), model.dg_processor, reshaped)
@@ -162,4 +171,6 @@ def _require_rgb_model(model: PreTrainedModel) -> None:
 
 def rgb_format(model: PreTrainedModel, processor: Processor | None, size: int | None) -> ImageFormat:
     _require_rgb_model(model)
-    return image_format_of(model, processor, size)
+    # A base model's processor may crop too, but only our own crop is part of what the model has learnt.
+    center_crop = getattr(getattr(model, "config", None), "center_crop", 1.0)
+    return replace(image_format_of(model, processor, size), center_crop=center_crop)

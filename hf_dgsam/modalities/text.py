@@ -8,14 +8,17 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import datasets
+import numpy as np
 import pyarrow as pa
 from transformers import DataCollatorWithPadding, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..common.names import find_name, spelling_key
 from ..common.options import MethodOptions
+from ..errors import require
+from ..models import pooling
 from ..models.processors import Processor, base_model_name, longest_input, padding_tokenizer, tokenizer_of
 from ..tables.categories import read_values
-from ..tables.columns import arrow_column, holds_strings
+from ..tables.columns import arrow_column, has_transform, holds_strings
 from ..tables.raw import RawData, ReadingOptions
 from ..tables.rows import Rows
 from .base import Architecture, Collator, Encoder, Modality, Prepared, StoredBatch, StoredInputs
@@ -28,12 +31,13 @@ LONGEST_SHOWN = 400
 @dataclass(frozen=True)
 class TextEncoder(Encoder):
     columns: ClassVar[tuple[str, ...]] = ("text",)
-    settings: ClassVar[tuple[str, ...]] = ("max_length",)
+    settings: ClassVar[tuple[str, ...]] = ("max_length", "pooling", "sort_by_length")
     fixes_shape: ClassVar[bool] = False
     shares_threads: ClassVar[bool] = False  # a tokenizer changes its settings as it runs
 
     tokenizer: PreTrainedTokenizerBase
     max_length: int | None
+    remarks: tuple[str, ...] = ()
 
     def encode(self, batch: StoredBatch, collator: Collator | None, arguments: Sequence[str]) -> Any:
         encoded = self.tokenizer([row["text"] for row in batch.stored], truncation=True, max_length=self.max_length)
@@ -42,6 +46,17 @@ class TextEncoder(Encoder):
                 row[key] = values
         return (collator or self.default_collator())(batch.passed_on)
 
+    def lengths(self, dataset: Rows) -> np.ndarray:
+        is_stored = isinstance(dataset, datasets.Dataset) and not has_transform(dataset)
+        texts = (
+            arrow_column(dataset, "text").to_pylist()
+            if is_stored
+            else [dataset[row]["text"] for row in range(len(dataset))]
+        )
+        pieces = (texts[start : start + 4096] for start in range(0, len(texts), 4096))
+        encoded = (self.tokenizer(piece, truncation=True, max_length=self.max_length) for piece in pieces)
+        return np.array([len(ids) for each in encoded for ids in each["input_ids"]])
+
     def default_collator(self) -> Collator:
         return DataCollatorWithPadding(self.tokenizer)
 
@@ -49,6 +64,7 @@ class TextEncoder(Encoder):
         return replace(self, tokenizer=copy.deepcopy(self.tokenizer))
 
     def notices(self, args: MethodOptions) -> Iterator[str]:
+        yield from self.remarks
         if args.max_length and args.max_length != self.max_length:
             yield f"max_length={args.max_length} is more than the model takes, so text is cut at {self.max_length}."
 
@@ -61,6 +77,7 @@ class Texts(Modality):
     processor_argument = "tokenizer"
     example = "'Your text.'"
     pipeline_options = ("truncation=True",)
+    fit_fields: ClassVar[Mapping[str, Any]] = {"pooling": "auto", "sort_by_length": True}
     settings, absence = TextEncoder.settings, "the trainer tokenizes no text"
 
     def find_column(self, raw: RawData, candidates: list[str], options: ReadingOptions) -> str | None:
@@ -99,7 +116,8 @@ class Texts(Modality):
     ) -> Prepared:
         tokenizer = padding_tokenizer(model, processor, base_model_name(model))
         tokenizer.model_max_length = longest_input(model, tokenizer, args.max_length) or tokenizer.model_max_length
-        return Prepared(TextEncoder(tokenizer, longest_input(model, tokenizer, args.max_length)), tokenizer)
+        tokenizer, remarks = _with_pooling(model, tokenizer, args) if trains else (tokenizer, ())
+        return Prepared(TextEncoder(tokenizer, longest_input(model, tokenizer, args.max_length), remarks), tokenizer)
 
     def for_scoring(self, model: PreTrainedModel, dataset: Rows, processor: Processor | None) -> Encoder:
         tokenizer = tokenizer_of(processor, base_model_name(model))
@@ -113,3 +131,29 @@ class Texts(Modality):
     def as_served(self, model: PreTrainedModel, name: str) -> Prepared:
         tokenizer = padding_tokenizer(model, None, name)
         return Prepared(TextEncoder(tokenizer, longest_input(model, tokenizer)), tokenizer)
+
+
+def _with_pooling(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, args: MethodOptions
+) -> tuple[PreTrainedTokenizerBase, tuple[str, ...]]:
+    """Change the model as `pooling` asks. Returns its tokenizer, and what the user should know."""
+    name, stored = base_model_name(model), pooling.stored_pooling(model)
+    trained = pooling.trained_pooling(name) if name and not stored else pooling.Pooling()
+    wanted = {"model": pooling.Pooling(), "mean": pooling.Pooling("mean"), "auto": trained}[args.pooling]
+    remarks = []
+    if wanted.mode and wanted.mode != stored and not pooling.can_pool(model):
+        remarks.append(f"pooling={args.pooling} cannot be built into {type(model).__name__}, so it keeps its own head.")
+    elif wanted.mode and wanted.mode != stored:
+        require(args.merge_adapter, "An adapter cannot hold the pooling. Set merge_adapter to true.")
+        pooling.set_pooling(model, wanted.mode)
+    elif trained.mode and pooling.can_pool(model):
+        remarks.append(
+            f"{name} was trained to be read by its {trained.mode} token, and this head reads it otherwise. "
+            "Set pooling to auto, which usually scores better."
+        )
+    pooling.freeze_pooling(model)
+    if wanted.prefix and (prefixed := pooling.with_prefix(tokenizer, wanted.prefix)) is not None:
+        return prefixed, tuple(remarks)
+    if wanted.prefix:
+        remarks.append(f"This tokenizer cannot hold the prefix {wanted.prefix!r}. Put it before each text yourself.")
+    return tokenizer, tuple(remarks)

@@ -10,6 +10,7 @@ from ..common.compat import BatchNorm
 from ..errors import require
 from .adapters import without_adapter
 from .families import head_prefixes
+from .pooling import fixed_modules
 
 NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, BatchNorm)
 ATTENTION = re.compile(r"(^|\.)(\w*attention|\w*attn)\.")
@@ -49,7 +50,11 @@ class Stack:
             *(f"{n}." for n in new_modules),
         ]
         in_head = (*(prefix + name for name in added), *([f"{head_name}."] if head_name else []))
-        blocks = {name: block for name, block in find_blocks(model).items() if not f"{name}.".startswith(in_head)}
+        blocks = {
+            name: block
+            for name, block in find_blocks(model).items()
+            if not f"{name}.".startswith(in_head) and block not in fixed_modules(model)
+        }
         place_of = {
             id(parameter): place for place, block in enumerate(blocks.values()) for parameter in block.parameters()
         }

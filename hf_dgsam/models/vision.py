@@ -25,6 +25,12 @@ class ImageFormat:
     bgr: bool = False
     patcher: transformers.BaseImageProcessor | None = field(default=None, compare=False)
     """The model's own processor, if it keeps the aspect ratio and cuts the patches. It then does all but augment."""
+    center_crop: float = 1.0
+
+    @property
+    def uncropped_size(self) -> int:
+        """The side to which an image is resized before its centre is cut out. The margins are equal."""
+        return self.size + 2 * round(self.size * (1 / self.center_crop - 1) / 2)
 
 
 def _side(size: Any) -> int | None:
@@ -91,20 +97,25 @@ def _per_channel(value: Any) -> tuple[float, ...]:
 
 
 def matching_processor(model: PreTrainedModel, images: ImageFormat) -> Any:
-    """A stock processor that does what the evaluation transform does: a plain bilinear resize, and no crop."""
+    """A stock processor that does what the evaluation transform does: a bilinear resize, and any central crop."""
     config: transformers.PreTrainedConfig = getattr(model, "config", None)
-    resizing = {"size": {"height": images.size, "width": images.size}, "resample": BILINEAR, "do_convert_rgb": True}
+    whole, seen = ({"height": side, "width": side} for side in (images.uncropped_size, images.size))
+    resizing = {"size": whole, "resample": BILINEAR, "do_convert_rgb": True}
+    cropping = {"do_center_crop": True, "crop_size": seen} if whole != seen else {}
     if images.patcher is not None:
         return images.patcher
     if images.bgr:
-        return transformers.MobileViTImageProcessor(**resizing, do_center_crop=False, do_flip_channel_order=True)
+        cropping = cropping or {"do_center_crop": False}
+        return transformers.MobileViTImageProcessor(**resizing, **cropping, do_flip_channel_order=True)
     if getattr(config, "model_type", None) != "timm_wrapper":
-        return transformers.ViTImageProcessor(**resizing, image_mean=list(images.mean), image_std=list(images.std))
+        return transformers.ViTImageProcessor(
+            **resizing, **cropping, image_mean=list(images.mean), image_std=list(images.std)
+        )
     # A timm model's processor is stored in the model's own configuration.
     stored = {key: value for key, value in getattr(config, "pretrained_cfg", {}).items() if not key.startswith("test_")}
     config.pretrained_cfg = stored | {
         "input_size": [3, images.size, images.size],
-        "crop_pct": 1.0,
+        "crop_pct": images.size / (images.uncropped_size + 0.5) if cropping else 1.0,  # timm rounds down
         "crop_mode": "squash",
         "interpolation": "bilinear",
         "mean": list(images.mean),

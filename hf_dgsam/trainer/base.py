@@ -43,7 +43,7 @@ from ..tables.rows import Rows, RowsByDomain
 from ..tasks import class_names, declared_task, usual_loss
 from ..tasks.base import Task
 from ..tasks.outputs import Outputs
-from ..training.calibration import calibrate
+from ..training.calibration import apply_calibration, calibrate
 from ..training.features import predicting_from_cache
 from ..training.held_out import require_not_held_out, require_unseen
 from ..training.hooks import TrainingHooks
@@ -308,6 +308,8 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
                 self.pop_callback(TrainingHooks)
         self._tell(unfinished_fitting(self.args, self.state))
         self._chosen = hooks.chosen if hooks else {}
+        if self.args.temperature or self.args.thresholds:
+            apply_calibration(self.model, self.setup.runner.head, self.args.temperature, self.args.thresholds)
         if any(wanted := (self.args.calibrate, self.args.choose_thresholds)):
             with self.evaluator() as evaluator:
                 run = self.setup

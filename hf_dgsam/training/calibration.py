@@ -1,8 +1,9 @@
-"""After training: a temperature that is folded into the head, and decision thresholds, both from source validation."""
+"""After training: a temperature that is folded into the head, and decision thresholds."""
 
 import logging
 import math
-from typing import cast
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -14,10 +15,36 @@ from ..models.labels import store_thresholds
 from ..tables.rows import RowsByDomain
 from ..tasks.base import Task
 from ..tasks.classes import RowClasses
+from ..tasks.outputs import Outputs
 
 logger = logging.getLogger(__name__)
 
 LOWEST_TEMPERATURE, HIGHEST_TEMPERATURE = 0.05, 20.0
+
+
+class PooledOutputs(NamedTuple):
+    """The rows of several domains, with weights by which the domains count alike."""
+
+    logits: Tensor
+    labels: Tensor
+    weights: np.ndarray
+
+    @classmethod
+    def of(cls, domains: Sequence[tuple[np.ndarray, np.ndarray]]) -> "PooledOutputs":
+        """From each domain's logits and labels."""
+        logits, labels = (torch.from_numpy(np.concatenate(each)) for each in zip(*domains, strict=True))
+        if not logits.isfinite().all():
+            raise not_finite_outputs("some validation rows")
+        weights = [np.full(len(own), 1 / len(own) / len(domains)) for own, _ in domains]
+        return cls(logits, labels, np.concatenate(weights))
+
+
+@torch.no_grad()
+def apply_calibration(model: nn.Module, head: nn.Module, temperature: float | None, thresholds: Any) -> None:
+    for parameter in head.parameters():
+        parameter.div_(temperature or 1.0)
+    if thresholds:
+        store_thresholds(model, dict(thresholds))
 
 
 def calibrate(
@@ -29,27 +56,25 @@ def calibrate(
     with_temperature: bool,
     with_thresholds: bool,
 ) -> dict[str, float]:
-    """Domains count alike. Every rank has all the logits, so they all end with the same weights."""
-    task, domains, chosen = cast(RowClasses, of_classes), [each.found for each in evaluator.run(rows)], {}
-    logits, labels = (
-        torch.from_numpy(np.concatenate(each)) for each in zip(*((d.logits, d.labels) for d in domains), strict=True)
-    )
-    if not logits.isfinite().all():
-        raise not_finite_outputs("some validation rows")
-    weights = np.concatenate([np.full(len(each.rows), 1 / len(each.rows) / len(domains)) for each in domains])
-    if with_temperature:
-        chosen["temperature"] = temperature = _fit_temperature(logits, labels, weights, task)
-        with torch.no_grad():
-            for parameter in head.parameters():
-                parameter.div_(temperature)
-        logits /= temperature
-    if with_thresholds:
-        store_thresholds(model, task.choose_thresholds(logits, labels.numpy(), weights, evaluator.outputs))
-    return chosen
+    """On validation rows. Every rank has all the logits, so they all end with the same weights."""
+    task = cast(RowClasses, of_classes)
+    pooled = PooledOutputs.of([(each.found.logits, each.found.labels) for each in evaluator.run(rows)])
+    temperature = fit_temperature(pooled, task) if with_temperature else 1.0
+    thresholds = choose_thresholds(pooled, task, temperature, evaluator.outputs) if with_thresholds else None
+    apply_calibration(model, head, temperature, thresholds)
+    return {"temperature": temperature} if with_temperature else {}
 
 
-def _fit_temperature(logits: Tensor, labels: Tensor, weights: np.ndarray, task: RowClasses) -> float:
+def choose_thresholds(
+    pooled: PooledOutputs, task: RowClasses, temperature: float, outputs: Outputs
+) -> dict[str, float]:
+    return task.choose_thresholds(pooled.logits / temperature, pooled.labels.numpy(), pooled.weights, outputs)
+
+
+def fit_temperature(pooled: PooledOutputs, task: RowClasses) -> float:
     from scipy.optimize import minimize_scalar
+
+    logits, labels, weights = pooled
 
     def loss(log_temperature: float) -> float:
         return weights @ task.row_losses(logits / math.exp(log_temperature), labels)[0].numpy()

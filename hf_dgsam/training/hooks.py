@@ -190,7 +190,9 @@ class TrainingHooks(TrainerCallback):
         run = self._run
         rows = TrainingRows(run.reader, run.sampler.seed)
         # A small data set has nothing new to tell after a few epochs.
-        for batch in islice(run.sampler.pooled().batches_from(0), max(20, 2 * len(run.sampler))):
+        for batch in islice(
+            run.sampler.pooled().batches_from(0), run.args.batchnorm_batches or max(20, 2 * len(run.sampler))
+        ):
             blocks = send_to_device(rows.__getitems__(batch)["blocks"], run.args.device)
             finished = [run.pipeline.finish(block) for block in blocks.values()]
             if can_join(finished):

@@ -7,6 +7,7 @@ import tempfile
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatch
 from itertools import filterfalse
 from pathlib import Path
 
@@ -30,6 +31,7 @@ WEIGHTS = (
 SCORES = ("results.json", "all_results.json")
 DESCRIPTIONS = ("README.md", "recipe.yaml")
 FIT_FILES = ("fit.json", "report.html")
+KEPT_OUTPUTS = "*_out_outputs.npz"
 
 
 class RunFolder:
@@ -114,7 +116,8 @@ class RunFolder:
 
     def has_whole_model(self) -> bool:
         """Whether the weights are as we wrote them, and no other file of the model has been lost or emptied."""
-        files = [self.path / name for name in self._manifest() if name not in (*DESCRIPTIONS, FIT_FILES[1])]
+        names = [name for name in self._manifest() if name not in (*DESCRIPTIONS, FIT_FILES[1])]
+        files = [self.path / name for name in names if not fnmatch(name, KEPT_OUTPUTS)]
         weights = self._matching(WEIGHTS)
         return (
             bool(weights)
@@ -217,7 +220,7 @@ class RunFolder:
         ):
             scores = [
                 path
-                for path in self._matching((SCORES[0], "*_results.json", *DESCRIPTIONS, *FIT_FILES))
+                for path in self._matching((SCORES[0], "*_results.json", *DESCRIPTIONS, *FIT_FILES, KEPT_OUTPUTS))
                 if path.name not in current
             ]
             self._remove_ours([*scores, *(path for path in stale if path.name not in new)])

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
@@ -113,7 +114,7 @@ def plan_run(request: RunRequest, earlier: RunPlan | None) -> RunPlan:
 
     plan = _count_updates(request, domains, facts)
     _require_rows_for_batchnorm(request, plan)
-    sampler = _make_sampler(request, domains, plan)
+    sampler = _make_sampler(request, domains, plan, reader)
     request.method.check(plan, args, request.user_callbacks)
     sampler.require_every_domain_trains(plan.updates, domains.names)
     if args.cuda_graphs:
@@ -169,28 +170,32 @@ def _check_fine_tuning(args: DGConfig, runner: ModelRunner, task: Task, trial: T
 
 def _check_calibration(request: RunRequest, task: Task, facts: ModelFacts) -> None:
     args, model = request.args, request.runner.model
-    for name in (each for each in ("calibrate", "choose_thresholds") if getattr(args, each)):
-        require(
-            request.eval_dataset is not None and len(request.eval_dataset), f"{name} needs validation rows. Give some."
-        )
+    has_validation = request.eval_dataset is not None and len(request.eval_dataset)
+    for name in args.calibrating_fields:
+        require(has_validation or name in ("temperature", "thresholds"), f"{name} needs validation rows. Give some.")
         require(
             facts.task and task.has_row_classes and not args.prediction_loss_only,
             f"{name} needs a classifier's logits.",
         )
         facts.require_own_head(name, "leave it out")
     require(
-        not args.calibrate or facts.head_gives_logits or not facts.has_row_features,
-        "calibrate needs logits that are the final nn.Linear's own output.",
+        not (args.calibrate or args.temperature) or facts.head_gives_logits or not facts.has_row_features,
+        f"{'calibrate' if args.calibrate else 'temperature'} needs logits that are the final nn.Linear's own output.",
     )
     require(
-        not args.choose_thresholds
+        not (args.choose_thresholds or args.thresholds)
         or (
             hasattr(model, "config")
             and isinstance(task, RowClasses)
             and task.has_thresholds(request.runner.head.out_features)
         ),
-        "choose_thresholds needs a Transformers model with two classes, or with several labels to a row.",
+        f"{'thresholds' if args.thresholds else 'choose_thresholds'} needs a Transformers model with two classes, "
+        "or with several labels to a row.",
     )
+    names, thresholds = label_names(model) or [], cast(dict[str, float], args.thresholds or {})
+    for name in thresholds.keys() - set(names):
+        raise unknown("class in thresholds:", name, names)
+    require(len(thresholds) < 2 or not task.has_one_class_per_row, "Of two classes, give one threshold only.")
 
 
 def _check_replay(request: RunRequest, reader: RowReader) -> None:
@@ -240,7 +245,7 @@ def _require_rows_for_batchnorm(request: RunRequest, plan: Plan) -> None:
     )
 
 
-def _make_sampler(request: RunRequest, domains: Domains, plan: Plan) -> DomainGroupedBatchSampler:
+def _make_sampler(request: RunRequest, domains: Domains, plan: Plan, reader: RowReader) -> DomainGroupedBatchSampler:
     args = request.args
     labels = read_labels(request.train_dataset) if args.class_balanced else None
     require(
@@ -260,6 +265,7 @@ def _make_sampler(request: RunRequest, domains: Domains, plan: Plan) -> DomainGr
         gradient_accumulation_steps=args.gradient_accumulation_steps,
         labels=labels,
         intervals_start=plan.rule_start,
+        lengths=reader.lengths() if args.sort_by_length else None,
         **options,
     )
 

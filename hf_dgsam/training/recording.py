@@ -86,7 +86,8 @@ def _resolved_recipe(run: RunPlan, run_fields: Mapping[str, Any]) -> dict[str, A
 
 def _describe_weights(run: RunPlan, state: TrainerState) -> str:
     if not run.plan.updates and run.args.head_init == "random":
-        return "The saved weights, calibrated on the validation rows."
+        fitted = run.args.calibrate or run.args.choose_thresholds
+        return f"The saved weights, calibrated {'on the validation rows' if fitted else 'as the recipe says'}."
     if not run.plan.updates:
         return (
             "The pretrained weights, "

@@ -16,7 +16,7 @@ from ...data.source_labels import as_sources_define_it
 from ...data.sources import load_data
 from ...data.splits import leave_one_domain_out
 from ...errors import UsageError, require
-from ...metrics.details import stored_details
+from ...metrics.details import details_of, stored_details
 from ...metrics.summaries import Scores, groups_of, require_finite, summarize
 from ...metrics.table import BUILT_IN_METRICS, default_metric, metric_named
 from ...models.export import export_small_files
@@ -24,6 +24,7 @@ from ...models.labels import label_names
 from ...models.loading import learnt_classes, load_config
 from ...results import store
 from ...results.criterion import Criterion
+from ...results.kept_outputs import HELD_OUT_OUTPUTS, write_outputs
 from ...results.record import public_recipe
 from ...results.store import Result
 from ...tables.columns import read_domains, read_groups
@@ -248,6 +249,11 @@ class Experiment:
             },
         }
         write_json(folder / store.FILE_NAME, result)
+        scored = record.scores.get("test", {})
+        if outputs := {
+            name: kept for name, each in scored.items() if (own := details_of(each)) and (kept := own.outputs)
+        }:
+            write_outputs(folder / HELD_OUT_OUTPUTS, outputs)
 
 
 def _test_groups(scores: Scores | None) -> dict[str, Scores]:

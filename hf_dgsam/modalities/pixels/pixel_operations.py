@@ -5,6 +5,8 @@ import numpy as np
 
 JITTER = 0.3
 GRAYSCALE_PROBABILITY = 0.1
+STAIN_GAIN, STAIN_OFFSET = 0.1, 0.05
+"""Standard deviations, the second as a share of the range."""
 LEVELS = np.arange(256, dtype=np.float32)
 
 
@@ -43,6 +45,11 @@ def jitter(pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     for index in rng.permutation(len(COLOR_OPERATIONS)):
         pixels = COLOR_OPERATIONS[index](pixels, float(amounts[index]))
     return _grayscale(pixels) if rng.random() < GRAYSCALE_PROBABILITY else pixels
+
+
+def restain(pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    gains, offsets = rng.normal(1, STAIN_GAIN, 3), rng.normal(0, 255 * STAIN_OFFSET, 3)
+    return _map_levels(pixels, (LEVELS[:, None] * gains + offsets)[None].round())
 
 
 def flip(pixels: np.ndarray) -> np.ndarray:

@@ -17,10 +17,11 @@ from ...common.options import MethodOptions
 from ...errors import UsageError
 from ...models.vision import ImageFormat
 from ..base import Collator, Encoder, StoredBatch
-from .images import read_image
+from .decoded import read_kept_image
 
 CROP_AREA = (0.7, 1.0)
 CROP_RATIO = (3 / 4, 4 / 3)
+LARGEST_SHIFT = 1 / 16
 
 
 @dataclass(frozen=True)
@@ -28,19 +29,27 @@ class ImagePipeline(Encoder):
     """RGB images. Another kind of pixel input is a subclass with its own `columns` and `example`."""
 
     columns: ClassVar[tuple[str, ...]] = ("image",)
-    settings: ClassVar[tuple[str, ...]] = ("random_crop", "random_flip", "random_color", "random_turns")
+    settings: ClassVar[tuple[str, ...]] = (
+        "random_crop",
+        "random_flip",
+        "random_color",
+        "random_turns",
+        "random_stain",
+        "center_crop",
+    )
 
     format: ImageFormat
     crop: bool = True
     flip: bool = True
     color: bool = True
     turns: bool = False
+    stain: bool = False
 
     def example(
         self, row: Mapping[str, Any], rng: np.random.Generator | None, facts: Mapping[str, Any]
     ) -> tuple[np.ndarray, dict[str, Any]]:
         """A row's pixels, augmented if `rng` is given, and any labels that move with them. `facts` are the data's."""
-        image = read_image(row["image"], facts.get("allows_truncated", False))
+        image = read_kept_image(row["image"], facts.get("allows_truncated", False))
         return self.resize(image) if rng is None else self.augment(image, rng), {}
 
     def collate(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
@@ -86,19 +95,36 @@ class ImagePipeline(Encoder):
     def cache_key(self) -> object:
         return self.format
 
-    def resize(self, image: Image.Image) -> np.ndarray:
+    def resize(self, image: Image.Image, shift: Sequence[int] = (0, 0)) -> np.ndarray:
+        """`shift` moves the central crop down and to the right."""
         if self.format.patcher is not None:
             return np.asarray(image)
-        return np.asarray(image.resize((self.format.size,) * 2, Image.Resampling.BILINEAR))
+        pixels = np.asarray(image.resize((self.format.uncropped_size,) * 2, Image.Resampling.BILINEAR))
+        top, left = (self._margin + each for each in shift)
+        return pixels[top : top + self.format.size, left : left + self.format.size]
+
+    @property
+    def _margin(self) -> int:
+        return (self.format.uncropped_size - self.format.size) // 2
 
     def augment(self, image: Image.Image, rng: np.random.Generator) -> np.ndarray:
         from . import pixel_operations  # OpenCV is slow to import
 
-        pixels = self.resize(image.crop(random_crop_box(*image.size, rng)) if self.crop else image)
+        if self.crop and self._margin:  # a small central object keeps its size, and stays near the centre
+            most = min(self._margin, round(LARGEST_SHIFT * self.format.size))
+            pixels = self.resize(image, rng.integers(-most, most + 1, 2).tolist())
+        else:
+            pixels = self.resize(image.crop(random_crop_box(*image.size, rng)) if self.crop else image)
         if self.flip and rng.random() < 0.5:
             pixels = pixel_operations.flip(pixels)
         if self.turns:
             pixels = np.ascontiguousarray(np.rot90(pixels, int(rng.integers(4))))
+        return self.recolor(pixels, rng)
+
+    def recolor(self, pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        from . import pixel_operations
+
+        pixels = pixel_operations.restain(pixels, rng) if self.stain else pixels
         return pixel_operations.jitter(pixels, rng) if self.color else pixels
 
     def normalize(self, pixels: Tensor) -> Tensor:
@@ -109,8 +135,8 @@ class ImagePipeline(Encoder):
         return channels_first.div_(255).sub_(mean).div_(std)
 
 
-def augmentations(args: MethodOptions) -> tuple[bool, bool, bool, bool]:
-    return args.random_crop, args.random_flip, args.random_color, args.random_turns
+def augmentations(args: MethodOptions) -> tuple[bool, bool, bool, bool, bool]:
+    return args.random_crop, args.random_flip, args.random_color, args.random_turns, args.random_stain
 
 
 def _pixel_key(arguments: Sequence[str]) -> str:

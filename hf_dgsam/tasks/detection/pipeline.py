@@ -12,7 +12,7 @@ from accelerate.utils import send_to_device
 from torch import Tensor
 from transformers.image_transforms import center_to_corners_format
 
-from ...modalities.pixels.images import read_image
+from ...modalities.pixels.decoded import read_kept_image
 from ...modalities.pixels.transforms import ImagePipeline, random_crop_box
 
 LEAST_VISIBLE_SHARE = 0.25
@@ -43,7 +43,7 @@ class BoxPipeline(ImagePipeline):
     ) -> tuple[np.ndarray, dict[str, Any]]:
         from ...modalities.pixels import pixel_operations  # OpenCV is slow to import
 
-        image = read_image(row["image"], facts.get("allows_truncated", False))
+        image = read_kept_image(row["image"], facts.get("allows_truncated", False))
         boxes = np.array(row["objects"]["bbox"], dtype=np.float64).reshape(-1, 2, 2)
         window = random_crop_box(*image.size, rng) if rng is not None and self.crop else (0, 0, *image.size)
         origin, end = np.reshape(window, (2, 2))
@@ -64,13 +64,13 @@ class BoxPipeline(ImagePipeline):
             "crowd_boxes": fractions[kept & is_crowd],
             "orig_size": torch.tensor(image.size[::-1]),
         }
-        return pixel_operations.jitter(pixels, rng) if rng is not None and self.color else pixels, {"labels": labels}
+        return pixels if rng is None else self.recolor(pixels, rng), {"labels": labels}
 
     def collate(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
         return {"labels": [row["labels"] for row in rows]}
 
     def idle_settings(self) -> dict[str, str]:
-        return {"random_turns": "boxes are not turned"}
+        return {"random_turns": "boxes are not turned", "center_crop": "a detector sees the whole image"}
 
     def boxes_found(self, outputs: Sequence[Any], labels: Sequence[Mapping[str, Tensor]]) -> list[ImageBoxes]:
         sizes = torch.stack([each["orig_size"] for each in labels]).cpu()

@@ -1,0 +1,22 @@
+"""Each row's logits and labels in a file, by domain. It holds no input."""
+
+from pathlib import Path
+
+import numpy as np
+
+HELD_OUT_OUTPUTS, LEFT_OUT_OUTPUTS = "held_out_outputs.npz", "left_out_outputs.npz"
+"""Of a run's held-out domains, and of the source domains that a fit's runs left out."""
+
+OutputsByDomain = dict[str, tuple[np.ndarray, np.ndarray]]
+
+
+def write_outputs(path: Path, outputs: OutputsByDomain) -> None:
+    logits, labels = (np.concatenate(each) for each in zip(*outputs.values(), strict=True))
+    domains = np.repeat(list(outputs), [len(own) for own, _ in outputs.values()])
+    np.savez_compressed(path, logits=logits, labels=labels, domains=domains)
+
+
+def read_outputs(path: Path) -> OutputsByDomain:
+    with np.load(path) as file:
+        logits, labels, domains = (file[key] for key in ("logits", "labels", "domains"))
+    return {str(name): (logits[domains == name], labels[domains == name]) for name in np.unique(domains)}
