@@ -77,7 +77,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     demo = command("demo", "Run `fit` on rotated digits, with no download.")
     demo.add_argument("--output_dir", type=Path, help="Default: runs/demo, or runs/demo-2 if that exists, and so on.")
-    demo.add_argument("--max_steps", type=int, default=500, help="Updates for each method, shared among its five runs.")
+    demo.add_argument("--max_steps", type=int, default=500, help="The most updates of any run.")
 
     command(
         "train",

@@ -1,4 +1,3 @@
-import math
 from argparse import Namespace
 from itertools import count
 from pathlib import Path
@@ -9,9 +8,7 @@ from ..experiments.fit.main import fit
 from .fit import print_fit
 from .printing import quiet_libraries
 
-RUNS = 5
-"""Of a method: one without each source domain, and the refit."""
-SECONDS_PER_UPDATE = 0.12
+SECONDS_PER_UPDATE = 0.18
 FIELDS: Fields = {"random_crop": False, "random_flip": False, "random_color": False, "per_device_eval_batch_size": 128}
 
 
@@ -19,8 +16,8 @@ def run(arguments: Namespace) -> None:
     quiet_libraries()
     folders = (Path("runs", "demo" if number == 1 else f"demo-{number}") for number in count(1))
     output_dir = arguments.output_dir or next(folder for folder in folders if not folder.exists())
-    print(f"Fitting a small ViT to handwritten digits at four angles. A fifth, {HELD_OUT}, is held out.", flush=True)
-    ladder = write_ladder(math.ceil(arguments.max_steps / RUNS))
+    print(f"Fitting a small ViT to handwritten digits at six angles. A seventh, {HELD_OUT}, is held out.", flush=True)
+    ladder = write_ladder(arguments.max_steps)
     limit = max(60, SECONDS_PER_UPDATE * arguments.max_steps)
     result = fit(rotated_digits(), output_dir, limit, test_domain=HELD_OUT, ladder=ladder, **FIELDS)
     print_fit(result, output_dir)

@@ -137,8 +137,23 @@ def describe_estimate(estimate: Estimate) -> Iterator[str]:
         low, high = (metric_named(metric).show(end) for end in estimate["interval"])
         rough = f", a rough one from only {count} domains" if count < FEWEST_FOR_FIRM_INTERVAL else ""
         yield f"For a new domain like these, expect {low} to {high} (a 95% interval{rough})."
-    if estimate["nested"]:
-        yield "For each domain the candidate was chosen again without it, so the choice does not flatter the scores."
-    else:
-        yield "This is a selection score: these domains also chose the candidate, so it may be optimistic."
-    yield "It describes the procedure. The delivered model trained on all these domains, so it was not tested on them."
+    yield _describe_correction(estimate)
+    yield "These runs had the delivered model's recipe. It trained on all these domains, so it was not tested on them."
+    compared, delivered = estimate.get("updates") or (1, 1)
+    if delivered > 1.5 * compared:
+        yield (
+            f"They had {compared:,} updates each, and the delivered model {delivered:,}, so it may well do better. "
+            "A test_domain measures that."
+        )
+
+
+def _describe_correction(estimate: Estimate) -> str:
+    if not estimate["nested"]:
+        return (
+            "These domains also chose the candidate, which may flatter it. There was too little time, or there are "
+            "too few domains, to measure by how much."
+        )
+    if "nested_mean" not in estimate:  # as an earlier release wrote it
+        return "For each domain the candidate was chosen again without it, so the choice does not flatter the scores."
+    mean = metric_named(estimate["metric"]).show(estimate["nested_mean"])
+    return f"Corrected for the choice, by choosing again without each domain, the mean is {mean}."

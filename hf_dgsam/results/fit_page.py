@@ -24,10 +24,11 @@ def leaderboard_table(fit: Mapping[str, Any]) -> tuple[list[str], list[list[str]
             *(metric_named(metric).show(score) for score in (entry["mean"], entry["worst"])),
             *(metric_named(metric).show(entry["domains"][domain]) for domain in domains),
             duration(entry["seconds"]),
+            f"{entry['rows_per_second']:,.0f}" if "rows_per_second" in entry else "",
         ]
         for entry in entries
     ]
-    return ["Candidate", f"Mean {metric}", "Worst", *domains, "Time"], rows
+    return ["Candidate", f"Mean {metric}", "Worst", *domains, "Time", "Rows a second"], rows
 
 
 def fit_tables(fit: Mapping[str, Any]) -> list[Printed]:

@@ -92,13 +92,12 @@ def test_every_command(name, modality, models, cli, train, write_sweep, in_proce
     cli("sweep", write_sweep(recipe=recipe, test_domains=["site2"]))
     assert "missing" not in cli("report", "sweep").out
 
-    Path("ladder.yaml").write_text("probes: {probe: {probe_penalty: 0.1}}")
-    can_fit = task.row_losses and kind.has_backbones
-    options = ["--models", base, "--ladder", "ladder.yaml", "--use_cpu", "--output_dir", "fit"]
-    cli("fit", *data[1:], *options, status=0 if can_fit else 2)
-    if can_fit:
-        estimate = read_json("fit/fit.json")["estimate"]
-        assert estimate["metric"] in metrics and math.isfinite(estimate["mean"]) and len(estimate["domains"]) == DOMAINS
+    recipes = {kind.family: {"method": "erm", "max_steps": 2, "per_domain_batch_size": 2}}
+    Path("ladder.yaml").write_text(json.dumps({"probes": {"probe": {"probe_penalty": 0.1}}, "training": recipes}))
+    cli("fit", *data[1:], "--models", base, "--ladder", "ladder.yaml", "--use_cpu", "--output_dir", "fit")
+    estimate, leaderboard = (read_json("fit/fit.json")[key] for key in ("estimate", "leaderboard"))
+    assert estimate["metric"] in metrics and math.isfinite(estimate["mean"]) and len(estimate["domains"]) == DOMAINS
+    assert len(leaderboard) == (2 if task.row_losses and kind.has_backbones else 1)
 
 
 def test_every_metric_of_a_task_is_in_the_table_and_in_the_manual():

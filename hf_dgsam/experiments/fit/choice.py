@@ -1,7 +1,9 @@
 """Choosing among candidates by their scores in each domain, which are noisy."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
+from functools import cmp_to_key
 from statistics import fmean, stdev
 from typing import NamedTuple
 
@@ -9,6 +11,10 @@ from ...metrics.summaries import Scores, summarize
 from ...metrics.table import metric_named
 from ...results.estimate import defined, standard_error
 from .ladder import Candidate
+
+ERROR_DECAY = 0.12
+"""The error is taken to fall as this power of the updates: by 8% with each doubling."""
+NOTICEABLY_SLOWER = 1.25
 
 ScoresOf = Callable[[Candidate], Scores]
 
@@ -50,23 +56,40 @@ def best(candidates: Sequence[Candidate], scores_of: ScoresOf, metric: str) -> C
     return max(candidates, key=lambda each: merit(scores_of(each), metric))
 
 
-def choose(candidates: Sequence[Candidate], scores_of: ScoresOf, metric: str) -> Candidate:
-    """The cheapest candidate that no costlier one clearly beats. They come in the ladder's order.
+def projected(scores: Scores, metric: str, growth: float) -> Scores:
+    """What to expect of training that is `growth` times as long. It serves the choice, and is never reported."""
+    ideal, result = 0 if metric_named(metric).lower_is_better else 1, {}
+    for name, values in scores.items():
+        result[name] = own = copy.copy(values)
+        own[metric] = ideal + (values.get(metric, math.nan) - ideal) * growth**-ERROR_DECAY
+    return scores if growth == 1 else result
+
+
+def choose(
+    candidates: Sequence[Candidate], scores_of: ScoresOf, metric: str, row_seconds: Callable[[Candidate], float]
+) -> Candidate:
+    """The fastest to serve that no other clearly beats. Of those that are as fast, the first in the ladder.
 
     One takes part only if these scores lead to its parent, so that a choice without some domain owes nothing to it.
     """
 
-    def cheapest_unbeaten(pool: list[Candidate]) -> Candidate:
-        return next(
+    def slower(first: Candidate, second: Candidate) -> int:
+        ratio = row_seconds(first) / row_seconds(second)
+        return (ratio > NOTICEABLY_SLOWER) - (1 / ratio > NOTICEABLY_SLOWER)
+
+    def cheapest_unbeaten(pool: list[Candidate]) -> list[Candidate]:
+        pool = sorted(pool, key=cmp_to_key(slower))
+        return [
             own
             for place, own in enumerate(pool)
             if not any(gain(other, own, scores_of, metric).is_clear for other in pool[place + 1 :])
-        )
+        ][:1]
 
     # The probes of one model cost the same, so the best stands for them all.
     models = dict.fromkeys(each.model for each in candidates if each.is_probe)
     probes = [best([c for c in candidates if c.is_probe and c.model == model], scores_of, metric) for model in models]
     probe = cheapest_unbeaten(probes)
-    tuned = [each for each in candidates if each.parent == probe.name]
+    tuned = [each for each in candidates if probe and each.parent == probe[0].name]
     finished = [each for each in candidates if tuned and each.parent == best(tuned, scores_of, metric).name]
-    return cheapest_unbeaten([probe, *tuned, *finished])
+    small = cheapest_unbeaten([each for each in candidates if each.is_timed])
+    return cheapest_unbeaten([*probe, *small, *tuned, *finished])[0]

@@ -15,6 +15,8 @@ from ...errors import UsageError
 RUN_TOGETHER = re.compile(r"[\d.]\s+[\d.]|[\d.],|-.*[a-zA-Z]|_")
 """pandas would read `1 30m` and `1,30m` as 130 minutes, and `1h-30m` in its own way."""
 LONGEST = timedelta(days=365).total_seconds()
+DOWNLOAD_SHARE = 0.05
+"""Of the limit, the most that one model's download counts for."""
 
 
 class OutOfTime(Exception):
@@ -52,12 +54,13 @@ class Clock:
         self._started -= seconds
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
-        before = self.spent
+    def downloading(self) -> Iterator[None]:
+        """A slow network must not cost the model its time."""
+        end = self.spent + DOWNLOAD_SHARE * self.limit
         try:
             yield
         finally:
-            self.charge(before - self.spent)
+            self.charge(min(0.0, end - self.spent))
 
     def say(self, text: str) -> None:
         if not self._quiet:

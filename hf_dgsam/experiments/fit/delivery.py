@@ -17,6 +17,7 @@ from ...metrics.details import restored_scores, stored_details
 from ...metrics.summaries import Scores
 from ...results.estimate import make_estimate
 from ...results.fit_page import render_fit_page
+from ...results.kept_outputs import LEFT_OUT_OUTPUTS, write_outputs
 from ...results.record import RunRecord, public_recipe
 from ...results.store import WORK_FOLDER, read_fit
 from ...training.output_dir import DESCRIPTIONS, FIT_FILES, SCORES, RunFolder
@@ -24,6 +25,7 @@ from ..run.experiment import Experiment, write_recipe
 from ..sweeps.jobs import JOB_FILE, Job
 from ..sweeps.launching import LOG_NAME
 from .choice import merit
+from .final import Final
 from .findings import describe_outcome
 from .runs import Deadline
 from .search import Search
@@ -81,32 +83,25 @@ def _copy(names: Iterable[str], source: Path, target: Path) -> None:
         shutil.copyfile(source / name, target / name)
 
 
-def _refit(search: Search, job: Job) -> None:
-    if (job.folder / RECORD_FILE).is_file() and RunFolder(job.folder).has_whole_model():
-        return
-
-    def keep(experiment: Experiment) -> None:
-        _save_record(experiment)
-        # The held-out rows must influence nothing, so their time is not the fit's.
-        search.clock.charge(-sum(entry.get("test_runtime", 0) for entry in experiment.trainer.state.log_history))
-
-    shutil.rmtree(job.folder, ignore_errors=True)
-    search.runs.run_here(job, Deadline(search.clock), keep)
+def _refit(search: Search, job: Job, deadline: Deadline) -> None:
+    if not ((job.folder / RECORD_FILE).is_file() and RunFolder(job.folder).has_whole_model()):
+        shutil.rmtree(job.folder, ignore_errors=True)
+        search.runs.run_here(job, deadline, _save_record)
 
 
-def deliver(search: Search, rows: int, output_dir: Path, hide_names: bool, *, finished: bool) -> Summary:
+def deliver(search: Search, final: Final, output_dir: Path, hide_names: bool, *, finished: bool) -> Summary:
     """Refit the choice so far. The model before it stays in place until this one is whole."""
-    chosen, folder, earlier = search.chosen, RunFolder(output_dir), read_summary(output_dir)
-    job = search.runs.refit(chosen, rows, scores_held_out=finished)
+    chosen, folder, earlier = final.candidate, RunFolder(output_dir), read_summary(output_dir)
+    job = search.runs.refit(chosen, final.rows, scores_held_out=finished)
     refit = job.folder.relative_to(output_dir / WORK_FOLDER).as_posix()
     # A refit keeps its weights until they are in place, and one of other data may have had the same name.
     was_delivered = (job.folder / RECORD_FILE).is_file() and not RunFolder(job.folder).holds_a_model()
     is_new = earlier is None or earlier["refit"] != refit or not was_delivered
     if is_new:
         search.clock.show(f"refitting {chosen.name}")
-        _refit(search, job)
+        _refit(search, job, final.deadline)
     record, model_files = _read_record(output_dir, refit)
-    summary = _summarize(search, record, rows, finished) | {"refit": refit, "request": search.state.request}
+    summary = _summarize(search, record, final, finished) | {"refit": refit, "request": search.state.request}
     record = _with_findings(record, summary)
     with explaining_failed_writes(output_dir), folder.publishing(guarded=True) as staging:
         _copy([*model_files, *SCORES] if is_new else [], job.folder, staging)
@@ -114,6 +109,8 @@ def deliver(search: Search, rows: int, output_dir: Path, hide_names: bool, *, fi
         write_text(staging / "README.md", str(build_card(redact(record, hide_names), output_dir.absolute().name)))
         write_json(staging / FIT_FILES[0], summary)
         write_text(staging / FIT_FILES[1], render_fit_page(output_dir.absolute().name, summary))
+        if outputs := search.board.left_out_outputs(search.board.chosen):
+            write_outputs(staging / LEFT_OUT_OUTPUTS, outputs)
         if is_new:  # another model's tokenizer files, say, could be loaded with the new one
             require_replaceable_run(folder)
             folder.remove_earlier_run(chosen.model)
@@ -122,33 +119,38 @@ def deliver(search: Search, rows: int, output_dir: Path, hide_names: bool, *, fi
 
 
 def require_replaceable_run(folder: RunFolder) -> None:
-    folder.require_ours([*folder.earlier_run(), *(folder.path / name for name in (*DESCRIPTIONS, *FIT_FILES))])
+    folder.require_ours(
+        [*folder.earlier_run(), *(folder.path / name for name in (*DESCRIPTIONS, *FIT_FILES, LEFT_OUT_OUTPUTS))]
+    )
 
 
-def _summarize(search: Search, record: RunRecord, refit_rows: int, finished: bool) -> Summary:
-    problem, clock, metric = search.problem, search.clock, search.problem.metric
-    leaderboard, trained = [], sum(record.source_rows.values())
-    for candidate in sorted(search.board, key=lambda each: -merit(search.scores(each), metric)):
-        scores = make_estimate(search.scores(candidate), metric, left_out=False, nested=False)
+def _summarize(search: Search, record: RunRecord, final: Final, finished: bool) -> Summary:
+    problem, clock, metric, board = search.problem, search.clock, search.problem.metric, search.board
+    leaderboard, chosen, estimate = [], board.chosen, board.estimate()
+    for candidate in sorted(board.entries, key=lambda each: -merit(board.scores(each), metric)):
+        scores = make_estimate(board.scores(candidate), metric, left_out=False, nested=False)
         leaderboard.append(
             {"name": candidate.name}
             | {key: scores[key] for key in ("mean", "worst", "domains")}
-            | {"seconds": round(search.seconds(candidate), 1), "recipe": public_recipe(candidate.fields)}
+            | {"seconds": round(board.seconds(candidate), 1), "recipe": public_recipe(candidate.fields)}
+            | {"rows_per_second": round(1 / search.planner.row_seconds(candidate), 1)}
         )
+    if chosen.is_timed:
+        estimate["updates"] = [chosen.fields["max_steps"], record.updates]
     held_out = {name: values[metric] for name, values in record.scores.get("test", {}).items()}
     return {
         "format_version": FORMAT_VERSION,
-        "chosen": search.chosen.name,
-        "estimate": search.estimate(),
+        "chosen": chosen.name,
+        "estimate": estimate,
         "held_out": {name: None if math.isnan(score) else score for name, score in held_out.items()},
         "leaderboard": leaderboard,
         "not_tried": dict(search.planner.not_tried),
-        "findings": list(describe_outcome(search, problem.rows(refit_rows), trained, finished)),
+        "findings": list(describe_outcome(search, final, record, finished)),
         "notices": list(dict.fromkeys([*problem.notices, *record.warnings])),
         "rows": {
             "source": sum(problem.sizes.values()),
-            "compared": problem.rows(search.state.rows),
-            "refit": trained,
+            "compared": problem.rows(search.planner.samples(chosen, problem.choosing_folds[0])[0]),
+            "refit": sum(record.source_rows.values()),
         },
         "seconds": round(clock.spent, 1),
         "time_limit": clock.limit,

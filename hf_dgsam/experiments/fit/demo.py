@@ -1,6 +1,5 @@
-"""`fit` with no download: scikit-learn's handwritten digits, rotated into five domains."""
+"""`fit` with no download: scikit-learn's handwritten digits, rotated into seven domains."""
 
-import copy
 import io
 from pathlib import Path
 
@@ -16,8 +15,8 @@ from ...common.recipe_files import dump_yaml
 from ...data.sources import load_domain_dataset
 from ...tables.provenance import with_provenance
 
-ANGLES = (0, 10, 20, 30, 40)
-HELD_OUT = "40_degrees"
+ANGLES = (0, 5, 10, 15, 20, 25, 30)
+HELD_OUT = "30_degrees"
 SIZE = 16
 
 
@@ -44,11 +43,12 @@ def write_ladder(updates: int) -> Path:
         model
     )
     ViTImageProcessor(size={"height": SIZE, "width": SIZE}).save_pretrained(model)
-    shared = {"max_steps": updates, "learning_rate": 3e-3, "averaging": "swa", "averaging_kwargs": {"start": 0.5}}
+    recipe = {"method": "erm", "max_steps": updates, "learning_rate": 3e-3, "per_device_train_batch_size": 48}
     ladder = {
         "models": [str(model)],
         "probes": {"probe": {"probe_penalty": 0.1}},
-        "tuning": {method: {"method": method, **copy.deepcopy(shared)} for method in ("erm", "dgsam", "sdt")},
+        "training": {"image": recipe | {"averaging": "swa", "averaging_kwargs": {"start": 0.5}}},
+        "variations": {"dgsam": {"method": "dgsam", "method_start": 0.5}, "sdt": {"method": "sdt"}},
     }
     write_text(path := use_entry("demo", "ladder.yaml"), dump_yaml(ladder))
     return path

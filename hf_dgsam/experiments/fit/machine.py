@@ -1,25 +1,36 @@
 """Timing this machine, and what follows for the length of a run."""
 
+import io
+import math
+import tempfile
 import time
 import timeit
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import datasets
 import torch
+from torch import Tensor
+from transformers import TrainerCallback
 
 from ...common.allocator import keeping_freed_memory
+from ...common.recipe_files import Fields
 from ...inputs.collate import RowReader
 from ...inputs.loaders import chunks, to_device
 from ...models.batchnorm import evaluation_mode
 from ...registry import has_radius
 from ...trainer import DGTrainer
 from ...training.features import FeatureCache, cache_name, extract_features
+from ..run.recipe import build_recipe, lora_config
+from .clock import OutOfTime
 from .ladder import Candidate
+from .problem import Problem
+from .runs import logging_to
+from .views import FeaturesOf, View
 
-TIMING_SECONDS, MOST_TIMED_BATCHES = 0.6, 8
+TIMING_SECONDS, MOST_TIMED_BATCHES, MOST_TIMED_UPDATES = 0.6, 8, 12
 BF16_GAIN = 1.4
 RUN_SECONDS = 0.4
 UPDATE_SECONDS = 0.01
@@ -40,6 +51,58 @@ class Speed:
     forward: float
     features: int
     blocks: int
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Seconds for a run without its updates and its scoring, for an update, and to score a row."""
+
+    start: float
+    update: float
+    row: float
+
+
+def build_trainer(fields: Fields, problem: Problem, per_domain: int = 2) -> DGTrainer:
+    """On a few rows, to look at a model or to time it. It writes nothing."""
+    with tempfile.TemporaryDirectory() as scratch, logging_to(io.StringIO()):
+        own = {"dataset_name": "given", "output_dir": scratch, "disable_tqdm": True, "report_to": "none"}
+        recipe = build_recipe(fields | own | {"save_strategy": "no", "eval_strategy": "no"})
+        rows = problem.dataset.select(problem.sample(0, per_domain), keep_in_memory=True)
+        peft_config = lora_config(recipe.options)
+        return DGTrainer(
+            recipe.options.model_name_or_path,
+            recipe.config,
+            train_dataset=rows,
+            eval_dataset=rows,
+            peft_config=peft_config,
+        )
+
+
+class _Stopwatch(TrainerCallback):
+    def __init__(self) -> None:
+        self.ends: list[float] = []
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.ends.append(time.monotonic())
+        if len(self.ends) > MOST_TIMED_UPDATES or self.ends[-1] - self.ends[0] > 2 * TIMING_SECONDS:
+            raise OutOfTime
+
+
+def time_training(fields: Fields, problem: Problem) -> Pace:
+    """From the first updates of a run, but for the very first, which also sets the kernels up."""
+    started, watch = time.monotonic(), _Stopwatch()
+    trainer = build_trainer(fields, problem, per_domain=32)
+    trainer.add_callback(watch)
+    with tempfile.TemporaryDirectory() as trainer.args.output_dir, logging_to(io.StringIO()):
+        with suppress(OutOfTime):
+            trainer.train()
+        update = (watch.ends[-1] - watch.ends[0]) / (len(watch.ends) - 1)
+        # About an update's time, and as one domain, so that the batches are full.
+        count = min(2 * trainer.setup.rows_per_update * math.ceil(TIMING_SECONDS / max(update, 0.05)), 512)
+        scoring, rows = time.monotonic(), problem.dataset.select(problem.shuffled(count), keep_in_memory=True)
+        with trainer.evaluator() as evaluator, keeping_freed_memory():
+            list(evaluator.run({"timed": rows}))
+    return Pace(watch.ends[0] - started, max(update, 1e-4), max((time.monotonic() - scoring) / len(rows), 1e-6))
 
 
 class Backbone:
@@ -67,6 +130,26 @@ class Backbone:
     def time(self, rows: list[int], bf16: bool = False) -> Speed:
         """On batches of these rows, past the cache."""
         return self._in_memory(lambda: self._time(rows, bf16))
+
+    @property
+    def outputs(self) -> int:
+        return self._runner.head.out_features
+
+    def viewer(self, rows: list[int]) -> tuple[FeaturesOf, Tensor]:
+        """What gives these images' features under a view, and their labels."""
+        args, runner, reader = self._trainer.args, self._runner, self._trainer.reader_for(self._dataset)
+        batches = [reader.read(batch) for batch in chunks(rows, args.per_device_eval_batch_size)]
+
+        def features_of(view: View) -> Tensor:
+            seen: list[Tensor] = []
+            hook = runner.head.register_forward_pre_hook(lambda _, given: seen.append(given[0].float().cpu()))
+            with hook, torch.no_grad(), evaluation_mode(runner.model), keeping_freed_memory():
+                for batch in batches:
+                    inputs = self._pipeline.finish(to_device(batch, args))
+                    runner.forward(runner.model, inputs | {"pixel_values": view(inputs["pixel_values"])})
+            return torch.cat(seen)
+
+        return features_of, torch.cat([batch[runner.label_key] for batch in batches]).float()
 
     def _extract(self, rows: list[int]) -> None:
         reader = RowReader(self._dataset.select(rows, keep_in_memory=True), self._pipeline)

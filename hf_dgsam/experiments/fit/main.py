@@ -27,6 +27,7 @@ from ...data.sources import load_data
 from ...errors import UsageError, require
 from ...hub.publish import Destination, open_repository
 from ...modalities import MODALITIES
+from ...modalities.pixels.decoded import keeping_decoded_images
 from ...results.estimate import Estimate
 from ...results.store import WORK_FOLDER
 from ...tables.columns import read_domains
@@ -36,6 +37,7 @@ from ...training.resume import claimed
 from ..run.recipe import check_fields
 from .clock import Clock, parse_time_limit
 from .delivery import Summary, deliver, has_answered, push, read_summary, require_replaceable_run
+from .final import final_for_the_time_left, final_so_far
 from .findings import describe_plan
 from .ladder import DEFAULT_LADDER, read_ladder
 from .planning import Planner, uses_gpu
@@ -46,7 +48,7 @@ from .state import STATE_FILE, State
 
 logger = logging.getLogger(__name__)
 
-LONG_WAIT = 30
+LONG_WAIT = 120
 """Seconds. With less left, a model for the meantime is not worth its refit."""
 DATA_FIELDS = (*(each.name for each in fields(DataOptions)), "domain_column")
 DELIVERY_FIELDS = ("hub_model_id", "hub_token", "hub_private_repo", "hub_revision", "hide_domain_names")
@@ -69,9 +71,9 @@ class FitResult:
     """What `fit` found, as in `fit.json`.
 
     Attributes:
-        leaderboard: Each candidate's `name`, `mean`, `worst`, `domains`, `seconds` and `recipe`, the best first.
+        leaderboard: Each candidate's `name`, `mean`, `worst`, `domains`, `seconds`, `rows_per_second` and `recipe`.
         chosen: The name of the one that was refitted.
-        estimate: `metric`, `domains`, `mean`, `worst`, `interval` and `nested`: what to expect in a new domain.
+        estimate: The chosen candidate's scores in left-out domains: `metric`, `domains`, `mean`, `worst`, `interval`.
         summary: All of `fit.json`.
         hub_model_id: Where it was pushed, if it was.
     """
@@ -101,7 +103,7 @@ def fit(
     Args:
         dataset: From `load_domain_dataset`, or any source that `hf-dgsam train` reads.
         output_dir: It gets the model, `fit.json` and `report.html`. A call with the same one continues.
-        time_limit: Such as "30m", or seconds. Downloads, and scoring `test_domain`, do not count.
+        time_limit: Such as "30m", or seconds. It covers the whole call, but for slow downloads.
         metric: By default it follows from the task and the class balance.
         models: Hub ids or folders, the cheapest first, in the place of the ladder's.
         test_domain: Domains on which the finished model is scored, and which influence nothing.
@@ -126,22 +128,30 @@ def fit(
     name = own.get("hub_model_id") or output_dir.absolute().name
     destination = Destination(name, own.get("hub_token"), own.get("hub_private_repo"), own.get("hub_revision"))
     hide_names, clock = own.get("hide_domain_names", False), Clock(limit, started, own.get("disable_tqdm", False))
-    with closing(clock), claimed(str(output_dir), rank=0):
+    with closing(clock), claimed(str(output_dir), rank=0), keeping_decoded_images():
         repo_id = open_repository(destination) if push_to_hub else None
         loaded, data_fields, data_digest = _load(dataset, data_fields)
         problem = look_at(as_sources_define_it(loaded, given | data_fields), given, metric)
         data_fields.setdefault("task", problem.task.name)  # so that no fold decides it anew
-        steps = read_ladder(Path(ladder or DEFAULT_LADDER), problem.modality.family, uses_gpu(given), names)
-        request = _digest(
-            [data_digest, problem.groups, given, problem.metric, list(map(_as_it_is_now, steps.models)), repr(steps)]
-        )
+        family, on_gpu = problem.modality.family, uses_gpu(given)
+        steps = read_ladder(Path(ladder or DEFAULT_LADDER), family, on_gpu, names, problem.task.name)
+        parts = [
+            data_digest,
+            problem.groups,
+            given,
+            problem.metric,
+            list(map(_as_it_is_now, steps.models)),
+            repr(steps),
+        ]
+        timed = [steps.training, steps.variations, list(map(_as_it_is_now, steps.small_models))]
+        request = _digest([*parts, timed] if steps.training else parts)
         overwrite = own.get("overwrite_output_dir", False)
         if (
             not overwrite
             and (summary := read_summary(output_dir))
             and has_answered(summary, request, limit, output_dir)
         ):
-            clock.say("This fit has already finished. A longer time_limit would try more candidates.")
+            clock.say("This fit has already finished. A longer time_limit would train for longer, and try more.")
         else:
             state = _state_in(output_dir, State(data_digest, request), overwrite)
             flags = {key: value for key, value in given.items() if key not in ("test_domain", "skip_domain")}
@@ -230,7 +240,7 @@ def _state_in(output_dir: Path, new: State, overwrite: bool) -> State:
 
 
 def _search(planner: Planner, data_fields: Fields, output_dir: Path, hide_names: bool) -> Summary:
-    problem, clock, state = planner.problem, planner.clock, planner.state
+    clock, state = planner.clock, planner.state
     clock.charge(state.seconds)
 
     def save() -> None:
@@ -239,42 +249,44 @@ def _search(planner: Planner, data_fields: Fields, output_dir: Path, hide_names:
 
     def deliver_for_now() -> None:
         """So that a kill leaves a model. One from a finished fit stays until the end."""
-        earlier = read_summary(output_dir)
-        if search.board and (earlier is None or not (earlier["finished"] or earlier["chosen"] == search.chosen.name)):
+        earlier, board = read_summary(output_dir), search.board
+        if board.entries and (earlier is None or not (earlier["finished"] or earlier["chosen"] == board.chosen.name)):
             with suppress(torch.OutOfMemoryError):
-                deliver(search, state.rows, output_dir, hide_names, finished=False)
+                deliver(search, final_so_far(search), output_dir, hide_names, finished=False)
                 clock.say(f"A usable model is in {output_dir}.")
 
     def deliver_at_last() -> Summary:
         search.score_two_domains()
-        rows = search.rows_for_refit()
-        state.refitted = {search.chosen.name: rows}
+        final = final_for_the_time_left(search)
         save()
-        then = " Then the held-out rows are scored, outside the limit." * bool(problem.held_out)
-        clock.say(f"Refitting {search.chosen.name} with {problem.rows(rows):,} rows.{then}")
-        return deliver(search, rows, output_dir, hide_names, finished=True)
+        chosen, rows = final.candidate, planner.problem.rows(final.rows)
+        length = f", for {chosen.fields['max_steps']:,} updates" if chosen.is_timed else ""
+        clock.say(f"Refitting {chosen.name} with {rows:,} rows{length}.")
+        summary = deliver(search, final, output_dir, hide_names, finished=True)
+        state.final = {chosen.name: chosen.fields} if chosen.is_timed else {}
+        return summary
 
     planner.check_candidates()
-    for notice in problem.notices:
+    for notice in planner.problem.notices:
         logger.warning(notice)
     planner.plan()
     save()
-    search = Search(planner, Runs(output_dir / WORK_FOLDER, problem, data_fields, planner.digests, clock), save)
+    search = Search(planner, Runs(output_dir / WORK_FOLDER, planner.problem, data_fields, planner.digests, clock), save)
     for line in describe_plan(planner, len(search.runs.slots)):
         clock.say(line)
     for model in state.models:
         search.try_probes(model)
         if clock.left > LONG_WAIT:
             deliver_for_now()
+    search.try_the_small_model()
     search.require_a_candidate()
-    search.repeat_the_choice()
     search.try_tuning()
     search.repeat_the_choice()
     while True:
         try:
             summary = deliver_at_last()
         except torch.OutOfMemoryError as error:
-            search.give_up(search.chosen, error)
+            search.give_up(search.board.chosen, error)
             search.require_a_candidate()
         else:
             save()

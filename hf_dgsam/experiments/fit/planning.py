@@ -2,10 +2,8 @@
 
 import io
 import logging
-import tempfile
 from dataclasses import replace
 
-import numpy as np
 import torch
 
 from ...common.formatting import duration
@@ -13,25 +11,28 @@ from ...common.recipe_files import Fields
 from ...errors import require
 from ...inputs.prepare import base_weights_of
 from ...metrics.table import BALANCED_ACCURACY, MACRO_F1
-from ...trainer import DGTrainer
-from ..run.recipe import build_recipe, lora_config, override
+from ..run.recipe import build_recipe, override
 from .clock import Clock
 from .ladder import Candidate, Ladder
-from .machine import Backbone, Costs, bf16_is_faster
-from .problem import Fold, Problem
-from .runs import FAILURES, logging_to
+from .machine import Backbone, Costs, bf16_is_faster, build_trainer
+from .problem import ENOUGH_ROWS, FEWEST_ROWS, USEFUL_ROWS, VALIDATION_FRACTION, Fold, Problem
+from .runs import FAILURES, logging_to, needs_validation
 from .state import State
+from .timed import TimedRuns
 
 logger = logging.getLogger(__name__)
 
-COMPARING_SHARE = 0.6
-"""Of the time, the most that comparing the probes may take."""
+PROBES_SHARE, PROBES_SHARE_BESIDE_TRAINING = 0.6, 0.3
+"""Of the time for comparing, the most that the probes may take."""
 SMALL_SHARE = 0.1
-"""The most that it may take for rows beyond those that are enough."""
-FEWEST_ROWS, USEFUL_ROWS, ENOUGH_ROWS = (24, 2), (150, 20), (1500, 40)
-"""Each in all, and for each class."""
+"""The most that they may take for rows beyond those that are enough."""
 MOST_DOMAINS_PER_STEP = 6
 TIMED_ROWS = 512
+SMALL_PROBE_SIZE = 112
+"""Patches of 14 and of 16 pixels both divide it."""
+VALIDATION_PASSES = 3
+"""A run with averaging scores its live weights, calibrates, and scores the result."""
+TOO_LITTLE_TIME = "There is too little time for this model."
 
 
 class Planner:
@@ -40,6 +41,9 @@ class Planner:
         self.problem, self.ladder, self.state, self.clock = problem, ladder, state, clock
         self._flags = flags
         self.costs = Costs(problem.outputs)
+        self.timed = TimedRuns(problem, state, clock, self.completed)
+        self.small: Candidate | None = None
+        """The model that is trained all the way through."""
         self.not_tried: dict[str, str] = {}
         self.digests: dict[str, str] = {}
         """Of each model's weights, which a folder's name does not fix."""
@@ -47,66 +51,147 @@ class Planner:
     def completed(self, candidate: Candidate) -> Candidate:
         """With what follows from the data and the machine, and with the user's fields."""
         problem, on_gpu = self.problem, uses_gpu(self._flags)
-        fields: Fields = {"per_device_eval_batch_size": 64 if on_gpu else 8}
+        fields: Fields = {"per_device_eval_batch_size": 64 if on_gpu else 16 if candidate.is_timed else 8}
+        fields |= problem.modality.fit_fields
         if not self._flags.keys() & {"bf16", "fp16"}:
-            fields |= {"fp16": True} if on_gpu else {"bf16": True} if self.state.bf16 else {}
-        if problem.task.has_one_class_per_row and problem.metric in (BALANCED_ACCURACY.name, MACRO_F1.name):
+            fields |= {"fp16": True} if on_gpu else {"bf16": True} if self.state.bf16 and not candidate.is_timed else {}
+        counts_classes_alike = problem.metric in (BALANCED_ACCURACY.name, MACRO_F1.name)
+        if problem.task.has_one_class_per_row and (
+            counts_classes_alike or (problem.needs_threshold and candidate.is_timed)
+        ):
             fields["class_balanced"] = True
         if len(problem.order) > MOST_DOMAINS_PER_STEP and not candidate.is_probe:
             fields["domains_per_step"] = MOST_DOMAINS_PER_STEP // 2
         return replace(candidate, fields=override(fields | candidate.fields, self._flags))
 
     def probes_of(self, model: str) -> list[Candidate]:
-        return list(map(self.completed, self.ladder.probes_of(model)))
+        probes = self.ladder.probes_of(model)
+        return [self.completed(replace(each, fields=self._view_of_probes() | each.fields)) for each in probes]
+
+    def _view_of_probes(self) -> Fields:
+        """The small model's crop and turns. On a CPU, the default models see small images at half their size."""
+        suited = self.state.suited
+        view = {key: suited[key] for key in ("center_crop", "random_turns", "random_flip") if key in suited}
+        side = (self.problem.side or 0) * suited.get("center_crop", 1)
+        is_default = "image_size" in suited and "model_name_or_path" in self.ladder.training
+        is_small = is_default and side < 1.5 * SMALL_PROBE_SIZE and not uses_gpu(self._flags)
+        return view | ({"image_size": SMALL_PROBE_SIZE} if is_small else {})
 
     def check_candidates(self) -> None:
         """So that a bad value stops the fit before it starts."""
-        probes = self.ladder.probes_of(self.ladder.models[0])
-        tuned = self.ladder.tuning_from(probes[0], blocks=10**6)
+        ladder, candidates = self.ladder, []
+        require(
+            self.problem.has_probes or ladder.training,
+            "Arrays and boxes have no probes. Give a ladder with a `training` recipe for them, or use the default one.",
+        )
+        if ladder.models:
+            probes = ladder.probes_of(ladder.models[0])
+            tuned = ladder.tuning_from(probes[0], blocks=10**6)
+            candidates += [*probes, *tuned, *(ladder.finishing_of(tuned[0]) if tuned else [])]
+        if ladder.training:
+            small = ladder.training_of(ladder.small_models[0])
+            candidates += [small, *ladder.variations_of(small)]
         with logging_to(io.StringIO()):
-            for each in (*probes, *tuned, *(self.ladder.finishing_of(tuned[0]) if tuned else [])):
+            for each in candidates:
                 build_recipe(self.completed(each).fields | {"dataset_name": "given"})
 
     def backbone(self, model: str) -> Backbone:
-        def build() -> DGTrainer:
-            with tempfile.TemporaryDirectory() as scratch, logging_to(io.StringIO()):
-                own = {"dataset_name": "given", "output_dir": scratch, "disable_tqdm": True, "report_to": "none"}
-                recipe = build_recipe(self.probes_of(model)[0].fields | own)
-                rows = self.problem.dataset.select(self.problem.sample(0, 2), keep_in_memory=True)
-                return DGTrainer(
-                    model, recipe.config, train_dataset=rows, eval_dataset=rows, peft_config=lora_config(recipe.options)
-                )
+        return Backbone(lambda: build_trainer(self.probes_of(model)[0].fields, self.problem), self.problem.dataset)
 
-        return Backbone(build, self.problem.dataset)
+    # Forecasts
+
+    def samples(self, candidate: Candidate, fold: Fold) -> tuple[int, int]:
+        """Of each domain, the rows that train and that are scored in a compared run."""
+        state, largest = self.state, self.problem.largest
+        if not candidate.is_timed:
+            return state.rows, state.rows
+        return largest if fold else min(largest, round(state.scored / VALIDATION_FRACTION)), state.scored
 
     def seconds(self, candidate: Candidate, rows: int, folds: list[Fold]) -> float:
-        return sum(self.costs.run(candidate, *self.problem.shape(rows, fold)) for fold in folds)
+        if not candidate.is_timed:
+            return sum(self.costs.run(candidate, *self.problem.shape(rows, fold)) for fold in folds)
+        pace = self.timed.paces[candidate.name]
+        training = pace.start + pace.update * candidate.fields["max_steps"]
+        return sum(training + pace.row * self.problem.rows(self.state.scored, fold or None) for fold in folds)
+
+    def row_seconds(self, candidate: Candidate) -> float:
+        """To score a row. Candidates of one model and size get the same figure."""
+        if candidate.is_timed and ("image_size" in candidate.fields or candidate.model not in self.costs.speeds):
+            return self.timed.paces[candidate.name].row
+        return self.costs.extraction(candidate.model, 1)
+
+    def final_scoring(self, candidate: Candidate) -> float:
+        """Of the held-out rows, and of any that validate the small model."""
+        problem, rows = self.problem, float(self.problem.held_out_rows)
+        if not candidate.is_timed:
+            return rows * self.row_seconds(candidate)
+        if needs_validation(candidate) or (problem.can_validate and not problem.chooses_by_leaving_out):
+            rows += VALIDATION_PASSES * VALIDATION_FRACTION * problem.rows(problem.largest)
+        return rows * self.timed.paces[candidate.name].row
+
+    # The plan
 
     def plan(self) -> None:
         """A fit that continues keeps its plan. A longer limit adds models, and rows unless that would waste tuning."""
         state, clock = self.state, self.clock
-        self._time_the_models()
-        models = list(self.costs.speeds)
-        if clock.limit > state.planned_for or not set(state.models) & set(models):
-            useful, room = max(state.rows, self._size_with(USEFUL_ROWS)), COMPARING_SHARE * clock.left
-            while models[1:] and models[-1] not in state.models and self._comparing(models, useful) > room:
+        self._plan_the_small_model()
+        self.problem = replace(self.problem, most_folds=state.folds)
+        scoring = self.final_scoring(self.small) if self.small else 0
+        share = PROBES_SHARE_BESIDE_TRAINING if self.small else PROBES_SHARE
+        self._time_the_models(share * (clock.left - state.final_seconds - scoring))
+        models, room = list(self.costs.speeds), share * (clock.left - state.final_seconds - scoring)
+        require(models or self.small, f"No model could be used. {' '.join(dict.fromkeys(self.not_tried.values()))}")
+        if models and (clock.limit > state.planned_for or not set(state.models) & set(models)):
+            useful = max(state.rows, self.problem.size_with(USEFUL_ROWS))
+            while models[1:] and models[-1] not in state.models and not self._is_affordable(models, useful, room):
                 models.pop()
-            state.rows = state.rows if state.has_tuned else max(state.rows, self._sample_size(models, room))
-            state.models, state.planned_for = models, clock.limit
+            if self.small and self._held_out(models[0]) > max(clock.left, 2 * scoring):
+                models = []
+            elif not state.has_tuned:
+                state.rows = max(state.rows, self._sample_size(models, room))
+            state.models = models
+        state.planned_for = max(state.planned_for, clock.limit)
         state.models = [model for model in self.costs.speeds if model in state.models]
         for model in self.costs.speeds.keys() - state.models:
-            self.not_tried[self.ladder.label(model)] = "There is too little time for this model."
+            self.not_tried[self.ladder.label(model)] = TOO_LITTLE_TIME
+        if (least := min([*map(self._held_out, state.models), *([scoring] if self.small else [])])) > clock.left:
+            logger.warning(
+                "Scoring the held-out rows takes about %s, so the limit will be passed. "
+                "max_held_out_rows scores fewer.",
+                duration(least),
+            )
 
-    def _time_the_models(self) -> None:
+    def _plan_the_small_model(self) -> None:
+        for model in self.ladder.small_models:
+            try:
+                self._download(model)
+                self.small = self.timed.prepare(self.ladder.training_of(model), self._may_use_bf16)
+            except FAILURES as error:
+                self._skip(model, error)
+                continue
+            if self.clock.limit > self.state.planned_for or not self.state.scored:
+                self.timed.plan(self.small, len(self.ladder.variations_of(self.small)))
+            return
+
+    @property
+    def _may_use_bf16(self) -> bool:
+        return not (uses_gpu(self._flags) or self._flags.keys() & {"bf16", "fp16"})
+
+    def _skip(self, model: str, error: Exception) -> None:
+        label = self.ladder.label(model)
+        if label not in self.not_tried:
+            logger.warning("Skipping %s. %s", model, error)
+        self.not_tried[label] = f"It was skipped. {str(error).replace(model, label)}"
+
+    def _time_the_models(self, room: float) -> None:
         problem, speeds = self.problem, self.costs.speeds
-        everything = problem.sample(0, problem.largest)
-        rows = np.random.default_rng(0).permutation(everything)[:TIMED_ROWS].tolist()
-        may_halve = not (self.state.planned_for or uses_gpu(self._flags) or self._flags.keys() & {"bf16", "fp16"})
-        for model in self.ladder.models:
+        rows, may_halve = problem.shuffled(TIMED_ROWS), self._may_use_bf16 and not self.state.planned_for
+        for model in self.ladder.models if problem.has_probes else ():
             label = self.ladder.label(model)
-            is_hopeless = speeds and 2 * self._comparing(list(speeds), self._size_with(USEFUL_ROWS)) > self.clock.left
+            # The next model is taken to cost at least as much as those before it.
+            is_hopeless = speeds and 2 * self._comparing(list(speeds), problem.size_with(USEFUL_ROWS)) > room
             if is_hopeless and model not in self.state.models:
-                self.not_tried[label] = "There is too little time for this model."
+                self.not_tried[label] = TOO_LITTLE_TIME
                 continue
             self.clock.show(f"timing {label}")
             try:
@@ -114,51 +199,50 @@ class Planner:
                 backbone = self.backbone(model)
                 speeds[model] = backbone.time(rows, self.state.bf16)
             except FAILURES as error:
-                self.not_tried[label] = f"It was skipped. {str(error).replace(model, label)}"
-                logger.warning("Skipping %s. %s", model, error)
+                self._skip(model, error)
                 continue
-            needed = sum(self.costs.extraction(each, len(everything)) for each in speeds)
-            if may_halve and needed > COMPARING_SHARE * self.clock.limit:
+            everything = problem.rows(problem.largest) + problem.held_out_rows
+            if may_halve and sum(self.costs.extraction(each, everything) for each in speeds) > room:
                 may_halve, self.state.bf16 = False, bf16_is_faster()
                 factor = backbone.time(rows, bf16=True).forward / speeds[model].forward if self.state.bf16 else 1
                 speeds |= {name: replace(each, forward=factor * each.forward) for name, each in speeds.items()}
-        require(speeds, f"No model could be used. {' '.join(dict.fromkeys(self.not_tried.values()))}")
 
     def _download(self, model: str) -> None:
-        with self.clock.paused():
-            self.digests[model] = base_weights_of(model, self.problem.dataset)
+        if model not in self.digests:
+            with self.clock.downloading():
+                self.digests[model] = base_weights_of(model, self.problem.dataset)
+
+    def _held_out(self, model: str) -> float:
+        return self.costs.extraction(model, self.problem.held_out_rows)
+
+    def _is_affordable(self, models: list[str], rows: int, room: float) -> bool:
+        return self._comparing(models, rows) <= room and self._held_out(models[-1]) <= self.clock.left - room
 
     def _comparing(self, models: list[str], rows: int) -> float:
         folds = [*self.problem.choosing_folds, ()]
         extraction = sum(self.costs.extraction(model, self.problem.rows(rows)) for model in models)
         return extraction + sum(self.seconds(probe, rows, folds) for model in models for probe in self.probes_of(model))
 
-    def _sizes(self) -> list[int]:
-        """Few and fixed, so that fits of the same data share their runs' features."""
-        grid = (round(2 ** (half / 2)) for half in range(4, 64))
-        return [*(size for size in grid if size < self.problem.largest), self.problem.largest]
-
-    def _size_with(self, wanted: tuple[int, int]) -> int:
-        rows = max(wanted[0], wanted[1] * self.problem.outputs)
-        return next((size for size in self._sizes() if self.problem.rows(size) >= rows), self.problem.largest)
-
-    @property
-    def fewest(self) -> int:
-        return self._size_with(FEWEST_ROWS)
-
     def _sample_size(self, models: list[str], room: float) -> int:
-        def largest_within(seconds: float) -> int:
-            return max([self.fewest, *(size for size in self._sizes() if self._comparing(models, size) <= seconds)])
+        problem, clock, fewest = self.problem, self.clock, self.problem.size_with(FEWEST_ROWS)
 
-        if (least := self.clock.spent + self._comparing(models, self.fewest)) > self.clock.limit:
+        def largest_within(seconds: float) -> int:
+            return max([fewest, *(size for size in problem.sample_sizes if self._comparing(models, size) <= seconds)])
+
+        if (least := clock.spent + self._comparing(models, fewest)) > clock.limit:
             require(
-                least < 2 * self.clock.limit + 60,
+                least < 2 * clock.limit + 60,
                 f"The cheapest model takes about {duration(least)} here. Raise time_limit, or give a smaller model.",
             )
             logger.warning("The cheapest model takes about %s here, so the limit will be passed.", duration(least))
-        enough, largest = self._size_with(ENOUGH_ROWS), self.problem.largest
-        enough = largest if self.problem.rows(largest) <= 2 * self.problem.rows(enough) else enough
-        return max(largest_within(SMALL_SHARE * self.clock.left), min(enough, largest_within(room)))
+        enough, largest = problem.size_with(ENOUGH_ROWS), problem.largest
+        enough = largest if problem.rows(largest) <= 2 * problem.rows(enough) else enough
+        # Each run has a fixed cost, which is wasted on a handful of rows.
+        cheap = problem.size_within(
+            SMALL_SHARE / 2 * clock.left / sum(self.costs.extraction(each, 1) for each in models)
+        )
+        least_useful = min(cheap, problem.size_with(USEFUL_ROWS))
+        return max(least_useful, largest_within(min(room, SMALL_SHARE * clock.left)), min(enough, largest_within(room)))
 
 
 def uses_gpu(fields: Fields) -> bool:

@@ -18,12 +18,15 @@ from ...metrics.table import AUROC, AVERAGE_PRECISION, LOSS
 from ...modalities import require_modality
 from ...modalities.base import Modality
 from ...modalities.pixels.verify import content_digest
-from ...tables.columns import read_domains
+from ...tables.columns import read_domains, undecoded
+from ...tables.provenance import read_provenance
 from ...tasks import task_of_data
 from ...tasks.base import Task
 
 FEWEST_TO_LEAVE_OUT, MOST_LEFT_OUT_ALONE, GROUPS = 3, 6, 5
-FEW_ROWS = 10
+FEW_ROWS, MEASURED_IMAGES = 10, 15
+FEWEST_ROWS, USEFUL_ROWS, ENOUGH_ROWS = (24, 2), (150, 20), (1500, 40)
+"""Each in all, and for each class."""
 VALIDATION_FRACTION = 0.2
 
 Fold = tuple[str, ...]
@@ -48,6 +51,16 @@ class Problem:
     """A digest of how `group_column` divides the rows."""
     needs_threshold: bool
     """Whether one of two classes is rare, and the metric only ranks: at 0.5, the model would then seldom name it."""
+    can_validate: bool
+    """Whether validation rows could hold both of them."""
+    held_out_rows: int
+    side: int | None
+    """Of a typical image."""
+    most_folds: int | None = None
+
+    @property
+    def has_probes(self) -> bool:
+        return bool(self.task.row_losses and self.modality.has_backbones)
 
     @property
     def largest(self) -> int:
@@ -65,13 +78,37 @@ class Problem:
         """The rows that a sample gains as it grows from `start` to `stop` of each domain."""
         return np.concatenate([rows[start:stop] for rows in self.order.values()]).tolist()
 
+    def shuffled(self, count: int) -> list[int]:
+        """Source rows, from all domains."""
+        return np.random.default_rng(0).permutation(self.sample(0, self.largest))[:count].tolist()
+
+    @property
+    def sample_sizes(self) -> list[int]:
+        """In rows of each domain. Few and fixed, so that fits of the same data share their runs' features."""
+        grid = (round(2 ** (half / 2)) for half in range(4, 64))
+        return [*(size for size in grid if size < self.largest), self.largest]
+
+    def size_with(self, wanted: tuple[int, int]) -> int:
+        """The smallest sample with this many rows in all, and for each class."""
+        rows = max(wanted[0], wanted[1] * self.outputs)
+        return next((size for size in self.sample_sizes if self.rows(size) >= rows), self.largest)
+
+    def size_within(self, rows: float) -> int:
+        return max([self.size_with(FEWEST_ROWS), *(size for size in self.sample_sizes if self.rows(size) <= rows)])
+
     @property
     def folds(self) -> list[Fold]:
-        """Each domain by itself or, of many, groups with about equal rows."""
-        if len(self.order) <= MOST_LEFT_OUT_ALONE:
+        """Each domain by itself or, of many or with little time, groups with about equal rows."""
+        count = self.most_folds or (len(self.order) if len(self.order) <= MOST_LEFT_OUT_ALONE else GROUPS)
+        if count >= len(self.order):
             return [(name,) for name in self.order]
         by_size = sorted(self.order, key=lambda name: len(self.order[name]))
-        return [tuple(sorted(by_size[start::GROUPS])) for start in range(GROUPS)]
+        return [tuple(sorted(by_size[start::count])) for start in range(count)]
+
+    @property
+    def fewest_folds(self) -> int:
+        """Two, unless a run would then train on a single domain."""
+        return len(self.order) if len(self.order) <= FEWEST_TO_LEAVE_OUT else 2
 
     @property
     def chooses_by_leaving_out(self) -> bool:
@@ -85,7 +122,7 @@ class Problem:
     @property
     def inner_folds(self) -> list[Fold]:
         """A run without two folds serves the choice for either."""
-        return [joined(*pair) for pair in combinations(self.folds, 2)]
+        return [joined(*pair) for pair in combinations(self.folds, 2)] if self.folds[2:] else []
 
 
 def joined(first: Fold, second: Fold) -> Fold:
@@ -94,13 +131,10 @@ def joined(first: Fold, second: Fold) -> Fold:
 
 def look_at(dataset: datasets.Dataset, fields: Fields, metric: str | None) -> Problem:
     task, modality = task_of_data(dataset), require_modality(dataset)
-    require(task.name, "fit needs a class, several labels or a number for each row. Set label_column.")
-    require(
-        task.row_losses and modality.has_backbones,
-        "fit starts from probes on RGB images or text. For arrays and boxes, use `hf-dgsam train` or `sweep`.",
-    )
+    require(task.name, "fit needs labels. Set label_column, and for boxes also task.")
     order = rows_in_sample_order(dataset, "domain", fields["seed"])
     held_out, skipped = (match_domains(fields.get(key), list(order)) for key in ("test_domain", "skip_domain"))
+    held_out_rows = sum(len(order[name][: fields.get("max_held_out_rows")]) for name in held_out)
     order = {name: rows for name, rows in sorted(order.items()) if name not in held_out | skipped}
     require(order, "No domain is left to train on. Hold out fewer.")
     source = dataset.select(np.sort(np.concatenate(list(order.values()))), keep_in_memory=True)
@@ -113,6 +147,7 @@ def look_at(dataset: datasets.Dataset, fields: Fields, metric: str | None) -> Pr
     groups = Groups(source, fields.get("group_column"))
     notices = list(_notices(found, read_domains(source, "domain").ids, groups.ids))
     digest = content_digest(groups.ids.astype("<i8").tobytes()) if fields.get("group_column") else None
+    needs_threshold = usual == AUROC.name and metric in (usual, AVERAGE_PRECISION.name)
     return Problem(
         dataset,
         modality,
@@ -125,8 +160,20 @@ def look_at(dataset: datasets.Dataset, fields: Fields, metric: str | None) -> Pr
         sorted(skipped),
         notices,
         digest,
-        usual == AUROC.name and metric in (usual, AVERAGE_PRECISION.name) and _can_validate(source, task, groups),
+        needs_threshold,
+        needs_threshold and _can_validate(source, task, groups),
+        held_out_rows,
+        _typical_side(source, modality),
     )
+
+
+def _typical_side(source: datasets.Dataset, modality: Modality) -> int | None:
+    stored, facts = undecoded(source), read_provenance(source)
+    sides = [
+        modality.side(stored[row], facts)
+        for row in np.linspace(0, len(source) - 1, MEASURED_IMAGES, dtype=int).tolist()
+    ]
+    return sorted(filter(None, sides))[len(sides) // 2] if all(sides) else None
 
 
 def _can_validate(source: datasets.Dataset, task: Task, groups: Groups) -> bool:

@@ -38,17 +38,50 @@ FAILURES = (UsageError, NonFiniteError, torch.OutOfMemoryError)
 
 
 class Deadline(TrainerCallback):
-    """Stops a run as soon as its pace shows that it and `later_runs` like it would leave under `reserve` seconds."""
+    """Gives a run up as soon as its pace shows that it and `later_runs` like it would leave under `reserve` seconds."""
 
     def __init__(self, clock: Clock, reserve: float = -math.inf, later_runs: int = 0) -> None:
         self._clock, self._reserve, self._later_runs, self._first_end = clock, reserve, later_runs, 0.0
+        self.pace = 0.0
+        """Seconds for an update."""
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         self._clock.show()
         self._first_end, done = self._first_end or self._clock.spent, state.global_step
-        pace = (self._clock.spent - self._first_end) / (done - 1) if done > UPDATES_TO_JUDGE_PACE else 0.0
-        if pace * ((1 + self._later_runs) * state.max_steps - done) > self._clock.left - self._reserve:
+        self.pace = (self._clock.spent - self._first_end) / max(1, done - 1)
+        self._check(state, control, self._clock.left - self._reserve)
+
+    def _check(self, state: TrainerState, control: TrainerControl, room: float) -> None:
+        pace = self.pace if state.global_step > UPDATES_TO_JUDGE_PACE else 0.0
+        if pace * ((1 + self._later_runs) * state.max_steps - state.global_step) > room:
             raise OutOfTime
+
+
+class EndInTime(Deadline):
+    """Ends a run early, and keeps its model, when the time left is what its scoring will take."""
+
+    def __init__(self, clock: Clock, reserve: float, scoring_in_updates: float) -> None:
+        """Counted in updates, the scoring's time follows a machine that slows down."""
+        super().__init__(clock, reserve)
+        self._scoring_in_updates = scoring_in_updates
+
+    def _check(self, state: TrainerState, control: TrainerControl, room: float) -> None:
+        if state.global_step >= UPDATES_TO_JUDGE_PACE and room < self._scoring_in_updates * self.pace:
+            control.should_training_stop = True
+
+
+def with_batch_for(fields: Fields, domains: int) -> Fields:
+    """A batch of the same size, however many domains train."""
+    own, drawn = dict(fields), min(domains, fields.get("domains_per_step", domains))
+    if total := own.pop("per_device_train_batch_size", None):
+        own.setdefault("per_domain_batch_size", max(1, round(total / drawn)))
+    return own | ({"domains_per_step": drawn} if "domains_per_step" in own else {})
+
+
+def rows_per_update(fields: Fields, domains: int) -> int:
+    own = with_batch_for(fields, domains)
+    rows = own.get("domains_per_step", domains) * own.get("per_domain_batch_size", 16)
+    return rows * own.get("gradient_accumulation_steps", 1)
 
 
 @contextmanager
@@ -73,11 +106,13 @@ class Runs:
         self.smaller_batches: dict[str, Fields] = {}
         """By candidate, the fields that running out of memory has changed."""
 
-    def fold(self, candidate: Candidate, rows: int, left_out: Fold) -> Job:
+    def fold(self, candidate: Candidate, rows: int, scored: int, left_out: Fold) -> Job:
+        """`rows` of each domain train, and `scored` of each left-out one are scored."""
         problem = self._problem
         split: Fields = {"test_domain": list(left_out), "skip_domain": [*problem.held_out, *problem.skipped]}
-        split |= {"max_held_out_rows": self._cap(rows, left_out), "disable_tqdm": True}
-        return self._job(candidate, rows, split, "+".join(left_out)[:60] or "validation", validates=not left_out)
+        split |= {"max_held_out_rows": self._cap(scored, left_out), "disable_tqdm": True}
+        job = self._job(candidate, rows, split, "+".join(left_out)[:60] or "validation", validates=not left_out)
+        return replace(job, fields=job.fields | {"keep_outputs": True})  # outside the digest, since it changes no score
 
     def refit(self, candidate: Candidate, rows: int, scores_held_out: bool) -> Job:
         held_out, skipped = self._problem.held_out, self._problem.skipped
@@ -86,8 +121,6 @@ class Runs:
             if scores_held_out
             else {"skip_domain": held_out + skipped}
         )
-        if self._problem.needs_threshold and candidate.fields.get("validation_fraction") != 0:
-            candidate = replace(candidate, fields={"choose_thresholds": True} | candidate.fields)
         return self._job(candidate, rows, split, "refit", validates=False)
 
     def _cap(self, rows: int, domains: Fold) -> int | None:
@@ -99,13 +132,13 @@ class Runs:
             "save_strategy": "no",
             "max_rows_per_domain": self._cap(rows, tuple(self._problem.order)),
         }
-        # A probe's own validation would split a group; and otherwise every row may as well train.
-        validates = validates or any(own.get(key) for key in ("group_column", "calibrate", "choose_thresholds"))
-        own.setdefault("validation_fraction", VALIDATION_FRACTION if validates else 0)
+        own.setdefault("validation_fraction", VALIDATION_FRACTION if validates or needs_validation(candidate) else 0)
         if own["validation_fraction"] and self._problem.task.has_row_classes:
             own.setdefault("stratify", True)
         trained = len(self._problem.order) - len(self._problem.order.keys() & set(split.get("test_domain", ())))
-        if own.get("domains_per_step", 0) > trained:
+        if candidate.is_timed:
+            own = with_batch_for(own, trained)
+        elif own.get("domains_per_step", 0) > trained:
             own["domains_per_step"] = trained
         own = {key: value for key, value in (own | split).items() if value not in (None, [])}
         digest = hashlib.sha256(
@@ -129,6 +162,7 @@ class Runs:
         started = time.monotonic()
         self._in_memory(job, lambda job: run_job(job, keep_weights=keep is not None, train=train))
         _note_seconds(job, started)
+        gc.collect()  # a trainer is in cycles, and holds a model
 
     def run_on_each_gpu(self, jobs: list[Job], reserve: float) -> None:
         def run(slot: dict[str, str], job: Job) -> None:
@@ -159,6 +193,12 @@ class Runs:
             self.smaller_batches[job.name] = self.smaller_batches.get(job.name, {}) | smaller
             gc.collect()
         run(replace(job, fields=fields))
+
+
+def needs_validation(candidate: Candidate) -> bool:
+    """A probe's own validation would split a group. Otherwise every row may as well train."""
+    keys = ("calibrate", "choose_thresholds", *(() if candidate.is_timed else ("group_column",)))
+    return any(candidate.fields.get(key) for key in keys)
 
 
 def _halved(fields: Fields) -> Fields:

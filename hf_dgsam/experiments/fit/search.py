@@ -1,22 +1,21 @@
-"""Trying the candidates, cheapest first, while enough time is left for the refit."""
+"""Trying the candidates, while enough time is left for the final training."""
 
 import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cache
+from dataclasses import replace
 
 from ...common.formatting import duration
 from ...errors import require
-from ...metrics.summaries import Scores
 from ...metrics.table import metric_named
-from ...results.estimate import Estimate, defined, make_estimate
-from ..sweeps.jobs import Job
-from .choice import best, choose, mean_of
+from ...results.estimate import defined
+from .board import Board
+from .choice import best, choose, gain, mean_of
 from .clock import OutOfTime
 from .ladder import Candidate
 from .planning import Planner
-from .problem import Fold, joined
-from .runs import FAILURES, Deadline, Runs, scores_of, seconds_of
+from .problem import FEWEST_ROWS, USEFUL_ROWS, Fold
+from .runs import FAILURES, Deadline, Runs, seconds_of
 
 MARGIN = 1.15
 """On the forecast of a refit."""
@@ -26,6 +25,12 @@ EXTRACTION_STEPS = 60
 """To a time limit. Each is saved, and the clock is read after it."""
 MOST_PER_STEP = 8192
 PROCESS_START_SECONDS = 15
+FAR_BEHIND = 3
+"""Times the noise."""
+
+
+class Lost(Exception):
+    """A candidate is so far behind that its other runs would change nothing."""
 
 
 class Search:
@@ -33,56 +38,14 @@ class Search:
         """`save` stores the state, and is called after each piece of work."""
         self.planner, self.runs, self._save = planner, runs, save
         self.problem, self.clock, self.state = planner.problem, planner.clock, planner.state
-        self.board: list[Candidate] = []
+        self.board = Board(planner, runs)
         self.missed: list[Candidate] = []
-        self._job_scores = cache(scores_of)
-
-    # What is known so far
-
-    def _jobs(self, candidate: Candidate, folds: Iterable[Fold]) -> dict[Fold, Job]:
-        return {fold: self.runs.fold(candidate, self.state.rows, fold) for fold in folds}
-
-    def _waiting(self, candidate: Candidate, folds: Iterable[Fold]) -> list[Fold]:
-        return [fold for fold, job in self._jobs(candidate, folds).items() if not job.finished]
-
-    def _scores_in(self, candidate: Candidate, folds: Iterable[Fold]) -> Scores:
-        jobs = self._jobs(candidate, folds).values()
-        return {name: values for job in jobs for name, values in self._job_scores(job.folder).items()}
-
-    def scores(self, candidate: Candidate) -> Scores:
-        return self._scores_in(candidate, self.problem.choosing_folds)
-
-    def seconds(self, candidate: Candidate) -> float:
-        return sum(map(seconds_of, self._jobs(candidate, self.problem.choosing_folds).values()))
-
-    @property
-    def chosen(self) -> Candidate:
-        return choose(self.board, self.scores, self.problem.metric)
-
-    def estimate(self) -> Estimate:
-        problem, chosen = self.problem, self.chosen
-        if len(problem.order) == 1 or self._waiting(chosen, problem.folds):
-            return make_estimate(self.scores(chosen), problem.metric, left_out=False, nested=False)
-        nested = problem.chooses_by_leaving_out and (
-            len(self.board) == 1 or not any(self._waiting(each, problem.inner_folds) for each in self.board)
-        )
-        scores: Scores = {}
-        for fold in problem.folds:
-            scores |= self._scores_in(self._chosen_without(fold) if nested and self.board[1:] else chosen, [fold])
-        return make_estimate(scores, problem.metric, left_out=True, nested=nested)
-
-    def _chosen_without(self, fold: Fold) -> Candidate:
-        inner = [joined(fold, other) for other in self.problem.folds if other != fold]
-
-        def scores(candidate: Candidate) -> Scores:
-            return {name: values for name, values in self._scores_in(candidate, inner).items() if name not in fold}
-
-        return choose(self.board, scores, self.problem.metric)
+        self._untried_small = planner.small and planner.timed.trial(planner.small)
 
     # The time
 
     def _forecast(self, candidate: Candidate, folds: Iterable[Fold]) -> float:
-        waiting = self._waiting(candidate, folds)
+        waiting = self.board.waiting(candidate, folds)
         seconds = self.planner.seconds(candidate, self.state.rows, waiting)
         if waiting and self._runs_side_by_side(candidate):
             return math.ceil(len(waiting) / len(self.runs.slots)) * (seconds / len(waiting) + PROCESS_START_SECONDS)
@@ -91,78 +54,112 @@ class Search:
     def _runs_side_by_side(self, candidate: Candidate) -> bool:
         return len(self.runs.slots) > 1 and not candidate.is_probe and not candidate.fields.get("use_cpu")
 
-    def _refit_seconds(self, candidate: Candidate, rows: int) -> float:
+    def _final_seconds(self, candidate: Candidate, rows: int) -> float:
+        """All that remains to be done once a candidate is chosen."""
+        planner = self.planner
         two_domains = self._forecast(candidate, self.problem.folds) if len(self.problem.order) == 2 else 0
-        return MARGIN * (self.planner.seconds(candidate, rows, [()]) + two_domains)
+        training = self.state.final_seconds if candidate.is_timed else MARGIN * planner.seconds(candidate, rows, [()])
+        return training + MARGIN * two_domains + planner.final_scoring(candidate)
 
     def _reserve(self, candidate: Candidate) -> float:
         """What must be left after a candidate's runs, whether it wins or not."""
-        return max(self._refit_seconds(each, self.state.rows) for each in (candidate, self.chosen))
+        small = self._untried_small
+        rivals = filter(None, (candidate, self.board.chosen, small))
+        coming = self._forecast(small, self.problem.choosing_folds) if small else 0
+        return coming + max(self._final_seconds(each, self.state.rows) for each in rivals)
 
-    def _for_more_rows(self, candidate: Candidate) -> float:
+    def _for_a_better_final(self, candidate: Candidate) -> float:
+        """What the final training could use beyond its reserve: for more rows, or for more updates."""
+        if candidate.is_timed:
+            timed = self.planner.timed
+            return max(
+                0.0, timed.paces[candidate.name].update * timed.most_updates(candidate) - self.state.final_seconds
+            )
         unused = self.problem.rows(self.problem.largest) - self.problem.rows(self.state.rows)
         return min(MARGIN * self.planner.costs.extraction(candidate.model, unused), MORE_ROWS_SHARE * self.clock.limit)
 
     # The work
 
-    def _run(self, candidate: Candidate, folds: Iterable[Fold], reserve: float) -> None:
-        jobs = self._jobs(candidate, self._waiting(candidate, folds))
+    def _run(self, candidate: Candidate, folds: Iterable[Fold], reserve: float, may_lose: bool = False) -> None:
+        jobs = self.board.jobs(candidate, self.board.waiting(candidate, folds))
         if jobs and self._runs_side_by_side(candidate):
             self.runs.run_on_each_gpu(list(jobs.values()), reserve)
             self._save()
             return
         for number, (fold, job) in enumerate(jobs.items(), start=1):
+            if may_lose:
+                self._require_a_chance(candidate)
             if self._forecast(candidate, jobs) > self.clock.left - reserve:
                 raise OutOfTime
             self.clock.show(candidate.name)
-            self.runs.run_here(job, Deadline(self.clock, reserve, len(jobs) - number))
-            self.planner.costs.learn(candidate, *self.problem.shape(self.state.rows, fold), seconds_of(job))
+            self.runs.run_here(job, deadline := Deadline(self.clock, reserve, len(jobs) - number))
+            if not candidate.is_timed:
+                self.planner.costs.learn(candidate, *self.problem.shape(self.state.rows, fold), seconds_of(job))
+            elif deadline.pace:
+                paces = self.planner.timed.paces
+                paces[candidate.name] = replace(paces[candidate.name], update=deadline.pace)
             self._save()
 
+    def _require_a_chance(self, candidate: Candidate) -> None:
+        board, metric, leader = self.board, self.problem.metric, self.board.chosen
+        scored = min(self.planner.samples(each, ())[1] for each in (leader, candidate))
+        if self.problem.rows(scored) < USEFUL_ROWS[0]:
+            return
+        behind = gain(leader, candidate, board.projected_scores, metric)
+        if defined(scores := board.scores(candidate), metric) and behind.mean > FAR_BEHIND * behind.noise > 0:
+            score = metric_named(metric).show(mean_of(scores, metric))
+            raise Lost(f"It was dropped early: its {metric} of {score} was far behind that of {leader.name}.")
+
     def _try(self, candidate: Candidate) -> None:
-        """The first candidate runs whatever the time, or there would be no model."""
-        folds, metric = self.problem.choosing_folds, self.problem.metric
-        reserve = self._reserve(candidate) if self.board else -math.inf
-        room = self.clock.left - reserve - (0 if candidate.is_probe else self._for_more_rows(candidate))
+        """The first candidate runs whatever the time, or there would be no model. So does the small model."""
+        folds, metric, board = self.problem.choosing_folds, self.problem.metric, self.board
+        reserve = self._reserve(candidate) if board.entries and candidate.stage != "training" else -math.inf
+        room = self.clock.left - reserve - (self._for_a_better_final(candidate) if candidate.is_tuned else 0)
         try:
-            if self._waiting(candidate, folds) and self._forecast(candidate, folds) > room:
+            if board.waiting(candidate, folds) and self._forecast(candidate, folds) > room:
                 raise OutOfTime
-            self._run(candidate, folds, reserve)
-            require(defined(self.scores(candidate), metric), f"{metric} is undefined in every domain. Choose another.")
+            self._run(candidate, folds, reserve, may_lose=bool(board.entries) and not candidate.is_probe)
+            require(defined(board.scores(candidate), metric), f"{metric} is undefined in every domain. Choose another.")
         except OutOfTime:
-            needs = self._forecast(candidate, folds) + self._refit_seconds(candidate, self.state.rows)
-            self.planner.not_tried[candidate.name] = (
-                f"It was not reached in the time, and needs about {duration(needs)}."
-            )
+            self._miss(candidate, self._forecast(candidate, folds))
+        except Lost as cause:
+            self.planner.not_tried[candidate.name] = str(cause)
             self.missed.append(candidate)
+            board.has_dropped = True
+            self.clock.say(f"{candidate.name}: {cause}")
         except FAILURES as error:
             self.give_up(candidate, error)
         else:
-            self.board.append(candidate)
-            self.state.has_tuned |= not candidate.is_probe
+            board.entries.append(candidate)
+            self.state.has_tuned |= candidate.is_tuned
             self.clock.say(
-                f"{candidate.name}: {metric} {metric_named(metric).show(mean_of(self.scores(candidate), metric))}"
+                f"{candidate.name}: {metric} {metric_named(metric).show(mean_of(board.scores(candidate), metric))}"
             )
 
+    def _miss(self, candidate: Candidate, seconds: float) -> None:
+        needs = duration(seconds + (0 if candidate.is_timed else self._final_seconds(candidate, self.state.rows)))
+        self.planner.not_tried[candidate.name] = f"It was not reached in the time, and needs about {needs}."
+        self.missed.append(candidate)
+
     def give_up(self, candidate: Candidate, error: Exception) -> None:
-        self.board = [each for each in self.board if each.name != candidate.name]
+        self.board.entries = [each for each in self.board.entries if each.name != candidate.name]
         self.planner.not_tried[candidate.name] = f"It failed. {error}"
         self.clock.say(f"{candidate.name} failed. {error}")
 
     def require_a_candidate(self) -> None:
         causes = " ".join(dict.fromkeys(self.planner.not_tried.values()))
-        require(any(each.is_probe for each in self.board), f"No candidate could be trained. {causes}")
+        require(any(not each.is_tuned for each in self.board.entries), f"No candidate could be trained. {causes}")
 
     def _extract(self, model: str, start: int, stop: int, reserve_at: Callable[[int], float]) -> int:
         """Fill the cache as a sample grows from `start` to `stop` of each domain. Returns how far the time allowed."""
         problem, clock, backbone = self.problem, self.clock, None
-        per_row = self.planner.costs.extraction(model, 1)
+        per_row, fewest = self.planner.costs.extraction(model, 1), problem.size_with(FEWEST_ROWS)
         while start < stop:
             growing = sum(len(rows) > start for rows in problem.order.values())
             step = clock.limit / EXTRACTION_STEPS / (per_row * growing)
-            end = min(stop, max(self.planner.fewest, start + max(1, min(int(step), MOST_PER_STEP // growing))))
+            end = min(stop, max(fewest, start + max(1, min(int(step), MOST_PER_STEP // growing))))
             rows = problem.sample(start, end)
-            if start >= self.planner.fewest and per_row * len(rows) + reserve_at(end) > clock.left:
+            if start >= fewest and per_row * len(rows) + reserve_at(end) > clock.left:
                 break
             clock.show(f"features of {self.planner.ladder.label(model)}, {problem.rows(end):,} rows")
             backbone = backbone or self.planner.backbone(model)
@@ -173,54 +170,76 @@ class Search:
 
     def try_probes(self, model: str) -> None:
         probes, state, folds = self.planner.probes_of(model), self.state, self.problem.choosing_folds
-        if all(self._waiting(probe, folds) == folds for probe in probes):
+        if all(self.board.waiting(probe, folds) == folds for probe in probes):
 
             def reserve_at(rows: int) -> float:
-                return self.planner.seconds(probes[0], rows, folds) + self._refit_seconds(probes[0], rows)
+                return self.planner.seconds(probes[0], rows, folds) + self._final_seconds(probes[0], rows)
 
             try:
                 reached = self._extract(model, 0, state.rows, reserve_at)
             except FAILURES as error:
                 self.planner.not_tried[self.planner.ladder.label(model)] = f"It failed. {error}"
                 return
-            if reached < state.rows and self.board:
+            if reached < state.rows and self.board.entries:
                 self.planner.not_tried[self.planner.ladder.label(model)] = "The time ran out on its features."
                 return
             state.rows = reached
         for probe in probes:
             self._try(probe)
 
+    def try_the_small_model(self) -> None:
+        planner, small, self._untried_small = self.planner, self._untried_small, None
+        if small is None or planner.small is None:
+            return
+        self._try(small)
+        for variation in planner.ladder.variations_of(planner.small) if small in self.board.entries else ():
+            variation, seconds = planner.completed(variation), self.board.seconds(small)
+            if variation.fields == planner.small.fields:  # the user's fields have undone it
+                continue
+            if variation.name not in self.state.updates and seconds > self.clock.left - self._reserve(small):
+                self._miss(variation, seconds)
+                continue
+            try:
+                planner.timed.time(variation)
+            except FAILURES as error:
+                self.give_up(variation, error)
+            else:
+                self._try(planner.timed.trial(variation))
+
     def try_tuning(self) -> None:
-        ladder, metric = self.planner.ladder, self.problem.metric
-        probe = self.chosen
+        ladder, metric, board = self.planner.ladder, self.problem.metric, self.board
+        if not (probes := [each for each in board.entries if each.is_probe]):
+            return
+        probe = choose(probes, board.scores, metric, self.planner.row_seconds)
         for candidate in ladder.tuning_from(probe, self.planner.costs.speeds[probe.model].blocks):
             self._try(self.planner.completed(candidate))
-        if tuned := [each for each in self.board if not each.is_probe]:
-            for candidate in ladder.finishing_of(best(tuned, self.scores, metric)):
+        if tuned := [each for each in board.entries if each.is_tuned]:
+            for candidate in ladder.finishing_of(best(tuned, board.scores, metric)):
                 self._try(candidate)
 
     def repeat_the_choice(self) -> None:
-        """Make the runs from which the choice can be made without each domain, if all of them fit into the time."""
-        if not (self.problem.chooses_by_leaving_out and self.board[1:]):
+        """With time to spare, make the runs from which the choice can be made without each domain."""
+        entries, folds, chosen = self.board.entries, self.problem.inner_folds, self.board.chosen
+        if not (self.problem.chooses_by_leaving_out and entries[1:]):
             return
-        folds, reserve = self.problem.inner_folds, self._reserve(self.chosen)
-        if 0 < sum(self._forecast(each, folds) for each in self.board) <= self.clock.left - reserve:
+        reserve = self._reserve(chosen) + self._for_a_better_final(chosen)
+        if 0 < sum(self._forecast(each, folds) for each in entries) <= self.clock.left - reserve:
             self.clock.say("Repeating the choice without each domain.")
             with suppress(OutOfTime, *FAILURES):
-                for candidate in self.board:
+                for candidate in entries:
                     self._run(candidate, folds, reserve)
 
     def score_two_domains(self) -> None:
         """Two are too few to choose by, but each can still be scored by a run on the other."""
         if len(self.problem.order) == 2:
+            chosen = self.board.chosen
             with suppress(OutOfTime, *FAILURES):
-                self._run(self.chosen, self.problem.folds, self.planner.seconds(self.chosen, self.state.rows, [()]))
+                self._run(chosen, self.problem.folds, self.planner.seconds(chosen, self.state.rows, [()]))
 
-    def rows_for_refit(self) -> int:
+    def rows_for_refit(self, chosen: Candidate) -> int:
         """As many as the time left allows."""
-        chosen = self.chosen
         start = max(self.state.rows, self.state.refitted.get(chosen.name, 0))
         load = self.planner.costs.speeds[chosen.model].load
         return self._extract(
-            chosen.model, start, self.problem.largest, lambda rows: load + self._refit_seconds(chosen, rows)
+            chosen.model, start, self.problem.largest, lambda rows: load + self._final_seconds(chosen, rows)
         )

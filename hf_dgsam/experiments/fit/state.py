@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
 from ...common.files import read_json, write_json
 from ...results.store import WORK_FOLDER
@@ -25,6 +26,19 @@ class State:
     has_tuned: bool = False
     refitted: dict[str, int] = field(default_factory=dict)
     """The latest choice, and its refit's rows of each domain. A longer limit never gives it fewer."""
+    suited: dict[str, Any] = field(default_factory=dict)
+    """The small model's fields that follow from the data and the machine. The rest is about that model too."""
+    folds: int | None = None
+    scored: int = 0
+    """Of each left-out domain's rows."""
+    trial_seconds: float = 0.0
+    final_seconds: float = 0.0
+    growth: float = 1.0
+    """The updates that the final training is planned to have, over those of a compared run."""
+    updates: dict[str, int] = field(default_factory=dict)
+    """By candidate, of each compared run."""
+    final: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The fields of the final training that was last finished, by candidate. A longer limit never shortens it."""
 
     def save(self, output_dir: Path) -> None:
         write_json(output_dir / WORK_FOLDER / STATE_FILE, {"format_version": FORMAT_VERSION, **asdict(self)})

@@ -1,19 +1,23 @@
+from dataclasses import replace
+
 import pytest
 
-from hf_dgsam.experiments.fit.choice import choose
+from hf_dgsam.experiments.fit.choice import choose, projected
 from hf_dgsam.experiments.fit.ladder import Ladder
 from hf_dgsam.metrics.details import restored_scores
 
 LADDER = Ladder(["small", "big"], {"a": {}, "b": {}}, {"erm": {"method": "erm"}, "dgsam": {"method": "dgsam"}}, {})
 PROBES = [*LADDER.probes_of("small"), *LADDER.probes_of("big")]
-CANDIDATES = [*PROBES, *LADDER.tuning_from(PROBES[0], 12)]
+SMALL = replace(LADDER, training={"model_name_or_path": "tiny"}).training_of("tiny")
+CANDIDATES = [*PROBES, SMALL, *LADDER.tuning_from(PROBES[0], 12)]
 
 
-def chosen(scores, metric="accuracy", rows=1000):
+def chosen(scores, metric="accuracy", rows=1000, growth=1, row_seconds=lambda candidate: 1):
     def scores_of(candidate):
-        return {f"s{i}": restored_scores({metric: v}, {"rows": rows}) for i, v in enumerate(scores[candidate.name])}
+        own = {f"s{i}": restored_scores({metric: v}, {"rows": rows}) for i, v in enumerate(scores[candidate.name])}
+        return projected(own, metric, growth if candidate.is_timed else 1)
 
-    return choose([each for each in CANDIDATES if each.name in scores], scores_of, metric).name
+    return choose([each for each in CANDIDATES if each.name in scores], scores_of, metric, row_seconds).name
 
 
 @pytest.mark.parametrize(
@@ -46,3 +50,24 @@ def test_dgsam_must_beat_erm_and_not_only_the_probe():
 
 def test_tuning_counts_only_if_these_scores_lead_to_its_probe():
     assert chosen({"small: a": [0.7] * 3, "big: a": [0.8] * 3, "small: a, then erm": [0.9] * 3}) == "big: a"
+
+
+@pytest.mark.parametrize(("seconds", "winner"), [(0.5, "big: a"), (0.9, "small: a"), (2, "small: a")])
+def test_of_two_that_tie_the_faster_wins(seconds, winner):
+    scores = {"small: a": [0.8] * 3, "big: a": [0.799] * 3}
+    assert chosen(scores, row_seconds=lambda each: seconds if each.model == "big" else 1) == winner
+
+
+@pytest.mark.parametrize(
+    ("metric", "probe", "short_run", "growth", "wins"),
+    [
+        ("accuracy", 0.6, 0.58, 1, False),
+        ("accuracy", 0.6, 0.58, 16, True),
+        ("accuracy", 0.9, 0.58, 16, False),
+        ("mse", 1.0, 1.05, 1, False),
+        ("mse", 1.0, 1.05, 16, True),
+    ],
+)
+def test_a_short_run_is_judged_by_what_its_final_training_should_reach(metric, probe, short_run, growth, wins):
+    scores = {"small: a": [probe] * 3, SMALL.name: [short_run] * 3}
+    assert (chosen(scores, metric, growth=growth) == SMALL.name) == wins

@@ -60,7 +60,7 @@ def test_the_command_delivers_a_model_that_pipeline_serves_and_train_repeats(cli
     assert same_weights("model", "again") and not list(Path("model/_fit").rglob("*.safetensors"))
 
 
-def test_each_site_is_scored_by_the_choice_that_was_made_without_it(fit, ladder, cli, models):
+def test_the_estimate_is_the_chosen_candidates_with_the_choice_made_again_without_each_site(fit, ladder, cli, models):
     data, penalties = noisy_sites("sites"), {"weak": 1e-4, "strong": 10}
     result = fit(data, ladder=ladder(probes={name: {"probe_penalty": each} for name, each in penalties.items()}))
     assert result.estimate["nested"] and result.estimate["interval"][0] < result.estimate["worst"]
@@ -71,12 +71,16 @@ def test_each_site_is_scored_by_the_choice_that_was_made_without_it(fit, ladder,
         trainer = trained(models["vit"], splits["train"], head_init="probe", trainable="none", probe_penalty=penalty)
         return {name: each["accuracy"] for name, each in trainer.score(splits["test"]).items()}
 
-    names, expected = list(result.estimate["domains"]), {}
+    names, choices = list(result.estimate["domains"]), {}
     for site in names:
         others = [other for other in names if other != site]
-        penalty = max(penalties.values(), key=lambda p: fmean(scores(p, *sorted((site, o)))[o] for o in others))
-        expected[site] = scores(penalty, site)[site]
-    assert result.estimate["domains"] == expected != result.leaderboard[0]["domains"]
+        choices[site] = max(penalties, key=lambda p: fmean(scores(penalties[p], *sorted((site, o)))[o] for o in others))
+    own = penalties[result.chosen.removeprefix("vit: ")]
+    assert result.estimate["domains"] == {site: scores(own, site)[site] for site in names}
+    assert result.estimate["chosen_by_domain"] == {site: f"vit: {name}" for site, name in choices.items()}
+    nested = fmean(scores(penalties[name], site)[site] for site, name in choices.items())
+    assert result.estimate["nested_mean"] == pytest.approx(nested) != result.estimate["mean"]
+    assert f"without each domain, the mean is {100 * nested:.1f}%" in Path("model/README.md").read_text()
 
 
 def test_the_held_out_domain_influences_nothing(fit, ladder):
@@ -238,8 +242,8 @@ def test_a_bad_ladder_is_refused(spec, message, fit, ladder):
 
 def test_the_default_ladder_runs(fit):
     assert len(read_ladder(DEFAULT_LADDER, "image", True, None).models) == 3
-    result = fit(ladder=DEFAULT_LADDER, max_steps=2, per_domain_batch_size=2, skip_domain=["photo", "sketch"])
-    assert len(result.leaderboard) == 9 and not result.summary["not_tried"]
+    result = fit(ladder=DEFAULT_LADDER, max_steps=4, per_domain_batch_size=2, skip_domain=["photo", "sketch"])
+    assert len(result.leaderboard) == 12 and not result.summary["not_tried"]
 
 
 def test_other_data_weights_or_groups_are_never_taken_for_a_finished_fit(fit, models, text_table):

@@ -8,8 +8,11 @@ import pytest
 import torch
 from transformers import pipeline
 
+from hf_dgsam import DGTrainer
 from hf_dgsam.errors import UsageError
 from hf_dgsam.experiments.fit import clock, machine, planning, runs
+from hf_dgsam.experiments.fit import timed as timed_runs
+from hf_dgsam.experiments.fit.problem import Problem
 from hf_dgsam.experiments.run.experiment import Experiment
 from hf_dgsam.models.forward import ModelRunner
 from tests import stand_ins
@@ -27,8 +30,14 @@ def watch(monkeypatch, tmp_path):
         now.seconds += now.pace * len(inputs["labels"]) * (3 if torch.is_grad_enabled() else 1)
         return forward(task, model, inputs, *more)
 
+    def timed_prediction(trainer, model, inputs, *more, predict=DGTrainer.prediction_step):
+        now.seconds += now.pace * len(inputs["labels"])
+        return predict(trainer, model, inputs, *more)
+
     monkeypatch.setattr(ModelRunner, "forward", timed)
-    monkeypatch.setattr(planning, "bf16_is_faster", lambda: False)
+    monkeypatch.setattr(DGTrainer, "prediction_step", timed_prediction)
+    for module in (planning, timed_runs):
+        monkeypatch.setattr(module, "bf16_is_faster", lambda: False)
     monkeypatch.setenv("HF_DGSAM_CACHE", str(tmp_path / "cache"))
     for module in (clock, machine, runs):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now.seconds))
@@ -99,6 +108,47 @@ def test_a_kill_loses_only_the_run_in_progress(fit, ladder, started, image_folde
     assert pipeline("image-classification", "model")(str(image_folder / "photo/dog/0.png"))[0]["label"] == "dog"
     assert fit(ladder=ladder("erm"), test_domain="photo").estimate == whole.estimate
     assert len(started.folders) == count + 1
+
+
+LONG_RECIPE = {"method": "erm", "num_train_epochs": 1000, "per_device_train_batch_size": 4, "learning_rate": 1e-3}
+
+
+@pytest.fixture
+def fit_small_model(fit, ladder, many_images, monkeypatch):
+    monkeypatch.setattr(Problem, "has_probes", False)
+    monkeypatch.setattr(timed_runs, "FAIR_UPDATES", 30)
+
+    def run(recipe=LONG_RECIPE, **more):
+        return fit(many_images, ladder=ladder(training={"image": recipe}), **{"time_limit": 2000} | more).summary
+
+    return run
+
+
+@pytest.mark.parametrize("change", [None, (900, 1.5)], ids=["steady", "slows"])
+def test_the_small_model_gets_most_of_the_time_and_all_rows_and_the_held_out_rows_count(change, fit_small_model, watch):
+    watch.change = change
+    summary, updates = fit_small_model(test_domain="photo"), read_json("model/all_results.json")["updates"]
+    assert 0.9 * 2000 < watch.seconds < 1.1 * 2000 and summary["seconds"] == pytest.approx(watch.seconds, abs=2)
+    assert summary["rows"]["refit"] == 480 and summary["estimate"]["updates"][1] == updates
+    assert ("To keep the time limit, it was stopped" in " ".join(summary["findings"])) == bool(change)
+    assert change or 3 * 4 * updates > 0.5 * (2000 - 240)
+
+
+def test_a_longer_limit_trains_for_longer_and_a_slightly_longer_one_keeps_the_model(fit_small_model, watch):
+    lengths = [fit_small_model(time_limit=limit)["estimate"]["updates"][1] for limit in (1200, 1220, 3500)]
+    assert lengths[0] == lengths[1] < lengths[2]
+
+
+def test_a_fit_that_ends_early_says_why(fit_small_model, watch):
+    summary = fit_small_model(LONG_RECIPE | {"max_steps": 5}, time_limit=5000)
+    assert "has had all the rows and all of its recipe's updates" in summary["findings"][-1]
+
+
+def test_a_kill_in_the_final_training_repeats_no_compared_run(fit_small_model, watch, started):
+    started.kill_at = 4
+    with pytest.raises(KeyboardInterrupt):
+        fit_small_model()
+    assert fit_small_model()["finished"] and len(started.folders) == 5 and watch.seconds < 1.1 * 2000
 
 
 def test_a_hopeless_limit_is_refused_with_the_time_needed(fit, watch):

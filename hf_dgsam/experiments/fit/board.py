@@ -1,0 +1,94 @@
+"""What a fit's finished runs show: each candidate's scores, the choice, and the estimate."""
+
+from collections.abc import Iterable
+from functools import cache
+from statistics import fmean
+
+from ...metrics.summaries import Scores
+from ...results.estimate import Estimate, defined, make_estimate
+from ...results.kept_outputs import HELD_OUT_OUTPUTS, OutputsByDomain, read_outputs
+from ..sweeps.jobs import Job
+from .choice import choose, projected
+from .ladder import Candidate
+from .planning import Planner
+from .problem import Fold, joined
+from .runs import Runs, scores_of, seconds_of
+
+
+class Board:
+    def __init__(self, planner: Planner, runs: Runs) -> None:
+        self._planner, self._runs, self._problem = planner, runs, planner.problem
+        self.entries: list[Candidate] = []
+        self.has_dropped = False
+        """Whether a candidate has lost before all its runs were made."""
+        self._job_scores = cache(scores_of)
+
+    def jobs(self, candidate: Candidate, folds: Iterable[Fold]) -> dict[Fold, Job]:
+        return {fold: self._runs.fold(candidate, *self._planner.samples(candidate, fold), fold) for fold in folds}
+
+    def waiting(self, candidate: Candidate, folds: Iterable[Fold]) -> list[Fold]:
+        return [fold for fold, job in self.jobs(candidate, folds).items() if not job.finished]
+
+    def _scores_in(self, candidate: Candidate, folds: Iterable[Fold]) -> Scores:
+        jobs = [job for job in self.jobs(candidate, folds).values() if job.finished]
+        return {name: values for job in jobs for name, values in self._job_scores(job.folder).items()}
+
+    def scores(self, candidate: Candidate) -> Scores:
+        return self._scores_in(candidate, self._problem.choosing_folds)
+
+    def seconds(self, candidate: Candidate) -> float:
+        return sum(map(seconds_of, self.jobs(candidate, self._problem.choosing_folds).values()))
+
+    def growth(self, candidate: Candidate) -> float:
+        """How many times as long as its compared runs a candidate's final training would be."""
+        return self._planner.state.growth if candidate.is_timed else 1.0
+
+    def projected_scores(self, candidate: Candidate) -> Scores:
+        return projected(self.scores(candidate), self._problem.metric, self.growth(candidate))
+
+    @property
+    def chosen(self) -> Candidate:
+        return choose(self.entries, self.projected_scores, self._problem.metric, self._planner.row_seconds)
+
+    def _chosen_without(self, fold: Fold) -> Candidate:
+        problem = self._problem
+        inner = [joined(fold, other) for other in problem.folds if other != fold]
+
+        def scores(candidate: Candidate) -> Scores:
+            own = {name: values for name, values in self._scores_in(candidate, inner).items() if name not in fold}
+            return projected(own, problem.metric, self.growth(candidate))
+
+        return choose(self.entries, scores, problem.metric, self._planner.row_seconds)
+
+    def _choices(self) -> dict[Fold, Candidate] | None:
+        """The choice without each fold, if the runs for it have been made."""
+        problem, inner = self._problem, self._problem.inner_folds
+        if len(self.entries) == 1:
+            is_only = problem.chooses_by_leaving_out and not self.has_dropped
+            return dict.fromkeys(problem.folds, self.entries[0]) if is_only else None
+        if not inner or any(self.waiting(each, inner) for each in self.entries):
+            return None
+        return {fold: self._chosen_without(fold) for fold in problem.folds}
+
+    def estimate(self) -> Estimate:
+        """The chosen candidate's own scores, with the correction for having chosen it."""
+        problem, chosen = self._problem, self.chosen
+        left_out = len(problem.order) > 1 and not self.waiting(chosen, problem.folds)
+        choices = self._choices() if left_out else None
+        scores = self._scores_in(chosen, problem.folds) if left_out else self.scores(chosen)
+        estimate = make_estimate(scores, problem.metric, left_out=left_out, nested=choices is not None)
+        if choices is None:
+            return estimate | {"chosen_by_domain": None, "nested_mean": None}
+        nested = {name: each for fold, own in choices.items() for name, each in self._scores_in(own, [fold]).items()}
+        return estimate | {
+            "chosen_by_domain": {name: own.name for fold, own in choices.items() for name in fold},
+            "nested_mean": fmean(each[problem.metric] for each in defined(nested, problem.metric).values()),
+        }
+
+    def left_out_outputs(self, candidate: Candidate) -> OutputsByDomain:
+        """Empty unless every source domain has them. Runs of an earlier release kept none."""
+        folds = self._problem.folds if len(self._problem.order) > 1 else []
+        paths = [job.folder / HELD_OUT_OUTPUTS for job in self.jobs(candidate, folds).values()]
+        if not all(path.is_file() for path in paths):
+            return {}
+        return {name: each for path in paths for name, each in read_outputs(path).items()}

@@ -1,0 +1,67 @@
+"""The recipe of the delivered model: its rows, its length, its temperature and its threshold."""
+
+import io
+from dataclasses import dataclass, replace
+from typing import cast
+
+from ...common.recipe_files import Fields
+from ...tasks.classes import RowClasses
+from ...tasks.outputs import Outputs
+from ...training.calibration import PooledOutputs, choose_thresholds, fit_temperature
+from .ladder import Candidate
+from .runs import Deadline, EndInTime, logging_to
+from .search import Search
+from .timed import of_length
+
+AIM, LATEST = 0.02, -0.04
+"""Shares of the limit that are left when the final run should have ended, and when it must."""
+SAVING_SECONDS = 3
+MUCH_LONGER = 2
+
+
+@dataclass(frozen=True)
+class Final:
+    candidate: Candidate
+    rows: int
+    """Of each domain."""
+    deadline: Deadline
+
+
+def final_so_far(search: Search) -> Final:
+    """No costlier than a compared run."""
+    return Final(_calibrated(search, search.board.chosen), search.state.rows, Deadline(search.clock))
+
+
+def final_for_the_time_left(search: Search) -> Final:
+    planner, clock, state, chosen = search.planner, search.clock, search.state, search.board.chosen
+    if not chosen.is_timed:
+        state.refitted = {chosen.name: (rows := search.rows_for_refit(chosen))}
+        return Final(_calibrated(search, chosen), rows, Deadline(clock))
+    timed, scoring = planner.timed, planner.final_scoring(chosen)
+    longer = timed.compiled_if_faster(chosen)
+    seconds = clock.left - scoring - SAVING_SECONDS - AIM * clock.limit
+    updates = max(chosen.fields["max_steps"], timed.updates_within(longer, seconds))
+    earlier = state.final.get(chosen.name, {"max_steps": 0})
+    fields = earlier if earlier["max_steps"] >= updates else _calibrated(search, of_length(longer, updates)).fields
+    deadline = EndInTime(clock, SAVING_SECONDS + LATEST * clock.limit, scoring / timed.paces[chosen.name].update)
+    return Final(replace(chosen, fields=fields), search.problem.largest, deadline)
+
+
+def _calibrated(search: Search, candidate: Candidate) -> Candidate:
+    """By the compared runs' outputs for the domains that they left out, unless the user's fields say how."""
+    problem, compared, given = search.problem, search.board.chosen, candidate.fields
+    outputs = search.board.left_out_outputs(compared) if problem.task.has_row_classes else {}
+    fields: Fields = {}
+    if not outputs or given.get("calibrate"):
+        wanted = problem.can_validate and given.get("validation_fraction") != 0 and not given.get("thresholds")
+        return replace(candidate, fields=({"choose_thresholds": True} if wanted else {}) | given)
+    task, pooled = cast(RowClasses, problem.task), PooledOutputs.of(list(outputs.values()))
+    with logging_to(io.StringIO()):
+        temperature = given.get("temperature") or float(f"{fit_temperature(pooled, task):.3g}")
+    if given.get("max_steps", 0) > MUCH_LONGER * compared.fields.get("max_steps", 0) > 0:
+        temperature = given.get("temperature") or max(1.0, temperature)  # longer training is already more confident
+    fields["temperature"] = temperature
+    if problem.needs_threshold and "choose_thresholds" not in given:
+        classes = Outputs(task.output_names(problem.dataset), given.get("positive_class"))
+        fields["thresholds"] = choose_thresholds(pooled, task, temperature, classes)
+    return replace(candidate, fields=fields | given)

@@ -1,0 +1,84 @@
+"""Choosing the crop and the augmentation of images, by linear probes of a small model's frozen features."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ...common.recipe_files import Fields
+from ...models.linear_probe import Examples, LinearProbe
+from ...tasks import CLASSIFICATION
+from ...tasks.base import Task
+
+CLOSER_CROPS = (0.7, 0.5)
+PENALTY, PARTS = 1.0, 4
+CLEAR = 2.0
+"""Standard errors."""
+HARMFUL_RISE = 0.1
+"""In a probe's loss."""
+RECOGNISED_TURNS = 0.6
+"""The accuracy in telling turned images from others above which they have an up."""
+PASSES = 3 + len(CLOSER_CROPS)
+
+View = Callable[[Tensor], Tensor]
+FeaturesOf = Callable[[View], Tensor]
+"""The features of the same rows, each batch of pixels changed by a view."""
+
+
+def central(share: float, size: int) -> View:
+    def view(pixels: Tensor) -> Tensor:
+        margin = round(pixels.shape[-1] * (1 - share) / 2)
+        centre = pixels[..., margin : pixels.shape[-2] - margin, margin : pixels.shape[-1] - margin]
+        return functional.interpolate(centre, size, mode="bilinear", antialias=True)
+
+    return view
+
+
+def _turned(pixels: Tensor) -> Tensor:
+    return torch.stack([image.rot90(1 + row % 2, (1, 2)) for row, image in enumerate(pixels)])
+
+
+def _predictions(task: Task, outputs: int, labels: Tensor, trained: Tensor, *scored: Tensor) -> list[Tensor]:
+    """The logits of each table of features, each row's from a probe that did not train on it."""
+    parts, logits = torch.arange(len(labels)) // 2 % PARTS, [torch.zeros(len(labels), outputs) for _ in scored]
+    for part in range(PARTS):
+        weights = (parts != part).double()
+        examples = Examples(trained, labels, weights / weights.sum())
+        head = LinearProbe(examples, outputs, task.row_losses, has_classes=task.has_classes, has_bias=True).fit(PENALTY)
+        for own, features in zip(logits, scored, strict=True):
+            own[parts == part] = functional.linear(features[parts == part].double(), *head).float()
+    return logits
+
+
+def _standard_errors(differences: Tensor) -> float:
+    """By how many the mean is above 0."""
+    return float(differences.mean() / differences.std().clamp(min=1e-12)) * math.sqrt(len(differences))
+
+
+def choose_view(features_of: FeaturesOf, labels: Tensor, task: Task, outputs: int, size: int, crops: bool) -> Fields:
+    """A closer crop if it predicts the labels clearly better, and the turns and flips that do not change them."""
+
+    def losses(trained: Tensor, *scored: Tensor) -> list[Tensor]:
+        return [task.row_losses(each, labels)[0] for each in _predictions(task, outputs, labels, trained, *scored)]
+
+    features = {share: features_of(central(share, size)) for share in (1.0, *CLOSER_CROPS * crops)}
+    loss = {share: losses(each, each)[0] for share, each in features.items()}
+    better = [share for share in loss if _standard_errors(loss[1.0] - loss[share]) > CLEAR]
+    share = min(better, key=lambda each: loss[each].mean(), default=1.0)
+
+    view, upright = central(share, size), features[share]
+    turned, mirrored = (
+        features_of(lambda pixels: _turned(view(pixels))),
+        features_of(lambda pixels: view(pixels).flip(-1)),
+    )
+    turns_harm, flips_harm = (
+        _standard_errors(each - loss[share]) > CLEAR and each.mean() > (1 + HARMFUL_RISE) * loss[share].mean()
+        for each in losses(upright, turned, mirrored)
+    )
+    both, is_turned = torch.stack([upright, turned], dim=1).flatten(0, 1), torch.arange(2 * len(labels)) % 2
+    guesses = _predictions(CLASSIFICATION, 2, is_turned, both, both)[0].argmax(dim=1)
+    has_up = (guesses == is_turned).float().mean() > RECOGNISED_TURNS
+    chosen: Fields = {"random_turns": not (has_up or turns_harm), "random_flip": not flips_harm}
+    return chosen | ({"center_crop": share} if share < 1 else {})
