@@ -131,6 +131,9 @@ class MethodOptions:
     batchnorm_batches: int | None = option(
         None, "Batches that renew live BatchNorm's statistics after averaging. Default: two epochs, up to 500.", low=1
     )
+    probe_rows_per_domain: int | None = option(
+        None, "Fit the probe on a sample of this many rows of each domain. Default: all.", FIXED, low=1
+    )
     temperature: float | None = option(None, "Divide the logits by this after training, within the head.", low=0.001)
     thresholds: dict | str | None = option(None, "Decision thresholds to store with the model, by class.")
     keep_outputs: bool = option(

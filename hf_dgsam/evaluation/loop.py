@@ -19,7 +19,7 @@ from tqdm.auto import tqdm
 from ..common.randomness import forked_random
 from ..errors import UsageError, not_finite_outputs, require
 from ..inputs.collate import RowReader
-from ..inputs.loaders import by_length, chunks, scoring_batches, unfinished_batches
+from ..inputs.loaders import chunks, scoring_batches, unfinished_batches
 from ..metrics.details import Details, DomainScores
 from ..metrics.summaries import Scores, ScoresWithGroups
 from ..models.forward import find_logits
@@ -162,11 +162,12 @@ class Evaluator:
     def _run_batches(self, dataset: Rows, rows: Mapping[str, np.ndarray]) -> Iterator[BatchResult]:
         """This rank's share, with its results on the device."""
         args, reader = self.args, self.reader_for(dataset)
-        lengths = reader.lengths() if args.sort_by_length else None
         batches = [
             (domain, chunk)
             for domain, indices in rows.items()
-            for chunk in chunks(by_length(indices, lengths), args.per_device_eval_batch_size)
+            for chunk in chunks(
+                reader.by_length(indices) if args.sort_by_length else indices, args.per_device_eval_batch_size
+            )
         ]
         numbers = range(args.process_index, len(batches), args.world_size)
         for number, inputs in zip(numbers, self._inputs(reader, [batches[n][1] for n in numbers]), strict=True):

@@ -18,6 +18,8 @@ from ..tasks import declared_task
 from .dense import DenseColumn
 from .raw_columns import LABEL_KEYS, raw_modality
 
+MEASURED_AT_ONCE = 4096
+
 
 @dataclass(frozen=True)
 class InputPipeline:
@@ -78,9 +80,18 @@ class RowReader:
         is_stock = self.collator is default_data_collator or type(self.collator) is DataCollatorWithPadding
         return is_stored and is_stock and self.pipeline.encoder is not None
 
-    def lengths(self) -> np.ndarray | None:
-        """Each row's, if the rows of a batch are padded to the longest."""
-        return self.encoder.lengths(self.dataset) if self.encoder else None
+    def by_length(self, rows: np.ndarray) -> np.ndarray:
+        """The rows from the shortest, if a batch is padded to its longest."""
+        if self.encoder is None or self.encoder.fixes_shape:
+            return rows
+        pieces = (self._stored(each.tolist()) for each in np.array_split(rows, 1 + len(rows) // MEASURED_AT_ONCE))
+        return rows[np.argsort([each for piece in pieces for each in self.encoder.lengths(piece)], kind="stable")]
+
+    def _stored(self, indices: Sequence[int]) -> list[Any]:
+        if self._is_all_dense:
+            return [{} for _ in indices]
+        fetch = getattr(self.dataset, "__getitems__", None)
+        return fetch(list(indices)) if fetch else [self.dataset[index] for index in indices]
 
     def for_another_thread(self) -> "RowReader":
         reader = copy.copy(self)
@@ -89,11 +100,7 @@ class RowReader:
 
     def read(self, indices: Sequence[int], seeds: Sequence[Sequence[int]] | None = None) -> Any:
         """Collated inputs, still to be `finish`ed. With a seed for each row, they are augmented."""
-        fetch = getattr(self.dataset, "__getitems__", None)
-        if self._is_all_dense:
-            stored: list[Any] = [{} for _ in indices]
-        else:
-            stored = fetch(list(indices)) if fetch else [self.dataset[index] for index in indices]
+        stored = self._stored(indices)
         rows = [{key: row[key] for key in self.keys if key in row} for row in stored]
         for key, column in self._dense.items():
             for row, value in zip(rows, column.read(indices), strict=True):

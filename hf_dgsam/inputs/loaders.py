@@ -175,7 +175,3 @@ def to_device(inputs: Any, args: TrainingArguments) -> Any:
 
 def chunks(rows: Sequence[int] | np.ndarray, size: int) -> list[list[int]]:
     return [np.asarray(rows[start : start + size]).tolist() for start in range(0, len(rows), size)]
-
-
-def by_length(rows: np.ndarray, lengths: np.ndarray | None) -> np.ndarray:
-    return rows if lengths is None else rows[lengths[rows].argsort(kind="stable")]

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import count, pairwise
 from typing import Any, NamedTuple
 
@@ -54,7 +54,7 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
         intervals: Train one domain at a time, in turn, for this many updates; or `[from_update, length]` pairs.
         load_other_domains: With `intervals`, follow the active domain's block with those of the others.
         intervals_start: The update from which `intervals` count. Before it, the domains train together.
-        lengths: Each row's length. If given, a block holds rows of similar length.
+        by_length: Sorts row numbers by the rows' length. If given, a block holds rows of similar length.
 
     Example:
         ```python
@@ -77,7 +77,7 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
         intervals: int | Sequence[Sequence[int]] | None = None,
         load_other_domains: bool = False,
         intervals_start: int = 0,
-        lengths: np.ndarray | None = None,
+        by_length: Callable[[np.ndarray], np.ndarray] | None = None,
     ) -> None:
         require(len(domains) > 0, "There are no rows to sample from.")
         require(per_domain_batch_size >= 1, f"per_domain_batch_size must be 1 or more, not {per_domain_batch_size}.")
@@ -99,7 +99,7 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
         self.gradient_accumulation_steps = gradient_accumulation_steps
         self.intervals = None if intervals is None else _checked_intervals(intervals)
         self.load_other_domains, self.intervals_start = load_other_domains, intervals_start
-        self.epoch, self._lengths = 0, lengths
+        self.epoch, self._by_length = 0, by_length
 
         # A pool is a set of rows that is shuffled and dealt out: a domain, or one class of it.
         self._pools = [[rows] for rows in group_rows(ids, len(names))]
@@ -154,6 +154,7 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
 
     def forget_position(self) -> None:
         self._shuffled: dict[tuple[int, int, int], tuple[int, np.ndarray]] = {}
+        self._sorted: dict[tuple[int, int, int], tuple[tuple[int, int], np.ndarray]] = {}
         self._counted: tuple[int, Counter[tuple[int, bool]]] = (0, Counter())
 
     def require_every_domain_trains(self, updates: int, names: Sequence[str]) -> None:
@@ -183,16 +184,16 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
         cycle, index = divmod(place, len(pools[pool]))
         key = (TRAINING if block.trains else COMPARISON, block.domain, pool)
         if key not in self._shuffled or self._shuffled[key][0] != cycle:
-            rows = np.random.default_rng([self.seed, *key, cycle]).permutation(pools[pool])
-            self._shuffled[key] = (cycle, self._sorted_in_runs(rows, block.domain))
-        return int(self._shuffled[key][1][index])
-
-    def _sorted_in_runs(self, rows: np.ndarray, domain: int) -> np.ndarray:
-        """Runs rise and fall in length by turns, so that a block that spans two of them is alike too."""
-        if self._lengths is None:
-            return rows
-        run = np.arange(len(rows)) // (BLOCKS_PER_SORTED_RUN * self.per_domain_batch_size)
-        return rows[np.lexsort((self._lengths[rows] * (-1) ** (run + domain), run))]
+            self._shuffled[key] = (cycle, np.random.default_rng([self.seed, *key, cycle]).permutation(pools[pool]))
+        rows = self._shuffled[key][1]
+        if self._by_length is None:
+            return int(rows[index])
+        # Each domain starts at another length. Runs of rows rise and fall by turns, so that no block has both ends.
+        size = self.per_domain_batch_size
+        run, index = divmod((index + 3 * size * block.domain) % len(rows), span := BLOCKS_PER_SORTED_RUN * size)
+        if key not in self._sorted or self._sorted[key][0] != (cycle, run):
+            self._sorted[key] = ((cycle, run), self._by_length(rows[run * span : (run + 1) * span])[:: (-1) ** run])
+        return int(self._sorted[key][1][index])
 
 
 def _checked_intervals(intervals: Any) -> list[list[int]]:

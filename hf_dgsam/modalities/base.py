@@ -76,9 +76,9 @@ class Encoder:
         """The last step, which runs on the model's device."""
         return inputs
 
-    def lengths(self, dataset: Rows) -> np.ndarray | None:
-        """Each row's, if the rows of a batch are padded to the longest."""
-        return None
+    def lengths(self, stored: list[Row]) -> list[int]:
+        """Each row's, for an encoder that does not fix the shape."""
+        raise NotImplementedError
 
     def default_collator(self) -> Collator:
         return default_data_collator

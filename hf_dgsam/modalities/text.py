@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import datasets
-import numpy as np
 import pyarrow as pa
 from transformers import DataCollatorWithPadding, PreTrainedModel, PreTrainedTokenizerBase
 
@@ -18,10 +17,10 @@ from ..errors import require
 from ..models import pooling
 from ..models.processors import Processor, base_model_name, longest_input, padding_tokenizer, tokenizer_of
 from ..tables.categories import read_values
-from ..tables.columns import arrow_column, has_transform, holds_strings
+from ..tables.columns import arrow_column, holds_strings
 from ..tables.raw import RawData, ReadingOptions
 from ..tables.rows import Rows
-from .base import Architecture, Collator, Encoder, Modality, Prepared, StoredBatch, StoredInputs
+from .base import Architecture, Collator, Encoder, Modality, Prepared, Row, StoredBatch, StoredInputs
 
 logger = logging.getLogger(__name__)
 
@@ -46,16 +45,9 @@ class TextEncoder(Encoder):
                 row[key] = values
         return (collator or self.default_collator())(batch.passed_on)
 
-    def lengths(self, dataset: Rows) -> np.ndarray:
-        is_stored = isinstance(dataset, datasets.Dataset) and not has_transform(dataset)
-        texts = (
-            arrow_column(dataset, "text").to_pylist()
-            if is_stored
-            else [dataset[row]["text"] for row in range(len(dataset))]
-        )
-        pieces = (texts[start : start + 4096] for start in range(0, len(texts), 4096))
-        encoded = (self.tokenizer(piece, truncation=True, max_length=self.max_length) for piece in pieces)
-        return np.array([len(ids) for each in encoded for ids in each["input_ids"]])
+    def lengths(self, stored: list[Row]) -> list[int]:
+        encoded = self.tokenizer([row["text"] for row in stored], truncation=True, max_length=self.max_length)
+        return list(map(len, encoded["input_ids"]))
 
     def default_collator(self) -> Collator:
         return DataCollatorWithPadding(self.tokenizer)

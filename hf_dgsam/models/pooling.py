@@ -93,10 +93,13 @@ def set_pooling(model: PreTrainedModel, mode: str) -> None:
 
 
 def freeze_pooling(model: nn.Module) -> None:
+    """And take the dropout from it and the head: embeddings differ so little that dropout would drown that."""
+    inner: Any = without_adapter(model)
     for module in fixed_modules(model):
         module.requires_grad_(False)
-        for dropout in (each for each in module.modules() if isinstance(each, nn.Dropout)):
-            dropout.p = 0.0
+        for each in (*module.modules(), *inner.children(), *inner.classifier.modules()):
+            if isinstance(each, nn.Dropout):
+                each.p = 0.0
 
 
 def with_prefix(tokenizer: PreTrainedTokenizerBase, prefix: str) -> PreTrainedTokenizerBase | None:

@@ -12,6 +12,8 @@ from ..metrics.summaries import Scores
 from ..metrics.table import Scale, metric_named
 
 FEWEST_FOR_INTERVAL, FEWEST_FOR_FIRM_INTERVAL = 4, 10
+FEWEST_TELLING_UPDATES = 100
+"""Shorter runs say little about a long one."""
 
 Estimate = dict[str, Any]
 """The `estimate` of `fit.json`."""
@@ -141,9 +143,10 @@ def describe_estimate(estimate: Estimate) -> Iterator[str]:
     yield "These runs had the delivered model's recipe. It trained on all these domains, so it was not tested on them."
     compared, delivered = estimate.get("updates") or (1, 1)
     if delivered > 1.5 * compared:
+        doubt = "may well do better" if compared >= FEWEST_TELLING_UPDATES else "may do far better"
         yield (
-            f"They had {compared:,} updates each, and the delivered model {delivered:,}, so it may well do better. "
-            "A test_domain measures that."
+            f"They had {compared:,} updates each, and the delivered model {delivered:,}, so it {doubt}. "
+            "A test_domain measures that, and a longer time_limit narrows the gap."
         )
 
 

@@ -27,9 +27,12 @@ def _rank_state(rank: int) -> str:
     return f"dg_state_rank{rank}"
 
 
-ADDED_SETTINGS = {"method_start": 0, "pooling": "model", "center_crop": None} | dict.fromkeys(
-    ("random_turns", "random_stain", "sort_by_length"), False
-)
+ADDED_SETTINGS = {
+    "method_start": 0,
+    "pooling": "model",
+    "center_crop": None,
+    "probe_rows_per_domain": None,
+} | dict.fromkeys(("random_turns", "random_stain", "sort_by_length"), False)
 """What the runs of earlier releases did, whose checkpoints do not name these settings."""
 
 

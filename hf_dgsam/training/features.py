@@ -26,7 +26,7 @@ from ..common.randomness import forked_random
 from ..errors import not_finite_outputs
 from ..evaluation.loop import Prediction
 from ..inputs.collate import InputPipeline, RowReader
-from ..inputs.loaders import by_length, chunks, to_device, unfinished_batches
+from ..inputs.loaders import chunks, to_device, unfinished_batches
 from ..models.batchnorm import evaluation_mode
 from ..models.forward import ModelRunner
 from ..models.labels import TRAINED_KEY
@@ -149,7 +149,7 @@ def extract_features(
 ) -> tuple[Tensor, Tensor]:
     """The features and the label of each row, as it is evaluated. Every rank computes a share, and gets all."""
     rows = len(reader.dataset)
-    order = by_length(np.arange(rows), reader.lengths() if args.sort_by_length else None)
+    order = reader.by_length(np.arange(rows)) if args.sort_by_length else np.arange(rows)
     batches = chunks(order, args.per_device_eval_batch_size)[args.process_index :: args.world_size]
     features, labels = (
         torch.zeros(rows, runner.head.in_features),

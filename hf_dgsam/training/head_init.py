@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..data.sampling import rows_in_sample_order
 from ..inputs.collate import RowReader
 from ..models.labels import require_same_numbering
 from ..models.linear_probe import Examples, Head, LinearProbe
 from ..models.zero_shot import ZeroShotHead
 from ..tables.columns import domains_or_one
+from ..tables.rows import Rows
 from ..tasks import class_names
 from .features import FeatureCache, cache_name, extract_features
 from .plan import RunPlan
@@ -28,7 +30,8 @@ def fit_probe(run: RunPlan) -> dict[str, float]:
     """Set the head's weights on every rank. Returns the penalty that was chosen."""
     args, runner = run.args, run.runner
     cache = FeatureCache(cache_name(runner, run.pipeline, args.mixed_precision))
-    features, labels = extract_features(runner, run.task, run.reader, args, cache)
+    reader, domains = _probed_rows(run)
+    features, labels = extract_features(runner, run.task, reader, args, cache)
     validation = _validation_examples(run, cache) if args.probe_penalty is None else None
 
     def fit() -> tuple[float, Head]:
@@ -38,7 +41,7 @@ def fit_probe(run: RunPlan) -> dict[str, float]:
 
         def probe_on(kept: np.ndarray) -> LinearProbe:
             return LinearProbe(
-                Examples(on_device, labels, row_weights(run.domains.ids, kept, classes)),
+                Examples(on_device, labels, row_weights(domains, kept, classes)),
                 runner.head.out_features,
                 run.task.row_losses,
                 **kind,
@@ -50,9 +53,7 @@ def fit_probe(run: RunPlan) -> dict[str, float]:
         if validation is not None:
             return probe_on(everything).fit_best(validation)
         aside = np.random.default_rng(args.seed).permutation(len(labels)) % OWN_VALIDATION_EVERY == 0
-        penalty, _ = probe_on(~aside).fit_best(
-            Examples(on_device, labels, row_weights(run.domains.ids, aside, classes))
-        )
+        penalty, _ = probe_on(~aside).fit_best(Examples(on_device, labels, row_weights(domains, aside, classes)))
         return penalty, probe_on(everything).fit(penalty)
 
     penalty, head = on_first_rank(fit, args.process_index)
@@ -62,6 +63,24 @@ def fit_probe(run: RunPlan) -> dict[str, float]:
             runner.head.bias.copy_(head.bias.to(runner.head.bias.dtype))
     logger.info("The head starts as a linear probe, with a penalty of %g.", penalty)
     return {"probe_penalty": penalty}
+
+
+def _probed_rows(run: RunPlan) -> tuple[RowReader, np.ndarray]:
+    """And each one's domain."""
+    dataset, args = run.train_dataset, run.args
+    if args.probe_rows_per_domain is None:
+        return run.reader, run.domains.ids
+    orders = rows_in_sample_order(dataset, args.domain_column, args.seed).values()
+    rows = np.sort(np.concatenate([each[: args.probe_rows_per_domain] for each in orders]))
+    return RowReader(_selected(dataset, rows.tolist()), run.pipeline), run.domains.ids[rows]
+
+
+def _selected(dataset: Rows, rows: list[int]) -> Rows:
+    return (
+        dataset.select(rows, keep_in_memory=True)
+        if isinstance(dataset, datasets.Dataset)
+        else [dataset[row] for row in rows]
+    )
 
 
 def row_weights(domains: np.ndarray, kept: np.ndarray, classes: np.ndarray | None) -> Tensor:
@@ -96,9 +115,8 @@ def set_zero_shot_head(run: RunPlan, text_head: ZeroShotHead) -> None:
     """Its scale comes from the features of some source rows. No label is used."""
     dataset, runner = run.train_dataset, run.runner
     rows = np.unique(np.linspace(0, len(dataset) - 1, ZERO_SHOT_ROWS, dtype=int)).tolist()
-    sample = dataset.select(rows) if isinstance(dataset, datasets.Dataset) else [dataset[row] for row in rows]
     cache = FeatureCache(cache_name(runner, run.pipeline, run.args.mixed_precision))
-    features, _ = extract_features(runner, run.task, RowReader(sample, run.pipeline), run.args, cache)
+    features, _ = extract_features(runner, run.task, RowReader(_selected(dataset, rows), run.pipeline), run.args, cache)
     with torch.no_grad():
         runner.head.weight.copy_(text_head.weight(features))
         runner.head.bias.zero_()

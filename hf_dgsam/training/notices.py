@@ -91,7 +91,7 @@ def idle_settings(args: DGConfig, runner: ModelRunner, plan: Plan, reader: RowRe
             "trainable=none makes no update",
         ),
         (args.head_init != "zero_shot", "class_prompt", "head_init is not zero_shot"),
-        (args.head_init != "probe", "probe_penalty", "head_init is not probe"),
+        (args.head_init != "probe", "probe_penalty probe_rows_per_domain", "head_init is not probe"),
         (runner.loss_func, "label_smoothing_factor", "compute_loss_func gives the loss"),
     ]
     yield from no_effect(given, causes)

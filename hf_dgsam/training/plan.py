@@ -265,7 +265,7 @@ def _make_sampler(request: RunRequest, domains: Domains, plan: Plan, reader: Row
         gradient_accumulation_steps=args.gradient_accumulation_steps,
         labels=labels,
         intervals_start=plan.rule_start,
-        lengths=reader.lengths() if args.sort_by_length else None,
+        by_length=reader.by_length if args.sort_by_length else None,
         **options,
     )
 

@@ -49,14 +49,18 @@ def test_a_stain_is_one_gain_and_one_offset_for_each_colour():
 def test_sorting_by_length_saves_padding_and_still_deals_out_every_row():
     lengths = np.random.default_rng(0).integers(1, 100, 402)
 
+    def by_length(rows):
+        return rows[lengths[rows].argsort()]
+
     def blocks(**more):
         sampler = DomainGroupedBatchSampler(np.arange(402) % 2, 4, **more)
         return np.array(list(islice(sampler.batches_from(0), 51))).reshape(-1, 4)
 
     padding = [
-        (lengths[each].max(axis=1) - lengths[each].mean(axis=1)).mean() for each in (blocks(), blocks(lengths=lengths))
+        (lengths[each].max(axis=1) - lengths[each].mean(axis=1)).mean()
+        for each in (blocks(), blocks(by_length=by_length))
     ]
-    assert padding[1] < padding[0] / 4 and set(blocks(lengths=lengths).ravel()) == set(range(402))
+    assert padding[1] < padding[0] / 4 and set(blocks(by_length=by_length).ravel()) == set(range(402))
 
 
 def test_sorting_by_length_changes_no_probe_and_no_score(models, text_table):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 from ...common.recipe_files import Fields
+from ...results.estimate import FEWEST_TELLING_UPDATES
 from ...tasks.classes import RowClasses
 from ...tasks.outputs import Outputs
 from ...training.calibration import PooledOutputs, choose_thresholds, fit_temperature
@@ -17,6 +18,7 @@ AIM, LATEST = 0.02, -0.04
 """Shares of the limit that are left when the final run should have ended, and when it must."""
 SAVING_SECONDS = 3
 MUCH_LONGER = 2
+FEWEST_CALIBRATING_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -51,17 +53,19 @@ def _calibrated(search: Search, candidate: Candidate) -> Candidate:
     """By the compared runs' outputs for the domains that they left out, unless the user's fields say how."""
     problem, compared, given = search.problem, search.board.chosen, candidate.fields
     outputs = search.board.left_out_outputs(compared) if problem.task.has_row_classes else {}
-    fields: Fields = {}
-    if not outputs or given.get("calibrate"):
+    updates = compared.fields.get("max_steps", 0)
+    is_much_longer = given.get("max_steps", 0) > MUCH_LONGER * updates
+    if is_much_longer and updates < FEWEST_TELLING_UPDATES and outputs:
+        return candidate  # its classes train in balance, so 0.5 is a fair threshold
+    if sum(len(logits) for logits, _ in outputs.values()) < FEWEST_CALIBRATING_ROWS or given.get("calibrate"):
         wanted = problem.can_validate and given.get("validation_fraction") != 0 and not given.get("thresholds")
         return replace(candidate, fields=({"choose_thresholds": True} if wanted else {}) | given)
     task, pooled = cast(RowClasses, problem.task), PooledOutputs.of(list(outputs.values()))
     with logging_to(io.StringIO()):
-        temperature = given.get("temperature") or float(f"{fit_temperature(pooled, task):.3g}")
-    if given.get("max_steps", 0) > MUCH_LONGER * compared.fields.get("max_steps", 0) > 0:
-        temperature = given.get("temperature") or max(1.0, temperature)  # longer training is already more confident
-    fields["temperature"] = temperature
+        fitted = float(f"{fit_temperature(pooled, task):.3g}")
+    # Longer training is already more confident.
+    fields: Fields = {"temperature": given.get("temperature") or (max(1.0, fitted) if is_much_longer else fitted)}
     if problem.needs_threshold and "choose_thresholds" not in given:
         classes = Outputs(task.output_names(problem.dataset), given.get("positive_class"))
-        fields["thresholds"] = choose_thresholds(pooled, task, temperature, classes)
+        fields["thresholds"] = choose_thresholds(pooled, task, fields["temperature"], classes)
     return replace(candidate, fields=fields | given)

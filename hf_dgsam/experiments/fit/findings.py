@@ -62,10 +62,8 @@ def describe_plan(planner: Planner, workers: int) -> Iterator[str]:
         kept = duration(state.final_seconds)
         yield f"To try: {planner.small.name} ({rate:,.1f} updates a second). {kept} are kept for its final training."
     yield from describe_view(planner)
-    if later := [
-        *(ladder.variations if planner.small else ()),
-        *([*ladder.tuning, *ladder.finishing] * bool(state.models)),
-    ]:
+    later = [each.entry for each in ladder.variations_of(planner.small)] if planner.small else []
+    if later := later + [*ladder.tuning, *ladder.finishing] * bool(state.models):
         yield f"Then, while the time lasts: {'; '.join(later)}."
 
 
@@ -93,6 +91,8 @@ def describe_outcome(search: Search, final: Final, record: RunRecord, finished: 
         fields = final.candidate.fields
         what = f"temperature ({fields['temperature']:g})" + " and its threshold" * ("thresholds" in fields)
         yield f"Predictions for left-out domains gave its {what}."
+    elif problem.task.has_row_classes and not final.candidate.fields.keys() & {"temperature", "calibrate"}:
+        yield "Its probabilities are not calibrated: no run that left domains out was long and large enough."
     for name, fields in search.runs.smaller_batches.items():
         yield f"To fit into memory, {name} ran with {', '.join(f'{key}={value}' for key, value in fields.items())}."
     if not finished:

@@ -20,8 +20,11 @@ training:
     num_train_epochs: 4
     per_device_train_batch_size: 16
     domains_per_step: 2
+    trainable: last:12  # all but the embeddings
+    head_init: probe  # on the probes' sample
+    probe_penalty: 0.3
     learning_rate: 1e-4
-    head_learning_rate: 1e-2
+    head_learning_rate: 1e-3
     lr_scheduler_type: constant_with_warmup
     warmup_steps: 0.05
   detection:
@@ -35,8 +38,9 @@ training:
     lr_scheduler_type: constant_with_warmup
     warmup_steps: 20
 training_of_given_models:  # with --models, the first takes the small model's place, at rates that suit most models
+  trainable: all
   learning_rate: 5e-5
-  head_learning_rate: 3e-3
+  head_learning_rate: 1e-3
 variations:  # each on top of that recipe, in the same time
   dgsam: {method: dgsam, method_start: 0.6, rho: auto, method_kwargs: {scale: mean}}
   sdt: {method: sdt}

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import datasets
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import TrainerCallback
@@ -170,7 +171,9 @@ class Backbone:
         reading = running = count = 0.0
         with torch.no_grad(), evaluation_mode(runner.model), autocast, keeping_freed_memory():
             run(rows[: 1 if args.device.type == "cpu" else size])  # the first pass also sets the kernels up
-            for batch in chunks(rows, size)[:MOST_TIMED_BATCHES]:
+            batches = chunks(reader.by_length(np.array(rows)) if args.sort_by_length else rows, size)
+            # From the middle, where sorted rows have their usual length.
+            for batch in batches[len(batches) // 2 * args.sort_by_length :][:MOST_TIMED_BATCHES]:
                 read, ran = run(batch)
                 reading, running, count = reading + read, running + ran, count + len(batch)
                 if running > TIMING_SECONDS:

@@ -44,11 +44,13 @@ class Deadline(TrainerCallback):
         self._clock, self._reserve, self._later_runs, self._first_end = clock, reserve, later_runs, 0.0
         self.pace = 0.0
         """Seconds for an update."""
+        self.last_end = 0.0
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         self._clock.show()
         self._first_end, done = self._first_end or self._clock.spent, state.global_step
-        self.pace = (self._clock.spent - self._first_end) / max(1, done - 1)
+        self.last_end = self._clock.spent
+        self.pace = (self.last_end - self._first_end) / max(1, done - 1)
         self._check(state, control, self._clock.left - self._reserve)
 
     def _check(self, state: TrainerState, control: TrainerControl, room: float) -> None:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import replace
 
 from ...common.formatting import duration
 from ...errors import require
@@ -96,8 +95,8 @@ class Search:
             if not candidate.is_timed:
                 self.planner.costs.learn(candidate, *self.problem.shape(self.state.rows, fold), seconds_of(job))
             elif deadline.pace:
-                paces = self.planner.timed.paces
-                paces[candidate.name] = replace(paces[candidate.name], update=deadline.pace)
+                scoring = (self.clock.spent - deadline.last_end) / self.problem.rows(self.state.scored, fold or None)
+                self.planner.timed.learn(candidate, deadline.pace, scoring)
             self._save()
 
     def _require_a_chance(self, candidate: Candidate) -> None:
@@ -188,10 +187,10 @@ class Search:
             self._try(probe)
 
     def try_the_small_model(self) -> None:
-        planner, small, self._untried_small = self.planner, self._untried_small, None
-        if small is None or planner.small is None:
+        planner, self._untried_small = self.planner, None
+        if planner.small is None:
             return
-        self._try(small)
+        self._try(small := planner.timed.trial(planner.small))
         for variation in planner.ladder.variations_of(planner.small) if small in self.board.entries else ():
             variation, seconds = planner.completed(variation), self.board.seconds(small)
             if variation.fields == planner.small.fields:  # the user's fields have undone it

@@ -10,7 +10,7 @@ from ...common.recipe_files import Fields
 from .clock import Clock
 from .ladder import Candidate
 from .machine import Backbone, Pace, bf16_is_faster, build_trainer, time_training
-from .problem import Problem
+from .problem import USEFUL_ROWS, Problem
 from .runs import rows_per_update, with_batch_for
 from .state import State
 from .views import PASSES, choose_view
@@ -104,9 +104,15 @@ class TimedRuns:
         self.paces[candidate.name] = pace
         self._note_length(candidate)
 
+    def learn(self, candidate: Candidate, update: float, row: float) -> None:
+        """From a whole run. All that followed its last update is in `row`, which is thus an upper bound."""
+        pace = self.paces[candidate.name]
+        self.paces[candidate.name] = Pace(pace.start, update, min(pace.row, row))
+
     def _for_timing(self, candidate: Candidate) -> Fields:
         fields = with_batch_for(candidate.fields, len(self._problem.order))
-        return fields | {"max_steps": 10**6, "method_start": 0} | ({"rho": 0.05} if fields.get("rho") == "auto" else {})
+        fields |= {"max_steps": 10**6, "method_start": 0, "head_init": "random"}
+        return fields | ({"rho": 0.05} if fields.get("rho") == "auto" else {})
 
     def compiled_if_faster(self, candidate: Candidate) -> Candidate:
         """For the final training."""
@@ -160,6 +166,9 @@ class TimedRuns:
     def trial(self, candidate: Candidate) -> Candidate:
         """As it is compared. Every recipe gets the same time."""
         updates = self.updates_within(candidate, self._state.trial_seconds)
+        if candidate.fields.get("head_init") == "probe":  # whose features are in the cache
+            rows = self._state.rows or self._problem.size_with(USEFUL_ROWS)
+            candidate = replace(candidate, fields={"probe_rows_per_domain": rows} | candidate.fields)
         return of_length(candidate, self._state.updates.setdefault(candidate.name, updates))
 
 

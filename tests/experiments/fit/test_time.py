@@ -131,6 +131,9 @@ def test_the_small_model_gets_most_of_the_time_and_all_rows_and_the_held_out_row
     assert 0.9 * 2000 < watch.seconds < 1.1 * 2000 and summary["seconds"] == pytest.approx(watch.seconds, abs=2)
     assert summary["rows"]["refit"] == 480 and summary["estimate"]["updates"][1] == updates
     assert ("To keep the time limit, it was stopped" in " ".join(summary["findings"])) == bool(change)
+    assert (
+        "not calibrated" in " ".join(summary["findings"]) and "temperature" not in Path("model/recipe.yaml").read_text()
+    )
     assert change or 3 * 4 * updates > 0.5 * (2000 - 240)
 
 
