@@ -1,0 +1,57 @@
+"""The benchmark's data sets, and how a contender's predictions are scored. AutoGluon's environment imports it too."""
+
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+from sklearn.metrics import accuracy_score, roc_auc_score
+
+POSITIVE_CLASS = "atypical"
+
+
+@dataclass(frozen=True)
+class Problem:
+    source: str
+    """In the data folder."""
+    metric: str
+    minutes: float
+    held_out: tuple[str, ...]
+
+
+DISASTERS = (
+    *("2012_Italy_earthquakes", "2013_Alberta_floods", "2013_Boston_bombings"),
+    *("2013_Singapore_haze", "2013_Spain_train_crash", "2013_Typhoon_Yolanda"),
+)
+PROBLEMS = {
+    "ami_br": Problem("ami_br_whole.csv", "auroc", 10, ("midog21_c", "tupac16_c")),
+    "crisislex": Problem("crisislex.csv", "accuracy", 6, DISASTERS),
+    **{
+        f"pacs-{domain}": Problem("PACS", "accuracy", 10, (domain,))
+        for domain in ("art_painting", "cartoon", "photo", "sketch")
+    },
+}
+
+Contender = Callable[[pd.DataFrame, pd.DataFrame, float, Path], pd.DataFrame]
+"""From the source rows, the held-out rows without labels, the seconds and a folder, to each class's probability."""
+
+
+def run_from_command_line(contender: Contender) -> None:
+    """Writes each held-out domain's score to `held_out.json` in the folder."""
+    name, data_dir, seconds, folder = sys.argv[1:]
+    problem = PROBLEMS[name]
+    table = pd.read_csv(Path(data_dir, problem.source))
+    if "image" in table:
+        table["image"] = [str(Path(data_dir, each)) for each in table["image"]]
+    is_held_out = table["domain"].isin(problem.held_out)
+    sources, held_out = (table[rows].reset_index(drop=True) for rows in (~is_held_out, is_held_out))
+    probabilities = contender(sources, held_out.drop(columns="label"), float(seconds), Path(folder))
+    scores = {
+        domain: roc_auc_score(rows["label"] == POSITIVE_CLASS, probabilities.loc[rows.index, POSITIVE_CLASS])
+        if problem.metric == "auroc"
+        else accuracy_score(rows["label"], probabilities.loc[rows.index].idxmax(axis=1))
+        for domain, rows in held_out.groupby("domain")
+    }
+    Path(folder, "held_out.json").write_text(json.dumps(scores))
