@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -25,6 +26,8 @@ from .base import Architecture, Collator, Encoder, Modality, Prepared, Row, Stor
 logger = logging.getLogger(__name__)
 
 LONGEST_SHOWN = 400
+LENGTH_STEP = 4
+"""Sorted batches would have every length, and a CPU compiles its bf16 kernels for each."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class TextEncoder(Encoder):
     tokenizer: PreTrainedTokenizerBase
     max_length: int | None
     remarks: tuple[str, ...] = ()
+    length_step: int | None = None
+    """Batches are padded to a multiple of it."""
 
     def encode(self, batch: StoredBatch, collator: Collator | None, arguments: Sequence[str]) -> Any:
         encoded = self.tokenizer([row["text"] for row in batch.stored], truncation=True, max_length=self.max_length)
@@ -50,7 +55,7 @@ class TextEncoder(Encoder):
         return list(map(len, encoded["input_ids"]))
 
     def default_collator(self) -> Collator:
-        return DataCollatorWithPadding(self.tokenizer)
+        return DataCollatorWithPadding(self.tokenizer, pad_to_multiple_of=self.length_step)
 
     def for_another_thread(self) -> Self:
         return replace(self, tokenizer=copy.deepcopy(self.tokenizer))
@@ -109,7 +114,9 @@ class Texts(Modality):
         tokenizer = padding_tokenizer(model, processor, base_model_name(model))
         tokenizer.model_max_length = longest_input(model, tokenizer, args.max_length) or tokenizer.model_max_length
         tokenizer, remarks = _with_pooling(model, tokenizer, args) if trains else (tokenizer, ())
-        return Prepared(TextEncoder(tokenizer, longest_input(model, tokenizer, args.max_length), remarks), tokenizer)
+        longest = longest_input(model, tokenizer, args.max_length)
+        step = math.gcd(LENGTH_STEP, longest or 0) if args.sort_by_length else None
+        return Prepared(TextEncoder(tokenizer, longest, remarks, step), tokenizer)
 
     def for_scoring(self, model: PreTrainedModel, dataset: Rows, processor: Processor | None) -> Encoder:
         tokenizer = tokenizer_of(processor, base_model_name(model))

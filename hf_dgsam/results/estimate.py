@@ -12,8 +12,7 @@ from ..metrics.summaries import Scores
 from ..metrics.table import Scale, metric_named
 
 FEWEST_FOR_INTERVAL, FEWEST_FOR_FIRM_INTERVAL = 4, 10
-FEWEST_TELLING_UPDATES = 100
-"""Shorter runs say little about a long one."""
+FEWEST_TELLING_UPDATES, MUCH_LONGER = 100, 2
 
 Estimate = dict[str, Any]
 """The `estimate` of `fit.json`."""
@@ -99,6 +98,18 @@ def make_estimate(scores: Scores, metric: str, *, left_out: bool, nested: bool) 
     }
 
 
+def with_updates(estimate: Estimate, compared: int, delivered: int) -> Estimate:
+    """For a delivered model that trained for longer than the runs that were scored."""
+    return (
+        estimate | {"updates": [compared, delivered]} | ({} if is_telling(compared, delivered) else {"interval": None})
+    )
+
+
+def is_telling(compared: int, delivered: int) -> bool:
+    """Whether runs of so many updates say what to expect of the delivered model."""
+    return compared >= FEWEST_TELLING_UPDATES or delivered <= MUCH_LONGER * compared
+
+
 def estimate_table(estimate: Estimate, most: int | None = None) -> tuple[list[str], list[list[str]]]:
     """The header and the rows, the worst domain first."""
     metric, scores = estimate["metric"], estimate["domains"]
@@ -133,7 +144,10 @@ def describe_estimate(estimate: Estimate) -> Iterator[str]:
     yield from blind
     if count < len(estimate["domains"]):
         yield f"It is undefined in {len(estimate['domains']) - count} of them, which the mean leaves out."
-    if estimate["interval"] is None:
+    compared, delivered = estimate.get("updates") or (1, 1)
+    if not is_telling(compared, delivered):
+        yield "These runs were too short to bound the delivered model's score in a new domain."
+    elif estimate["interval"] is None:
         yield f"{count} domain(s) are too few to bound a new one: it may well score outside their range."
     else:
         low, high = (metric_named(metric).show(end) for end in estimate["interval"])
@@ -141,9 +155,8 @@ def describe_estimate(estimate: Estimate) -> Iterator[str]:
         yield f"For a new domain like these, expect {low} to {high} (a 95% interval{rough})."
     yield _describe_correction(estimate)
     yield "These runs had the delivered model's recipe. It trained on all these domains, so it was not tested on them."
-    compared, delivered = estimate.get("updates") or (1, 1)
     if delivered > 1.5 * compared:
-        doubt = "may well do better" if compared >= FEWEST_TELLING_UPDATES else "may do far better"
+        doubt = "may well do better" if is_telling(compared, delivered) else "may do far better"
         yield (
             f"They had {compared:,} updates each, and the delivered model {delivered:,}, so it {doubt}. "
             "A test_domain measures that, and a longer time_limit narrows the gap."

@@ -15,7 +15,7 @@ from ...hub.publish import Destination
 from ...hub.redact import redact
 from ...metrics.details import restored_scores, stored_details
 from ...metrics.summaries import Scores
-from ...results.estimate import make_estimate
+from ...results.estimate import make_estimate, with_updates
 from ...results.fit_page import render_fit_page
 from ...results.kept_outputs import LEFT_OUT_OUTPUTS, write_outputs
 from ...results.record import RunRecord, public_recipe
@@ -136,7 +136,7 @@ def _summarize(search: Search, record: RunRecord, final: Final, finished: bool) 
             | {"rows_per_second": round(1 / search.planner.row_seconds(candidate), 1)}
         )
     if chosen.is_timed:
-        estimate["updates"] = [chosen.fields["max_steps"], record.updates]
+        estimate = with_updates(estimate, chosen.fields["max_steps"], record.updates)
     held_out = {name: values[metric] for name, values in record.scores.get("test", {}).items()}
     return {
         "format_version": FORMAT_VERSION,

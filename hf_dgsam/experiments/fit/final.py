@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 from ...common.recipe_files import Fields
-from ...results.estimate import FEWEST_TELLING_UPDATES
+from ...results.estimate import MUCH_LONGER, is_telling
 from ...tasks.classes import RowClasses
 from ...tasks.outputs import Outputs
 from ...training.calibration import PooledOutputs, choose_thresholds, fit_temperature
@@ -17,7 +17,6 @@ from .timed import of_length
 AIM, LATEST = 0.02, -0.04
 """Shares of the limit that are left when the final run should have ended, and when it must."""
 SAVING_SECONDS = 3
-MUCH_LONGER = 2
 FEWEST_CALIBRATING_ROWS = 100
 
 
@@ -53,9 +52,9 @@ def _calibrated(search: Search, candidate: Candidate) -> Candidate:
     """By the compared runs' outputs for the domains that they left out, unless the user's fields say how."""
     problem, compared, given = search.problem, search.board.chosen, candidate.fields
     outputs = search.board.left_out_outputs(compared) if problem.task.has_row_classes else {}
-    updates = compared.fields.get("max_steps", 0)
-    is_much_longer = given.get("max_steps", 0) > MUCH_LONGER * updates
-    if is_much_longer and updates < FEWEST_TELLING_UPDATES and outputs:
+    updates, longer = (each.get("max_steps", 0) for each in (compared.fields, given))
+    is_much_longer = longer > MUCH_LONGER * updates
+    if outputs and not is_telling(updates, longer):
         return candidate  # its classes train in balance, so 0.5 is a fair threshold
     if sum(len(logits) for logits, _ in outputs.values()) < FEWEST_CALIBRATING_ROWS or given.get("calibrate"):
         wanted = problem.can_validate and given.get("validation_fraction") != 0 and not given.get("thresholds")

@@ -32,6 +32,8 @@ from .runs import logging_to
 from .views import FeaturesOf, View
 
 TIMING_SECONDS, MOST_TIMED_BATCHES, MOST_TIMED_UPDATES = 0.6, 8, 12
+WARMING_UPDATES = 2
+"""They also set the kernels up, and get memory from the system."""
 BF16_GAIN = 1.4
 RUN_SECONDS = 0.4
 UPDATE_SECONDS = 0.01
@@ -85,19 +87,20 @@ class _Stopwatch(TrainerCallback):
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.ends.append(time.monotonic())
-        if len(self.ends) > MOST_TIMED_UPDATES or self.ends[-1] - self.ends[0] > 2 * TIMING_SECONDS:
+        timed = self.ends[WARMING_UPDATES - 1 :]
+        if timed and (len(timed) > MOST_TIMED_UPDATES or timed[-1] - timed[0] > 3 * TIMING_SECONDS):
             raise OutOfTime
 
 
 def time_training(fields: Fields, problem: Problem) -> Pace:
-    """From the first updates of a run, but for the very first, which also sets the kernels up."""
+    """From the first updates of a run."""
     started, watch = time.monotonic(), _Stopwatch()
     trainer = build_trainer(fields, problem, per_domain=32)
     trainer.add_callback(watch)
     with tempfile.TemporaryDirectory() as trainer.args.output_dir, logging_to(io.StringIO()):
         with suppress(OutOfTime):
             trainer.train()
-        update = (watch.ends[-1] - watch.ends[0]) / (len(watch.ends) - 1)
+        update = float(np.median(np.diff(watch.ends[WARMING_UPDATES - 1 :])))
         # About an update's time, and as one domain, so that the batches are full.
         count = min(2 * trainer.setup.rows_per_update * math.ceil(TIMING_SECONDS / max(update, 0.05)), 512)
         scoring, rows = time.monotonic(), problem.dataset.select(problem.shuffled(count), keep_in_memory=True)

@@ -82,6 +82,14 @@ class Problem:
         """Source rows, from all domains."""
         return np.random.default_rng(0).permutation(self.sample(0, self.largest))[:count].tolist()
 
+    def balanced(self, count: int) -> list[int]:
+        """Source rows in which rare classes are as frequent as they can be, so that a small sample says more."""
+        rows = np.array(self.shuffled(10 * count))
+        if (classes := self.task.label_matrix(self.dataset.select(rows, keep_in_memory=True))) is None:
+            return rows[:count].tolist()
+        place_in_class = np.where(classes, classes.cumsum(axis=0), len(rows)).min(axis=1)
+        return np.random.default_rng(0).permutation(rows[place_in_class.argsort(kind="stable")[:count]]).tolist()
+
     @property
     def sample_sizes(self) -> list[int]:
         """In rows of each domain. Few and fixed, so that fits of the same data share their runs' features."""

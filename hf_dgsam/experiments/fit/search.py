@@ -20,6 +20,7 @@ MARGIN = 1.15
 """On the forecast of a refit."""
 MORE_ROWS_SHARE = 0.25
 """Of the time, the most that is kept back so that the refit gets more rows than the comparison."""
+LEAST_REFIT_SHARE = 0.04
 EXTRACTION_STEPS = 60
 """To a time limit. Each is saved, and the clock is read after it."""
 MOST_PER_STEP = 8192
@@ -236,9 +237,12 @@ class Search:
                 self._run(chosen, self.problem.folds, self.planner.seconds(chosen, self.state.rows, [()]))
 
     def rows_for_refit(self, chosen: Candidate) -> int:
-        """As many as the time left allows."""
+        """As many as the time left allows. If scoring will use that up, the first few seconds still gain much."""
         start = max(self.state.rows, self.state.refitted.get(chosen.name, 0))
-        load = self.planner.costs.speeds[chosen.model].load
+        load, most = (
+            self.planner.costs.speeds[chosen.model].load,
+            self.clock.left - LEAST_REFIT_SHARE * self.clock.limit,
+        )
         return self._extract(
-            chosen.model, start, self.problem.largest, lambda rows: load + self._final_seconds(chosen, rows)
+            chosen.model, start, self.problem.largest, lambda rows: min(most, load + self._final_seconds(chosen, rows))
         )

@@ -17,16 +17,18 @@ from .views import PASSES, choose_view
 
 FINAL_SHARE = 0.7
 """Of the time, what is kept for the final training, unless that needs less."""
-FEWEST_UPDATES, FAIR_UPDATES, AMPLE_UPDATES = 8, 300, 2000
+FEWEST_UPDATES, FAIR_UPDATES, AMPLE_UPDATES = 3, 300, 2000
 """Of any run; of a run that shows what a recipe is worth; and of a final run before its images grow."""
 SHORT_TRIALS_SHARE, AMPLE_TRIALS_SHARE = 0.65, 0.45
 """Of the time for comparing: the most for one recipe's runs of a fair length, and for all recipes' longer ones."""
 SCORING_SHARE = 0.2
 """Of a compared run's time."""
-VIEWS_SHARE, VIEW_ROWS = 0.025, (200, 3000)
+VIEWS_SHARE, VIEW_ROWS = 0.07, (200, 1500)
 SIZE_STEP, SMALLEST_SIZE_SHARE = 32, 2 / 7
 """A model that is made for 224 pixels works at 64."""
 WORTHWHILE_PACE = 0.9
+CHEAP_UPDATE_SHARE = 5e-4
+"""Of the limit. Below it, a second timing takes about 1% of the time."""
 COMPILING_PAYS_FROM = 1800
 """Seconds of final training. Compiling takes about a minute for each run."""
 
@@ -55,9 +57,11 @@ class TimedRuns:
     def _suit(self, candidate: Candidate, may_use_bf16: bool) -> None:
         suited, sizes = self._state.suited, self._sizes_and_view(candidate)
         suited |= {"image_size": sizes[0]} if sizes else {}
+        suited |= {"bf16": True} if may_use_bf16 and bf16_is_faster() else {}
         self.time(self._suited(candidate))
-        if may_use_bf16 and bf16_is_faster():
-            self._keep_if_faster(candidate, {"bf16": True})
+        # Matrix products are faster in bf16 here, which not every architecture is.
+        if "bf16" in suited and self.paces[candidate.name].update < CHEAP_UPDATE_SHARE * self._clock.limit:
+            self._keep_if_faster(candidate, {"bf16": False})
         now = self._suited(candidate)
         wanted = self.paces[now.name].update * min(AMPLE_UPDATES, self.most_updates(now))
         affordable = [size for size in sizes[1:] if wanted * (size / sizes[0]) ** 2 < FINAL_SHARE * self._clock.left]
@@ -86,7 +90,7 @@ class TimedRuns:
         backbone = Backbone(lambda: build_trainer(fields | whole, problem), problem.dataset)
         speed = backbone.time(problem.shuffled(32))  # of four times the pixels
         affordable = VIEWS_SHARE * self._clock.left / (speed.read + PASSES * speed.forward / 4)
-        features_of, labels = backbone.viewer(problem.shuffled(round(min(max(affordable, VIEW_ROWS[0]), VIEW_ROWS[1]))))
+        features_of, labels = backbone.viewer(problem.balanced(round(min(max(affordable, VIEW_ROWS[0]), VIEW_ROWS[1]))))
         return choose_view(features_of, labels, problem.task, backbone.outputs, size, problem.modality.has_pictures)
 
     def _keep_if_faster(self, candidate: Candidate, settings: Fields) -> None:

@@ -14,8 +14,8 @@ from ...tasks.base import Task
 
 CLOSER_CROPS = (0.7, 0.5)
 PENALTY, PARTS = 1.0, 4
-CLEAR = 2.0
-"""Standard errors."""
+CLEAR_GAIN, CLEAR_HARM = 1.0, 3.0
+"""Standard errors. A frozen probe shows little of a crop's gain, and all the harm of a wrong turn."""
 HARMFUL_RISE = 0.1
 """In a probe's loss."""
 RECOGNISED_TURNS = 0.6
@@ -58,14 +58,14 @@ def _standard_errors(differences: Tensor) -> float:
 
 
 def choose_view(features_of: FeaturesOf, labels: Tensor, task: Task, outputs: int, size: int, crops: bool) -> Fields:
-    """A closer crop if it predicts the labels clearly better, and the turns and flips that do not change them."""
+    """A closer crop if it predicts the labels better, and the turns and flips that do not change them."""
 
     def losses(trained: Tensor, *scored: Tensor) -> list[Tensor]:
         return [task.row_losses(each, labels)[0] for each in _predictions(task, outputs, labels, trained, *scored)]
 
     features = {share: features_of(central(share, size)) for share in (1.0, *CLOSER_CROPS * crops)}
     loss = {share: losses(each, each)[0] for share, each in features.items()}
-    better = [share for share in loss if _standard_errors(loss[1.0] - loss[share]) > CLEAR]
+    better = [share for share in loss if _standard_errors(loss[1.0] - loss[share]) > CLEAR_GAIN]
     share = min(better, key=lambda each: loss[each].mean(), default=1.0)
 
     view, upright = central(share, size), features[share]
@@ -74,7 +74,7 @@ def choose_view(features_of: FeaturesOf, labels: Tensor, task: Task, outputs: in
         features_of(lambda pixels: view(pixels).flip(-1)),
     )
     turns_harm, flips_harm = (
-        _standard_errors(each - loss[share]) > CLEAR and each.mean() > (1 + HARMFUL_RISE) * loss[share].mean()
+        _standard_errors(each - loss[share]) > CLEAR_HARM and each.mean() > (1 + HARMFUL_RISE) * loss[share].mean()
         for each in losses(upright, turned, mirrored)
     )
     both, is_turned = torch.stack([upright, turned], dim=1).flatten(0, 1), torch.arange(2 * len(labels)) % 2
