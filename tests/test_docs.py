@@ -5,12 +5,12 @@ import shlex
 import shutil
 from dataclasses import fields
 from pathlib import Path
-from statistics import fmean
 
 import pytest
 import torch
 
 import hf_dgsam
+from benchmarks.fits.tables import read_results, table
 from hf_dgsam.cli.arguments import parse
 from hf_dgsam.common.options import MethodOptions, RunOptions
 from hf_dgsam.experiments.run.recipe import check_fields
@@ -108,11 +108,9 @@ def test_the_vit_table_follows_from_the_committed_results(cli):
         assert f"| {' | '.join([*cells[:6], cells[-1]])}".strip() in page
 
 
-@pytest.mark.parametrize("limit", ["10m", "1h"])
-def test_the_fits_table_follows_from_the_committed_results(limit):
-    """These files are also the stored format of `fit.json`."""
-    fits = [read_json(path) for path in sorted((REPOSITORY / "results/fits").glob(f"pacs-{limit}-*.json"))]
-    assert len(fits) == 4 and all(each["chosen"] in render_fit_page("model", each) for each in fits)
-    for scores in ([fmean(each["held_out"].values()) for each in fits], [each["estimate"]["mean"] for each in fits]):
-        row = " | ".join(f"{100 * score:.1f}" for score in [*scores, fmean(scores)])
-        assert row in (REPOSITORY / "docs/results.md").read_text(encoding="utf-8").replace("*", "")
+def test_the_fits_table_follows_from_the_committed_results():
+    results = read_results(REPOSITORY / "results/fits")
+    assert table(results) in (REPOSITORY / "docs/results.md").read_text(encoding="utf-8")
+    stored = [each["fit"] for each in results if "fit" in each]
+    stored.append(read_json(REPOSITORY / "tests/released/bd72951/fit/fit.json"))
+    assert all(each["chosen"] in render_fit_page("model", each) for each in stored)

@@ -96,7 +96,7 @@ def test_fit_passes_over_a_model_that_never_fits(gpu, models, image_folder):
 
 
 def test_fit_delivers_the_next_candidate_if_the_refit_runs_out_of_memory(gpu, models, image_folder, monkeypatch):
-    from hf_dgsam.experiments.fit import search
+    from hf_dgsam.experiments.fit import board
     from hf_dgsam.experiments.run.experiment import Experiment
 
     def run(experiment, keep_model, real=Experiment.run):
@@ -105,7 +105,7 @@ def test_fit_delivers_the_next_candidate_if_the_refit_runs_out_of_memory(gpu, mo
         return real(experiment, keep_model)
 
     monkeypatch.setattr(Experiment, "run", run)
-    monkeypatch.setattr(search, "choose", lambda candidates, *_: candidates[-1])
+    monkeypatch.setattr(board, "choose", lambda candidates, *_: candidates[-1])
     result = fit(models, image_folder, tuned=TUNING | {"per_domain_batch_size": 1})
     assert result.chosen.endswith("probe") and "out of memory" in str(result.summary["not_tried"])
     assert "trainable: none" in Path("model/recipe.yaml").read_text()

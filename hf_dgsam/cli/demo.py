@@ -8,15 +8,16 @@ from ..experiments.fit.main import fit
 from .fit import print_fit
 from .printing import quiet_libraries
 
-SECONDS_PER_UPDATE = 0.18
+SECONDS_PER_UPDATE = 0.32
 FIELDS: Fields = {"random_crop": False, "random_flip": False, "random_color": False, "per_device_eval_batch_size": 128}
+FIELDS |= {"bf16": False, "join_domains": True}  # for so small a model, the number of calls is what costs time
 
 
 def run(arguments: Namespace) -> None:
     quiet_libraries()
     folders = (Path("runs", "demo" if number == 1 else f"demo-{number}") for number in count(1))
     output_dir = arguments.output_dir or next(folder for folder in folders if not folder.exists())
-    print(f"Fitting a small ViT to handwritten digits at six angles. A seventh, {HELD_OUT}, is held out.", flush=True)
+    print(f"Fitting a small ViT to handwritten digits at ten angles. Another, {HELD_OUT}, is held out.", flush=True)
     ladder = write_ladder(arguments.max_steps)
     limit = max(60, SECONDS_PER_UPDATE * arguments.max_steps)
     result = fit(rotated_digits(), output_dir, limit, test_domain=HELD_OUT, ladder=ladder, **FIELDS)

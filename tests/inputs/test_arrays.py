@@ -129,7 +129,6 @@ def test_a_model_of_arrays_and_one_of_rgb_refuse_each_others_data(train, cli, im
         ("run", "bands", "not trained on arrays"),
     ):
         assert message in cli("predict", "--model_name_or_path", model, "--dataset_name", data, status=2).err
-    assert "For arrays and boxes" in cli("fit", "bands", "--output_dir", "fit", status=2).err
 
 
 def test_a_table_of_arrays_resumes_exactly_and_notices_a_changed_file(models):

@@ -5,7 +5,13 @@ import pytest
 from scipy import special, stats
 
 from hf_dgsam.metrics.details import restored_scores
-from hf_dgsam.results.estimate import describe_estimate, make_estimate, new_domain_interval, score_interval
+from hf_dgsam.results.estimate import (
+    describe_estimate,
+    make_estimate,
+    new_domain_interval,
+    score_interval,
+    with_updates,
+)
 
 
 def sites(metric, values, rows=500):
@@ -54,8 +60,15 @@ def test_three_sites_get_no_interval_and_an_undefined_one_does_not_count():
     assert (estimate["interval"], estimate["domains"]["s2"], estimate["worst"]) == (None, None, 0.7)
     assert estimate["mean"] == pytest.approx(0.8)
     assert all(
-        words in " ".join(describe_estimate(estimate)) for words in ("too few", "selection score", "undefined in 1")
+        words in " ".join(describe_estimate(estimate)) for words in ("too few", "may flatter it", "undefined in 1")
     )
+
+
+@pytest.mark.parametrize(("compared", "delivered", "bounded"), [(50, 100, True), (50, 101, False), (100, 900, True)])
+def test_short_runs_give_no_interval_for_a_much_longer_one(compared, delivered, bounded):
+    estimate = make_estimate(sites("accuracy", [0.7, 0.9, 0.6, 0.8]), "accuracy", left_out=True, nested=False)
+    estimate = with_updates(estimate, compared, delivered)
+    assert bool(estimate["interval"]) == bounded != ("too short to bound" in " ".join(describe_estimate(estimate)))
 
 
 def test_the_worst_error_is_the_largest():

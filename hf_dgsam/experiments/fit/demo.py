@@ -1,4 +1,4 @@
-"""`fit` with no download: scikit-learn's handwritten digits, rotated into seven domains."""
+"""`fit` with no download: scikit-learn's handwritten digits, rotated into eleven domains."""
 
 import io
 from pathlib import Path
@@ -15,7 +15,7 @@ from ...common.recipe_files import dump_yaml
 from ...data.sources import load_domain_dataset
 from ...tables.provenance import with_provenance
 
-ANGLES = (0, 5, 10, 15, 20, 25, 30)
+ANGLES = tuple(range(0, 31, 3))
 HELD_OUT = "30_degrees"
 SIZE = 16
 

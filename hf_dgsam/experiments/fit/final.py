@@ -33,7 +33,7 @@ def final_so_far(search: Search) -> Final:
     return Final(_calibrated(search, search.board.chosen), search.state.rows, Deadline(search.clock))
 
 
-def final_for_the_time_left(search: Search) -> Final:
+def final_for_the_time_left(search: Search, may_restart: bool) -> Final:
     planner, clock, state, chosen = search.planner, search.clock, search.state, search.board.chosen
     if not chosen.is_timed:
         state.refitted = {chosen.name: (rows := search.rows_for_refit(chosen))}
@@ -44,7 +44,9 @@ def final_for_the_time_left(search: Search) -> Final:
     updates = max(chosen.fields["max_steps"], timed.updates_within(longer, seconds))
     earlier = state.final.get(chosen.name, {"max_steps": 0})
     fields = earlier if earlier["max_steps"] >= updates else _calibrated(search, of_length(longer, updates)).fields
-    deadline = EndInTime(clock, SAVING_SECONDS + LATEST * clock.limit, scoring / timed.paces[chosen.name].update)
+    may_restart = may_restart and fields is not earlier and updates < timed.most_updates(chosen)
+    reserve = SAVING_SECONDS + LATEST * clock.limit
+    deadline = EndInTime(clock, reserve, scoring / timed.paces[chosen.name].update, may_restart)
     return Final(replace(chosen, fields=fields), search.problem.largest, deadline)
 
 

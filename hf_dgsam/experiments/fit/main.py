@@ -42,7 +42,7 @@ from .findings import describe_plan
 from .ladder import DEFAULT_LADDER, read_ladder
 from .planning import Planner, uses_gpu
 from .problem import look_at
-from .runs import Runs
+from .runs import Runs, TooShort
 from .search import Search
 from .state import STATE_FILE, State
 
@@ -255,14 +255,19 @@ def _search(planner: Planner, data_fields: Fields, output_dir: Path, hide_names:
                 deliver(search, final_so_far(search), output_dir, hide_names, finished=False)
                 clock.say(f"A usable model is in {output_dir}.")
 
-    def deliver_at_last() -> Summary:
+    def deliver_at_last(may_restart: bool = True) -> Summary:
         search.score_two_domains()
-        final = final_for_the_time_left(search)
+        final = final_for_the_time_left(search, may_restart)
         save()
         chosen, rows = final.candidate, planner.problem.rows(final.rows)
         length = f", for {chosen.fields['max_steps']:,} updates" if chosen.is_timed else ""
         clock.say(f"Refitting {chosen.name} with {rows:,} rows{length}.")
-        summary = deliver(search, final, output_dir, hide_names, finished=True)
+        try:
+            summary = deliver(search, final, output_dir, hide_names, finished=True)
+        except TooShort:
+            clock.say("It is faster than forecast, so a longer run takes its place.")
+            planner.timed.learn(chosen, final.deadline.pace)
+            return deliver_at_last(may_restart=False)
         state.final = {chosen.name: chosen.fields} if chosen.is_timed else {}
         return summary
 

@@ -33,6 +33,7 @@ from .problem import VALIDATION_FRACTION, Fold, Problem
 
 SECONDS_FILE = "seconds.json"
 UPDATES_TO_JUDGE_PACE = 10
+WASTED_SHARE = 0.1
 FAILURES = (UsageError, NonFiniteError, torch.OutOfMemoryError)
 """They end one candidate, and not the fit."""
 
@@ -41,16 +42,16 @@ class Deadline(TrainerCallback):
     """Gives a run up as soon as its pace shows that it and `later_runs` like it would leave under `reserve` seconds."""
 
     def __init__(self, clock: Clock, reserve: float = -math.inf, later_runs: int = 0) -> None:
-        self._clock, self._reserve, self._later_runs, self._first_end = clock, reserve, later_runs, 0.0
+        self._clock, self._reserve, self._later_runs = clock, reserve, later_runs
+        self.ends: list[float] = []
         self.pace = 0.0
-        """Seconds for an update."""
-        self.last_end = 0.0
+        """Seconds for an update, over the last two thirds: the first ones also set the kernels up."""
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         self._clock.show()
-        self._first_end, done = self._first_end or self._clock.spent, state.global_step
-        self.last_end = self._clock.spent
-        self.pace = (self.last_end - self._first_end) / max(1, done - 1)
+        self.ends.append(self._clock.spent)
+        timed = 2 * len(self.ends) // 3
+        self.pace = (self.ends[-1] - self.ends[-1 - timed]) / max(1, timed)
         self._check(state, control, self._clock.left - self._reserve)
 
     def _check(self, state: TrainerState, control: TrainerControl, room: float) -> None:
@@ -59,17 +60,25 @@ class Deadline(TrainerCallback):
             raise OutOfTime
 
 
+class TooShort(Exception):
+    """A run is so much faster than forecast that a longer one should take its place."""
+
+
 class EndInTime(Deadline):
     """Ends a run early, and keeps its model, when the time left is what its scoring will take."""
 
-    def __init__(self, clock: Clock, reserve: float, scoring_in_updates: float) -> None:
+    def __init__(self, clock: Clock, reserve: float, scoring_in_updates: float, may_restart: bool) -> None:
         """Counted in updates, the scoring's time follows a machine that slows down."""
         super().__init__(clock, reserve)
-        self._scoring_in_updates = scoring_in_updates
+        self._scoring_in_updates, self._may_restart = scoring_in_updates, may_restart
 
     def _check(self, state: TrainerState, control: TrainerControl, room: float) -> None:
-        if state.global_step >= UPDATES_TO_JUDGE_PACE and room < self._scoring_in_updates * self.pace:
+        done, room = state.global_step, room - self._scoring_in_updates * self.pace
+        if done >= UPDATES_TO_JUDGE_PACE and room < 0:
             control.should_training_stop = True
+        is_judged = self._may_restart and done == max(2 * UPDATES_TO_JUDGE_PACE, state.max_steps // 10)
+        if is_judged and room - self.pace * state.max_steps > WASTED_SHARE * self._clock.limit:
+            raise TooShort
 
 
 def with_batch_for(fields: Fields, domains: int) -> Fields:

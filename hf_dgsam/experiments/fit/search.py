@@ -96,7 +96,7 @@ class Search:
             if not candidate.is_timed:
                 self.planner.costs.learn(candidate, *self.problem.shape(self.state.rows, fold), seconds_of(job))
             elif deadline.pace:
-                scoring = (self.clock.spent - deadline.last_end) / self.problem.rows(self.state.scored, fold or None)
+                scoring = (self.clock.spent - deadline.ends[-1]) / self.problem.rows(self.state.scored, fold or None)
                 self.planner.timed.learn(candidate, deadline.pace, scoring)
             self._save()
 
@@ -239,10 +239,8 @@ class Search:
     def rows_for_refit(self, chosen: Candidate) -> int:
         """As many as the time left allows. If scoring will use that up, the first few seconds still gain much."""
         start = max(self.state.rows, self.state.refitted.get(chosen.name, 0))
-        load, most = (
-            self.planner.costs.speeds[chosen.model].load,
-            self.clock.left - LEAST_REFIT_SHARE * self.clock.limit,
-        )
+        load = self.planner.costs.speeds[chosen.model].load
+        most = self.clock.left - LEAST_REFIT_SHARE * self.clock.limit
         return self._extract(
             chosen.model, start, self.problem.largest, lambda rows: min(most, load + self._final_seconds(chosen, rows))
         )

@@ -108,10 +108,10 @@ class TimedRuns:
         self.paces[candidate.name] = pace
         self._note_length(candidate)
 
-    def learn(self, candidate: Candidate, update: float, row: float) -> None:
-        """From a whole run. All that followed its last update is in `row`, which is thus an upper bound."""
+    def learn(self, candidate: Candidate, update: float, most_per_row: float = math.inf) -> None:
+        """From a real run. Scoring is taken to differ from its timing as the updates did."""
         pace = self.paces[candidate.name]
-        self.paces[candidate.name] = Pace(pace.start, update, min(pace.row, row))
+        self.paces[candidate.name] = Pace(pace.start, update, min(pace.row * update / pace.update, most_per_row))
 
     def _for_timing(self, candidate: Candidate) -> Fields:
         fields = with_batch_for(candidate.fields, len(self._problem.order))

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -12,7 +13,9 @@ from scipy.special import log_softmax, softmax
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 from transformers import pipeline
 
+from hf_dgsam import load_domain_dataset
 from hf_dgsam.experiments.fit import timed
+from hf_dgsam.experiments.fit.problem import look_at
 from hf_dgsam.experiments.fit.views import choose_view
 from hf_dgsam.tasks import CLASSIFICATION
 from tests.experiments.fit.test_fit import noisy_sites, same_weights
@@ -62,6 +65,15 @@ def test_a_label_that_is_a_direction_forbids_flips_and_turns():
 
     chosen = view_of(draw)
     assert not chosen["random_turns"] and not chosen["random_flip"]
+
+
+def test_the_sample_for_these_choices_has_all_rows_of_a_rare_class():
+    labels = (np.arange(200) % 20 == 0).astype(int)
+    data = load_domain_dataset(
+        datasets.Dataset.from_dict({"text": list(map(str, range(200))), "label": labels, "domain": ["a", "b"] * 100})
+    )
+    rows = look_at(data, {"seed": 0}, None).balanced(30)
+    assert len(set(rows)) == 30 and labels[rows].sum() == 10
 
 
 def test_a_trained_model_is_delivered_which_pipeline_serves_and_train_repeats(fit, ladder, cli, monkeypatch):

@@ -10,7 +10,7 @@ from transformers import pipeline
 
 from hf_dgsam import DGTrainer
 from hf_dgsam.errors import UsageError
-from hf_dgsam.experiments.fit import clock, machine, planning, runs
+from hf_dgsam.experiments.fit import clock, machine, main, planning, runs
 from hf_dgsam.experiments.fit import timed as timed_runs
 from hf_dgsam.experiments.fit.problem import Problem
 from hf_dgsam.experiments.run.experiment import Experiment
@@ -135,6 +135,19 @@ def test_the_small_model_gets_most_of_the_time_and_all_rows_and_the_held_out_row
         "not calibrated" in " ".join(summary["findings"]) and "temperature" not in Path("model/recipe.yaml").read_text()
     )
     assert change or 3 * 4 * updates > 0.5 * (2000 - 240)
+
+
+def test_a_final_run_that_is_much_faster_than_forecast_starts_again_as_a_longer_one(
+    fit_small_model, watch, started, monkeypatch
+):
+    def quicken(*arguments, plan=main.final_for_the_time_left):
+        watch.pace = 0.5
+        return plan(*arguments)
+
+    monkeypatch.setattr(main, "final_for_the_time_left", quicken)
+    summary = fit_small_model(test_domain="photo")
+    assert 0.9 * 2000 < watch.seconds < 1.1 * 2000 and "stopped" not in " ".join(summary["findings"])
+    assert [folder.name[:5] for folder in started.folders].count("refit") == 2
 
 
 def test_a_longer_limit_trains_for_longer_and_a_slightly_longer_one_keeps_the_model(fit_small_model, watch):
