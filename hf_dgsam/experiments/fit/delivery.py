@@ -27,7 +27,6 @@ from ..sweeps.launching import LOG_NAME
 from .choice import merit
 from .final import Final
 from .findings import describe_outcome
-from .runs import Deadline
 from .search import Search
 from .state import FORMAT_VERSION
 
@@ -50,9 +49,11 @@ def has_answered(summary: Summary, request: str, limit: float, output_dir: Path)
     return is_whole and summary["request"] == request and summary["time_limit"] >= limit
 
 
-def _save_record(experiment: Experiment) -> None:
+def _save_record(is_open_ended: bool, experiment: Experiment) -> None:
     """So that a later call can write another card, or push, without training again."""
     record, folder = experiment.trainer.run_record(), experiment.output_dir
+    if is_open_ended:
+        record = replace(record, recipe=record.recipe | {"max_steps": record.updates})
     details = {prefix: stored_details(scores) for prefix, scores in record.scores.items()}
     not_the_models = {*SCORES, *DESCRIPTIONS, JOB_FILE, LOG_NAME}
     files = [path.name for path in folder.glob("[!.]*") if path.is_file() and path.name not in not_the_models]
@@ -83,10 +84,10 @@ def _copy(names: Iterable[str], source: Path, target: Path) -> None:
         shutil.copyfile(source / name, target / name)
 
 
-def _refit(search: Search, job: Job, deadline: Deadline) -> None:
+def _refit(search: Search, job: Job, final: Final) -> None:
     if not ((job.folder / RECORD_FILE).is_file() and RunFolder(job.folder).has_whole_model()):
         shutil.rmtree(job.folder, ignore_errors=True)
-        search.runs.run_here(job, deadline, _save_record)
+        search.runs.run_here(job, final.deadline, partial(_save_record, final.is_open_ended))
 
 
 def deliver(search: Search, final: Final, output_dir: Path, hide_names: bool, *, finished: bool) -> Summary:
@@ -99,7 +100,7 @@ def deliver(search: Search, final: Final, output_dir: Path, hide_names: bool, *,
     is_new = earlier is None or earlier["refit"] != refit or not was_delivered
     if is_new:
         search.clock.show(f"refitting {chosen.name}")
-        _refit(search, job, final.deadline)
+        _refit(search, job, final)
     record, model_files = _read_record(output_dir, refit)
     summary = _summarize(search, record, final, finished) | {"refit": refit, "request": search.state.request}
     record = _with_findings(record, summary)

@@ -1,6 +1,7 @@
 """The recipe of the delivered model: its rows, its length, its temperature and its threshold."""
 
 import io
+import math
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -17,6 +18,7 @@ from .timed import of_length
 AIM, LATEST = 0.02, -0.04
 """Shares of the limit that are left when the final run should have ended, and when it must."""
 SAVING_SECONDS = 3
+STRETCH = 3
 FEWEST_CALIBRATING_ROWS = 100
 
 
@@ -26,6 +28,8 @@ class Final:
     rows: int
     """Of each domain."""
     deadline: Deadline
+    is_open_ended: bool = False
+    """Whether the clock is meant to end it."""
 
 
 def final_so_far(search: Search) -> Final:
@@ -33,7 +37,7 @@ def final_so_far(search: Search) -> Final:
     return Final(_calibrated(search, search.board.chosen), search.state.rows, Deadline(search.clock))
 
 
-def final_for_the_time_left(search: Search, may_restart: bool) -> Final:
+def final_for_the_time_left(search: Search) -> Final:
     planner, clock, state, chosen = search.planner, search.clock, search.state, search.board.chosen
     if not chosen.is_timed:
         state.refitted = {chosen.name: (rows := search.rows_for_refit(chosen))}
@@ -42,12 +46,33 @@ def final_for_the_time_left(search: Search, may_restart: bool) -> Final:
     longer = timed.compiled_if_faster(chosen)
     seconds = clock.left - scoring - SAVING_SECONDS - AIM * clock.limit
     updates = max(chosen.fields["max_steps"], timed.updates_within(longer, seconds))
-    earlier = state.final.get(chosen.name, {"max_steps": 0})
-    fields = earlier if earlier["max_steps"] >= updates else _calibrated(search, of_length(longer, updates)).fields
-    may_restart = may_restart and fields is not earlier and updates < timed.most_updates(chosen)
-    reserve = SAVING_SECONDS + LATEST * clock.limit
-    deadline = EndInTime(clock, reserve, scoring / timed.paces[chosen.name].update, may_restart)
-    return Final(replace(chosen, fields=fields), search.problem.largest, deadline)
+    is_open_ended = _can_end_at_any_update(chosen.fields)
+    if chosen.name in state.final and state.final_updates >= updates:
+        fields = state.final[chosen.name]
+    else:
+        fields = _calibrated(search, of_length(longer, updates)).fields
+        if is_open_ended:  # so that the clock ends it, and not a forecast
+            fields = _open_ended(fields, max(updates, min(STRETCH * updates, timed.most_updates(chosen))))
+    reserve = SAVING_SECONDS + (AIM if is_open_ended else LATEST) * clock.limit
+    deadline = EndInTime(clock, reserve, scoring / timed.paces[chosen.name].update)
+    return Final(replace(chosen, fields=fields), search.problem.largest, deadline, is_open_ended)
+
+
+def _can_end_at_any_update(fields: Fields) -> bool:
+    """Whether such a run, ended early, equals a shorter one."""
+    is_constant = str(fields.get("lr_scheduler_type")).startswith("constant")
+    return is_constant and fields.get("method") == "erm" and "start" in fields.get("averaging_kwargs", {})
+
+
+def _open_ended(fields: Fields, most: int) -> Fields:
+    """Up to `most` updates, with the warm-up and the start of averaging where they were."""
+
+    def in_updates(value: float) -> float:
+        return math.ceil(value * fields["max_steps"]) if value < 1 else value
+
+    averaging = fields["averaging_kwargs"] | {"start": in_updates(fields["averaging_kwargs"]["start"])}
+    warmup = in_updates(fields.get("warmup_steps", 0))
+    return fields | {"max_steps": most, "warmup_steps": warmup, "averaging_kwargs": averaging}
 
 
 def _calibrated(search: Search, candidate: Candidate) -> Candidate:

@@ -82,7 +82,7 @@ def describe_outcome(search: Search, final: Final, record: RunRecord, finished: 
     yield f"The choice is {chosen.name}, refitted on {used} of the source domains{kept}."
     if chosen.is_timed:
         yield from describe_view(search.planner) if chosen.stage == "training" else ()
-        if record.updates < (planned := final.candidate.fields["max_steps"]):
+        if record.updates < (planned := final.candidate.fields["max_steps"]) and not final.is_open_ended:
             yield (
                 f"To keep the time limit, it was stopped after {record.updates:,} of {planned:,} updates. "
                 "recipe.yaml repeats the whole run."

@@ -42,7 +42,7 @@ from .findings import describe_plan
 from .ladder import DEFAULT_LADDER, read_ladder
 from .planning import Planner, uses_gpu
 from .problem import look_at
-from .runs import Runs, TooShort
+from .runs import Runs
 from .search import Search
 from .state import STATE_FILE, State
 
@@ -255,20 +255,16 @@ def _search(planner: Planner, data_fields: Fields, output_dir: Path, hide_names:
                 deliver(search, final_so_far(search), output_dir, hide_names, finished=False)
                 clock.say(f"A usable model is in {output_dir}.")
 
-    def deliver_at_last(may_restart: bool = True) -> Summary:
+    def deliver_at_last() -> Summary:
         search.score_two_domains()
-        final = final_for_the_time_left(search, may_restart)
+        final = final_for_the_time_left(search)
         save()
         chosen, rows = final.candidate, planner.problem.rows(final.rows)
-        length = f", for {chosen.fields['max_steps']:,} updates" if chosen.is_timed else ""
+        length = f", for up to {chosen.fields['max_steps']:,} updates" if chosen.is_timed else ""
         clock.say(f"Refitting {chosen.name} with {rows:,} rows{length}.")
-        try:
-            summary = deliver(search, final, output_dir, hide_names, finished=True)
-        except TooShort:
-            clock.say("It is faster than forecast, so a longer run takes its place.")
-            planner.timed.learn(chosen, final.deadline.pace)
-            return deliver_at_last(may_restart=False)
+        summary = deliver(search, final, output_dir, hide_names, finished=True)
         state.final = {chosen.name: chosen.fields} if chosen.is_timed else {}
+        state.final_updates = summary["estimate"].get("updates", [0])[-1]
         return summary
 
     planner.check_candidates()

@@ -33,7 +33,6 @@ from .problem import VALIDATION_FRACTION, Fold, Problem
 
 SECONDS_FILE = "seconds.json"
 UPDATES_TO_JUDGE_PACE = 10
-WASTED_SHARE = 0.1
 FAILURES = (UsageError, NonFiniteError, torch.OutOfMemoryError)
 """They end one candidate, and not the fit."""
 
@@ -60,25 +59,17 @@ class Deadline(TrainerCallback):
             raise OutOfTime
 
 
-class TooShort(Exception):
-    """A run is so much faster than forecast that a longer one should take its place."""
-
-
 class EndInTime(Deadline):
     """Ends a run early, and keeps its model, when the time left is what its scoring will take."""
 
-    def __init__(self, clock: Clock, reserve: float, scoring_in_updates: float, may_restart: bool) -> None:
-        """Counted in updates, the scoring's time follows a machine that slows down."""
+    def __init__(self, clock: Clock, reserve: float, scoring_in_updates: float) -> None:
+        """Counted in updates, the scoring's time follows a machine whose pace changes."""
         super().__init__(clock, reserve)
-        self._scoring_in_updates, self._may_restart = scoring_in_updates, may_restart
+        self._scoring_in_updates = scoring_in_updates
 
     def _check(self, state: TrainerState, control: TrainerControl, room: float) -> None:
-        done, room = state.global_step, room - self._scoring_in_updates * self.pace
-        if done >= UPDATES_TO_JUDGE_PACE and room < 0:
+        if state.global_step >= UPDATES_TO_JUDGE_PACE and room < self._scoring_in_updates * self.pace:
             control.should_training_stop = True
-        is_judged = self._may_restart and done == max(2 * UPDATES_TO_JUDGE_PACE, state.max_steps // 10)
-        if is_judged and room - self.pace * state.max_steps > WASTED_SHARE * self._clock.limit:
-            raise TooShort
 
 
 def with_batch_for(fields: Fields, domains: int) -> Fields:

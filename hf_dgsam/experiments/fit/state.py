@@ -39,6 +39,8 @@ class State:
     """By candidate, of each compared run."""
     final: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The fields of the final training that was last finished, by candidate. A longer limit never shortens it."""
+    final_updates: int = 0
+    """Those that it made."""
 
     def save(self, output_dir: Path) -> None:
         write_json(output_dir / WORK_FOLDER / STATE_FILE, {"format_version": FORMAT_VERSION, **asdict(self)})

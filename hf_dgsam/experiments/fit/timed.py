@@ -108,7 +108,7 @@ class TimedRuns:
         self.paces[candidate.name] = pace
         self._note_length(candidate)
 
-    def learn(self, candidate: Candidate, update: float, most_per_row: float = math.inf) -> None:
+    def learn(self, candidate: Candidate, update: float, most_per_row: float) -> None:
         """From a real run. Scoring is taken to differ from its timing as the updates did."""
         pace = self.paces[candidate.name]
         self.paces[candidate.name] = Pace(pace.start, update, min(pace.row * update / pace.update, most_per_row))

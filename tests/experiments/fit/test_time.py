@@ -16,6 +16,7 @@ from hf_dgsam.experiments.fit.problem import Problem
 from hf_dgsam.experiments.run.experiment import Experiment
 from hf_dgsam.models.forward import ModelRunner
 from tests import stand_ins
+from tests.experiments.fit.test_fit import same_weights
 from tests.helpers import read_json
 
 
@@ -137,17 +138,20 @@ def test_the_small_model_gets_most_of_the_time_and_all_rows_and_the_held_out_row
     assert change or 3 * 4 * updates > 0.5 * (2000 - 240)
 
 
-def test_a_final_run_that_is_much_faster_than_forecast_starts_again_as_a_longer_one(
-    fit_small_model, watch, started, monkeypatch
+@pytest.mark.parametrize("pace", [0.5, 1.3])
+def test_the_clock_ends_a_run_at_a_constant_rate_and_its_recipe_repeats_it(
+    pace, fit_small_model, watch, monkeypatch, cli
 ):
-    def quicken(*arguments, plan=main.final_for_the_time_left):
-        watch.pace = 0.5
-        return plan(*arguments)
+    def change_the_pace(search, plan=main.final_for_the_time_left):
+        watch.pace = pace
+        return plan(search)
 
-    monkeypatch.setattr(main, "final_for_the_time_left", quicken)
-    summary = fit_small_model(test_domain="photo")
-    assert 0.9 * 2000 < watch.seconds < 1.1 * 2000 and "stopped" not in " ".join(summary["findings"])
-    assert [folder.name[:5] for folder in started.folders].count("refit") == 2
+    monkeypatch.setattr(main, "final_for_the_time_left", change_the_pace)
+    recipe = {"lr_scheduler_type": "constant_with_warmup", "warmup_steps": 0.1, "averaging": "swa"}
+    summary = fit_small_model(LONG_RECIPE | recipe | {"averaging_kwargs": {"start": 0.6}}, test_domain="photo")
+    assert 0.9 * 2000 < watch.seconds < 1.05 * 2000 and "stopped" not in " ".join(summary["findings"])
+    cli("train", "model/recipe.yaml", "--output_dir", "again")
+    assert same_weights("model", "again") and "SWA average" in read_json("again/all_results.json")["weights"]
 
 
 def test_a_longer_limit_trains_for_longer_and_a_slightly_longer_one_keeps_the_model(fit_small_model, watch):
