@@ -5,10 +5,10 @@ from functools import cache
 from statistics import fmean
 
 from ...metrics.summaries import Scores
-from ...results.estimate import Estimate, defined, make_estimate
+from ...results.estimate import MUCH_LONGER, Estimate, defined, make_estimate
 from ...results.kept_outputs import HELD_OUT_OUTPUTS, OutputsByDomain, read_outputs
 from ..sweeps.jobs import Job
-from .choice import choose, projected
+from .choice import ScoresOf, choose, projected
 from .ladder import Candidate
 from .planning import Planner
 from .problem import Fold, joined
@@ -48,7 +48,14 @@ class Board:
 
     @property
     def chosen(self) -> Candidate:
-        return choose(self.entries, self.projected_scores, self._problem.metric, self._planner.row_seconds)
+        return self._choose(self.projected_scores)
+
+    def _choose(self, scores: ScoresOf) -> Candidate:
+        """Short runs cannot show what long training gains, so they do not have to."""
+        planner = self._planner
+        return choose(
+            self.entries, scores, self._problem.metric, planner.row_seconds, planner.state.growth > MUCH_LONGER
+        )
 
     def _chosen_without(self, fold: Fold) -> Candidate:
         problem = self._problem
@@ -58,7 +65,7 @@ class Board:
             own = {name: values for name, values in self._scores_in(candidate, inner).items() if name not in fold}
             return projected(own, problem.metric, self.growth(candidate))
 
-        return choose(self.entries, scores, problem.metric, self._planner.row_seconds)
+        return self._choose(scores)
 
     def _choices(self) -> dict[Fold, Candidate] | None:
         """The choice without each fold, if the runs for it have been made."""

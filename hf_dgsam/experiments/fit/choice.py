@@ -66,9 +66,14 @@ def projected(scores: Scores, metric: str, growth: float) -> Scores:
 
 
 def choose(
-    candidates: Sequence[Candidate], scores_of: ScoresOf, metric: str, row_seconds: Callable[[Candidate], float]
+    candidates: Sequence[Candidate],
+    scores_of: ScoresOf,
+    metric: str,
+    row_seconds: Callable[[Candidate], float],
+    prefers_training: bool = False,
 ) -> Candidate:
-    """The fastest to serve that no other clearly beats. Of those that are as fast, the first in the ladder.
+    """The fastest to serve that no other clearly beats. Of those that are as fast, the first in the ladder, or the
+    small model if it `prefers_training`.
 
     One takes part only if these scores lead to its parent, so that a choice without some domain owes nothing to it.
     """
@@ -92,4 +97,4 @@ def choose(
     tuned = [each for each in candidates if probe and each.parent == probe[0].name]
     finished = [each for each in candidates if tuned and each.parent == best(tuned, scores_of, metric).name]
     small = cheapest_unbeaten([each for each in candidates if each.is_timed])
-    return cheapest_unbeaten([*probe, *small, *tuned, *finished])[0]
+    return cheapest_unbeaten([*(small + probe if prefers_training else probe + small), *tuned, *finished])[0]

@@ -12,12 +12,13 @@ SMALL = replace(LADDER, training={"model_name_or_path": "tiny"}).training_of("ti
 CANDIDATES = [*PROBES, SMALL, *LADDER.tuning_from(PROBES[0], 12)]
 
 
-def chosen(scores, metric="accuracy", rows=1000, growth=1, row_seconds=lambda candidate: 1):
+def chosen(scores, metric="accuracy", rows=1000, growth=1, row_seconds=lambda candidate: 1, prefers_training=False):
     def scores_of(candidate):
         own = {f"s{i}": restored_scores({metric: v}, {"rows": rows}) for i, v in enumerate(scores[candidate.name])}
         return projected(own, metric, growth if candidate.is_timed else 1)
 
-    return choose([each for each in CANDIDATES if each.name in scores], scores_of, metric, row_seconds).name
+    entries = [each for each in CANDIDATES if each.name in scores]
+    return choose(entries, scores_of, metric, row_seconds, prefers_training).name
 
 
 @pytest.mark.parametrize(
@@ -31,6 +32,12 @@ def chosen(scores, metric="accuracy", rows=1000, growth=1, row_seconds=lambda ca
 )
 def test_a_costlier_model_must_win_by_more_than_the_noise(big, rows, winner):
     assert chosen({"small: a": [0.8, 0.8, 0.8], "big: a": big}, rows=rows) == winner
+
+
+@pytest.mark.parametrize(("probe", "prefers", "wins"), [(0.801, False, False), (0.801, True, True), (0.9, True, False)])
+def test_a_model_with_long_training_ahead_wins_a_tie_with_a_probe(probe, prefers, wins):
+    winner = chosen({"small: a": [probe] * 3, SMALL.name: [0.8] * 3}, prefers_training=prefers)
+    assert (winner == SMALL.name) == wins
 
 
 def test_between_probes_of_one_model_any_lead_counts():
