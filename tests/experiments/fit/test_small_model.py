@@ -94,6 +94,16 @@ def test_a_trained_model_is_delivered_which_pipeline_serves_and_train_repeats(fi
     assert same_weights("model", "again")
 
 
+@pytest.mark.parametrize(("side", "crop"), [(128, 0.5), (227, None)])
+def test_probes_see_the_whole_of_a_large_image(side, crop, fit, ladder, monkeypatch):
+    monkeypatch.setattr(timed, "choose_view", lambda *_: {"center_crop": 0.5})
+    monkeypatch.setattr(timed, "VIEW_ROWS", (20, 20))
+    monkeypatch.setattr("hf_dgsam.experiments.fit.problem._typical_side", lambda *_: side)
+    result = fit(kinds=["resnet"], ladder=ladder(training={"image": RECIPE | {"max_steps": 2}}), time_limit=60)
+    crops = {each["name"]: each["recipe"].get("center_crop") for each in result.leaderboard}
+    assert crops == {"resnet: probe": crop, "resnet: fine-tuned": 0.5}
+
+
 def test_a_variation_that_is_far_behind_is_dropped_after_one_fold(fit, ladder):
     recipe = RECIPE | {"max_steps": 2, "head_init": "probe", "learning_rate": 1e-6}
     steps = ladder(training={"image": recipe}, variations={"blind": {"head_init": "random"}})
