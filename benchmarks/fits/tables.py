@@ -11,7 +11,7 @@ from hf_dgsam.common.formatting import markdown_table
 from .problems import PROBLEMS
 
 Result = dict[str, Any]
-TITLES = {"fit": "`fit`", "plain": "Plain script", "autogluon": "AutoGluon"}
+TITLES = {"fit": "fit", "plain": "Plain script", "autogluon": "AutoGluon"}
 
 
 def read_results(folder: Path) -> list[Result]:
@@ -48,7 +48,7 @@ def draw_scores(results: list[Result], data: str, path: Path) -> None:
     own = [each for each in results if each["data"] == data]
     for (contender, title), marker in zip(TITLES.items(), "os^", strict=True):
         if points := [(each["limit_minutes"], 100 * each["score"]) for each in own if each["contender"] == contender]:
-            axes.plot(*zip(*points, strict=True), marker=marker, label=title.replace("`", ""))
+            axes.plot(*zip(*points, strict=True), marker=marker, label=title)
     estimates = [(each["limit_minutes"], 100 * each["fit"]["estimate"]["mean"]) for each in own if "fit" in each]
     axes.plot(*zip(*estimates, strict=True), "C0o:", markerfacecolor="white", label="fit's own estimate")
     limits = sorted({each["limit_minutes"] for each in own})
