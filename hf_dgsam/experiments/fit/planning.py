@@ -69,16 +69,14 @@ class Planner:
         return [self.completed(replace(each, fields=self._view_of_probes() | each.fields)) for each in probes]
 
     def _view_of_probes(self) -> Fields:
-        """The small model's turns and flips, and for small images its crop. In large ones a crop may only make up
-        for its few pixels. On a CPU, the default models see small images at half their size."""
-        suited, is_small = self.state.suited, (self.problem.side or 0) < 1.5 * SMALL_PROBE_SIZE
-        view = {
-            key: suited[key] for key in ("random_turns", "random_flip", *["center_crop"] * is_small) if key in suited
-        }
-        is_default = "image_size" in suited and "model_name_or_path" in self.ladder.training
-        return view | (
-            {"image_size": SMALL_PROBE_SIZE} if is_default and is_small and not uses_gpu(self._flags) else {}
-        )
+        """The small model's turns, flips and crop. On a CPU, the default models see small images at half their size."""
+        suited = self.state.suited
+        view: Fields = {key: suited[key] for key in ("random_turns", "random_flip", "center_crop") if key in suited}
+        if (self.problem.side or 0) >= 1.5 * SMALL_PROBE_SIZE:
+            view.pop("center_crop", None)  # here it may only make up for the small model's few pixels
+        elif "image_size" in suited and "model_name_or_path" in self.ladder.training and not uses_gpu(self._flags):
+            view["image_size"] = SMALL_PROBE_SIZE
+        return view
 
     def check_candidates(self) -> None:
         """So that a bad value stops the fit before it starts."""
