@@ -153,3 +153,24 @@ def save_detector(folder):
     transformers.DetrForObjectDetection(config).save_pretrained(folder)
     transformers.DetrImageProcessor(size={"shortest_edge": 32, "longest_edge": 48}).save_pretrained(folder)
     return str(folder)
+
+
+def save_listener(folder, kind="whisper"):
+    torch.manual_seed(0)
+    if kind == "whisper":
+        sizes = {"d_model": 16, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "encoder_layers": 1, "decoder_layers": 1}
+        heads = {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "init_std": 0.2, "classifier_proj_size": 8}
+        tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 1)
+        config = transformers.WhisperConfig(vocab_size=8, begin_suppress_tokens=None, **sizes, **heads, **tokens)
+        model, extractor = transformers.WhisperModel(config), transformers.WhisperFeatureExtractor()
+    else:
+        convolutions = {"conv_dim": [8] * 7, "num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2}
+        config = transformers.Wav2Vec2Config(**SMALL, **convolutions, initializer_range=0.2)
+        model, extractor = transformers.Wav2Vec2Model(config), transformers.Wav2Vec2FeatureExtractor()
+    model.save_pretrained(folder)
+    extractor.save_pretrained(folder)
+    return str(folder)
+
+
+def tone(hertz, seconds=0.4, rate=16_000):
+    return (0.5 * np.sin(2 * np.pi * hertz * np.arange(round(seconds * rate)) / rate)).astype(np.float32)

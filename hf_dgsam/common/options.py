@@ -139,6 +139,13 @@ class MethodOptions:
     keep_outputs: bool = option(
         False, "Also write the held-out rows' logits and labels to held_out_outputs.npz.", BOOKKEEPING
     )
+    max_seconds: int | None = option(
+        None,
+        "Seconds of a recording that the model trains on. Default: enough for 99 in 100.",
+        FIXED | PREPARES | PROTOCOL,
+        low=1,
+    )
+    random_speed: bool = option(True, "Augment recordings with another speed, loudness and start.", FIXED | PREPARES)
 
 
 @dataclass
@@ -159,7 +166,8 @@ class DataOptions:
     text_column: str | None = option(None, "The column that holds the text. Default: text.")
     image_column: str | None = option(None, "The column that holds the images or their paths. Default: found.")
     task: str | None = option(
-        None, "classification or regression, by default as the labels suggest; multi_label; detection; or a .py file."
+        None,
+        "classification, regression, multi_label, detection, segmentation, token_classification, or a .py file.",
     )
     skip_unreadable: bool = option(False, "Leave out, and record, images that cannot be read.")
     check_images: bool = option(True, "Decode each image file once when loading.", BOOKKEEPING)
@@ -174,6 +182,8 @@ class DataOptions:
     )
     channel_axis: str | None = option(None, "first or last, in an array. Default: what the shape shows.")
     box_format: str | None = option(None, "For detection: xywh, as in COCO and by default, or xyxy.")
+    audio_column: str | None = option(None, "The column that holds the recordings or their paths. Default: found.")
+    text_pair_column: str | None = option(None, "The column of a pair's second text. Default: text_pair, if present.")
 
 
 @dataclass

@@ -21,11 +21,12 @@ FINGERPRINT_ROWS = 64
 def fingerprint(dataset: Rows, domains: Domains) -> str:
     """A hash of every row's domain and label and of a sample of the inputs. It does not depend on paths."""
     digest = hashlib.sha256(repr((domains.names, class_names(dataset))).encode() + domains.ids.astype("<i4").tobytes())
-    digest.update(task_of_data(dataset).label_bytes(dataset))
+    digest.update((task := task_of_data(dataset)).label_bytes(dataset))
     if isinstance(dataset, datasets.Dataset) and len(dataset):
         sample = np.linspace(0, len(dataset) - 1, FINGERPRINT_ROWS, dtype=int).tolist()
         columns = undecoded(dataset)[sample]
         in_files = [name for name, modality in MODALITIES.items() if modality.is_in_files(dataset)]
+        in_files += [task.column] * task.has_label_files
         for name in sorted(set(columns) - {"path", *in_files}):  # `digest_of_contents` covers those files
             is_image = isinstance(dataset.features[name], datasets.Image)
             for cell in columns[name]:

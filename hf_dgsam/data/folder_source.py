@@ -6,17 +6,22 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ..common.names import find_name
+from ..common.text_files import read_text
 from ..errors import UsageError, first_few, require
 from ..tables.raw import ColumnNames, RawData, ReadingOptions
-from ..tasks import find_task
+from ..tasks import DETECTION, SEGMENTATION, TAGGING, find_task
+from ..tasks.base import Task
+from .readers.conll import CONLL_SUFFIXES
 from .readers.folders import list_classes, list_folder, list_images, pictures_among, suffix_of, walk
 from .readers.layout import Parts
 from .readers.list_files import read_list
+from .readers.paired import Pairs
 from .readers.tables import SUFFIXES, read_sheet, read_tables
 
 logger = logging.getLogger(__name__)
 
 PREDICTIONS = re.compile(rb'row,.*\bprediction\b|\{"row": ')
+NOTES = re.compile(r"readme|licen[cs]e", re.I)
 DATA_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl")
 
 
@@ -24,7 +29,10 @@ def read_folder(root: Path, names: ColumnNames, options: ReadingOptions) -> RawD
     files = list(walk(str(root)))
     images = len(pictures_among(files, options.as_arrays))
     tables = [] if options.layout else _find_tables(root, files, images)
-    boxes = ["task"] * bool(options.task and not find_task(options.task).is_named_by_folders and not names.optional)
+    task = find_task(options.task) if options.task else None
+    if not options.layout and (raw := _read_annotated(root, files, bool(tables), task, names, options)):
+        return raw
+    boxes = ["task"] * bool(task and not task.is_named_by_folders and not names.optional)
     if chosen := names.chosen() + [name for name in ("encoding", "decimal_mark") if getattr(options, name)] + boxes:
         require(tables, f"{chosen[0]} is set, but {root} is not read from a table. Leave it out, or give the table.")
         raw = _read_found(tables, names, options, f"{chosen[0]} is set")
@@ -36,6 +44,32 @@ def read_folder(root: Path, names: ColumnNames, options: ReadingOptions) -> RawD
         return raw
 
     return _read_images(root, files, images, tables, names, options)
+
+
+def _read_annotated(
+    root: Path, files: list[Parts], has_tables: bool, task: Task | None, names: ColumnNames, options: ReadingOptions
+) -> RawData | None:
+    """CoNLL or COCO files, or images that each have a file of labels. None for any other folder."""
+    suffixes = (*CONLL_SUFFIXES, *[".txt"] * (task is TAGGING)) if task in (None, TAGGING) else ()
+    tagged = [parts for parts in files if suffix_of(parts[-1]) in suffixes and not NOTES.match(parts[-1])]
+    if tagged and not (has_tables and task is None):
+        return read_tables([root.joinpath(*parts) for parts in tagged], names, options)
+    if task not in (DETECTION, SEGMENTATION) and (task or names.optional):
+        return None
+    pairs = Pairs(root, files)
+    if has_tables and (names.chosen() or not pairs.task()):
+        return None
+    if task is DETECTION and not pairs.task() and (coco := _coco_files(root, files)):
+        return read_tables(coco, names, options)
+    if (task := task or pairs.task()) is None or names.chosen():
+        return None
+    options.require_only("a folder of images with their labels", "split")
+    return pairs.read(task, needs_labels=not names.optional)
+
+
+def _coco_files(root: Path, files: list[Parts]) -> list[Path]:
+    paths = [root.joinpath(*parts) for parts in files if suffix_of(parts[-1]) == ".json" and len(parts) <= 3]
+    return [path for path in paths if re.search(r'"categories"\s*:', read_text(path))]
 
 
 def _read_images(
@@ -87,7 +121,7 @@ def _is_data(path: Path) -> bool:
 
 def _has_domains(table: Path, names: ColumnNames) -> bool:
     try:
-        return find_name("domain", read_sheet(table, names, None).table.column_names) is not None
+        return find_name("domain", read_sheet(table, names, ReadingOptions()).table.column_names) is not None
     except UsageError:
         return False
 

@@ -17,8 +17,6 @@ import pyarrow.parquet as pq
 from ..common.names import find_name, loose_key, match_name
 from ..common.options import DataOptions
 from ..errors import UsageError, first_few, require, unknown
-from ..modalities.pixels.arrays import is_array_name
-from ..modalities.pixels.images import is_image_name
 from ..tables.categories import read_values
 from ..tables.columns import require_indexable
 from ..tables.provenance import with_provenance
@@ -28,7 +26,7 @@ from ..tasks.base import Task
 from .folder_source import read_folder, unread_tables
 from .readers.archives import unpack
 from .readers.benchmarks import BENCHMARKS, Benchmark, in_folder_order, read_benchmark_folder, standardize_benchmark
-from .readers.folders import list_images
+from .readers.folders import KINDS_OF_FILE, list_images
 from .readers.layout import split_key, warn_of_emptied_domains
 from .readers.tables import SUFFIXES, read_tables
 from .readers.wilds import WILDS, load_wilds
@@ -59,6 +57,8 @@ def load_domain_dataset(
     as_arrays: bool | None = None,
     channel_axis: str | None = None,
     box_format: str | None = None,
+    audio_column: str | None = None,
+    text_pair_column: str | None = None,
 ) -> datasets.Dataset:
     """One data set with the inputs, `label` and `domain`.
 
@@ -69,8 +69,8 @@ def load_domain_dataset(
         text_column: The column of the texts, if it is not `text`.
         image_column: The column of the images or their paths, if there are several.
         label_column: None if the task has no label column. For multi-label data, it may be several 0/1 columns.
-        task: "classification", "regression", "multi_label", "detection", or a `Task` of your own. By default,
-            fractional labels mean regression.
+        task: "classification", "regression", "multi_label", "detection", "segmentation", "token_classification",
+            or a `Task` of your own. By default the files' format decides, and fractional labels mean regression.
         data_dir: Where a benchmark lies on disk; or, for a table, the folder that its image paths start from.
         config_name: The configuration of a Hub data set.
         split: Take one split, by its name, its folders or a `split` column. By default all are joined.
@@ -84,6 +84,8 @@ def load_domain_dataset(
             files and TIFFs of more than four bands are.
         channel_axis: "first" or "last", where the arrays' shape leaves that open.
         box_format: For detection: "xywh", as in COCO and by default, or "xyxy".
+        audio_column: The column of the recordings or their paths, if there are several, or a text too.
+        text_pair_column: The column of a pair's second text, if it is not `text_pair`. With "", there is none.
 
     Returns:
         The rows. Classes and domains are `ClassLabel`s, and further columns are kept.
@@ -114,6 +116,7 @@ def load_data(
         for name in set(other.reading_options) - set(task.reading_options):
             require(not getattr(options, name), f"{name} needs task={other.name}. Set that too.")
     names = ColumnNames(domain_column, None, options.text_column, options.image_column, optional_columns, needs_domain)
+    names = replace(names, audio=options.audio_column, text_pair=options.text_pair_column)
     shared = {name: value for name, value in vars(options).items() if hasattr(ReadingOptions, name)}
     shared |= {"task": task.name or None, "data_dir": None if options.data_dir is None else Path(options.data_dir)}
     reading = _checked(ReadingOptions(**shared, config_name=options.dataset_config_name, split=options.dataset_split))
@@ -198,7 +201,7 @@ def _load_benchmark(benchmark: Benchmark, names: ColumnNames, options: ReadingOp
 def _load_path(path: Path, names: ColumnNames, options: ReadingOptions) -> datasets.Dataset:
     if path.is_file() and path.suffix.lower() == ".zip":
         path = unpack(path)
-    if path.is_file() and names.optional and (is_image_name(path.name) or is_array_name(path.name)):
+    if path.is_file() and names.optional and any(is_kind(path.name) for is_kind in KINDS_OF_FILE):
         options.require_only("one image")
         return _finish(list_images(path.parent, [(path.name,)]), names, options)
     if path.is_file() and path.suffix == ".arrow":
@@ -239,9 +242,10 @@ def _from_stored(
 
 def _finish(raw: RawData, names: ColumnNames, options: ReadingOptions) -> datasets.Dataset:
     if raw.from_folders:  # whose reader has taken the split, and whose columns are ours
+        kind = raw.dataset.column_names[0]
         dataset = standardize(
             raw,
-            ColumnNames(image="image", optional=names.optional),
+            ColumnNames(optional=names.optional, **{kind: kind}),
             replace(options, task=options.task or CLASSIFICATION.name),
         )
         return dataset if names.label else dataset.remove_columns("label")

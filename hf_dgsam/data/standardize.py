@@ -16,7 +16,7 @@ from ..modalities.base import StoredInputs
 from ..modalities.pixels.verify import check_key
 from ..tables.categories import Encoded, encode_domains
 from ..tables.columns import ONE_DOMAIN
-from ..tables.provenance import with_provenance
+from ..tables.provenance import read_provenance, with_provenance
 from ..tables.raw import ColumnNames, RawData, ReadingOptions, new_fingerprint
 from ..tasks import LOSS_ONLY, find_task, task_of_labels
 from ..tasks.base import Task, require_pair
@@ -37,7 +37,9 @@ class Columns:
 def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> datasets.Dataset:
     require(len(raw.dataset), f"{raw.origin} has no rows.")
     raw.dataset = raw.dataset.with_format(None)
+    options = replace(options, task=options.task or raw.task)
     task = find_task(options.task) if options.task else LOSS_ONLY
+    names = task.arrange(raw, names)
     columns = _resolve_columns(raw, names, task, options)
     found = {role: column for role, column in (("domain", columns.domain), (task.column, columns.label)) if column}
     encoded: dict[str, Encoded] = {}
@@ -57,6 +59,14 @@ def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> da
         require_pair(task, MODALITIES[inputs.name])
         found |= {name: each for name, each in columns.inputs.items() if name != kind}
         found |= {} if inputs.keeps_source else {inputs.name: column}
+    further = MODALITIES[kind].further_columns(raw, names) if kind else {}
+    require(further or not names.text_pair, "text_pair_column is set, but the input is no text. Set text_column.")
+    require(
+        not set(further.values()) & set(found.values()), f"One column cannot play two roles: {further}. Name another."
+    )
+    for name, each in further.items():
+        own = MODALITIES[kind].read(raw, each, replace(options, allows_blanks=names.optional)).encoded
+        found, encoded = found | {name: each}, encoded | ({name: own} if own else {})
     for other in (each for each in MODALITIES.values() if each.name != inputs.name):
         other.passed_over(raw, column, names, options)
     encoded |= {inputs.name: inputs.encoded} if inputs.encoded else {}
@@ -83,6 +93,7 @@ def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> da
     facts = {"checked": check_key(raw.origin), "excluded": raw.excluded, "allows_truncated": raw.allows_truncated}
     facts |= {"task_is_given": bool(options.task), "classes_are_given": bool(has_given_classes)}
     facts |= inputs.facts | {"task": task.name if task.column in encoded else None}
+    facts |= {"further_columns": list(further)} if further or read_provenance(dataset).get("further_columns") else {}
     facts |= {} if options.check_images else {"checked": ""}  # an earlier load's verdicts may be out of date
     return with_provenance(dataset, domain_column=names.domain, is_held_out=False, held_out=[], warnings=[], **facts)
 

@@ -123,12 +123,13 @@ class Evaluator:
 
     def logits_of(self, dataset: Rows) -> Iterator[tuple[list[int], Any]]:
         """Each batch's rows and the model's outputs, in the rows' order. The data needs no labels or domains."""
-        batches = chunks(range(len(dataset)), self.args.per_device_eval_batch_size)
-        for rows, inputs in zip(batches, self._inputs(self.reader_for(dataset), batches), strict=True):
+        reader = self.reader_for(dataset)
+        batches = chunks(range(len(dataset)), reader.scored_at_once(self.args.per_device_eval_batch_size))
+        for rows, inputs in zip(batches, self._inputs(reader, batches), strict=True):
             logits = send_to_device(convert_to_fp32(self.predict(inputs)[1]), "cpu")
-            for row, own in zip(rows, torch.as_tensor(find_logits(logits)), strict=True):
-                if not own.isfinite().all():
-                    raise not_finite_outputs(f"row {row}")
+            for place, own in enumerate(torch.as_tensor(find_logits(logits))):
+                if not own.isfinite().all():  # a long text has several windows, so this may be a later row
+                    raise not_finite_outputs(f"row {rows[min(place, len(rows) - 1)]}")
             yield rows, logits
 
     def _inputs(self, reader: RowReader, batches: list[list[int]]) -> Iterable[dict[str, Any]]:
@@ -166,7 +167,8 @@ class Evaluator:
             (domain, chunk)
             for domain, indices in rows.items()
             for chunk in chunks(
-                reader.by_length(indices) if args.sort_by_length else indices, args.per_device_eval_batch_size
+                reader.by_length(indices) if args.sort_by_length else indices,
+                reader.scored_at_once(args.per_device_eval_batch_size),
             )
         ]
         numbers = range(args.process_index, len(batches), args.world_size)
@@ -182,6 +184,7 @@ class Evaluator:
         logits = convert_to_fp32(logits)
         main = find_logits(logits)
         task = task_of_outputs(self.task, main, labels)
+        task = task if task and task.makes_tables else None
         if task and task.has_one_class_per_row:  # a mean over no labelled row would be NaN
             loss = torch.where((labels < 0).all(), 0, loss)
         precision = torch.promote_types(loss.dtype, torch.float32)  # which holds class numbers up to 2**24
@@ -190,7 +193,7 @@ class Evaluator:
             columns = [each.reshape(len(rows), -1).to(precision) for each in (labels, main)]
             values, label_width = [*values, torch.cat(columns, dim=1).flatten()], columns[0].shape[1]
         for_user = self.user_metrics.keep(inputs, loss.repeat(len(rows)), logits, labels)
-        items = self.task.row_outputs(logits, labels, reader.encoder)
+        items = self.task.row_outputs(logits, labels, reader.stored_rows(rows), reader.encoder)
         name = (self.task if items else task or LOSS_ONLY).name
         return BatchResult(number, domain, rows, name, label_width, torch.cat(values), for_user, items)
 

@@ -1,13 +1,13 @@
 """From row numbers to a model's inputs: the user's transform or our encoder, then the collator."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import datasets
 import numpy as np
-from transformers import DataCollatorWithPadding, default_data_collator
+from transformers import DataCollatorForTokenClassification, DataCollatorWithPadding, default_data_collator
 
 from ..errors import require
 from ..modalities.base import Collator, Encoder, StoredBatch
@@ -19,6 +19,7 @@ from .dense import DenseColumn
 from .raw_columns import LABEL_KEYS, raw_modality
 
 MEASURED_AT_ONCE = 4096
+PADDING_COLLATORS = (DataCollatorWithPadding, DataCollatorForTokenClassification)
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class RowReader:
     def runs_only_our_code(self) -> bool:
         """Whether rows are read with no transform or collator of the user's, so that threads are safe."""
         is_stored = isinstance(self.dataset, datasets.Dataset) and not has_transform(self.dataset)
-        is_stock = self.collator is default_data_collator or type(self.collator) is DataCollatorWithPadding
+        is_stock = self.collator is default_data_collator or type(self.collator) in PADDING_COLLATORS
         return is_stored and is_stock and self.pipeline.encoder is not None
 
     def by_length(self, rows: np.ndarray) -> np.ndarray:
@@ -86,6 +87,13 @@ class RowReader:
             return rows
         pieces = (self._stored(each.tolist()) for each in np.array_split(rows, 1 + len(rows) // MEASURED_AT_ONCE))
         return rows[np.argsort([each for piece in pieces for each in self.encoder.lengths(piece)], kind="stable")]
+
+    def scored_at_once(self, batch_size: int) -> int:
+        return 1 if self.encoder and self.encoder.scores_rows_alone else batch_size
+
+    def stored_rows(self, indices: Sequence[int]) -> Iterator[Any]:
+        """They are read only on demand."""
+        yield from self._stored(indices)
 
     def _stored(self, indices: Sequence[int]) -> list[Any]:
         if self._is_all_dense:

@@ -16,7 +16,7 @@ from ..errors import UsageError, require
 from ..modalities import MODALITIES, require_modality
 from ..modalities.base import Collator, Encoder
 from ..models import loading, zero_shot
-from ..models.adapters import add_adapter, has_injected_adapter, is_peft_model
+from ..models.adapters import add_adapter, has_injected_adapter, is_peft_model, without_adapter
 from ..models.batchnorm import batchnorm_layers, has_pretrained_statistics
 from ..models.forward import forward_arguments
 from ..models.labels import label_names
@@ -108,7 +108,9 @@ def prepare(
     if peft_config is not None:
         require(not hasattr(model, "peft_config"), "The model already has an adapter. Leave out peft_config.")
         model = add_adapter(model, peft_config, new_modules)
-    freeze = has_pretrained_statistics(model) if args.freeze_batchnorm is None else args.freeze_batchnorm
+    freeze = (
+        _has_only_pretrained_statistics(model, new_modules) if args.freeze_batchnorm is None else args.freeze_batchnorm
+    )
     require(
         args.merge_adapter or not has_injected_adapter(model),
         "An adapter from add_adapter() does not hold the head. Leave merge_adapter on, or pass peft_config instead.",
@@ -129,6 +131,16 @@ def prepare(
     pipeline = InputPipeline(arguments, encoder, collator, args.domain_column, drops_columns, outputs)
     settings = values_with_trait(args, PREPARES)
     return PreparedModel(model, processor, pipeline, freeze, base_model, base_weights, new_modules, text_head, settings)
+
+
+def _has_only_pretrained_statistics(model: PreTrainedModel, new_modules: list[str]) -> bool:
+    """A new head for masks has BatchNorm layers that have yet to see a row."""
+    new = [
+        module
+        for name, module in without_adapter(model).named_modules()
+        if name in new_modules and "decode_head" in name
+    ]
+    return has_pretrained_statistics(model) and not any(map(batchnorm_layers, new))
 
 
 def _encoder_beside(model: PreTrainedModel, processor: Processor | None, args: MethodOptions) -> Encoder | None:

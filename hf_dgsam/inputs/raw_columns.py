@@ -15,7 +15,7 @@ LABEL_KEYS = ("label", "labels", "label_ids")
 def raw_modality(dataset: Rows, collator: Collator | None, arguments: Sequence[str]) -> Modality | None:
     """The kind of raw input in the rows, unless the user's own code prepares it. `arguments` are the model's."""
     row = first_row(dataset)
-    if any(each.main_input in row for each in MODALITIES.values()):
+    if any(each.is_prepared_in(row) for each in MODALITIES.values()):
         return None
     kind = next((each for each in MODALITIES.values() if each.holds(row, dataset)), None)
     if kind is not None and kind.is_read_as_stored(row, arguments):

@@ -10,6 +10,7 @@ import numpy as np
 
 Z = 1.959964
 """For 95% intervals."""
+RESAMPLES = 400
 
 
 class Mistake(NamedTuple):
@@ -17,7 +18,7 @@ class Mistake(NamedTuple):
     predicted: str
     true: str
     confidence: float
-    """For regression, the size of the error."""
+    """Where there is none, the size of the error."""
 
 
 @dataclass
@@ -28,7 +29,7 @@ class Details:
     confusion: list[tuple[int, int, int]] = field(default_factory=list)
     """The cells that are not zero: true class, predicted class, rows."""
     label_counts: dict[str, tuple[int, int, int, int]] = field(default_factory=dict)
-    """For multi-label data: true negatives, false positives, false negatives and true positives."""
+    """For each label, or class of pixels: true negatives, false positives, false negatives and true positives."""
     roc: list[tuple[float, float]] = field(default_factory=list)
     reliability: list[tuple[float, float, int]] = field(default_factory=list)
     """Mean confidence, share that is right, and count, for each bin."""
@@ -97,6 +98,14 @@ def mean_interval(values: np.ndarray) -> tuple[float, float]:
     """Normal, for a mean of values that are not negative."""
     half = Z * values.std(ddof=1) / math.sqrt(len(values))
     return max(0.0, float(values.mean() - half)), float(values.mean() + half)
+
+
+def resampled_interval(score: Callable[[np.ndarray], float], units: int) -> tuple[float, float]:
+    """The percentile bootstrap. `score` takes how often each row, or each group of rows, was drawn."""
+    rng = np.random.default_rng(0)
+    draws = [score(np.bincount(rng.integers(units, size=units), minlength=units)) for _ in range(RESAMPLES)]
+    low, high = np.nanquantile(draws, [0.025, 0.975]).tolist()
+    return low, high
 
 
 def restored_scores(values: Mapping[str, Any], details: Mapping[str, Any] | None) -> DomainScores:

@@ -78,7 +78,15 @@ class Metric:
 
 
 MICRO_F1 = Metric("micro_f1", "F1 over all pairs of row and label.", roles=Role.CHOOSES | Role.REPORTS, is_percent=True)
-ACCURACY = Metric("accuracy", "The share of rows that are wholly right.", roles=Role.ALL, is_percent=True)
+ENTITY_F1 = Metric(
+    "entity_f1",
+    "F1 over entities, which count only if their kind and all their words are right.",
+    roles=Role.ALL,
+    is_percent=True,
+)
+ACCURACY = Metric(
+    "accuracy", "The share of rows that are wholly right or, for tags, of words.", roles=Role.ALL, is_percent=True
+)
 BALANCED_ACCURACY = Metric(
     "balanced_accuracy", "The mean recall of the classes.", is_percent=True, averages_classes=True
 )
@@ -96,6 +104,13 @@ MAP = Metric("map", "COCO's mean average precision, at overlaps of 0.5 to 0.95."
 MAP_50 = Metric("map_50", "The mean average precision at an overlap of 0.5.")
 MAP_75 = Metric("map_75", "The mean average precision at an overlap of 0.75.")
 DETECTION_ACCURACY = Metric("detection_accuracy", "Boxes found, among those found, missed or false.", is_percent=True)
+IOU = Metric(
+    "iou",
+    "The pixels that a class has in both masks over those that it has in either; the mean of the classes.",
+    roles=Role.ALL,
+    title="IoU",
+)
+DICE = Metric("dice", "F1 over each class's pixels; the mean of the classes.", title="Dice")
 EXACT_MATCH = Metric("exact_match", "The share of generated texts that equal their target.")
 ROUGE_L = Metric("rouge_l", "The F1 of the longest common subsequence of words.")
 LOSS = Metric("loss", "The model's loss.", True, Scale.POSITIVE)

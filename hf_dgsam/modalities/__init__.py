@@ -4,15 +4,16 @@ from ..errors import UsageError
 from ..tables.columns import first_row
 from ..tables.rows import Rows
 from .array import Arrays
+from .audio import Audio
 from .base import Encoder, Modality
 from .image import Images
 from .text import Texts
 
-IMAGES, ARRAYS, TEXTS = Images(), Arrays(), Texts()
-MODALITIES = {each.name: each for each in (IMAGES, ARRAYS, TEXTS)}
+IMAGES, ARRAYS, AUDIO, TEXTS = Images(), Arrays(), Audio(), Texts()
+MODALITIES = {each.name: each for each in (IMAGES, ARRAYS, AUDIO, TEXTS)}
 """Where the data has several, the first is the input."""
-SEARCH_ORDER = sorted(MODALITIES.values(), key=lambda each: each is ARRAYS)
-"""For finding a column that nobody has named. Files of arrays are often only an addition to a table."""
+SEARCH_ORDER = (IMAGES, TEXTS, ARRAYS, AUDIO)
+"""For finding a column that nobody has named. Arrays and recordings are often only an addition to a table."""
 
 __all__ = ["MODALITIES", "Encoder", "Modality", "modality_of", "require_modality"]
 
@@ -21,18 +22,20 @@ def modality_of(dataset: Rows) -> Modality | None:
     """The data's kind of input, raw or prepared."""
     row = first_row(dataset)
     raw = (each for each in MODALITIES.values() if each.holds(row, dataset))
-    prepared = (each for each in MODALITIES.values() if each.main_input in row)
+    prepared = (each for each in MODALITIES.values() if each.is_prepared_in(row))
     by_name = (each for each in (IMAGES, TEXTS) if each.name in row)  # for a collator of the user's
     return next(prepared, None) or next(raw, None) or next(by_name, None)
 
 
 def require_modality(dataset: Rows, advice: str = "") -> Modality:
     if (modality := modality_of(dataset)) is None:
-        raise UsageError(f"The data has no image or text column. Name it with image_column or text_column{advice}.")
+        raise UsageError(
+            f"The data has no column of inputs. Name it with image_column, text_column or audio_column{advice}."
+        )
     return modality
 
 
 def modality_of_model(model: object) -> Modality | None:
     return next(
-        (each for each in MODALITIES.values() if each.main_input == getattr(model, "main_input_name", None)), None
+        (each for each in MODALITIES.values() if each.is_prepared_in([getattr(model, "main_input_name", None)])), None
     )

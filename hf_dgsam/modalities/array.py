@@ -157,7 +157,7 @@ class Arrays(Images):
     def for_scoring(self, model: PreTrainedModel, dataset: Rows, processor: Processor | None) -> Encoder:
         return ArrayPipeline(_learned_format(model))
 
-    def as_served(self, model: PreTrainedModel, name: str) -> Prepared:
+    def as_served(self, model: PreTrainedModel, name: str, dataset: Rows) -> Prepared:
         return Prepared(ArrayPipeline(_learned_format(model)), None)
 
     def usage(self, repo_id: str, channels: int | None) -> str | None:

@@ -1,6 +1,6 @@
 """What a kind of input, such as images or text, must know."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -68,6 +68,11 @@ class Encoder:
     shares_threads: ClassVar[bool] = True
     """Whether several threads may use it at once."""
 
+    @property
+    def scores_rows_alone(self) -> bool:
+        """Whether padding would change a row's outputs."""
+        return False
+
     def encode(self, batch: StoredBatch, collator: Collator | None, arguments: Sequence[str]) -> Any:
         """`collator` is the user's, if there is one. `arguments` are those of the model's `forward`."""
         raise NotImplementedError
@@ -125,6 +130,8 @@ class Modality:
     """The name under which a ladder lists the models that take it."""
     main_input: ClassVar[str]
     """The model's argument for it."""
+    other_inputs: ClassVar[tuple[str, ...]] = ()
+    """What some models call it instead."""
     classifier: ClassVar[Architecture]
     processor_argument: ClassVar[str]
     """How `pipeline` is given its processor."""
@@ -137,8 +144,6 @@ class Modality:
     """Whether models exist that match it with text, as a zero-shot head needs."""
     has_pictures: ClassVar[bool] = False
     """Whether it has `augmented_views`."""
-    fit_fields: ClassVar[Mapping[str, Any]] = {}
-    """What every candidate of `fit` gets."""
     settings: ClassVar[tuple[str, ...]] = ()
     """Those that mean nothing without it."""
     absence: ClassVar[str] = ""
@@ -153,6 +158,10 @@ class Modality:
     def find_column(self, raw: RawData, candidates: list[str], options: ReadingOptions) -> str | None:
         """Its column, if the user has named no input."""
         raise NotImplementedError
+
+    def further_columns(self, raw: RawData, names: ColumnNames) -> dict[str, str]:
+        """Those that go with its column, by their standard names."""
+        return {}
 
     def read(self, raw: RawData, column: str, options: ReadingOptions) -> StoredInputs:
         raise NotImplementedError
@@ -169,6 +178,9 @@ class Modality:
         return dataset
 
     # Rows
+
+    def is_prepared_in(self, names: Collection[object]) -> bool:
+        return any(each in names for each in (self.main_input, *self.other_inputs))
 
     def holds(self, row: Mapping[str, Any], dataset: Rows) -> bool:
         """Whether the data, of which `row` is one, has this input in raw form."""
@@ -208,6 +220,10 @@ class Modality:
 
     # Models
 
+    def fit_fields(self, sources: datasets.Dataset) -> dict[str, Any]:
+        """What every candidate of `fit` gets."""
+        return {}
+
     def prepare(
         self, model: PreTrainedModel, dataset: Rows, args: MethodOptions, processor: Processor | None, trains: bool
     ) -> Prepared:
@@ -222,7 +238,7 @@ class Modality:
         """An encoder for a processor that came with rows which the user's own code has prepared."""
         return None
 
-    def as_served(self, model: PreTrainedModel, name: str) -> Prepared:
+    def as_served(self, model: PreTrainedModel, name: str, dataset: Rows) -> Prepared:
         """For the saved model of this name: an encoder that does what `pipeline` does."""
         raise NotImplementedError
 

@@ -156,7 +156,7 @@ class Images(Modality):
     def for_scoring(self, model: PreTrainedModel, dataset: Rows, processor: Processor | None) -> Encoder:
         return ImagePipeline(rgb_format(model, processor, None))
 
-    def as_served(self, model: PreTrainedModel, name: str) -> Prepared:
+    def as_served(self, model: PreTrainedModel, name: str, dataset: Rows) -> Prepared:
         _require_rgb_model(model)
         processor = load_processor(name, transformers.AutoImageProcessor)
         return Prepared(ProcessorEncoder(processor), processor)

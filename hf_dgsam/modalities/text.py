@@ -1,7 +1,6 @@
 """Text."""
 
 import copy
-import logging
 import math
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,21 +9,24 @@ from typing import Any, ClassVar, Self
 
 import datasets
 import pyarrow as pa
-from transformers import DataCollatorWithPadding, PreTrainedModel, PreTrainedTokenizerBase
+import pyarrow.compute as pc
+from transformers import DataCollatorWithPadding, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..common.names import find_name, spelling_key
 from ..common.options import MethodOptions
 from ..errors import require
 from ..models import pooling
+from ..models.loading import is_ours
 from ..models.processors import Processor, base_model_name, longest_input, padding_tokenizer, tokenizer_of
 from ..tables.categories import read_values
 from ..tables.columns import arrow_column, holds_strings
-from ..tables.raw import RawData, ReadingOptions
+from ..tables.provenance import read_provenance
+from ..tables.raw import ColumnNames, RawData, ReadingOptions
 from ..tables.rows import Rows
 from .base import Architecture, Collator, Encoder, Modality, Prepared, Row, StoredBatch, StoredInputs
 
-logger = logging.getLogger(__name__)
-
+PAIR, PAIRS_KEY = "text_pair", "reads_text_pairs"
+"""The column of the second texts, and what says in `config.json` whether a model was trained with one."""
 LONGEST_SHOWN = 400
 LENGTH_STEP = 4
 """Sorted batches would have every length, and a CPU compiles its bf16 kernels for each."""
@@ -44,15 +46,18 @@ class TextEncoder(Encoder):
     """Batches are padded to a multiple of it."""
 
     def encode(self, batch: StoredBatch, collator: Collator | None, arguments: Sequence[str]) -> Any:
-        encoded = self.tokenizer([row["text"] for row in batch.stored], truncation=True, max_length=self.max_length)
+        encoded = self._tokens(batch.stored)
         for key in set(encoded) & set(arguments):
             for row, values in zip(batch.passed_on, encoded[key], strict=True):
                 row[key] = values
         return (collator or self.default_collator())(batch.passed_on)
 
     def lengths(self, stored: list[Row]) -> list[int]:
-        encoded = self.tokenizer([row["text"] for row in stored], truncation=True, max_length=self.max_length)
-        return list(map(len, encoded["input_ids"]))
+        return list(map(len, self._tokens(stored)["input_ids"]))
+
+    def _tokens(self, stored: list[Row]) -> Any:
+        texts = ([row[column] for row in stored] for column in self.columns)
+        return self.tokenizer(*texts, truncation=True, max_length=self.max_length)
 
     def default_collator(self) -> Collator:
         return DataCollatorWithPadding(self.tokenizer, pad_to_multiple_of=self.length_step)
@@ -66,6 +71,10 @@ class TextEncoder(Encoder):
             yield f"max_length={args.max_length} is more than the model takes, so text is cut at {self.max_length}."
 
 
+class PairEncoder(TextEncoder):
+    columns: ClassVar[tuple[str, ...]] = ("text", PAIR)
+
+
 class Texts(Modality):
     name = family = "text"
     plural = "texts"
@@ -74,15 +83,18 @@ class Texts(Modality):
     processor_argument = "tokenizer"
     example = "'Your text.'"
     pipeline_options = ("truncation=True",)
-    fit_fields: ClassVar[Mapping[str, Any]] = {"pooling": "auto", "sort_by_length": True}
     settings, absence = TextEncoder.settings, "the trainer tokenizes no text"
 
     def find_column(self, raw: RawData, candidates: list[str], options: ReadingOptions) -> str | None:
         return find_name("text", candidates)
 
+    def further_columns(self, raw: RawData, names: ColumnNames) -> dict[str, str]:
+        if names.text_pair is None:
+            column = find_name(PAIR, raw.dataset.column_names)
+            return {PAIR: column} if column and column != find_name(names.text or "text", [column]) else {}
+        return {PAIR: str(raw.column_for(PAIR, names))} if names.text_pair else {}
+
     def read(self, raw: RawData, column: str, options: ReadingOptions) -> StoredInputs:
-        if pair := find_name("text_pair", raw.dataset.column_names):
-            logger.warning("Only %r is read, and %r is not. To use both, join them in one column.", column, pair)
         if not options.allows_blanks:
             read_values(raw, column)  # which refuses them
         if holds_strings(raw.dataset, column) and not raw.dataset.data.column(column).null_count:
@@ -95,7 +107,12 @@ class Texts(Modality):
         return isinstance(row.get("text"), str)
 
     def contents(self, dataset: datasets.Dataset) -> pa.Array | None:
-        return arrow_column(dataset, "text") if holds_strings(dataset, "text") else None
+        if not holds_strings(dataset, "text"):
+            return None
+        texts = arrow_column(dataset, "text")
+        if not _has_pairs(dataset):
+            return texts
+        return pc.binary_join_element_wise(texts.cast(pa.string()), arrow_column(dataset, PAIR).cast(pa.string()), "\0")
 
     def identities(self, dataset: datasets.Dataset) -> pa.Array | None:
         """Blind to letter case, spacing and Unicode form."""
@@ -106,7 +123,17 @@ class Texts(Modality):
         return pa.array(keys, pa.string()).take(distinct.indices)
 
     def show(self, row: Mapping[str, Any]) -> dict[str, str | None]:
-        return {"image": None, "caption": row["text"][:LONGEST_SHOWN] + "…" * (len(row["text"]) > LONGEST_SHOWN)}
+        texts = [row[column] for column in PairEncoder.columns if isinstance(row.get(column), str)]
+        shown = (text[:LONGEST_SHOWN] + "…" * (len(text) > LONGEST_SHOWN) for text in texts)
+        return {"image": None, "caption": " ‖ ".join(shown)}
+
+    def fit_fields(self, sources: datasets.Dataset) -> dict[str, Any]:
+        return {"pooling": "auto", "sort_by_length": True}
+
+    def reading_options(self, config: PreTrainedConfig) -> dict[str, Any]:
+        """Our own models read a second text only if they were trained with one."""
+        is_single = is_ours(config) and not getattr(config, PAIRS_KEY, False)
+        return {"text_pair_column": ""} if is_single else {}
 
     def prepare(
         self, model: PreTrainedModel, dataset: Rows, args: MethodOptions, processor: Processor | None, trains: bool
@@ -116,20 +143,36 @@ class Texts(Modality):
         tokenizer, remarks = _with_pooling(model, tokenizer, args) if trains else (tokenizer, ())
         longest = longest_input(model, tokenizer, args.max_length)
         step = math.gcd(LENGTH_STEP, longest or 0) if args.sort_by_length else None
-        return Prepared(TextEncoder(tokenizer, longest, remarks, step), tokenizer)
+        if trains and hasattr(model, "config"):
+            vars(model.config).pop(PAIRS_KEY, None)
+            vars(model.config).update({PAIRS_KEY: True} if _has_pairs(dataset) else {})
+        return Prepared(_encoder_for(model, dataset)(tokenizer, longest, remarks, step), tokenizer)
 
     def for_scoring(self, model: PreTrainedModel, dataset: Rows, processor: Processor | None) -> Encoder:
         tokenizer = tokenizer_of(processor, base_model_name(model))
-        return TextEncoder(tokenizer, longest_input(model, tokenizer))
+        return _encoder_for(model, dataset)(tokenizer, longest_input(model, tokenizer))
 
     def beside_prepared_rows(self, model: PreTrainedModel, processor: object, args: MethodOptions) -> Encoder | None:
         if not isinstance(processor, PreTrainedTokenizerBase):
             return None
         return TextEncoder(processor, longest_input(model, processor, args.max_length))
 
-    def as_served(self, model: PreTrainedModel, name: str) -> Prepared:
+    def as_served(self, model: PreTrainedModel, name: str, dataset: Rows) -> Prepared:
         tokenizer = padding_tokenizer(model, None, name)
-        return Prepared(TextEncoder(tokenizer, longest_input(model, tokenizer)), tokenizer)
+        return Prepared(self.for_scoring(model, dataset, tokenizer), tokenizer)
+
+
+def _has_pairs(dataset: Rows) -> bool:
+    """Only if `load_domain_dataset` has taken the column for a second text."""
+    return PAIR in read_provenance(dataset).get("further_columns", ()) and PAIR in getattr(dataset, "column_names", ())
+
+
+def _encoder_for(model: PreTrainedModel, dataset: Rows) -> type[TextEncoder]:
+    require(
+        _has_pairs(dataset) or not getattr(getattr(model, "config", None), PAIRS_KEY, False),
+        "The model was trained on pairs of texts, and the data has no second text. Set text_pair_column.",
+    )
+    return PairEncoder if _has_pairs(dataset) else TextEncoder
 
 
 def _with_pooling(

@@ -46,7 +46,11 @@ class Stack:
         inner = without_adapter(model)
         prefix = next(f"{name}.".lstrip(".") for name, module in model.named_modules() if module is inner)
         added = [
-            *(head_prefixes(inner) if re.search("Classification|ObjectDetection", type(inner).__name__) else ()),
+            *(
+                head_prefixes(inner)
+                if re.search("Classification|ObjectDetection|SemanticSegmentation", type(inner).__name__)
+                else ()
+            ),
             *(f"{n}." for n in new_modules),
         ]
         in_head = (*(prefix + name for name in added), *([f"{head_name}."] if head_name else []))

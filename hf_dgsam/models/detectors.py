@@ -8,9 +8,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from ..common.compat import without_accelerates_state
-from ..errors import require
 from .adapters import without_adapter
-from .labels import label_names, require_same_numbering, set_label_names
 from .vision import BILINEAR, ImageFormat
 
 
@@ -18,17 +16,6 @@ def detector_processor(own: Any, images: ImageFormat) -> Any:
     """The model's own, which `pipeline` needs for its boxes, set to resize as the evaluation does."""
     settings = {"size": {"height": images.size, "width": images.size}, "resample": BILINEAR, "do_pad": False}
     return type(own).from_dict(copy.deepcopy(own.to_dict()) | settings)
-
-
-def name_boxes(model: PreTrainedModel, classes: list[str]) -> None:
-    """Give a user's model object the data's class names."""
-    config = model.config
-    require(
-        config.num_labels == len(classes),
-        f"The model has {config.num_labels} classes, and the data {len(classes)}. Pass its id instead of the object.",
-    )
-    require_same_numbering(label_names(model), classes)
-    set_label_names(config, classes)
 
 
 def _local_loss(loss_function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

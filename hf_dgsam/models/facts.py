@@ -50,13 +50,17 @@ class HeadCall:
 
 
 @contextmanager
-def watching_for_head(model: nn.Module) -> Iterator[Callable[[], HeadCall | None]]:
-    """The head is the last `nn.Linear` called, unless another layer with weights runs after it."""
-    names = {module: name for name, module in model.named_modules()}
+def watching_for_head(model: nn.Module, of_pixels: bool = False) -> Iterator[Callable[[], HeadCall | None]]:
+    """The head is the last `nn.Linear` called, unless another layer with weights runs after it.
+
+    For a class at each pixel, a 1 × 1 convolution is such a layer.
+    """
+    names = {module: name for name, module in model.named_modules() if "auxiliary_head" not in name}
     last: list[HeadCall | None] = [None]
 
     def record(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        is_head = isinstance(module, nn.Linear) and inputs
+        is_pointwise = of_pixels and isinstance(module, nn.Conv2d) and module.kernel_size == (1, 1)
+        is_head = (isinstance(module, nn.Linear) or is_pointwise) and inputs
         last[0] = HeadCall(names[module], module, inputs[0], output) if is_head else None  # type: ignore[arg-type]
 
     with ExitStack() as stack:
@@ -78,13 +82,20 @@ def find_facts(
     """`task_for` gives the task that logits and labels suit."""
     model = runner.model
     values_per_row: list[int] = []
-    with evaluation_mode(model), torch.no_grad(), watching_for_head(model) as find_head, ExitStack() as hooks:
+    labels = inputs.get(runner.label_key)
+    has_masks = isinstance(labels, Tensor) and labels.ndim == 3
+    with (
+        evaluation_mode(model),
+        torch.no_grad(),
+        watching_for_head(model, has_masks) as find_head,
+        ExitStack() as hooks,
+    ):
         for layer in runner.live_batchnorm:
             hooks.enter_context(
                 layer.register_forward_pre_hook(lambda _, given: values_per_row.append(given[0][:, 0].numel()))
             )
         output = runner.forward(model, inputs)
-    head, labels = find_head(), inputs.get(runner.label_key)
+    head = find_head()
     kind = task_for(output.logits, labels)
     uses = 0 if head is None else sum(p is head.layer.weight for _, p in model.named_parameters(remove_duplicate=False))
     return ModelFacts(

@@ -24,9 +24,16 @@ def is_detector(model: nn.Module) -> bool:
 
 
 def pipeline_tag_of(model: nn.Module) -> str | None:
-    """For a model of a kind that we have no task for."""
+    """Of a model whose class alone shows it."""
     mappings = {tag: getattr(modeling_auto, f"MODEL_FOR_{kind}_MAPPING_NAMES") for tag, kind in OTHER_PIPELINES.items()}
     return next((tag for tag, names in mappings.items() if type(model).__name__ in names.values()), None)
+
+
+def ignores_problem_type(model: nn.Module) -> bool:
+    """Audio classifiers compute cross-entropy, whatever their task."""
+    problem_type = getattr(getattr(model, "config", None), "problem_type", None)
+    is_other = problem_type not in (None, "single_label_classification")
+    return is_other and pipeline_tag_of(model) == "audio-classification"
 
 
 def head_prefixes(model: PreTrainedModel) -> tuple[str, ...]:
@@ -42,7 +49,7 @@ def head_prefixes(model: PreTrainedModel) -> tuple[str, ...]:
     return tuple(
         f"{name}."
         for name, child in children.items()
-        if child is not model.base_model and not isinstance(child, PreTrainedModel)
+        if name == "decode_head" or (child is not model.base_model and not isinstance(child, PreTrainedModel))
     )
 
 
@@ -54,7 +61,9 @@ def class_layers(model: PreTrainedModel, classes: int) -> list[str]:
         return [
             name for name, each in layers.items() if "bbox" not in name and isinstance(each, nn.Linear | nn.Embedding)
         ]
-    return [name for name, each in layers.items() if isinstance(each, nn.Linear) and each.out_features == classes][-1:]
+    final = {name: each for name, each in layers.items() if isinstance(each, nn.Linear | nn.Conv2d)}
+    fitting = [name for name, each in final.items() if len(each.weight) == classes]
+    return [name for name in fitting if name.endswith("decode_head.classifier")] or fitting[-1:]
 
 
 def drop_distillation_head(config: transformers.PreTrainedConfig) -> None:

@@ -54,6 +54,17 @@ def name_outputs(model: PreTrainedModel, classes: list[str]) -> None:
         require_same_numbering(stored, classes)
 
 
+def require_outputs_for(model: PreTrainedModel, classes: list[str]) -> None:
+    """Like `name_outputs`, for a model of boxes, masks or tags."""
+    config = model.config
+    require(
+        config.num_labels == len(classes),
+        f"The model has {config.num_labels} classes, and the data {len(classes)}. Pass its id instead of the object.",
+    )
+    require_same_numbering(label_names(model), classes)
+    set_label_names(config, classes)
+
+
 def require_same_numbering(outputs: list[str] | None, classes: list[str] | None) -> None:
     """Refuse data that numbers the model's classes differently. Data with no class name in common passes."""
     known, given = ([spelling_key(name) for name in names or []] for names in (outputs, classes))

@@ -22,6 +22,7 @@ from . import zero_shot
 from .as_timm import timm_classifier
 from .families import class_layers, drop_distillation_head, head_prefixes, is_detector, may_be_absent
 from .labels import TRAINED_KEY, label_names, set_label_names
+from .segmenters import is_only_a_backbone, upernet_on
 from .zero_shot import ZeroShotHead
 
 logger = logging.getLogger(__name__)
@@ -61,6 +62,10 @@ def load_for_training(
         config = load_config(name)
         if config.model_type == "dinov3_vit":
             return _as_classifier(load_whole(name), name, outputs, configure)
+        if auto is transformers.AutoModelForSemanticSegmentation and is_only_a_backbone(config):
+            model, new_modules = upernet_on(load_whole(name), name, len(outputs))
+            set_label_names(model.config, outputs)
+            return model, new_modules
         stored_names, stored_count = label_names(config), config.num_labels
         drop_distillation_head(config)
         config.num_labels = len(outputs)
@@ -128,8 +133,11 @@ def _adapt_stored_head(model: PreTrainedModel, stored: list[str], wanted: list[s
 def learnt_classes(name: str) -> list[str]:
     """Those of a model that we trained. Any other model's head was made for another purpose."""
     config = load_config(name)
-    is_ours = hasattr(config, TRAINED_KEY) or Path(name, ".hf_dgsam.json").is_file()
-    return (label_names(config) or []) if is_ours else []
+    return (label_names(config) or []) if is_ours(config) else []
+
+
+def is_ours(config: PreTrainedConfig) -> bool:
+    return hasattr(config, TRAINED_KEY) or Path(config.name_or_path, ".hf_dgsam.json").is_file()
 
 
 def _with_learnt_classes(name: str, outputs: list[str]) -> list[str]:

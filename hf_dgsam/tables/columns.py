@@ -123,11 +123,12 @@ def read_labels(dataset: datasets.Dataset) -> np.ndarray | None:
     return None
 
 
-def named_values(dataset: datasets.Dataset, column: str) -> list[Any]:
-    """A column with names in the place of class numbers. Several labels are joined as `a|b`."""
+def named_values(dataset: datasets.Dataset, column: str, joined: bool = True) -> list[Any]:
+    """A column with names in the place of class numbers. Several labels are `joined` as `a|b`."""
     values, feature = arrow_column(dataset, column).to_pylist(), dataset.features[column]
     if names := getattr(getattr(feature, "feature", None), "names", None):
-        return ["|".join(names[number] for number in numbers or ()) for numbers in values]
+        lists = [[names[number] for number in numbers or ()] for numbers in values]
+        return list(map("|".join, lists)) if joined else lists
     names = getattr(feature, "names", None)
     return [None if value is None or value < 0 else names[value] for value in values] if names else values
 

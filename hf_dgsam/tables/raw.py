@@ -26,6 +26,9 @@ class ColumnNames:
     """If not, rows with no domain column are one domain."""
     flag_columns: tuple[str, ...] = ()
     """The 0/1 columns of multi-label data. `label` is then the first."""
+    audio: str | None = None
+    text_pair: str | None = None
+    """Empty if there is none."""
 
     def with_labels(self, given: str | Sequence[str] | None, may_be_several: bool) -> "ColumnNames":
         if isinstance(given, str) and may_be_several:
@@ -36,8 +39,9 @@ class ColumnNames:
 
     def chosen(self) -> list[str]:
         """The arguments by which the user has named a column."""
-        usual = {"domain": "domain", "label": "label", "text": None, "image": None}
-        return [f"{role}_column" for role, name in usual.items() if getattr(self, role) not in (name, None, "image")]
+        usual = {"domain": "domain", "label": "label", "text": None, "image": None, "audio": None, "text_pair": None}
+        unchosen = (None, "", "image", "audio")
+        return [f"{role}_column" for role, name in usual.items() if getattr(self, role) not in (name, *unchosen)]
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,8 @@ class RawData:
     subfolders: Sequence[str] | None = None
     """Each row's own start for its path, below `folder`, if the rows come from tables in several folders."""
     allows_truncated: bool = False
+    task: str | None = None
+    """The one that the source's format shows."""
 
     def where(self, row: int) -> str:
         return f"{self.origin}, {self.locate(int(row))}"

@@ -24,6 +24,8 @@ from .classification import Classification
 from .detection.task import Detection
 from .multi_label import MultiLabel
 from .regression import Regression
+from .segmentation.task import Segmentation
+from .tagging.task import Tagging
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +67,8 @@ class LossOnly(Task):
 CLASSIFICATION, REGRESSION, LOSS_ONLY = Classification(), Regression(), LossOnly()
 INFERRED = (CLASSIFICATION, REGRESSION)
 """These follow from the labels, whatever a script has done to them since loading. Others must be declared."""
-TASKS: dict[str, Task] = {each.name: each for each in (*INFERRED, MultiLabel(), Detection())}
+DETECTION, SEGMENTATION, TAGGING = Detection(), Segmentation(), Tagging()
+TASKS: dict[str, Task] = {each.name: each for each in (*INFERRED, MultiLabel(), DETECTION, SEGMENTATION, TAGGING)}
 
 
 def find_task(given: "str | Task") -> Task:
@@ -127,11 +130,13 @@ def task_of_config(config: PreTrainedConfig) -> Task:
     """Of a saved model."""
     if (task := declared_task(None, config)) is not LOSS_ONLY:
         return task
+    if made_for := next((each for each in TASKS.values() if each.is_made_for(config)), None):
+        return made_for
     return REGRESSION if config.num_labels == 1 or config.problem_type == REGRESSION.problem_type else CLASSIFICATION
 
 
 def task_of_outputs(declared: Task, logits: Any, labels: Any) -> Task | None:
-    """The task for which a batch's logits and labels make a table, if there is one."""
+    """The task whose loss takes a batch's logits and labels, if there is one."""
     if not isinstance(logits, Tensor) or not isinstance(labels, Tensor) or labels.ndim == 0:
         return None
     return next((each for each in (declared, *INFERRED) if each.suits(logits, labels)), None)

@@ -73,6 +73,11 @@ class Task:
     """Whether a folder's name can be a label."""
     has_own_encoder: ClassVar[bool] = False
     """Whether the labels move with the inputs, so that `prepare` and `for_scoring` are its own."""
+    shapes_unlabelled_rows: ClassVar[bool] = False
+    """Whether rows that are to be predicted must also be loaded for this task."""
+    has_label_files: ClassVar[bool] = False
+    makes_tables: ClassVar[bool] = True
+    """Whether a domain's logits and labels are kept whole for `score`. If not, `row_outputs` gives what it needs."""
     row_losses: Any = None
     """A `RowLosses`. With it, the head can be fitted as a linear probe."""
 
@@ -100,6 +105,10 @@ class Task:
         return ["target"]
 
     # Reading the labels
+
+    def arrange(self, raw: RawData, names: ColumnNames) -> ColumnNames:
+        """Change a source's columns before any is given its role."""
+        return names
 
     def find_labels(self, raw: RawData, names: ColumnNames) -> str | None:
         return raw.column_for("label", names)
@@ -166,6 +175,10 @@ class Task:
         targets = {name: (float(part.mean()), float(part.std())) for name, part in parts.items()}
         return LabelSurvey({}, targets, float(1 - within / labels.var()) if labels.var() else 0.0)
 
+    def metrics_for(self, classes: list[str]) -> tuple[Metric, ...]:
+        """Those of `metrics` that data with these classes has."""
+        return self.metrics
+
     def metric_for(self, survey: LabelSurvey) -> str:
         """What `fit` judges by."""
         return default_metric([each.name for each in self.metrics])
@@ -188,6 +201,10 @@ class Task:
     def is_stored_in(self, config: object) -> bool:
         return getattr(config, CUSTOM_TASK_KEY, None) == self.name
 
+    def is_made_for(self, config: object) -> bool:
+        """For a saved model that names no task."""
+        return False
+
     def name_outputs(self, model: PreTrainedModel, dataset: Rows) -> None:
         """Give a user's model object the data's class names, and its task."""
         if classes := self.classes(dataset):
@@ -209,6 +226,9 @@ class Task:
     def for_scoring(self, modality: Modality, model: PreTrainedModel, dataset: Rows, processor: Any) -> Encoder:
         return modality.for_scoring(model, dataset, processor)
 
+    def as_served(self, modality: Modality, model: PreTrainedModel, name: str, dataset: Rows) -> Prepared:
+        return modality.as_served(model, name, dataset)
+
     def smoothed_loss(self, logits: Tensor, labels: Tensor, label_smoothing: float) -> Tensor:
         return self.loss(logits, labels)
 
@@ -224,10 +244,12 @@ class Task:
     # Its outputs
 
     def suits(self, logits: Tensor, labels: Tensor) -> bool:
-        """Whether these make a table with a line for each row."""
+        """Whether these are logits and labels that `loss` takes."""
         return logits.is_floating_point() and len(logits) == len(labels)
 
-    def row_outputs(self, logits: Any, labels: Any, encoder: Encoder | None) -> list[Any]:
+    def row_outputs(
+        self, logits: Any, labels: Any, rows: Iterable[Mapping[str, Any]], encoder: Encoder | None
+    ) -> list[Any]:
         """What `score` needs of each row of a batch, if the outputs make no table."""
         return []
 
@@ -244,7 +266,7 @@ class Task:
         return {"predictions": list(described), "references": found.labels[:, 0]}
 
     def predictions(
-        self, logits: Any, rows: Iterable[Mapping[str, Any]], outputs: Outputs, processor: Any
+        self, logits: Any, rows: Iterable[Mapping[str, Any]], outputs: Outputs, encoder: Encoder
     ) -> list[dict[str, Any]]:
         """For each of a batch's `rows`, which are read only on demand."""
         return [self.describe(each, outputs) for each in (logits if isinstance(logits, Tensor) else logits[0])]
@@ -256,6 +278,10 @@ class Task:
     def is_guessing(self, predictions: np.ndarray, labels: np.ndarray) -> bool:
         """Whether a constant prediction would do as well."""
         return False
+
+    def show(self, modality: Modality, row: Mapping[str, Any], prediction: Any, outputs: Outputs) -> dict[str, Any]:
+        """A wrong row for a page. Only a task that `makes_tables` is given no prediction."""
+        return modality.show(row)
 
     def page_wording(self, outputs: Outputs) -> PageWording:
         return PageWording("Largest errors", False, "ROC", [])

@@ -1,6 +1,7 @@
 """Generated text."""
 
 import unicodedata
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -37,7 +38,7 @@ class Generation(Task):
 
     def compute_metrics(self, prediction: EvalPrediction) -> dict[str, float]:
         """In the form that `Trainer.predict` needs too. Words are compared in lower case, with no stemming."""
-        pairs = self.row_outputs(prediction.predictions, prediction.label_ids, None)
+        pairs = self.row_outputs(prediction.predictions, prediction.label_ids, (), None)
         return {
             "exact_match": fmean(first.split() == second.split() for first, second in pairs),
             "rouge_l": fmean(_rouge_l(*(WORD.findall(text.lower()) for text in pair)) for pair in pairs),
@@ -49,7 +50,9 @@ class Generation(Task):
     def suits(self, logits: Tensor, labels: Tensor) -> bool:
         return False
 
-    def row_outputs(self, logits: Any, labels: Any, encoder: Encoder | None) -> list[Any]:
+    def row_outputs(
+        self, logits: Any, labels: Any, rows: Iterable[Mapping[str, Any]], encoder: Encoder | None
+    ) -> list[Any]:
         return [] if logits is None else list(zip(self._texts(logits), self._texts(labels), strict=True))
 
     def examples(self, found: DomainOutputs, outputs: Outputs) -> dict[str, Any]:

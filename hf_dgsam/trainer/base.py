@@ -31,6 +31,8 @@ from ..inputs.prepare import example_rows, prepare, reader_for_scoring
 from ..metrics.summaries import Scores, flatten, remarks_on, stated_direction
 from ..modalities.base import Collator
 from ..models.batchnorm import evaluation_mode, synchronize_statistics
+from ..models.adapters import without_adapter
+from ..models.families import ignores_problem_type
 from ..models.forward import ModelRunner, find_logits, takes_labels
 from ..models.labels import label_names, stored_positive_class, stored_thresholds
 from ..models.processors import Processor
@@ -149,7 +151,9 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
         self._task = self._declared_task()
         computes_no_loss = not (self.label_names or takes_labels(self.model) or label_column_of(self._example) is None)  # type: ignore[has-type]
         self._supplies_loss = not self.compute_loss_func and (
-            not self._task.is_built_in or (computes_no_loss and type(self).compute_loss is DGTrainer.compute_loss)
+            not self._task.is_built_in
+            or ignores_problem_type(without_adapter(self.model))
+            or (computes_no_loss and type(self).compute_loss is DGTrainer.compute_loss)
         )
         if not self.label_names:  # type: ignore[has-type]
             self.label_names = ["labels"] if self.compute_loss_func or self._supplies_loss else []
@@ -264,8 +268,9 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
         return self.get_test_dataloader(self.eval_dataset if dataset is None else dataset)
 
     def get_test_dataloader(self, test_dataset: Rows) -> DataLoader[Any]:
-        rows = PlainRows(self.reader_for(test_dataset))
-        batches = BatchSampler(SequentialSampler(rows), self.args.per_device_eval_batch_size, drop_last=False)
+        rows = PlainRows(reader := self.reader_for(test_dataset))
+        size = reader.scored_at_once(self.args.per_device_eval_batch_size)
+        batches = BatchSampler(SequentialSampler(rows), size, drop_last=False)
         return self.accelerator.prepare(make_loader(rows, batches, self.args))
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[MicroBatch], Any]:

@@ -31,6 +31,8 @@ ADDED_SETTINGS = {
     "method_start": 0,
     "pooling": "model",
     "center_crop": None,
+    "max_seconds": None,
+    "random_speed": True,
     "probe_rows_per_domain": None,
 } | dict.fromkeys(("random_turns", "random_stain", "sort_by_length"), False)
 """What the runs of earlier releases did, whose checkpoints do not name these settings."""

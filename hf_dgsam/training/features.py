@@ -37,7 +37,9 @@ logger = logging.getLogger(__name__)
 ROWS_PER_FILE = 4096
 FLOAT32_TOLERANCE, MIXED_TOLERANCE = 1e-3, 0.1
 """For a stored row against a new one, as a share of its length."""
-OF_THE_HEAD = f"label|name_or_path|classes|problem_type|architectures|thresholds|positive_class|{TRAINED_KEY}"
+OF_THE_HEAD = (
+    f"label|name_or_path|classes|problem_type|architectures|thresholds|positive_class|text_pairs|{TRAINED_KEY}"
+)
 """Keys of a model's configuration that change no feature."""
 _confirmed: set[Path] = set()
 """The folders that this process has begun, or in which it has compared a row with what the model gives now."""
@@ -150,7 +152,9 @@ def extract_features(
     """The features and the label of each row, as it is evaluated. Every rank computes a share, and gets all."""
     rows = len(reader.dataset)
     order = reader.by_length(np.arange(rows)) if args.sort_by_length else np.arange(rows)
-    batches = chunks(order, args.per_device_eval_batch_size)[args.process_index :: args.world_size]
+    batches = chunks(order, reader.scored_at_once(args.per_device_eval_batch_size))[
+        args.process_index :: args.world_size
+    ]
     features, labels = (
         torch.zeros(rows, runner.head.in_features),
         torch.zeros(rows, *task.label_shape(runner.head.out_features)),

@@ -293,7 +293,9 @@ def _check_validation(request: RunRequest, task: Task) -> list[str]:
     if (wanted := args.metric_for_best_model) and not request.has_own_metrics:
         classes = class_names(request.train_dataset) or label_names(request.runner.model) or re.findall(r"\d+$", wanted)
         keys = [
-            *expected_keys(names, task.metrics, [name for name in classes if wanted.endswith(RECALL + name)], groups),
+            *expected_keys(
+                names, task.metrics_for(classes), [name for name in classes if wanted.endswith(RECALL + name)], groups
+            ),
             "eval_runtime",
         ]
         if f"eval_{wanted.removeprefix('eval_')}" not in keys:

@@ -29,7 +29,9 @@ def record_run(
     recipe, unwrapped = _resolved_recipe(run, run_fields), without_adapter(model)
     task, modality = run.task, run.modality
     architecture, other_tag = modality and task.architecture(modality), pipeline_tag_of(unwrapped)
-    is_known = architecture and not other_tag and architecture.suffix in type(unwrapped).__name__
+    is_known = architecture and (
+        other_tag == architecture.pipeline_tag if other_tag else architecture.suffix in type(unwrapped).__name__
+    )
     return RunRecord(
         recipe=recipe,
         made_by_recipe=bool(run_fields),
@@ -46,7 +48,7 @@ def record_run(
         labels=(label_names(unwrapped) or None) if task.has_classes else None,
         pipeline_tag=architecture.pipeline_tag if architecture and is_known else other_tag,
         task=task.name,
-        modality=modality.name if modality and not other_tag else None,
+        modality=modality.name if modality and (is_known or not other_tag) else None,
         is_adapter=is_peft_model(model) and not run.args.merge_adapter,
         base_model=run.prepared.base_model,
         base_weights=run.prepared.base_weights,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 from PIL import Image
 
 from hf_dgsam.metrics.table import METRICS
@@ -22,7 +23,19 @@ LABELS = {
     "regression": lambda row: row / 7,
     "multi_label": lambda row: ["a", "b|c", "a|c", ""][row // DOMAINS % 4],
     "detection": lambda row: {"bbox": [[row % 5, 2, 8, 9]], "category": ["ab"[row % 2]]},
+    "segmentation": lambda row: mask(row),
+    "token_classification": lambda row: ["B-x", "I-x", "O", "B-y", "O", "O"][: 2 + row % 5],
 }
+
+
+def mask(row):
+    Image.fromarray((np.indices((32, 32)).sum(axis=0) // (12 + row) % 3).astype(np.uint8)).save(name := f"m{row}.png")
+    return name
+
+
+def recording(row, rng):
+    soundfile.write(name := f"{row}.wav", stand_ins.tone(200 + 90 * row, 0.2 + row / 50), 16_000)
+    return name
 
 
 def image(row, rng):
@@ -38,6 +51,7 @@ def array(row, rng):
 INPUTS = {
     "image": (image, "vit"),
     "array": (array, "vit"),
+    "audio": (recording, "whisper"),
     "text": (lambda row, rng: " ".join(rng.choice(stand_ins.WORDS, 2 + row % 5)), "text"),
 }
 
@@ -60,12 +74,14 @@ def test_every_command(name, modality, models, cli, train, write_sweep, in_proce
     task, kind, data = TASKS[name], MODALITIES[modality], ["--dataset_name", "table.jsonl", "--task", name]
     write_table(name, modality)
     if kind not in task.modalities:
-        assert f"not {modality} data" in cli("inspect", *data[1:], status=2).err
+        assert re.search(f"not {modality} data|column to that of the words", cli("inspect", *data[1:], status=2).err)
         return
     printed = cli("inspect", *data[1:]).out
     assert "24 rows in 3 domains" in printed and "n/a" not in printed
 
-    base = stand_ins.save_detector("base") if name == "detection" else models[INPUTS[modality][1]]
+    own = {"detection": stand_ins.save_detector, "audio": stand_ins.save_listener}
+    save = own.get(name) or own.get(modality)
+    base = save("base") if save else models["resnet" if name == "segmentation" else INPUTS[modality][1]]
     flags = [*data, "--model_name_or_path", base, "--test_domain", "site2", "--save_strategy", "no"]
     train(*flags)
     reported, metrics = read_json("run/all_results.json"), [*(each.name for each in task.metrics), "loss"]

@@ -4,7 +4,7 @@ import filecmp
 import logging
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from pathlib import Path
@@ -16,6 +16,7 @@ from ...common.names import match_name
 from ...errors import UsageError, first_few, require
 from ...modalities.pixels.arrays import ARRAY_SUFFIXES, is_array_name
 from ...modalities.pixels.images import EXTENSIONS, is_image_name
+from ...modalities.sound.recordings import AUDIO_SUFFIXES, is_audio_name
 from ...tables.columns import ONE_DOMAIN
 from ...tables.raw import RawData, dataset_from
 from .layout import (
@@ -32,6 +33,7 @@ from .layout import (
 
 logger = logging.getLogger(__name__)
 
+KINDS_OF_FILE = (is_image_name, is_array_name, is_audio_name)
 MAX_DEPTH = 64
 CLUTTER = {"__macosx", "@eadir", "thumbs.db", "desktop.ini", "$recycle.bin", "system volume information", "__pycache__"}
 SIDECARS = {".json", ".txt", ".xml", ".xmp", ".csv", ".tsv", ".md", ".yaml", ".yml", ".aae", ".jsonl"}
@@ -60,7 +62,7 @@ class Listing:
 
     def raw(self) -> RawData:
         domains, labels, paths = zip(*self.entries, strict=True)
-        table = pa.table({"image": paths, "label": labels, "domain": domains})
+        table = pa.table({**_input_column(paths), "label": labels, "domain": domains})
         return RawData(
             dataset_from(table), str(self.root), paths.__getitem__, self.root, self.excluded, from_folders=True
         )
@@ -95,12 +97,16 @@ def suffix_of(name: str) -> str:
 
 
 def pictures_among(files: list[Parts], as_arrays: bool | None) -> list[Parts]:
-    """The images or else the arrays. Beside arrays, a few images that lie higher are previews."""
-    images, arrays = ([parts for parts in files if is_kind(parts[-1])] for is_kind in (is_image_name, is_array_name))
-    if not arrays or as_arrays is False:
+    """The images, or else the arrays or the recordings. Beside those, a few images that lie higher are previews."""
+    images, arrays, recordings = ([parts for parts in files if is_kind(parts[-1])] for is_kind in KINDS_OF_FILE)
+    if not (others := (arrays if as_arrays is not False else []) or recordings):
         return images
-    are_previews = len(images) < len(arrays) and max(map(len, images), default=0) < min(map(len, arrays))
-    return arrays if as_arrays or are_previews else images
+    are_previews = len(images) < len(others) and max(map(len, images), default=0) < min(map(len, others))
+    return others if (as_arrays and arrays) or are_previews else images
+
+
+def _input_column(paths: Sequence[str]) -> dict[str, Sequence[str]]:
+    return {"audio" if is_audio_name(paths[0]) else "image": paths}
 
 
 def list_images(root: Path, files: list[Parts], as_arrays: bool | None = None) -> RawData:
@@ -110,7 +116,7 @@ def list_images(root: Path, files: list[Parts], as_arrays: bool | None = None) -
     found = first_few([entry["path"] for entry in others], 3) or "nothing"
     require(paths, f"{root} holds no images in a supported format, but {found}.")
     return RawData(
-        dataset_from(pa.table({"image": paths})), str(root), paths.__getitem__, root, others, from_folders=True
+        dataset_from(pa.table(_input_column(paths))), str(root), paths.__getitem__, root, others, from_folders=True
     )
 
 
@@ -124,7 +130,8 @@ def list_folder(
     root: Path, files: list[Parts], layout: str | None = None, split: str | None = None, as_arrays: bool | None = None
 ) -> Listing:
     images = pictures_among(files, as_arrays)
-    require(images, f"{root} holds no images ({', '.join(sorted({*EXTENSIONS, *ARRAY_SUFFIXES}))}). {ADVICE}")
+    suffixes = ", ".join(sorted({*EXTENSIONS, *ARRAY_SUFFIXES, *AUDIO_SUFFIXES}))
+    require(images, f"{root} holds no images or recordings ({suffixes}). {ADVICE}")
     listing = Listing(root, [], _unsupported(files, images))
     given = None if layout is None else parse_layout(layout)
     domain_level = given.domain if given else find_domain_level(images, root)

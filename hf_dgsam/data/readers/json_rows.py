@@ -1,4 +1,4 @@
-"""JSON Lines, and the shapes of JSON that pandas writes, as numbered records."""
+"""JSON Lines, COCO, and the shapes of JSON that pandas writes, as numbered records."""
 
 import json
 import re
@@ -6,17 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import UsageError, require
+from .boxes import coco_records, is_coco
 
 
-def read_records(path: Path, text: str) -> dict[int, dict[str, Any]]:
+def read_records(path: Path, text: str, has_data_dir: bool = False) -> tuple[dict[int, dict[str, Any]], bool]:
+    """And whether the file is in COCO's format."""
+    is_of_boxes = False
     try:
         content = json.loads(text)
-        require(
-            not (isinstance(content, dict) and {"images", "annotations", "categories"} <= content.keys()),
-            f"{path} is a COCO file, which is not supported. Write a table with a row for each image: its file, its "
-            'domain, and objects such as {"bbox": [[x, y, width, height]], "category": ["name"]}.',
-        )
-        records = dict(enumerate(_records_of(content), start=1))
+        is_of_boxes = is_coco(content)
+        records = dict(enumerate(coco_records(path, content, has_data_dir) if is_of_boxes else _records_of(content), 1))
     except UsageError:
         raise
     except (ValueError, RecursionError) as error:
@@ -30,7 +29,7 @@ def read_records(path: Path, text: str) -> dict[int, dict[str, Any]]:
     require(records, f"{path} is empty.")
     for number, record in records.items():
         require(isinstance(record, dict), f"{path}, row {number}: expected a JSON object, with a key for each column.")
-    return records
+    return records, is_of_boxes
 
 
 def _parse_line(path: Path, number: int, line: str) -> Any:

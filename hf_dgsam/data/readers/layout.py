@@ -78,7 +78,7 @@ def check_classes(by_domain: Mapping[str, list[Parts]], levels: Mapping[str, Lev
     require(
         not (inputs and targets),
         f"{root} holds the folders {first_few([*inputs, *targets])}, which look like images and their masks, not "
-        "like classes. Segmentation is not supported. If they are classes, set layout.",
+        "like classes. Set task to segmentation or, if they are classes, set layout.",
     )
     if len(homes) > 1 and all(map(is_split_name, homes)):
         logger.warning(

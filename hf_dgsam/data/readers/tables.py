@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,8 @@ from ...common.text_files import read_text
 from ...errors import UsageError, first_few, require
 from ...tables.numbers import MISSING, DoubtfulNumber, is_number, parse_column
 from ...tables.raw import ColumnNames, RawData, ReadingOptions, dataset_from
+from ...tasks import DETECTION, TAGGING
+from .conll import CONLL_SUFFIXES, read_sentences
 from .delimited import HEADER_SEARCH_ROWS, Row, read_delimited
 from .json_rows import read_records
 from .layout import is_split_name
@@ -26,7 +28,7 @@ from .workbooks import read_workbook
 logger = logging.getLogger(__name__)
 
 WORKBOOKS, JSON_FILES = (".xlsx", ".xlsm"), (".jsonl", ".ndjson", ".json")
-SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *WORKBOOKS, *JSON_FILES, ".parquet")
+SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *WORKBOOKS, *JSON_FILES, ".parquet", *CONLL_SUFFIXES)
 MAX_TEXT_TABLE_BYTES = 4 * 2**30
 MAX_TABLES = 100_000
 
@@ -42,13 +44,15 @@ class Sheet:
     """Whether its numbers have yet to be told from its words."""
     comma_is_likely: bool = False
     is_list: bool = False
+    task: str | None = None
+    """The one that its format shows."""
 
 
 def read_tables(paths: Sequence[Path], names: ColumnNames, options: ReadingOptions) -> RawData:
     require(len(paths) <= MAX_TABLES, f"{len(paths):,} tables are above the limit of {MAX_TABLES:,}. Join them first.")
     is_binary = all(path.suffix.lower() in (*WORKBOOKS, ".parquet") for path in paths)
     options.require_only("this table", "data_dir", "split", "decimal_mark", *([] if is_binary else ["encoding"]))
-    sheets = [read_sheet(path, names, options.encoding) for path in paths]
+    sheets = [read_sheet(path, names, options) for path in paths]
     root = Path(os.path.commonpath([os.path.abspath(path.parent) for path in paths])) if paths[1:] else paths[0].parent
     files = [Path(os.path.relpath(path, root)) for path in paths]
     if all(sheet.is_list for sheet in sheets):
@@ -62,6 +66,7 @@ def read_tables(paths: Sequence[Path], names: ColumnNames, options: ReadingOptio
         return f"{f'{files[place]}, ' if paths[1:] else ''}row {sheets[place].row_numbers[row - starts[place]]}"
 
     raw = RawData(dataset_from(_joined(sheets)), str(root if paths[1:] else paths[0]), locate, options.data_dir or root)
+    raw.task = sheets[0].task
     raw.comma_is_likely = all(sheet.comma_is_likely for sheet in sheets)
     if options.data_dir is None and any(file.parent.name for file in files):
         raw.subfolders = [
@@ -72,7 +77,7 @@ def read_tables(paths: Sequence[Path], names: ColumnNames, options: ReadingOptio
     return raw
 
 
-def read_sheet(path: Path, names: ColumnNames, encoding: str | None) -> Sheet:
+def read_sheet(path: Path, names: ColumnNames, options: ReadingOptions) -> Sheet:
     suffix = path.suffix.lower()
     require(path.is_file(), f"There is no file {path}.")
     require(suffix in SUFFIXES, f"Cannot read {path}. Give a folder, a .zip, or a table ({', '.join(SUFFIXES)}).")
@@ -83,7 +88,7 @@ def read_sheet(path: Path, names: ColumnNames, encoding: str | None) -> Sheet:
             raise UsageError(f"{path} is not a readable Parquet file: {error}") from error
         return Sheet(path, table, range(1, len(table) + 1))
     require(path.stat().st_size <= MAX_TEXT_TABLE_BYTES, f"{path} is above the limit of 4 GiB. Save it as Parquet.")
-    wanted = {loose_key(name) for name in (names.domain, names.label, names.text, names.image) if name}
+    wanted = {loose_key(name) for name in (names.domain, names.label, names.text, names.image, names.audio) if name}
 
     def header_score(cells: list[str]) -> int:
         found = {loose_key(cell) for cell in cells if len(cell) < 200}
@@ -91,9 +96,12 @@ def read_sheet(path: Path, names: ColumnNames, encoding: str | None) -> Sheet:
 
     if suffix in WORKBOOKS:
         return _below_header(path, read_workbook(path, header_score), header_score, "", names.optional)
-    text = read_text(path, encoding)
+    text = read_text(path, options.encoding)
     if suffix in JSON_FILES:
-        return _from_records(path, read_records(path, text), names)
+        records, is_of_boxes = read_records(path, text, options.data_dir is not None)
+        return replace(_from_records(path, records, names), task=DETECTION.name if is_of_boxes else None)
+    if suffix in CONLL_SUFFIXES or (suffix == ".txt" and options.task == TAGGING.name):
+        return replace(_from_records(path, read_sentences(path, text, names.domain), names), task=TAGGING.name)
     if suffix == ".txt" and (listed := read_list(text)):
         numbers, images, labels = zip(*listed, strict=True)
         return Sheet(
@@ -162,6 +170,11 @@ def _add_columns_from_file_names(sheets: list[Sheet], files: list[Path], names: 
     """A file such as `york_train.csv` gives its rows the domain `york` and the split `train`, where no column does."""
     stems, splits = map(list, zip(*map(_stem_and_split, files), strict=True))
     folders = [file.parent.as_posix() if file.parent.name else "" for file in files]
+    if sheets[0].task and any(folders):  # such formats have many files to a domain, or a folder for the annotations
+        stems, folders = (
+            [""] * len(files),
+            [_highest_folder(file) or stem for file, stem in zip(files, stems, strict=True)],
+        )
     if any(folders):
         stems = (
             folders if len(set(stems)) == 1 else [f"{a}/{b}".strip("/") for a, b in zip(folders, stems, strict=True)]
@@ -177,6 +190,10 @@ def _add_columns_from_file_names(sheets: list[Sheet], files: list[Path], names: 
             sheet.table = sheet.table.append_column("domain", pa.repeat(stem, len(sheet.table)))
         if any(splits) and not find_name("split", sheet.table.column_names):
             sheet.table = sheet.table.append_column("split", pa.repeat(split or "unsplit", len(sheet.table)))
+
+
+def _highest_folder(file: Path) -> str:
+    return next((name for name in file.parent.parts if not is_split_name(name)), "")
 
 
 def _stem_and_split(file: Path) -> tuple[str, str]:
@@ -217,7 +234,8 @@ def _joined(sheets: list[Sheet]) -> pa.Table:
 
 
 def _text_columns(present: list[str], names: ColumnNames) -> set[str | None]:
-    return {find_name(name, present) for name in (names.domain, names.label, names.text or "text", names.image) if name}
+    wanted = (names.domain, names.label, names.text or "text", names.text_pair or "text_pair", names.image, names.audio)
+    return {find_name(name, present) for name in wanted if name}
 
 
 def _find_numbers(raw: RawData, names: ColumnNames, mark: str | None) -> None:

@@ -27,6 +27,37 @@ training:
     head_learning_rate: 1e-3
     lr_scheduler_type: constant_with_warmup
     warmup_steps: 0.05
+  audio:
+    <<: *averaged
+    model_name_or_path: openai/whisper-tiny
+    num_train_epochs: 20
+    per_device_train_batch_size: 16
+    learning_rate: 1e-4
+    head_learning_rate: 1e-3
+    lr_scheduler_type: constant_with_warmup
+    warmup_steps: 20
+  token_classification:
+    <<: *averaged
+    model_name_or_path: intfloat/e5-small-v2
+    num_train_epochs: 5
+    per_device_train_batch_size: 16
+    domains_per_step: 2
+    trainable: last:12
+    learning_rate: 2e-4
+    head_learning_rate: 3e-3
+    lr_scheduler_type: constant_with_warmup
+    warmup_steps: 20
+  segmentation:
+    <<: *averaged
+    model_name_or_path: timm/resnet18.a1_in1k
+    image_size: 128  # or more, if there is time
+    num_train_epochs: 60
+    per_device_train_batch_size: 8
+    learning_rate: 5e-4
+    head_learning_rate: 2e-3
+    lr_scheduler_type: constant_with_warmup
+    warmup_steps: 20
+    freeze_batchnorm: false
   detection:
     <<: *averaged
     model_name_or_path: facebook/detr-resnet-50
@@ -53,6 +84,7 @@ models:
     - intfloat/e5-small-v2
     - sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
     - sentence-transformers/all-mpnet-base-v2
+  audio: [openai/whisper-tiny, openai/whisper-base]
 gpu_models:  # these follow, if there is a GPU
   image: [facebook/dinov2-large]
   text: [FacebookAI/xlm-roberta-base]

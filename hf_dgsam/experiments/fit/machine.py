@@ -162,7 +162,7 @@ class Backbone:
 
     def _time(self, rows: list[int], bf16: bool) -> Speed:
         args, runner = self._trainer.args, self._runner
-        reader, size = self._trainer.reader_for(self._dataset), args.per_device_eval_batch_size
+        size = (reader := self._trainer.reader_for(self._dataset)).scored_at_once(args.per_device_eval_batch_size)
         autocast = torch.autocast("cpu", torch.bfloat16) if bf16 else self._trainer.accelerator.autocast()
 
         def run(batch: list[int]) -> tuple[float, float]:

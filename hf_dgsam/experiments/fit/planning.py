@@ -52,7 +52,7 @@ class Planner:
         """With what follows from the data and the machine, and with the user's fields."""
         problem, on_gpu = self.problem, uses_gpu(self._flags)
         fields: Fields = {"per_device_eval_batch_size": 64 if on_gpu else 16 if candidate.is_timed else 8}
-        fields |= problem.modality.fit_fields
+        fields |= problem.fields
         if not self._flags.keys() & {"bf16", "fp16"}:
             fields |= {"fp16": True} if on_gpu else {"bf16": True} if self.state.bf16 and not candidate.is_timed else {}
         counts_classes_alike = problem.metric in (BALANCED_ACCURACY.name, MACRO_F1.name)
@@ -83,7 +83,7 @@ class Planner:
         ladder, candidates = self.ladder, []
         require(
             self.problem.has_probes or ladder.training,
-            "Arrays and boxes have no probes. Give a ladder with a `training` recipe for them, or use the default one.",
+            "This data has no probes. Give a ladder with a `training` recipe for it, or use the default one.",
         )
         if ladder.models:
             probes = ladder.probes_of(ladder.models[0])

@@ -56,6 +56,8 @@ class Problem:
     held_out_rows: int
     side: int | None
     """Of a typical image."""
+    fields: Fields
+    """What every candidate gets for this kind of input."""
     most_folds: int | None = None
 
     @property
@@ -139,7 +141,7 @@ def joined(first: Fold, second: Fold) -> Fold:
 
 def look_at(dataset: datasets.Dataset, fields: Fields, metric: str | None) -> Problem:
     task, modality = task_of_data(dataset), require_modality(dataset)
-    require(task.name, "fit needs labels. Set label_column, and for boxes also task.")
+    require(task.name, "fit needs labels. Set label_column, and for boxes, masks or tags also task.")
     order = rows_in_sample_order(dataset, "domain", fields["seed"])
     held_out, skipped = (match_domains(fields.get(key), list(order)) for key in ("test_domain", "skip_domain"))
     held_out_rows = sum(len(order[name][: fields.get("max_held_out_rows")]) for name in held_out)
@@ -149,7 +151,7 @@ def look_at(dataset: datasets.Dataset, fields: Fields, metric: str | None) -> Pr
     found = audit(source)
     usual = task.metric_for(found.labels)
     metric = metric.lower().removeprefix("eval_") if metric else usual
-    if metric not in (valid := [each.name for each in (*task.metrics, LOSS)]):
+    if metric not in (valid := [each.name for each in (*task.metrics_for(list(found.labels.counts)), LOSS)]):
         raise unknown(f"metric for {task.name}:", metric, valid)
     order = {name: rows[: fields.get("max_rows_per_domain")] for name, rows in order.items()}
     groups = Groups(source, fields.get("group_column"))
@@ -172,6 +174,7 @@ def look_at(dataset: datasets.Dataset, fields: Fields, metric: str | None) -> Pr
         needs_threshold and _can_validate(source, task, groups),
         held_out_rows,
         _typical_side(source, modality),
+        modality.fit_fields(source),
     )
 
 

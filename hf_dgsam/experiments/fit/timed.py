@@ -74,11 +74,12 @@ class TimedRuns:
         problem, clock, fields = self._problem, self._clock, self._completed(candidate).fields
         if problem.side is None:
             return []
-        trainer = build_trainer(fields, problem)
+        trainer = build_trainer(fields | {"image_size": None} if "image_size" in candidate.fields else fields, problem)
         largest = trainer.setup.image_size
         if not (largest and _is_convolutional(trainer.model)):
             return []
         smallest = min(largest, SIZE_STEP * max(1, round(SMALLEST_SIZE_SHARE * largest / SIZE_STEP)))
+        smallest = candidate.fields.get("image_size", smallest)
         if problem.task.row_losses and problem.rows(problem.largest) >= VIEW_ROWS[0]:
             clock.show("choosing the crop and the augmentation")
             self._state.suited |= self._view(fields, smallest)

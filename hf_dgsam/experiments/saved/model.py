@@ -49,7 +49,7 @@ class SavedModel:
             f"The data has no raw {modality.plural}. Set {modality.family}_column.",
         )
         model = load_trained(name, task.auto_class(modality))
-        encoder, processor, _ = modality.as_served(model, name)
+        encoder, processor, _ = task.as_served(modality, model, name, dataset)
         model = model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
         return cls(model, task, modality, encoder, processor)
 
@@ -64,13 +64,13 @@ class SavedModel:
 
     def reader_for(self, dataset: datasets.Dataset) -> RowReader:
         """It reads the inputs and, if the data has them, the labels."""
-        columns, encoder = (
-            [each for each in (self.modality.name, self.task.column) if each in dataset.column_names],
-            self.encoder,
-        )
-        if columns[1:] and self.task.has_own_encoder:
+        labels, encoder = [self.task.column] * (self.task.column in dataset.column_names), self.encoder
+        if labels and self.task.has_own_encoder:
             encoder = self.task.for_scoring(self.modality, self.model, dataset, self.processor)
-        return RowReader(dataset.select_columns(columns), InputPipeline(forward_arguments(self.model), encoder))
+        return RowReader(
+            dataset.select_columns([*self.encoder.columns, *labels]),
+            InputPipeline(forward_arguments(self.model), encoder),
+        )
 
     def with_own_labels(self, dataset: datasets.Dataset) -> datasets.Dataset:
         """The data with each class numbered as the model numbers the class of that name."""
@@ -92,7 +92,7 @@ class SavedModel:
         with tempfile.TemporaryDirectory() as scratch:
             args = DGConfig(scratch, per_device_eval_batch_size=batch_size, **settings)
             with DGTrainer(self.model, args).evaluator() as evaluator:
-                yield replace(evaluator, reader_for=self.reader_for)
+                yield replace(evaluator, reader_for=self.reader_for, task=self.task)
 
     def score(self, dataset: datasets.Dataset, batch_size: int, **settings: Any) -> Scores:
         with self.evaluator(batch_size, **settings) as evaluator:
@@ -100,10 +100,10 @@ class SavedModel:
 
     def predict(self, dataset: datasets.Dataset, batch_size: int) -> Iterator[dict[str, Any]]:
         """Row for row."""
-        inputs = dataset.select_columns([self.modality.name])
+        inputs = dataset.select_columns(list(self.encoder.columns))
         with self.evaluator(batch_size) as evaluator:
             for rows, logits in evaluator.logits_of(inputs):
-                yield from self.task.predictions(logits, map(inputs.__getitem__, rows), self.outputs(), self.processor)
+                yield from self.task.predictions(logits, map(inputs.__getitem__, rows), self.outputs(), self.encoder)
 
 
 def reading_options(name: str, given_task: str | None, needs_labels: bool) -> dict[str, Any]:
@@ -111,7 +111,8 @@ def reading_options(name: str, given_task: str | None, needs_labels: bool) -> di
     if given_task is not None:
         find_task(given_task)  # a task of the user's must be known before the model names it
     config = load_config(name)
-    task = {"task": task_of_config(config).name} if needs_labels else {}
+    own = task_of_config(config)
+    task = {"task": own.name} if needs_labels or own.shapes_unlabelled_rows else {}
     return task | {name: value for each in MODALITIES.values() for name, value in each.reading_options(config).items()}
 
 

@@ -73,7 +73,10 @@ def _measure(
     saved: SavedModel, dataset: datasets.Dataset, options: SharpnessOptions, plots: list[str]
 ) -> dict[str, Any]:
     sample = {"max_rows": options.max_rows, "batch_size": options.batch_size, "seed": options.seed}
-    require(not saved.task.has_own_encoder, "This command takes a classifier or a regression model, not a detector.")
+    require(
+        not saved.task.has_own_encoder,
+        "This command takes a classifier or a regression model, not a detector or a model of masks or tags.",
+    )
     landscape = Landscape(saved.model, saved.with_own_labels(dataset), reader_for=saved.reader_for, **sample)  # type: ignore[arg-type]
     steps = (options.probes, options.lanczos_steps, options.spectrum_probes, options.ascent_steps)
     record = measure_landscape(landscape, options.rho, *steps, progress=True).to_dict()

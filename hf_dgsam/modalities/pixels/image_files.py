@@ -49,8 +49,8 @@ def read_files(raw: RawData, paths: list[str], options: ReadingOptions) -> Store
     as_arrays = (
         2 * sum(map(needs_array_reading, sample)) > len(sample) if options.as_arrays is None else options.as_arrays
     )
-    verdicts = _verdicts(raw, paths, files, options, as_arrays)
-    readable = np.array([not each.problem for each in verdicts] or [True] * len(files))
+    verdicts = _verdicts(raw, files, options, as_arrays)
+    readable = accept_verdicts(raw, paths, verdicts, options, "images")
     if not as_arrays:
         files = [each.converted or file for file, each in zip(files, verdicts, strict=False)] or files
         cells = pa.StructArray.from_arrays([pa.nulls(len(files), pa.binary()), pa.array(files)], ["bytes", "path"])
@@ -74,7 +74,7 @@ def image_paths(raw: RawData, column: str) -> list[str] | None:
         written = arrow_column(raw.dataset, column).to_pylist()
     for row, path in enumerate(written):
         if not isinstance(path, str) or not path.strip():
-            raise UsageError(f"{raw.where(row)}: {column!r} holds no image path. Fill it in, or remove the row.")
+            raise UsageError(f"{raw.where(row)}: {column!r} holds no path. Fill it in, or remove the row.")
     if raw.subfolders is not None:
         written = [
             posixpath.normpath(posixpath.join(start, path.strip()))
@@ -87,27 +87,31 @@ def _tidied_path(raw: RawData, path: str) -> str:
     return path if os.path.exists(os.path.join(raw.folder or "", path)) else path.strip().replace("\\", "/")
 
 
-def _verdicts(
-    raw: RawData, paths: list[str], files: list[str], options: ReadingOptions, as_arrays: bool
-) -> list[Verdict]:
+def _verdicts(raw: RawData, files: list[str], options: ReadingOptions, as_arrays: bool) -> list[Verdict]:
     """Empty if the files are not to be checked."""
     if not options.check_images:
         return []
     source, check = (raw.origin + AS_ARRAYS, check_array) if as_arrays else (raw.origin, None)
-    verdicts = verify_images(files, source, raw.allows_truncated, check)
+    return verify_images(files, source, raw.allows_truncated, check)
+
+
+def accept_verdicts(
+    raw: RawData, paths: list[str], verdicts: list[Verdict], options: ReadingOptions, kind: str
+) -> np.ndarray:
+    """Which rows are readable. The others are refused or recorded."""
     bad = [row for row, verdict in enumerate(verdicts) if verdict.problem]
-    if bad and (not options.skip_unreadable or len(bad) == len(files)):
+    if bad and (not options.skip_unreadable or len(bad) == len(paths)):
         places = {row: "" if raw.locate(row) == paths[row] else f"{raw.locate(row)}: " for row in bad}
         listed = first_few([f"{places[row]}{paths[row]} ({verdicts[row].problem})" for row in bad])
         raise UsageError(
-            f"{len(bad)} of the images in {raw.origin} cannot be read: {listed}. "
+            f"{len(bad)} of the {kind} in {raw.origin} cannot be read: {listed}. "
             "Repair them, or set skip_unreadable to leave them out."
         )
     raw.excluded += [{"path": paths[row], "reason": f"unreadable: {verdicts[row].problem}"} for row in bad]
     for remark in dict.fromkeys(verdict.remark for verdict in verdicts if verdict.remark):
         concerned = [path for path, verdict in zip(paths, verdicts, strict=True) if verdict.remark == remark]
         logger.warning("%s: %s.", remark, first_few(concerned, 5))
-    return verdicts
+    return np.array([not each.problem for each in verdicts] or [True] * len(raw.dataset))
 
 
 def readable_stored_images(raw: RawData, column: str) -> np.ndarray:

@@ -4,6 +4,7 @@ import base64
 import io
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +80,30 @@ def open_image(content: bytes, allow_truncated: bool = False) -> Image.Image:
     if is_turned_tiff or has_deep_colour:
         image.info[CORRECTED] = True
     return image
+
+
+def open_mask(content: bytes) -> Image.Image:
+    """With its values as they are stored."""
+    try:
+        image = Image.open(io.BytesIO(content), formats=["PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG"])
+    except Image.UnidentifiedImageError:
+        raise OSError("it is not an image in a supported format") from None
+    if image.format == "JPEG":
+        raise OSError("JPEG changes the values at every edge; save it as PNG")
+    if image.width * image.height > MAX_PIXELS:
+        raise OSError(f"it has more than the limit of {MAX_PIXELS:,} pixels")
+    if getattr(image, "is_animated", False):
+        raise OSError("it has several pages; save one")
+    return image
+
+
+def image_size(cell: Image.Image | Mapping[str, Any]) -> tuple[int, int]:
+    """The width and height that `read_image` gives, from the file's header where that tells."""
+    if not isinstance(cell, Image.Image):
+        with suppress(OSError), Image.open(io.BytesIO(image_bytes(cell)), formats=["PNG", "JPEG", "BMP"]) as image:
+            if "exif" not in image.info:
+                return image.size
+    return read_image(cell, allow_truncated=True).size
 
 
 def _open_deep_tiff(content: bytes) -> Image.Image | None:

@@ -18,9 +18,10 @@ from ...metrics.table import DETECTION_ACCURACY, MAP, MAP_50, MAP_75
 from ...modalities import IMAGES
 from ...modalities.base import Architecture, Encoder, Modality, Prepared
 from ...modalities.image import rgb_format
-from ...modalities.pixels.images import to_rgb
+from ...modalities.pixels.images import image_size
 from ...modalities.pixels.transforms import augmentations
-from ...models.detectors import detector_processor, name_boxes, use_local_box_count
+from ...models.detectors import detector_processor, use_local_box_count
+from ...models.labels import require_outputs_for
 from ...models.processors import processor_of
 from ...tables.categories import Encoded
 from ...tables.columns import Domains, arrow_column
@@ -45,7 +46,7 @@ class Detection(Task):
     modalities = (IMAGES,)
     pipeline_arguments = ()
     reading_options = ("box_format",)
-    is_named_by_folders = False
+    is_named_by_folders = makes_tables = False
     has_classes = has_own_encoder = True
 
     def find_labels(self, raw: RawData, names: ColumnNames) -> str | None:
@@ -90,7 +91,7 @@ class Detection(Task):
         return any(name.endswith(DETECTOR.suffix) for name in getattr(config, "architectures", None) or ())
 
     def name_outputs(self, model: PreTrainedModel, dataset: Rows) -> None:
-        name_boxes(model, self.output_names(dataset))
+        require_outputs_for(model, self.output_names(dataset))
 
     def prepare(
         self,
@@ -132,7 +133,9 @@ class Detection(Task):
     def suits(self, logits: Tensor, labels: Tensor) -> bool:
         return False
 
-    def row_outputs(self, logits: Any, labels: Any, encoder: Encoder | None) -> list[Any]:
+    def row_outputs(
+        self, logits: Any, labels: Any, rows: Iterable[Mapping[str, Any]], encoder: Encoder | None
+    ) -> list[Any]:
         return encoder.boxes_found(logits, labels) if isinstance(encoder, BoxPipeline) else []
 
     def score(self, found: DomainOutputs, outputs: Outputs, details: Details) -> dict[str, float]:
@@ -148,10 +151,10 @@ class Detection(Task):
         }
 
     def predictions(
-        self, logits: Any, rows: Iterable[Mapping[str, Any]], outputs: Outputs, processor: Any
+        self, logits: Any, rows: Iterable[Mapping[str, Any]], outputs: Outputs, encoder: Any
     ) -> list[dict[str, Any]]:
-        sizes, described = [to_rgb(row["image"]).size[::-1] for row in rows], []
-        for found in post_processed(processor, logits, LEAST_SCORE, sizes):
+        sizes, described = [image_size(row["image"])[::-1] for row in rows], []
+        for found in post_processed(encoder.processor, logits, LEAST_SCORE, sizes):
             corners, names = found["boxes"], [(outputs.classes or [])[each] for each in found["labels"].tolist()]
             boxes = torch.cat([corners[:, :2], corners[:, 2:] - corners[:, :2]], dim=1)
             described.append(

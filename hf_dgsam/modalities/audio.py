@@ -1,0 +1,210 @@
+"""Recordings, as one channel at the model's own rate."""
+
+import logging
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, ClassVar
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import transformers
+from transformers import PreTrainedModel, default_data_collator
+
+from ..common.compat import with_feature
+from ..common.files import without_local_paths
+from ..common.names import find_name
+from ..common.options import MethodOptions
+from ..errors import UsageError, require
+from ..models.listeners import fixed_seconds, shorten_whisper
+from ..models.loading import load_processor
+from ..models.processors import Processor, base_model_name
+from ..tables.columns import arrow_column, holds_strings
+from ..tables.provenance import read_provenance
+from ..tables.raw import ColumnNames, RawData, ReadingOptions
+from ..tables.rows import Rows
+from .base import Architecture, Collator, Encoder, Modality, Prepared, StoredBatch, StoredInputs
+from .pixels.image_files import accept_verdicts, file_digests, holds_files, image_paths
+from .pixels.verify import check_key, content_digest, verify_images
+from .sound.recordings import Cell, audio_bytes, check_recording, decode, is_audio_name, resampled, seconds_of
+
+logger = logging.getLogger(__name__)
+
+AS_AUDIO = " as audio"
+HEARD_WHOLE = 0.99
+"""By default, the share of the training recordings that are not cut."""
+SHORTEST_SECONDS = 0.5
+"""Of a waveform in training, where wav2vec 2.0 masks spans of it."""
+FEWEST_SAMPLES = 400
+"""The width of wav2vec 2.0's convolutions."""
+MOST_DELAY_SECONDS = 0.15
+
+
+@dataclass(frozen=True)
+class AudioEncoder(Encoder):
+    columns: ClassVar[tuple[str, ...]] = ("audio",)
+    settings: ClassVar[tuple[str, ...]] = ("max_seconds", "random_speed")
+
+    extractor: Any
+    seconds: float
+    """The most of a training recording that the model hears at a time."""
+    varies_speed: bool = True
+
+    @property
+    def scores_rows_alone(self) -> bool:
+        return fixed_seconds(self.extractor) is None
+
+    @property
+    def fixes_shape(self) -> bool:  # type: ignore[override]
+        return not self.scores_rows_alone
+
+    def lengths(self, stored: list[dict[str, Any]]) -> list[int]:
+        return [round(1000 * seconds_of(row["audio"])) for row in stored]
+
+    def waveform(self, cell: Cell, rng: np.random.Generator | None = None) -> np.ndarray:
+        (samples, own_rate), rate = decode(audio_bytes(cell)), self.extractor.sampling_rate
+        samples = resampled(samples, Fraction(rate, own_rate))
+        if rng is not None and self.varies_speed:
+            samples = resampled(samples, Fraction(20, int(rng.integers(17, 24)))) * np.float32(2 ** rng.uniform(-2, 1))
+            samples = np.pad(samples, (int(rng.uniform(0, MOST_DELAY_SECONDS) * rate), 0))
+        if rng is not None and (spare := len(samples) - round(self.seconds * rate)) > 0:
+            samples = samples[(start := int(rng.integers(spare + 1))) : len(samples) - spare + start]
+        return np.pad(samples, (0, max(0, FEWEST_SAMPLES - len(samples))))
+
+    def encode(self, batch: StoredBatch, collator: Collator | None, arguments: Sequence[str]) -> Any:
+        waves, rate = [], self.extractor.sampling_rate
+        for place, (index, row) in enumerate(zip(batch.numbers, batch.stored, strict=True)):
+            rng = None if batch.seeds is None else np.random.default_rng(batch.seeds[place])
+            try:
+                waves.append(self.waveform(row["audio"], rng))
+            except (OSError, TypeError) as error:
+                raise UsageError(f"Cannot read the recording in row {index}: {error}. Repair or remove it.") from error
+        if self.scores_rows_alone and (batch.seeds is not None or waves[1:]):
+            # Repeated, since silence would shift the mean over time, even with a mask.
+            longest = max(*map(len, waves), round(SHORTEST_SECONDS * rate))
+            waves = [np.resize(each, longest) for each in waves]
+        encoded = self.extractor(waves, sampling_rate=rate, return_tensors="pt")
+        rows = [
+            row | {key: encoded[key][place] for key in set(encoded) & set(arguments)}
+            for place, row in enumerate(batch.passed_on)
+        ]
+        return (collator or default_data_collator)(rows)
+
+
+class Audio(Modality):
+    name = family = "audio"
+    plural = "recordings"
+    main_input = "input_features"
+    other_inputs = ("input_values",)
+    classifier = Architecture("ForAudioClassification", "audio-classification")
+    processor_argument = "feature_extractor"
+    example = "'recording.wav'"
+    settings, absence = AudioEncoder.settings, "the trainer prepares no recordings"
+
+    def find_column(self, raw: RawData, candidates: list[str], options: ReadingOptions) -> str | None:
+        found = [
+            column
+            for column in candidates
+            if isinstance(raw.dataset.features[column], datasets.Audio) or holds_files(raw, column, is_audio_name)
+        ]
+        named = find_name("audio", found)
+        require(named or len(found) <= 1, f"{raw.origin} has several columns of recordings, {found}. Set audio_column.")
+        return named or next(iter(found), None)
+
+    def read(self, raw: RawData, column: str, options: ReadingOptions) -> StoredInputs:
+        facts = {"has_audio": True, "checked": check_key(raw.origin + AS_AUDIO)}
+        if not holds_strings(raw.dataset, column):
+            require(
+                isinstance(raw.dataset.features[column], datasets.Audio),
+                f"{raw.origin}: {column!r} holds neither recordings nor their paths. Set audio_column.",
+            )
+            raw.dataset = with_feature(raw.dataset, column, datasets.Audio(decode=False))  # which needs no FFmpeg
+            verdicts = list(map(check_recording, _cells(raw.dataset, column))) if options.check_images else []
+            readable = accept_verdicts(raw, list(map(raw.locate, range(len(verdicts)))), verdicts, options, self.plural)
+            return StoredInputs(self.name, readable=readable, facts=facts)
+        paths: Any = image_paths(raw, column)
+        files = [os.path.join(os.path.abspath(raw.folder or "."), path) for path in paths]
+        verdicts = verify_images(files, raw.origin + AS_AUDIO, False, check_recording) if options.check_images else []
+        readable = accept_verdicts(raw, paths, verdicts, options, self.plural)
+        return StoredInputs(self.name, (pa.array(files), datasets.Value("string")), paths, readable, facts)
+
+    def passed_over(self, raw: RawData, used: str | None, names: ColumnNames, options: ReadingOptions) -> None:
+        if used and not (names.text or names.image) and (column := find_name("audio", raw.dataset.column_names)):
+            logger.warning("The input is the column %r. To use the recordings, set audio_column to %s.", used, column)
+
+    def holds(self, row: Mapping[str, Any], dataset: Rows) -> bool:
+        """Only if `load_domain_dataset` has taken recordings for the input."""
+        return "audio" in row and bool(read_provenance(dataset).get("has_audio"))
+
+    def contents(self, dataset: datasets.Dataset, of_values: bool = False) -> pa.Array | None:
+        if self.is_in_files(dataset):
+            return file_digests(dataset, arrow_column(dataset, "audio"), of_values)
+        if self.holds(dataset.features, dataset):
+            return pa.array([content_digest(audio_bytes(cell)) for cell in _cells(dataset, "audio")])
+        return None
+
+    def identities(self, dataset: datasets.Dataset) -> pa.Array | None:
+        return self.contents(dataset, of_values=True)
+
+    def is_in_files(self, dataset: datasets.Dataset) -> bool:
+        return self.holds(dataset.features, dataset) and holds_strings(dataset, "audio")
+
+    def files(self, dataset: datasets.Dataset) -> list[str]:
+        return arrow_column(dataset, "audio").to_pylist() if self.is_in_files(dataset) else []
+
+    def show(self, row: Mapping[str, Any]) -> dict[str, str | None]:
+        name = without_local_paths(row.get("path")) or "A recording"
+        return {"image": None, "caption": f"{name} ({seconds_of(row['audio']):.1f} s)"}
+
+    def fit_fields(self, sources: datasets.Dataset) -> dict[str, Any]:
+        return {"max_seconds": _usual_seconds(sources)}
+
+    def prepare(
+        self, model: PreTrainedModel, dataset: Rows, args: MethodOptions, processor: Processor | None, trains: bool
+    ) -> Prepared:
+        extractor, seconds = _extractor_of(model, processor), args.max_seconds or _usual_seconds(dataset)
+        is_whisper = getattr(getattr(model, "config", None), "model_type", None) == "whisper"
+        if shortens := bool(trains and is_whisper and seconds < extractor.chunk_length):
+            model.dg_processor = extractor = shorten_whisper(model, extractor, seconds)
+        _warn_of_cuts(dataset, extractor)
+        heard = min(seconds, fixed_seconds(extractor) or math.inf)
+        return Prepared(AudioEncoder(extractor, heard, args.random_speed), extractor, shortens)
+
+    def for_scoring(self, model: PreTrainedModel, dataset: Rows, processor: Processor | None) -> Encoder:
+        return AudioEncoder(_extractor_of(model, processor), math.inf)
+
+    def as_served(self, model: PreTrainedModel, name: str, dataset: Rows) -> Prepared:
+        _warn_of_cuts(dataset, extractor := load_processor(name, transformers.AutoFeatureExtractor))
+        return Prepared(AudioEncoder(extractor, math.inf), extractor)
+
+
+def _cells(dataset: Any, column: str) -> Any:
+    return (cell for batch in dataset.select_columns([column]).with_format(None).iter(256) for cell in batch[column])
+
+
+def _durations(dataset: Rows) -> np.ndarray:
+    return np.array(list(map(seconds_of, _cells(dataset, "audio"))))
+
+
+def _usual_seconds(dataset: Rows) -> int:
+    return max(1, math.ceil(np.quantile(_durations(dataset), HEARD_WHOLE)))
+
+
+def _extractor_of(model: PreTrainedModel, given: Any) -> Any:
+    given = getattr(model, "dg_processor", None) or getattr(given, "feature_extractor", given)
+    require(
+        given or base_model_name(model), "The data holds recordings. Pass the feature extractor as processing_class."
+    )
+    return given or load_processor(str(base_model_name(model)), transformers.AutoFeatureExtractor)
+
+
+def _warn_of_cuts(dataset: Rows, extractor: Any) -> None:
+    if (limit := fixed_seconds(extractor)) and (cut := int((_durations(dataset) > limit).sum())):
+        logger.warning(
+            "%d of %d recordings are longer than the %g s that the model hears, and are scored by their start. "
+            "Cut them into pieces, or train with a higher max_seconds.",
+            *(cut, len(dataset), limit),
+        )

@@ -1,0 +1,133 @@
+"""The `mask` column: each row's file, with the codes in it and the class of each."""
+
+import json
+import os
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+
+from ...errors import first_few, require
+from ...modalities.pixels.image_files import image_paths
+from ...modalities.pixels.images import image_bytes, image_size
+from ...modalities.pixels.verify import Verdict, content_digest, verify_images
+from ...tables.categories import Encoded
+from ...tables.columns import arrow_column, read_domains, undecoded
+from ...tables.raw import RawData
+from .masks import GREY, IGNORED, codes_in, read_mask
+
+ON_AND_OFF = {0, 255}
+
+
+def mask_feature(classes: list[str]) -> dict[str, Any]:
+    whole = datasets.List(datasets.Value("int32"))
+    return {
+        "path": datasets.Value("string"),
+        "bytes": datasets.Value("binary"),
+        "digest": datasets.Value("string"),
+        "size": whole,
+        "by_colour": datasets.Value("bool"),
+        "codes": whole,
+        "category": datasets.List(datasets.ClassLabel(names=classes)),
+    }
+
+
+def as_column(cells: list[dict[str, Any]], classes: list[str]) -> Encoded:
+    feature = mask_feature(classes)
+    return pa.array(cells, datasets.Features(mask=feature).arrow_schema.field(0).type), feature
+
+
+def _check(source: str | dict[str, Any]) -> Verdict:
+    """A file by its path, or a cell that holds one."""
+    try:
+        status = os.stat(source) if isinstance(source, str) else None
+        mask = read_mask(content := Path(source).read_bytes() if isinstance(source, str) else image_bytes(source))
+        stamp = (status.st_size, status.st_mtime_ns) if status else (0, 0)
+        return Verdict(*stamp, content_digest(content), shape=mask.colours.shape, values=json.dumps(codes_in(mask)))
+    except FileNotFoundError:
+        return Verdict(0, 0, "", "the file is missing")
+    except Exception as error:  # decoders raise anything from SyntaxError to struct.error
+        return Verdict(0, 0, "", getattr(error, "strerror", None) or str(error))
+
+
+def _stored_cells(raw: RawData, column: str) -> tuple[list[dict[str, Any]], list[Verdict]]:
+    feature = raw.dataset.features[column]
+    if not isinstance(feature, dict) and (paths := image_paths(raw, column)) is not None:
+        files = [os.path.join(os.path.abspath(raw.folder or "."), path) for path in paths]
+        verdicts = verify_images(files, f"{raw.origin} as masks", False, _check)
+        return [{"path": file, "bytes": None} for file in files], verdicts
+    cells = [cell or {"path": "", "bytes": None} for cell in arrow_column(raw.dataset, column).to_pylist()]
+    return cells, list(map(_check, cells))
+
+
+def encode_masks(raw: RawData, column: str) -> Encoded:
+    cells, verdicts = _stored_cells(raw, column)
+    faults = [
+        f"{raw.locate(row)}: {Path(cells[row]['path'] or 'its mask').name} ({each.problem})"
+        for row, each in enumerate(verdicts)
+        if each.problem
+    ]
+    require(not faults, f"{len(faults)} of the masks in {raw.origin} cannot be used: {first_few(faults, 5)}. Fix them.")
+    found = [json.loads(each.values) for each in verdicts]
+    by_colour = _are_colours(found)
+    codes = [sorted({pair[by_colour] for pair in pairs}) for pairs in found]
+    distinct = sorted(set().union(*codes))
+    if by_colour:
+        names = {code: f"#{code:06x}" for code in distinct}
+    elif set(distinct) <= ON_AND_OFF:
+        names = {0: "0", 255: "1"}
+    else:
+        names = {code: str(code) for code in distinct if code != IGNORED}
+    require(
+        len(names) < IGNORED,
+        f"The masks in {raw.origin} hold {len(names):,} classes, above the limit of {IGNORED - 1}. If each object has "
+        "a value of its own, give all objects of a class the same one.",
+    )
+    numbers = {code: number for number, code in enumerate(names)}
+    for row, (cell, verdict, own) in enumerate(zip(cells, verdicts, codes, strict=True)):
+        own = [code for code in own if code in numbers]
+        require(own, f"{raw.where(row)}: every pixel of the mask is {IGNORED}, which is ignored. Remove the row.")
+        cell |= {"digest": verdict.digest, "size": list(verdict.shape)[::-1], "by_colour": by_colour, "codes": own}
+        cell["category"] = [numbers[code] for code in own]
+    return as_column(cells, list(names.values()))
+
+
+def _are_colours(found: list[list[list[int | None]]]) -> bool:
+    """Also if the palettes disagree, as when a program has chosen each file's own."""
+    colours = defaultdict(set)
+    for number, colour in (pair for pairs in found for pair in pairs):
+        if number is None or colour % GREY or number == 0:  # type: ignore[operator]
+            colours[number].add(colour)
+    return None in colours or any(len(own) > 1 for own in colours.values())
+
+
+def require_matching_masks(raw: RawData, dataset: datasets.Dataset, raw_rows: np.ndarray) -> None:
+    stored = undecoded(dataset.select_columns(["image"]))
+    images = (cell for batch in stored.iter(256) for cell in batch["image"])
+    faults = [
+        f"{raw.locate(int(row))} (image {own[0]} × {own[1]}, mask {size[0]} × {size[1]})"
+        for row, cell, size in zip(raw_rows, images, arrow_column(dataset, "mask", "size").to_pylist(), strict=True)
+        if (own := image_size(cell)) != tuple(size)
+    ]
+    require(
+        not faults,
+        f"{len(faults)} of the masks in {raw.origin} differ in size from their images: {first_few(faults, 5)}. "
+        "Resize them by nearest neighbour.",
+    )
+    codes = arrow_column(dataset, "mask", "codes").to_pylist()
+    for name, rows in read_domains(dataset, "domain").rows().items():
+        # Its 255 was ignored, since other domains hold other values.
+        is_empty = all(codes[row] == [0] for row in rows) and any(own != [0] for own in codes)
+        require(
+            not (is_empty and any(_has_ignored(dataset, int(row)) for row in rows[:50])),
+            f"The masks of {name!r} hold only 0 and 255, and those of other domains hold class numbers, beside which "
+            "255 is ignored. Save them all in one way.",
+        )
+
+
+def _has_ignored(dataset: datasets.Dataset, row: int) -> bool:
+    cell = dataset.select_columns(["mask"])[row]["mask"]
+    return not cell["by_colour"] and bool(np.any(read_mask(image_bytes(cell)).numbers == IGNORED))

@@ -1,0 +1,68 @@
+"""Images with masks as a model's input, and its logits as masks again."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
+
+from ...modalities.pixels.decoded import read_kept_image
+from ...modalities.pixels.transforms import ImagePipeline, random_crop_box
+from .masks import IGNORED, read_classes
+
+MOST_VALUES = 2**26
+"""Of enlarged logits that are held at a time."""
+
+
+@dataclass(frozen=True)
+class MaskPipeline(ImagePipeline):
+    """The mask is cropped, flipped and turned with its image, and takes the nearest pixel's class."""
+
+    columns: ClassVar[tuple[str, ...]] = ("image", "mask")
+
+    def example(
+        self, row: Mapping[str, Any], rng: np.random.Generator | None, facts: Mapping[str, Any]
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        image, whole = read_kept_image(row["image"], facts.get("allows_truncated", False)), read_classes(row["mask"])
+        window = random_crop_box(*image.size, rng) if rng is not None and self.crop else (0, 0, *image.size)
+        if (whole[window[1] : window[3], window[0] : window[2]] == IGNORED).all():
+            window = (0, 0, *image.size)
+        pixels, classes = self.resize(image.crop(window)), self._resized(Image.fromarray(whole).crop(window))
+        if rng is not None:
+            if self.flip and rng.random() < 0.5:
+                pixels, classes = pixels[:, ::-1], classes[:, ::-1]
+            if self.turns:
+                turns = int(rng.integers(4))
+                pixels, classes = np.rot90(pixels, turns), np.rot90(classes, turns)
+            pixels = self.recolor(np.ascontiguousarray(pixels), rng)
+        return pixels, {"labels": torch.from_numpy(classes.astype(np.int64))}
+
+    def _resized(self, mask: Image.Image) -> np.ndarray:
+        size = self.format.size
+        classes = np.array(mask.resize((size, size), Image.Resampling.NEAREST))
+        if (classes == IGNORED).all():  # thin scribbles can vanish, and a mean over no pixel is NaN
+            down, across = np.nonzero((whole := np.asarray(mask)) != IGNORED)
+            classes[down * size // mask.height, across * size // mask.width] = whole[down, across]
+        return classes
+
+    def idle_settings(self) -> dict[str, str]:
+        return {"center_crop": "a mask covers the whole image"}
+
+
+def enlarged(logits: Tensor, size: Any) -> Tensor:
+    """As the models' own loss and `pipeline` do it."""
+    return functional.interpolate(logits, size=tuple(size), mode="bilinear", align_corners=False)
+
+
+def predicted_classes(logits: Tensor, height: int, width: int) -> np.ndarray:
+    """From one image's [classes, height, width]. A few classes at a time, since a large image has many pixels."""
+    best = torch.full((height, width), -torch.inf, device=logits.device)
+    classes, step = torch.zeros_like(best, dtype=torch.uint8), max(1, MOST_VALUES // (height * width))
+    for start in range(0, len(logits), step):
+        values, places = enlarged(logits[None, start : start + step], (height, width))[0].max(dim=0)
+        classes, best = torch.where(values > best, (places + start).to(classes), classes), torch.maximum(values, best)
+    return classes.cpu().numpy()

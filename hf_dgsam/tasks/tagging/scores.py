@@ -1,0 +1,66 @@
+"""Accuracy per word, and the F1 of whole entities."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...metrics.details import Details, Mistake, resampled_interval
+from ..curves import largest
+
+PREFIXED = re.compile(r"([BIESLU])(?:[-_](.+))?")
+
+
+class Tagged(NamedTuple):
+    """One text's tags, by number."""
+
+    predicted: np.ndarray
+    true: np.ndarray
+
+
+def marks_entities(tags: Sequence[str]) -> bool:
+    """Whether these are tags of BIO, IOBES or BILOU."""
+    return "O" in tags and len(tags) > 1 and all(tag == "O" or PREFIXED.fullmatch(tag) for tag in tags)
+
+
+def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
+    """Each one's kind, first word and last word. As in CoNLL's script, `I-` may start one."""
+    found: list[tuple[str, int, int]] = []
+    is_open = False
+    for place, tag in enumerate(tags):
+        prefix, kind = match.groups("") if (match := PREFIXED.fullmatch(tag)) else ("O", "")
+        if is_open and prefix in "IEL" and kind == found[-1][0]:
+            found[-1] = (kind, found[-1][1], place)
+        elif prefix != "O":
+            found.append((kind, place, place))
+        is_open = prefix in "BI"
+    return set(found)
+
+
+def score_tags(texts: Sequence[Tagged], rows: np.ndarray, names: list[str], details: Details) -> dict[str, float]:
+    predicted, true = (np.concatenate(each) for each in zip(*texts, strict=True))
+    details.confusion = sorted(
+        (*cell, n) for cell, n in Counter(zip(true.tolist(), predicted.tolist(), strict=True)).items()
+    )
+    details.recall = {names[tag]: float(np.mean(predicted[true == tag] == tag)) for tag in np.unique(true)}
+    details.constant = {"accuracy": float(np.bincount(true).max() / len(true))}
+    # Each score is a ratio of two sums over the texts.
+    ratios = {"accuracy": np.array([[np.sum(each.predicted == each.true), len(each.true)] for each in texts])}
+    if marks_entities(names):
+        spans = [[entities([names[tag] for tag in tags]) for tags in each] for each in texts]
+        ratios["entity_f1"] = np.array([[2 * len(own & real), len(own) + len(real)] for own, real in spans])
+        details.constant["entity_f1"] = 0.0
+    scores = {}
+    for name, counts in ratios.items():
+        scores[name] = float(counts[:, 0].sum() / counts[:, 1].sum()) if counts[:, 1].any() else np.nan
+        if len(texts) > 1 and counts[:, 1].any():
+            details.intervals[name] = resampled_interval(lambda weights, own=counts: _ratio(weights @ own), len(texts))  # type: ignore[misc]
+    wrong = ratios["accuracy"] @ [-1, 1]
+    details.mistakes = [Mistake(int(rows[i]), "", "", float(wrong[i])) for i in largest(wrong, wrong > 0)]
+    return scores
+
+
+def _ratio(sums: np.ndarray) -> float:
+    return sums[0] / sums[1] if sums[1] else np.nan
