@@ -1,4 +1,4 @@
-"""What the four scripts that convert a repository's data have in common."""
+"""What the scripts that convert a repository's data have in common."""
 
 import argparse
 from collections.abc import Callable

@@ -1,5 +1,6 @@
 """The Free Spoken Digit Dataset (Jackson et al.), from github.com/Jakobovski/free-spoken-digit-dataset."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -23,11 +24,15 @@ def log_mel_bands(sound: np.ndarray, filters: np.ndarray) -> np.ndarray:
 
 
 def convert(clone: Path, data_dir: Path) -> None:
+    """`fsdd.parquet` has mel bands, and `fsdd/<speaker>/<digit>/` the recordings as they are."""
     files = sorted(clone.glob("recordings/*.wav"))  # digit_speaker_take.wav
     filters = mel_filter_bank(WINDOW // 2 + 1, BANDS, 0, RATE / 2, RATE)
     bands = [log_mel_bands(wavfile.read(file)[1].astype(float), filters) for file in files]
     digits, speakers = ([file.stem.split("_")[part] for file in files] for part in (0, 1))
     write_signals(data_dir / "fsdd.parquet", bands, digits, speakers)
+    for file, digit, speaker in zip(files, digits, speakers, strict=True):
+        (folder := data_dir / "fsdd" / speaker / digit).mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, folder / file.name)
 
 
 if __name__ == "__main__":

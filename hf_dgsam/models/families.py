@@ -29,13 +29,6 @@ def pipeline_tag_of(model: nn.Module) -> str | None:
     return next((tag for tag, names in mappings.items() if type(model).__name__ in names.values()), None)
 
 
-def ignores_problem_type(model: nn.Module) -> bool:
-    """Audio classifiers compute cross-entropy, whatever their task."""
-    problem_type = getattr(getattr(model, "config", None), "problem_type", None)
-    is_other = problem_type not in (None, "single_label_classification")
-    return is_other and pipeline_tag_of(model) == "audio-classification"
-
-
 def head_prefixes(model: PreTrainedModel) -> tuple[str, ...]:
     """The beginnings of the names of all that lies outside the backbone."""
     if hasattr(model, "timm_model"):

@@ -15,6 +15,7 @@ from transformers.modeling_outputs import SequenceClassifierOutput
 from .adapters import without_adapter
 from .batchnorm import batchnorm_layers, evaluation_mode
 from .blocks import Stack
+from .families import pipeline_tag_of
 from .prefix_cache import PrefixCache
 
 
@@ -163,6 +164,13 @@ def takes_labels(model: nn.Module) -> bool:
     """Whether `forward` can be given labels, as that of a Transformers model can, and so computes its own loss."""
     parameters = inspect.signature(without_adapter(model).forward).parameters.values()
     return any("label" in each.name or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+def ignores_problem_type(model: nn.Module) -> bool:
+    """Audio classifiers compute cross-entropy, whatever their task."""
+    problem_type = getattr(getattr(model, "config", None), "problem_type", None)
+    is_other = problem_type not in (None, "single_label_classification")
+    return is_other and pipeline_tag_of(without_adapter(model)) == "audio-classification"
 
 
 def forward_arguments(model: PreTrainedModel) -> list[str]:

@@ -18,7 +18,7 @@ from ..inputs.loaders import chunks
 from ..inputs.prepare import reader_for_scoring
 from ..modalities.base import Collator
 from ..models.batchnorm import evaluation_mode
-from ..models.forward import takes_labels
+from ..models.forward import ignores_problem_type, takes_labels
 from ..models.labels import label_names, require_same_numbering
 from ..models.processors import Processor
 from ..tables.columns import read_domains
@@ -50,7 +50,7 @@ class Landscape:
         self.model, self.seed, self._loss_func = model, seed, compute_loss_func
         first = next(iter(dataset.values()), None) if isinstance(dataset, Mapping) else dataset
         self._task = declared_task(first, getattr(model, "config", None))
-        self._takes_labels = takes_labels(model) and self._task.is_built_in
+        self._takes_labels = takes_labels(model) and not ignores_problem_type(model) and self._task.is_built_in
         self.parameters = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
         require(
             self.parameters, "No parameter requires a gradient, so there is no direction to measure. Unfreeze some."

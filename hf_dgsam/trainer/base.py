@@ -31,9 +31,7 @@ from ..inputs.prepare import example_rows, prepare, reader_for_scoring
 from ..metrics.summaries import Scores, flatten, remarks_on, stated_direction
 from ..modalities.base import Collator
 from ..models.batchnorm import evaluation_mode, synchronize_statistics
-from ..models.adapters import without_adapter
-from ..models.families import ignores_problem_type
-from ..models.forward import ModelRunner, find_logits, takes_labels
+from ..models.forward import ModelRunner, find_logits, ignores_problem_type, takes_labels
 from ..models.labels import label_names, stored_positive_class, stored_thresholds
 from ..models.processors import Processor
 from ..objectives import Objective
@@ -152,7 +150,7 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
         computes_no_loss = not (self.label_names or takes_labels(self.model) or label_column_of(self._example) is None)  # type: ignore[has-type]
         self._supplies_loss = not self.compute_loss_func and (
             not self._task.is_built_in
-            or ignores_problem_type(without_adapter(self.model))
+            or ignores_problem_type(self.model)
             or (computes_no_loss and type(self).compute_loss is DGTrainer.compute_loss)
         )
         if not self.label_names:  # type: ignore[has-type]

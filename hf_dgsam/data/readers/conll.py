@@ -24,7 +24,7 @@ def read_sentences(path: Path, text: str, domain_column: str | None) -> dict[int
     records, domain = {}, {}
     for block in _blocks(text):
         start = next((place for place, (_, line) in enumerate(block) if not _is_comment(line, is_numbered)), len(block))
-        comments = dict(match.groups() for _, line in block[:start] if (match := COMMENT.fullmatch(line.strip())))
+        comments = {match[1]: match[2] for _, line in block[:start] if (match := COMMENT.fullmatch(line.strip()))}
         if domain_column and (key := find_name(domain_column, list(comments))):
             domain = {domain_column: comments[key]}
         if lines := [each for each in block[start:] if not each[1].startswith("-DOCSTART-")]:

@@ -125,7 +125,7 @@ class Pairs:
         require(
             any(partners), f"No image in {self.root} has a .txt or .xml file of its name. Give the table or COCO file."
         )
-        files = [parts and self.root.joinpath(*parts) for parts in partners]
+        files = [self.root.joinpath(*parts) if parts else None for parts in partners]
         if any(file and suffix_of(file.name) == ".xml" for file in files):
             lacking = [
                 path for path, file in zip(paths, files, strict=True) if not (file and suffix_of(file.name) == ".xml")
@@ -138,7 +138,7 @@ class Pairs:
             return [json.dumps(voc_objects(Path(file or ""))) for file in files]
         classes_in = cache(lambda folder: yolo_classes(folder / "file", self.root))
         return [
-            json.dumps(yolo_objects(file or None, self.root / path, classes_in(file.parent) if file else None))
+            json.dumps(yolo_objects(file, self.root / path, classes_in(file.parent) if file else None))
             for file, path in zip(files, paths, strict=True)
         ]
 

@@ -62,13 +62,17 @@ class SavedModel:
     def outputs(self, positive_class: str | None = None) -> Outputs:
         return Outputs(self.classes, positive_class or stored_positive_class(self.model), stored_thresholds(self.model))
 
+    @property
+    def _input_columns(self) -> list[str]:
+        return list(dict.fromkeys([self.modality.name, *self.encoder.columns]))
+
     def reader_for(self, dataset: datasets.Dataset) -> RowReader:
         """It reads the inputs and, if the data has them, the labels."""
         labels, encoder = [self.task.column] * (self.task.column in dataset.column_names), self.encoder
         if labels and self.task.has_own_encoder:
             encoder = self.task.for_scoring(self.modality, self.model, dataset, self.processor)
         return RowReader(
-            dataset.select_columns([*self.encoder.columns, *labels]),
+            dataset.select_columns([*self._input_columns, *labels]),
             InputPipeline(forward_arguments(self.model), encoder),
         )
 
@@ -100,7 +104,7 @@ class SavedModel:
 
     def predict(self, dataset: datasets.Dataset, batch_size: int) -> Iterator[dict[str, Any]]:
         """Row for row."""
-        inputs = dataset.select_columns(list(self.encoder.columns))
+        inputs = dataset.select_columns(self._input_columns)
         with self.evaluator(batch_size) as evaluator:
             for rows, logits in evaluator.logits_of(inputs):
                 yield from self.task.predictions(logits, map(inputs.__getitem__, rows), self.outputs(), self.encoder)

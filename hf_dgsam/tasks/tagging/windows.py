@@ -60,7 +60,8 @@ class WordEncoder(TextEncoder):
 
     def encode(self, batch: StoredBatch, collator: Collator | None, arguments: Sequence[str]) -> Any:
         """A training row gives one of its windows, at random. Any other row gives them all."""
-        windows, rows = [], []
+        windows: list[Window] = []
+        rows: list[Row] = []
         for place, (stored, row) in enumerate(zip(batch.stored, batch.passed_on, strict=True)):
             own = self.windows(stored["words"])
             if batch.seeds is not None:
