@@ -7,6 +7,8 @@ from ..results.score_table import MOST_DOMAINS
 from .data_flags import load_from_flags
 from .printing import print_table
 
+MOST_DUPLICATES = 100
+
 
 def run(arguments: Namespace) -> None:
     require(arguments.image_size > 0, "image_size must be 1 or more.")
@@ -38,7 +40,7 @@ def run(arguments: Namespace) -> None:
         print_table(["domain", "rows", "mean target", "SD"], rows)
 
     _section("Skipped files", [f"{entry['path']}: {entry['reason']}" for entry in found.excluded])
-    _section("Duplicates", [" = ".join(group) for group in describe_rows(dataset, found.duplicates)])
+    _section("Duplicates", [" = ".join(group) for group in describe_rows(dataset, found.duplicates)], MOST_DUPLICATES)
     _section(
         "Classes missing from a domain",
         [f"{d}: {first_few(names)}" for d, names in found.missing_classes.items()],

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import datasets
 import numpy as np
@@ -43,17 +44,20 @@ def _duplicates(dataset: datasets.Dataset) -> list[list[int]]:
     return [] if ids is None else [rows.tolist() for rows in group_rows(ids, 0) if len(rows) > 1]
 
 
+def _row_labels(dataset: datasets.Dataset) -> list[Any] | None:
+    """Unless they belong to the parts of a row."""
+    has_them = "label" in dataset.column_names and not task_of_data(dataset).has_own_encoder
+    return named_values(dataset, "label") if has_them else None
+
+
 def describe_rows(dataset: datasets.Dataset, groups: list[list[int]]) -> list[list[str]]:
     """Each row by its path where it has one, with its domain and label."""
     paths = arrow_column(dataset, "path") if "path" in dataset.column_names else None
-    domains, labels = (
-        read_domains(dataset, "domain"),
-        named_values(dataset, "label") if "label" in dataset.column_names else None,
-    )
+    domains, labels = read_domains(dataset, "domain"), _row_labels(dataset)
 
     def describe(row: int) -> str:
-        label = "" if labels is None else labels[row]
-        return f"{f'row {row}' if paths is None else paths[row]} ({domains.names[domains.ids[row]]}, {label})"
+        label = "" if labels is None else f", {labels[row]}"
+        return f"{f'row {row}' if paths is None else paths[row]} ({domains.names[domains.ids[row]]}{label})"
 
     return [[describe(row) for row in rows] for rows in groups]
 
@@ -64,7 +68,7 @@ def draw_contact_sheet(dataset: datasets.Dataset, size: int, path: Path) -> bool
     if not (modality and modality.has_pictures and modality.name in dataset.column_names):
         return False
     shown = list(read_domains(dataset, "domain").rows().items())[:SHEET_DOMAINS]
-    labels = named_values(dataset, "label") if "label" in dataset.column_names else None
+    labels = _row_labels(dataset)
     figure = new_figure(1.5 * 2 * SHEET_SAMPLES, 1.8 * len(shown))
     for (domain, rows), axes in zip(shown, figure.subplots(len(shown), 2 * SHEET_SAMPLES, squeeze=False), strict=True):
         for axis in axes:

@@ -59,7 +59,8 @@ def _read_annotated(
     pairs = Pairs(root, files)
     if has_tables and (names.chosen() or not pairs.task()):
         return None
-    if task is DETECTION and not pairs.task() and (coco := _coco_files(root, files)):
+    may_be_boxes = task is DETECTION or (task is None and pairs.has_no_class_folders())
+    if may_be_boxes and not pairs.task() and (coco := _coco_files(root, files)):
         return read_tables(coco, names, options)
     if (task := task or pairs.task()) is None or names.chosen():
         return None

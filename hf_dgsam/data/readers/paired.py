@@ -71,14 +71,17 @@ class Pairs:
         strays = [parts for key, own in found.items() if key not in known for parts in own]
         return [found[key][0] if key in found else None for key in keys], strays
 
-    def task(self) -> Task | None:
-        """The one that the folders show. Images in a folder for each class are classified in any case."""
-        in_place = [
+    def has_no_class_folders(self) -> bool:
+        """Images in a folder for each class are classified, whatever lies beside them."""
+        return bool(self.images) and all(
             self._role(parts, IMAGE_FOLDER)
             and (self._level == 0 or all(map(is_split_name, parts[self._level or 0 : -1][1:])))
             for parts in self.images
-        ]
-        if not (in_place and all(in_place)):
+        )
+
+    def task(self) -> Task | None:
+        """The one that the folders show."""
+        if not self.has_no_class_folders():
             return None
         if self.masks:
             return SEGMENTATION
