@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from .config import DGConfig
     from .data.sources import load_domain_dataset
     from .data.splits import leave_one_domain_out
-    from .experiments.fit.main import FitResult, fit
+    from .experiments.fit.main import fit
+    from .experiments.fit.result import FitResult
+    from .experiments.saved.predictor import Predictor
     from .inputs.sampler import DomainGroupedBatchSampler
     from .objectives import Objective
     from .sharpness.measure import measure_sharpness
@@ -26,6 +28,7 @@ __all__ = [
     "FitResult",
     "GradientMaskingCallback",
     "Objective",
+    "Predictor",
     "SWACallback",
     "SWADCallback",
     "Seq2SeqDGConfig",
@@ -42,9 +45,10 @@ _HOMES = {
     "DGConfig": "config",
     "DGTrainer": "trainer",
     "DomainGroupedBatchSampler": "inputs.sampler",
-    "FitResult": "experiments.fit.main",
+    "FitResult": "experiments.fit.result",
     "GradientMaskingCallback": "callbacks",
     "Objective": "objectives",
+    "Predictor": "experiments.saved.predictor",
     "SWACallback": "callbacks",
     "SWADCallback": "callbacks",
     "Seq2SeqDGConfig": "trainer.seq2seq",

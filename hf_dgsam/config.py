@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
-from .common.options import MethodOptions, check_ranges, has_trait
+from .common.options import THRESHOLD_FIELDS, MethodOptions, check_ranges, has_trait, require_sensitivity
 from .common.recipe_files import convert
 from .common.settings import UNRECORDED
 from .errors import UsageError, require, unknown
@@ -110,7 +110,7 @@ class DGConfig(MethodOptions, TrainingArguments):
     @property
     def calibrating_fields(self) -> list[str]:
         """Those that are set, of the fields that change a trained classifier's probabilities or decisions."""
-        return [name for name in ("calibrate", "choose_thresholds", "temperature", "thresholds") if getattr(self, name)]
+        return [name for name in ("calibrate", "temperature", *THRESHOLD_FIELDS) if getattr(self, name)]
 
     @property
     def has_layer_rates(self) -> bool:
@@ -154,6 +154,10 @@ class DGConfig(MethodOptions, TrainingArguments):
             not (self.choose_thresholds and self.thresholds),
             "choose_thresholds sets thresholds. Give only one of them.",
         )
+        require(
+            not (self.min_sensitivity and self.thresholds), "min_sensitivity sets thresholds. Give only one of them."
+        )
+        require_sensitivity(self.min_sensitivity)
         if isinstance(self.thresholds, Mapping):  # YAML reads the class 1 as a number
             self.thresholds = {str(name): value for name, value in self.thresholds.items()}
         for name, value in dict(self.thresholds or {}).items():  # type: ignore[arg-type]

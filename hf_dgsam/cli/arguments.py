@@ -10,6 +10,7 @@ from ..errors import UsageError
 
 # These take any recipe field as a flag, and the fields' types are known only once Transformers is imported.
 TAKE_FIELDS = ("train", "sweep", "fit")
+GROUP_HELP = "A column such as the patient, whose rows are not independent. Intervals are then over its groups."
 
 
 def _describe(*kinds: type, but: str = "") -> str:
@@ -45,6 +46,10 @@ def _add_model_flags(parser: argparse.ArgumentParser, *, several: bool = False) 
     parser.add_argument(
         "--model_name_or_path", required=True, nargs="+" if several else None, metavar="MODEL", help=help_text
     )
+    _add_row_flags(parser)
+
+
+def _add_row_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--domains", nargs="+", metavar="NAME", help="Use only these domains.")
     parser.add_argument("--batch_size", type=int, default=32, help="Rows per forward pass.")
     _add_data_flags(parser)
@@ -94,6 +99,7 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--output", type=Path, help="Also write the metrics to this JSON file.")
     evaluate.add_argument("--html", type=Path, help="Also write a page with plots and the worst mistakes.")
     evaluate.add_argument("--positive_class", help="For binary metrics. Default: the one that the model trained with.")
+    evaluate.add_argument("--group_column", help=GROUP_HELP)
     evaluate.add_argument("--worst_group_column", help="Also score this column's groups, with the domains pooled.")
     evaluate.add_argument("--evaluate_modules", nargs="+", metavar="NAME", help="Further metrics, from `evaluate`.")
     evaluate.add_argument("--evaluate_kwargs", metavar="JSON", help="Their options, by the module's name.")
@@ -101,6 +107,30 @@ def build_parser() -> argparse.ArgumentParser:
     predict = command("predict", "Write a prediction for each row. The data needs no labels or domains.")
     _add_model_flags(predict)
     predict.add_argument("--output", type=Path, default=Path("predictions.csv"), help="A new .csv or .jsonl file.")
+
+    predict.add_argument(
+        "--coverage", type=float, help="Such as 0.9: add a set of labels, or an interval, that is right that often."
+    )
+    predict.add_argument("--least_certain_first", action="store_true", help="Sort the rows for a person to review.")
+
+    adapt = command("adapt", "Correct a model with 20 to 200 labelled rows of a new site, if they show a gain.")
+    _add_model_flags(adapt)
+    adapt.add_argument("--output_dir", type=Path, required=True, help="A new folder, for the model and adapt.json.")
+    adapt.add_argument("--metric", help="What must get better. Default: by the task and the class balance.")
+    adapt.add_argument("--group_column", help="A column such as the patient. Cross-validation keeps its groups whole.")
+    adapt.add_argument("--overwrite_output_dir", action="store_true", help="Replace the model that the folder holds.")
+
+    compare = command("compare", "Say which of two models is better on the same labelled rows, at each site.")
+    compare.add_argument("models", nargs=2, metavar="MODEL", help="Two saved models or Hub ids.")
+    _add_row_flags(compare)
+    compare.add_argument("--metric", help="Default: by the task and the class balance.")
+    compare.add_argument("--positive_class", help="For binary metrics. Default: the first model's.")
+    compare.add_argument("--group_column", help=GROUP_HELP)
+    compare.add_argument("--output", type=Path, help="Also write the comparison to this JSON file.")
+
+    export = command("export", "Write a model as ONNX, and check it in ONNX Runtime.")
+    export.add_argument("--model_name_or_path", required=True, metavar="MODEL", help="A saved model or a Hub id.")
+    export.add_argument("--output", type=Path, default=Path("model.onnx"), help="A new .onnx file.")
 
     inspect = command("inspect", "Show what is in a data set, and what is wrong with it.")
     _add_data_flags(inspect, positional=True)

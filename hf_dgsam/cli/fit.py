@@ -3,7 +3,8 @@ from pathlib import Path
 
 from ..common.formatting import duration
 from ..errors import require, unknown
-from ..experiments.fit.main import FitResult, fit
+from ..experiments.fit.main import fit
+from ..experiments.fit.result import FitResult
 from ..experiments.run.recipe import FIELD_TYPES, check_fields
 from ..results.fit_page import fit_tables
 from .printing import print_tables, quiet_libraries

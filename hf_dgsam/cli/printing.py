@@ -9,7 +9,8 @@ from rich.text import Text
 
 from ..metrics.summaries import Scores
 from ..results.render import Printed
-from ..results.score_table import score_table
+from ..results.score_table import MOST_DOMAINS, describe_threshold, operating_points, operating_table, score_table
+from ..tasks.outputs import Outputs
 
 SPLIT_NAMES = {"live_eval": "validation, last live weights", "eval": "validation", "test": "held out"}
 
@@ -24,8 +25,13 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], title: str
     Console(width=100_000).print(table)  # wide, so that no figure is ever cut short
 
 
-def print_scores(by_split: Mapping[str, Scores]) -> None:
+def print_scores(by_split: Mapping[str, Scores], outputs: Outputs | None) -> None:
     print_table(*score_table(by_split, percentages=True), text_columns=2)
+    points = {split: own for split, scores in by_split.items() if (own := operating_points(scores))}
+    for split, own in points.items():
+        print_table(*operating_table(own, MOST_DOMAINS), title=f"Operating point: {split}")
+    if points and outputs:
+        print("", describe_threshold(outputs), sep="\n")
 
 
 def quiet_libraries() -> None:

@@ -15,6 +15,6 @@ def run(arguments: Namespace) -> None:
         batch_size=arguments.batch_size,
     )
     if record.scores:
-        print_scores({SPLIT_NAMES[prefix]: scores for prefix, scores in record.scores.items()})
+        print_scores({SPLIT_NAMES[prefix]: scores for prefix, scores in record.scores.items()}, record.outputs())
     print(f"\n{record.weights}\nHeld out in every run: {', '.join(record.held_out) or 'no domain'}.")
     print(f"Saved in {arguments.output_dir}.")

@@ -4,6 +4,8 @@ from ..common.recipe_files import read_recipe
 from ..errors import first_few
 from ..experiments.run.experiment import Experiment
 from ..experiments.run.recipe import build_recipe, override
+from ..metrics.details import restored_scores
+from ..metrics.summaries import Scores
 from ..training.method import Method
 from .printing import SPLIT_NAMES, print_scores, quiet_libraries
 from .progress import shorten_progress
@@ -17,7 +19,11 @@ def run(arguments: Namespace) -> None:
     if (stored := experiment.finished_before()) is not None:
         if trainer.is_world_process_zero():
             if stored["final"]["test"]:
-                print_scores({SPLIT_NAMES["test"]: stored["final"]["test"]})
+                details = stored.get("details", {}).get("test", {})
+                scores: Scores = {
+                    name: restored_scores(own, details.get(name)) for name, own in stored["final"]["test"].items()
+                }
+                print_scores({SPLIT_NAMES["test"]: scores}, None)
             print(f"\nThis run has already finished. {stored['weights']}\nSaved in {experiment.output_dir}.")
         return
     shorten_progress(trainer)
@@ -26,7 +32,10 @@ def run(arguments: Namespace) -> None:
     metrics = experiment.run()
     if trainer.is_world_process_zero():
         if trainer.scores:
-            print_scores({SPLIT_NAMES[prefix]: scores for prefix, scores in trainer.scores.items()})
+            print_scores(
+                {SPLIT_NAMES[prefix]: scores for prefix, scores in trainer.scores.items()},
+                trainer.run_record().outputs(),
+            )
         print(f"\n{trainer.run_record().weights}\nSaved in {experiment.output_dir}.")
         if "data_wait_fraction" in metrics:
             print(f"Waiting for data took {metrics['data_wait_fraction']:.0%} of the training time.")

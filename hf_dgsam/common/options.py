@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
+from ..errors import require
 from .settings import (
     BOOKKEEPING,
     FIXED,
@@ -136,6 +137,9 @@ class MethodOptions:
     )
     temperature: float | None = option(None, "Divide the logits by this after training, within the head.", low=0.001)
     thresholds: dict | str | None = option(None, "Decision thresholds to store with the model, by class.")
+    min_sensitivity: float | None = option(
+        None, "For two classes: store the highest threshold that finds this share of the positive rows.", low=0
+    )
     keep_outputs: bool = option(
         False, "Also write the held-out rows' logits and labels to held_out_outputs.npz.", BOOKKEEPING
     )
@@ -255,3 +259,10 @@ def values_with_trait(options: object, trait: Trait) -> dict[str, Any]:
 def check_ranges(options: object) -> None:
     for name, setting in SETTINGS.items():
         setting.check_range(name, getattr(options, name, None))
+
+
+THRESHOLD_FIELDS = ("thresholds", "min_sensitivity", "choose_thresholds")
+
+
+def require_sensitivity(wanted: float | None) -> None:
+    require(wanted is None or 0 < wanted <= 1, f"min_sensitivity is a share above 0, such as 0.9, and not {wanted}.")

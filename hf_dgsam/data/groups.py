@@ -8,9 +8,10 @@ from typing import Any
 import datasets
 import numpy as np
 
-from ..common.names import match_name, spelling_key
+from ..common.names import find_name, match_name, spelling_key
 from ..errors import UsageError, first_few
 from ..tables.columns import arrow_column, group_rows
+from ..tables.provenance import read_provenance, with_provenance
 
 logger = logging.getLogger(__name__)
 
@@ -80,6 +81,20 @@ class Groups:
                 # Their names may be patients', so they go to the log alone, and not into the results.
                 logger.warning("Groups on both sides: %s.", first_few([self._names[index] for index in shared]))
                 yield f"{len(shared)} groups {words}."
+
+
+def recorded_groups(dataset: object) -> np.ndarray | None:
+    """Each row's group, if the data was split by a `group_column` that it still has."""
+    column = read_provenance(dataset).get("group_column")
+    has_column = isinstance(dataset, datasets.Dataset) and column and find_name(column, dataset.column_names)
+    return Groups(dataset, column).ids if has_column else None
+
+
+def with_groups(dataset: datasets.Dataset, column: str | None) -> datasets.Dataset:
+    """The data, scored with intervals over the groups in this column."""
+    if column is None:
+        return dataset
+    return with_provenance(dataset, group_column=match_name(column, dataset.column_names, "group_column"))
 
 
 def _read_groups(dataset: datasets.Dataset, column: str) -> tuple[list[Any], np.ndarray]:

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 import datasets
 import numpy as np
+import pandas as pd
 import pyarrow.parquet as pq
 
 from ..common.names import find_name, loose_key, match_name
@@ -27,6 +28,7 @@ from .folder_source import read_folder, unread_tables
 from .readers.archives import unpack
 from .readers.benchmarks import BENCHMARKS, Benchmark, in_folder_order, read_benchmark_folder, standardize_benchmark
 from .readers.folders import KINDS_OF_FILE, list_images
+from .readers.frames import read_frame
 from .readers.layout import split_key, warn_of_emptied_domains
 from .readers.tables import SUFFIXES, read_tables
 from .readers.wilds import WILDS, load_wilds
@@ -34,7 +36,9 @@ from .standardize import standardize
 
 logger = logging.getLogger(__name__)
 
-Source: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | datasets.Dataset | datasets.DatasetDict
+Source: TypeAlias = (
+    str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | datasets.Dataset | datasets.DatasetDict | pd.DataFrame
+)
 
 
 def load_domain_dataset(
@@ -64,7 +68,7 @@ def load_domain_dataset(
 
     Args:
         source: A benchmark's name, a folder or zip of `<domain>/<class>/<file>`, a table, several tables (as
-            a folder, list or glob), a `save_to_disk` folder, a Hub id, or a data set.
+            a folder, list or glob), a `save_to_disk` folder, a Hub id, a data set, or a pandas DataFrame.
         domain_column: The column that holds each row's site, camera or other domain.
         text_column: The column of the texts, if it is not `text`.
         image_column: The column of the images or their paths, if there are several.
@@ -131,6 +135,9 @@ def _load_source(source: Source, names: ColumnNames, options: ReadingOptions) ->
         )
         raw = read_tables([Path(each).expanduser() for each in source], names, options)
         return with_provenance(_finish(raw, names, options), source=Path(raw.origin).resolve().name)
+    if isinstance(source, pd.DataFrame):
+        options.require_only("a DataFrame", "data_dir", "split", "decimal_mark")
+        return _from_stored(read_frame(source), "The DataFrame", None, names, options)
     if not isinstance(source, str | os.PathLike):
         options.require_only("a data set", "data_dir", "split", "decimal_mark")
         return _from_stored(source, "The data set", None, names, options)
@@ -285,7 +292,7 @@ def _join_splits(stored: Any, split: str | None) -> datasets.Dataset:
         require_indexable(stored)
         require(
             isinstance(stored, datasets.Dataset),
-            f"Cannot load a {type(stored).__name__}. Give a path, an id or a Dataset.",
+            f"Cannot load a {type(stored).__name__}. Give a path, an id, a Dataset or a DataFrame.",
         )
         return stored
     if split is not None and split not in stored:

@@ -13,7 +13,7 @@ from ..tables.columns import read_domains
 from ..tables.provenance import with_provenance
 from ..tasks import class_names, declared_task
 from .given_splits import given_masks, held_out_by
-from .groups import Groups
+from .groups import Groups, with_groups
 from .leaks import find_leaks
 from .sampling import rows_in_sample_order, sizes_with_ratio
 
@@ -105,6 +105,7 @@ def leave_one_domain_out(
     )
     for warning in warnings:
         logger.warning(warning)
+    dataset = with_groups(dataset, group_column)
     return datasets.DatasetDict(
         {
             split: with_provenance(

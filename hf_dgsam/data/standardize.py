@@ -94,6 +94,7 @@ def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> da
     facts |= {"task_is_given": bool(options.task), "classes_are_given": bool(has_given_classes)}
     facts |= inputs.facts | {"task": task.name if task.column in encoded else None}
     facts |= {"further_columns": list(further)} if further or read_provenance(dataset).get("further_columns") else {}
+    facts |= {"source_columns": found | read_provenance(dataset).get("source_columns", {})}
     facts |= {} if options.check_images else {"checked": ""}  # an earlier load's verdicts may be out of date
     return with_provenance(dataset, domain_column=names.domain, is_held_out=False, held_out=[], warnings=[], **facts)
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..common.randomness import forked_random
+from ..data.groups import recorded_groups
 from ..errors import UsageError, not_finite_outputs, require
 from ..inputs.collate import RowReader
 from ..inputs.loaders import chunks, scoring_batches, unfinished_batches
@@ -89,7 +90,8 @@ class Evaluator:
         for domain in self.run(dataset):
             found, task = domain.found, domain.task or LOSS_ONLY
             if _is_partly_broken(found):  # the largest of NaN logits would still name a class
-                scores[found.name] = dict.fromkeys([*(each.name for each in task.metrics), "loss"], math.nan)
+                known = task.metrics_for(self.outputs.names(found.logits.shape[1]) or self.outputs.classes or [])
+                scores[found.name] = dict.fromkeys([*(each.name for each in known), "loss"], math.nan)
                 continue
             if domain.groups is not None:  # scoring overwrites the logits
                 for_groups.append(domain._replace(found=found._replace(logits=found.logits.copy())))
@@ -115,7 +117,9 @@ class Evaluator:
         if self.args.keep_outputs and domain.found.logits.size:
             order = domain.found.rows.argsort()
             details.outputs = domain.found.logits[order], domain.found.labels[order]
+            details.group_ids = None if domain.found.group_ids is None else domain.found.group_ids[order]
         if domain.task is not None:
+            details.misfits = domain.task.misfits(domain.found.logits, domain.found.labels)
             of_modules = self.modules.compute(domain.task, domain.found, self.outputs)
             values.update(domain.task.score(domain.found, self.outputs, details) | of_modules)
             details.forget(of_modules)
@@ -148,6 +152,7 @@ class Evaluator:
                 else {str(name): np.arange(len(part))}
             )
             groups = read_groups(part, self.args.worst_group_column) if self.args.worst_group_column else None
+            group_ids = recorded_groups(part)
             with forked_random(self.args.device, seed=self.args.seed):
                 own = groupby(self._run_batches(part, rows), lambda result: result.domain)
                 upcoming = next(own, None)
@@ -156,6 +161,8 @@ class Evaluator:
                     if upcoming is not None and upcoming[0] == domain:
                         mine, upcoming = _on_host(list(upcoming[1])), next(own, None)
                     whole = _joined(sorted(gather_object(mine), key=lambda result: result.number), self.task)
+                    if group_ids is not None:
+                        whole = whole._replace(found=whole.found._replace(group_ids=group_ids[whole.found.rows]))
                     yield (
                         whole._replace(groups=np.array(groups.names)[groups.ids[whole.found.rows]]) if groups else whole
                     )
@@ -222,10 +229,12 @@ def _regrouped(domains: list[Domain]) -> Iterator[Domain]:
     keys, groups = ("rows", "losses", "logits", "labels"), np.concatenate([np.asarray(each.groups) for each in domains])
     tables = [np.concatenate([getattr(each.found, key) for each in domains]) for key in keys]
     items = [each for domain in domains for each in domain.found.items]
+    ids = [each.found.group_ids for each in domains if each.found.group_ids is not None]
     for name in np.unique(groups):
         own = np.flatnonzero(groups == name)
         rows, losses, logits, labels = (table[own] for table in tables)
         found = DomainOutputs(str(name), rows, losses, logits, labels, [items[row] for row in own] if items else [])
+        found = found._replace(group_ids=np.concatenate(ids)[own]) if len(ids) == len(domains) else found
         yield Domain(found, domains[0].task, [])
 
 

@@ -16,7 +16,7 @@ from ..metrics.table import RECALL
 from ..modalities import MODALITIES
 from ..results.estimate import describe_estimate, estimate_table
 from ..results.record import RunRecord
-from ..results.score_table import MOST_DOMAINS, score_table
+from ..results.score_table import MOST_DOMAINS, describe_threshold, operating_points, operating_table, score_table
 from ..tasks import LOSS_ONLY, TASKS
 from ..tasks.classes import describe_thresholds
 
@@ -112,7 +112,13 @@ def _results_table(run: RunRecord) -> str:
     (_, _, *header), rows = score_table(shown | live, percentages=False)
     for row in rows:
         row[0] = "validation, last live weights" if row[0] == "live_eval" else _split_name(run, row[0], row[1])
-    return markdown_table(["Split", "Domain", *header], rows, text_columns=2)
+    parts = [markdown_table(["Split", "Domain", *header], rows, text_columns=2)]
+    for prefix, scores in shown.items():
+        if points := operating_points(scores):
+            threshold = markdown_text(describe_threshold(run.outputs()))
+            parts += [f"**Operating point, {_split_name(run, prefix, '')}.** {threshold}"]
+            parts += [markdown_table(*operating_table(points, MOST_DOMAINS))]
+    return "\n\n".join(parts)
 
 
 def _estimate(run: RunRecord) -> str:
@@ -201,7 +207,9 @@ def _limits(run: RunRecord) -> list[str]:
         else ["It was scored on no held-out domain, so its generalization is unmeasured."]
     )
     if (size := run.recipe.get("image_size")) and not run.channels:
-        limits.append(f"It sees each image as 8-bit RGB, resized to {size} × {size} pixels without a crop.")
+        crop = run.recipe.get("center_crop")
+        part = f"the central {crop:.0%} of each side of an image" if crop else "each whole image"
+        limits.append(f"It sees {part} as 8-bit RGB, resized to {size} × {size} pixels.")
     if run.labels and (run.recipe.get("bf16") or run.recipe.get("fp16")):
         limits.append("It was scored in mixed precision. In float32, predictions that are near a tie can differ.")
     if run.thresholds:

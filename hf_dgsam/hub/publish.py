@@ -18,6 +18,7 @@ from ..common.files import without_local_paths, write_json, write_text
 from ..common.recipe_files import dump_yaml
 from ..errors import PushError
 from ..results.record import RunRecord
+from ..results.reference import REFERENCE_FILE, read_reference, write_reference
 
 STAGING = "_upload"
 # Those of an earlier push, which `from_pretrained` could load in place of the new ones.
@@ -104,6 +105,9 @@ def stage(output_dir: Path, save_model: Callable[[Path], None], record: RunRecor
         }
         if content != content | paths:
             write_text(path, json.dumps(content | paths, indent=2))
+    if reference := read_reference(output_dir, weights=folder):
+        is_hidden = not set(reference.domains) <= record.source_rows.keys()
+        write_reference(folder, reference.without_names() if is_hidden else reference)
     write_text(folder / "README.md", str(card))
     write_text(folder / "recipe.yaml", dump_yaml(record.recipe))
     write_json(
@@ -135,7 +139,7 @@ def upload(folder: Path, repo_id: str, destination: Destination, message: str | 
             revision=revision,
         )
         try:
-            commit = send(delete_patterns=WEIGHT_FILES)
+            commit = send(delete_patterns=[*WEIGHT_FILES, REFERENCE_FILE])
         except HfHubHTTPError as error:
             if error.response.status_code != 404:
                 raise

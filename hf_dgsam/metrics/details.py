@@ -38,6 +38,14 @@ class Details:
     """By metric, the best score of any answer that is the same for all of the domain's rows."""
     outputs: tuple[np.ndarray, np.ndarray] | None = None
     """With `keep_outputs`, each row's logits and labels."""
+    group_ids: np.ndarray | None = None
+    """Of those rows."""
+    misfits: np.ndarray | None = None
+    """From `Task.misfits`, to calibrate prediction sets."""
+    scatter: list[tuple[float, float]] = field(default_factory=list)
+    """A sample of true and predicted values."""
+    confused: dict[tuple[int, int], list[Mistake]] = field(default_factory=dict)
+    """For the most frequent pairs of true and predicted class, the most confident rows."""
 
     def forget(self, metrics: Iterable[str]) -> None:
         """For metrics that other code has computed under these names."""
@@ -79,12 +87,12 @@ def size_and_interval(values: Mapping[str, Any], metric: str, show: Callable[[fl
     return [str(details.rows) if details else "", "–".join(map(show, interval or ()))]
 
 
-def wilson_interval(successes: float, rows: int) -> tuple[float, float]:
+def wilson_interval(successes: float, rows: float) -> tuple[float, float]:
     centre, half = successes + Z**2 / 2, Z * math.sqrt(successes * (rows - successes) / rows + Z**2 / 4)
     return max(0.0, (centre - half) / (rows + Z**2)), min(1.0, (centre + half) / (rows + Z**2))
 
 
-def auroc_interval(area: float, positives: int, negatives: int) -> tuple[float, float]:
+def auroc_interval(area: float, positives: float, negatives: float) -> tuple[float, float]:
     """Hanley and McNeil's variance, in Newcombe's score form, which keeps its width at an area of 1."""
     areas, others = np.linspace(0, 1, 10_001), (positives + negatives) / 2 - 1
     variances = (
@@ -94,16 +102,16 @@ def auroc_interval(area: float, positives: int, negatives: int) -> tuple[float, 
     return (float(inside[0]), float(inside[-1])) if len(inside) else (area, area)
 
 
-def mean_interval(values: np.ndarray) -> tuple[float, float]:
-    """Normal, for a mean of values that are not negative."""
-    half = Z * values.std(ddof=1) / math.sqrt(len(values))
-    return max(0.0, float(values.mean() - half)), float(values.mean() + half)
-
-
-def resampled_interval(score: Callable[[np.ndarray], float], units: int) -> tuple[float, float]:
-    """The percentile bootstrap. `score` takes how often each row, or each group of rows, was drawn."""
-    rng = np.random.default_rng(0)
-    draws = [score(np.bincount(rng.integers(units, size=units), minlength=units)) for _ in range(RESAMPLES)]
+def resampled_interval(
+    score: Callable[[np.ndarray], float], rows: int, groups: np.ndarray | None = None
+) -> tuple[float, float]:
+    """The percentile bootstrap over rows, or over their groups. `score` takes how often each row was drawn."""
+    rng, ids = (
+        np.random.default_rng(0),
+        np.arange(rows) if groups is None else np.unique(groups, return_inverse=True)[1],
+    )
+    units = ids.max() + 1
+    draws = [score(np.bincount(rng.integers(units, size=units), minlength=units)[ids]) for _ in range(RESAMPLES)]
     low, high = np.nanquantile(draws, [0.025, 0.975]).tolist()
     return low, high
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import first_few, not_finite_outputs
-from .table import METRICS, RECALL, Metric, known_to_be_error, metric_named
+from .table import METRICS, OPERATING_POINT, RECALL, Metric, known_to_be_error, metric_named
 
 Scores = dict[str, dict[str, Any]]
 """Metric values by domain."""
@@ -92,7 +92,13 @@ def expected_keys(
 
 def headline_metrics(values: Mapping[str, Any]) -> list[str]:
     """Those for a table's columns."""
-    return [name for name, value in values.items() if isinstance(value, int | float) and not name.startswith(RECALL)]
+    apart = OPERATING_POINT if has_operating_point(values) else ()
+    numbers = (name for name, value in values.items() if isinstance(value, int | float))
+    return [name for name in numbers if not name.startswith(RECALL) and name not in apart]
+
+
+def has_operating_point(values: Mapping[str, Any]) -> bool:
+    return all(name in values for name in OPERATING_POINT)
 
 
 def require_finite(scores: Scores) -> Scores:
@@ -117,7 +123,7 @@ def remarks_on(scores: Scores, stated: Collection[str] = ()) -> Iterator[str]:
             yield f"The model's outputs are not finite for some rows of {domain!r}, so its scores are NaN."
     by_place: dict[str, list[str]] = {}
     for metric, domains in undefined_metrics(scores).items():
-        if domains and not metric.startswith(RECALL):
+        if domains and not metric.startswith(RECALL) and metric not in OPERATING_POINT:
             by_place.setdefault(first_few(domains, 5), []).append(metric)
     for domains_named, metrics in by_place.items():
         yield (

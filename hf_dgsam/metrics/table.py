@@ -1,6 +1,7 @@
 """Every metric that the package knows, with its direction, range and unit."""
 
 import enum
+import math
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -76,6 +77,10 @@ class Metric:
         """The value with its unit."""
         return f"{percent(value)}%" if self.is_percent and value is not None else number(value)
 
+    def show_change(self, value: float) -> str:
+        """A difference, with its sign. For a percentage, in points."""
+        return "n/a" if math.isnan(value) else f"{100 * value:+.1f}" if self.is_percent else f"{value:+.3g}"
+
 
 MICRO_F1 = Metric("micro_f1", "F1 over all pairs of row and label.", roles=Role.CHOOSES | Role.REPORTS, is_percent=True)
 ENTITY_F1 = Metric(
@@ -93,6 +98,9 @@ BALANCED_ACCURACY = Metric(
 MACRO_F1 = Metric("macro_f1", "The mean F1 of the classes.", is_percent=True, averages_classes=True)
 AUROC = Metric("auroc", "How often a positive row outranks a negative one.", averages_classes=True, title="AUROC")
 AVERAGE_PRECISION = Metric("average_precision", "The area under the precision-recall curve.", averages_classes=True)
+SENSITIVITY = Metric("sensitivity", "The share of the positive rows that are found.", is_percent=True)
+SPECIFICITY = Metric("specificity", "The share of the negative rows that are called negative.", is_percent=True)
+PRECISION = Metric("precision", "The share of the rows called positive that are so.", is_percent=True)
 ECE = Metric("ece", "The mean gap between confidence and accuracy.", True, title="calibration error")
 MSE = Metric(
     "mse", "The mean squared error.", True, Scale.POSITIVE, Role.CHOOSES | Role.RANKS, title="mean squared error"
@@ -118,6 +126,8 @@ LOSS = Metric("loss", "The model's loss.", True, Scale.POSITIVE)
 METRICS = {each.name: each for each in tuple(globals().values()) if isinstance(each, Metric)}
 """In the order above. A task of the user's adds its own."""
 BUILT_IN_METRICS = frozenset(METRICS)
+OPERATING_POINT = (SENSITIVITY.name, SPECIFICITY.name, PRECISION.name)
+"""Of two classes, at the threshold in use."""
 
 
 def known_to_be_error(key: str) -> bool | None:

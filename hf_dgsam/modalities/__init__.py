@@ -1,5 +1,8 @@
 """The kinds of input, one to a file. Nothing outside this package asks which kind it has."""
 
+import transformers
+from transformers import PreTrainedConfig
+
 from ..errors import UsageError
 from ..tables.columns import first_row
 from ..tables.rows import Rows
@@ -39,3 +42,12 @@ def modality_of_model(model: object) -> Modality | None:
     return next(
         (each for each in MODALITIES.values() if each.is_prepared_in([getattr(model, "main_input_name", None)])), None
     )
+
+
+def modality_of_config(config: PreTrainedConfig) -> Modality:
+    named = [getattr(transformers, name, None) for name in config.architectures or ()]
+    kind = next(filter(None, named), None) or transformers.MODEL_MAPPING.get(type(config), None)
+    found = next((each for each in MODALITIES.values() if each.is_stored_in(config)), modality_of_model(kind))
+    if found is None:
+        raise UsageError(f"A {config.model_type} model takes no image, text, array or recording. Give another.")
+    return found

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, ClassVar
 
 import datasets
@@ -137,6 +138,10 @@ class Arrays(Images):
     def side(self, row: Mapping[str, Any], facts: Mapping[str, Any]) -> int | None:
         return max(read_array(row["array"], facts.get("channel_axis")).shape[1:])
 
+    def traits(self, row: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, float]:
+        values = read_array(row["array"], facts.get("channel_axis"))
+        return {"longer side in pixels": max(values.shape[1:]), "largest value": float(np.nanmax(np.abs(values)))}
+
     def show(self, row: Mapping[str, Any]) -> dict[str, str | None]:
         return {"image": None, "caption": without_local_paths(row["array"]) if isinstance(row["array"], str) else ""}
 
@@ -160,11 +165,23 @@ class Arrays(Images):
     def as_served(self, model: PreTrainedModel, name: str, dataset: Rows) -> Prepared:
         return Prepared(ArrayPipeline(_learned_format(model)), None)
 
+    def is_stored_in(self, config: PreTrainedConfig) -> bool:
+        return stored_array_format(config) is not None
+
+    def stand_in(self, config: PreTrainedConfig, path: Path, size: int, rng: np.random.Generator) -> dict[str, str]:
+        arrays = _learned_format(config)
+        values = rng.normal(arrays.mean, arrays.std, (64 + size, 64, len(arrays.mean)))
+        np.save(file := path.with_suffix(".npy"), values.transpose(2, 0, 1))
+        return {self.name: str(file)}
+
+    def preprocessing(self, model: PreTrainedModel, processor: Any) -> dict[str, Any]:
+        return {"array_format": model.config.array_format}
+
     def usage(self, repo_id: str, channels: int | None) -> str | None:
         return USAGE.format(repo=repo_id, channels=channels)
 
 
-def _learned_format(model: PreTrainedModel) -> ImageFormat:
+def _learned_format(model: PreTrainedModel | PreTrainedConfig) -> ImageFormat:
     if (arrays := stored_array_format(model)) is None:
         raise UsageError("This model was not trained on arrays, so it has no scale for them. Give ordinary images.")
     return arrays

@@ -6,13 +6,14 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from pathlib import Path
 from typing import Any, ClassVar
 
 import datasets
 import numpy as np
 import pyarrow as pa
 import transformers
-from transformers import PreTrainedModel, default_data_collator
+from transformers import PreTrainedConfig, PreTrainedModel, default_data_collator
 
 from ..common.compat import with_feature
 from ..common.files import without_local_paths
@@ -155,6 +156,10 @@ class Audio(Modality):
     def files(self, dataset: datasets.Dataset) -> list[str]:
         return arrow_column(dataset, "audio").to_pylist() if self.is_in_files(dataset) else []
 
+    def traits(self, row: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, float]:
+        samples, rate = decode(audio_bytes(row["audio"]))
+        return {"length in seconds": len(samples) / rate, "sampling rate": rate}
+
     def show(self, row: Mapping[str, Any]) -> dict[str, str | None]:
         name = without_local_paths(row.get("path")) or "A recording"
         return {"image": None, "caption": f"{name} ({seconds_of(row['audio']):.1f} s)"}
@@ -179,6 +184,12 @@ class Audio(Modality):
     def as_served(self, model: PreTrainedModel, name: str, dataset: Rows) -> Prepared:
         _warn_of_cuts(dataset, extractor := load_processor(name, transformers.AutoFeatureExtractor))
         return Prepared(AudioEncoder(extractor, math.inf), extractor)
+
+    def stand_in(self, config: PreTrainedConfig, path: Path, size: int, rng: np.random.Generator) -> dict[str, str]:
+        import soundfile
+
+        soundfile.write(file := path.with_suffix(".wav"), rng.uniform(-0.5, 0.5, 4000 + 1000 * size), 16_000)
+        return {self.name: str(file)}
 
 
 def _cells(dataset: Any, column: str) -> Any:

@@ -1,7 +1,9 @@
 """What a kind of input, such as images or text, must know."""
 
+import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
 import datasets
@@ -210,6 +212,10 @@ class Modality:
         """For pixels: the longer side of a stored row."""
         return None
 
+    def traits(self, row: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, float]:
+        """Plain properties of a stored row, by which new data may differ from the sources."""
+        return {}
+
     def show(self, row: Mapping[str, Any]) -> dict[str, str | None]:
         """An `image`, as a data URL, and a `caption` for a page."""
         raise NotImplementedError
@@ -241,6 +247,18 @@ class Modality:
     def as_served(self, model: PreTrainedModel, name: str, dataset: Rows) -> Prepared:
         """For the saved model of this name: an encoder that does what `pipeline` does."""
         raise NotImplementedError
+
+    def is_stored_in(self, config: PreTrainedConfig) -> bool:
+        """For a kind of input that a model's class does not show."""
+        return False
+
+    def stand_in(self, config: PreTrainedConfig, path: Path, size: int, rng: np.random.Generator) -> dict[str, str]:
+        """A table's row with a made-up input, which grows with `size` from 1. A file is `path` with a suffix."""
+        raise NotImplementedError
+
+    def preprocessing(self, model: PreTrainedModel, processor: Any) -> dict[str, Any]:
+        """What code of another language must do to an input."""
+        return json.loads(processor.to_json_string())
 
     def usage(self, repo_id: str, channels: int | None) -> str | None:
         """For the model card, if `pipeline` cannot serve the model."""

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, ClassVar
 
 import datasets
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import transformers
 from PIL import Image
-from transformers import PreTrainedModel, default_data_collator
+from transformers import PreTrainedConfig, PreTrainedModel, default_data_collator
 
 from ..common.compat import with_feature
 from ..common.files import without_local_paths
@@ -123,6 +124,11 @@ class Images(Modality):
     def side(self, row: Mapping[str, Any], facts: Mapping[str, Any]) -> int | None:
         return max(read_image(row["image"], allow_truncated=True).size)
 
+    def traits(self, row: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, float]:
+        pixels = np.asarray(read_image(row["image"], allow_truncated=True))
+        is_grey = (pixels == pixels[..., :1]).all()
+        return {"longer side in pixels": max(pixels.shape[:2]), "number of colour channels": 1 if is_grey else 3}
+
     def show(self, row: Mapping[str, Any]) -> dict[str, str | None]:
         image = read_image(row["image"], allow_truncated=True)
         image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
@@ -160,6 +166,11 @@ class Images(Modality):
         _require_rgb_model(model)
         processor = load_processor(name, transformers.AutoImageProcessor)
         return Prepared(ProcessorEncoder(processor), processor)
+
+    def stand_in(self, config: PreTrainedConfig, path: Path, size: int, rng: np.random.Generator) -> dict[str, str]:
+        blocks = Image.fromarray(rng.integers(256, size=(6, 6, 3), dtype=np.uint8))
+        blocks.resize((64 + 8 * size, 96)).save(file := path.with_suffix(".png"))
+        return {self.name: str(file)}
 
 
 def _require_rgb_model(model: PreTrainedModel) -> None:

@@ -5,9 +5,11 @@ import math
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import datasets
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from transformers import DataCollatorWithPadding, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -28,6 +30,7 @@ from .base import Architecture, Collator, Encoder, Modality, Prepared, Row, Stor
 PAIR, PAIRS_KEY = "text_pair", "reads_text_pairs"
 """The column of the second texts, and what says in `config.json` whether a model was trained with one."""
 LONGEST_SHOWN = 400
+STAND_IN_WORDS = ("the", "a", "good", "bad", "water", "one")
 LENGTH_STEP = 4
 """Sorted batches would have every length, and a CPU compiles its bf16 kernels for each."""
 
@@ -122,6 +125,9 @@ class Texts(Modality):
         keys = [spelling_key(unicodedata.normalize("NFKC", text)) for text in distinct.dictionary.to_pylist()]
         return pa.array(keys, pa.string()).take(distinct.indices)
 
+    def traits(self, row: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, float]:
+        return {"length in characters": len(row.get("text") or "")}
+
     def show(self, row: Mapping[str, Any]) -> dict[str, str | None]:
         texts = [row[column] for column in PairEncoder.columns if isinstance(row.get(column), str)]
         shown = (text[:LONGEST_SHOWN] + "…" * (len(text) > LONGEST_SHOWN) for text in texts)
@@ -160,6 +166,14 @@ class Texts(Modality):
     def as_served(self, model: PreTrainedModel, name: str, dataset: Rows) -> Prepared:
         tokenizer = padding_tokenizer(model, None, name)
         return Prepared(self.for_scoring(model, dataset, tokenizer), tokenizer)
+
+    def stand_in(self, config: PreTrainedConfig, path: Path, size: int, rng: np.random.Generator) -> dict[str, str]:
+        columns = (PairEncoder if getattr(config, PAIRS_KEY, False) else TextEncoder).columns
+        return {column: " ".join(rng.choice(STAND_IN_WORDS, 1 + size)) for column in columns}
+
+    def preprocessing(self, model: PreTrainedModel, processor: Any) -> dict[str, Any]:
+        names = ("model_max_length", "padding_side", "pad_token", "pad_token_id")
+        return {name: getattr(processor, name) for name in names}
 
 
 def _has_pairs(dataset: Rows) -> bool:

@@ -13,6 +13,7 @@ from ..metrics.table import Scale, metric_named
 
 FEWEST_FOR_INTERVAL, FEWEST_FOR_FIRM_INTERVAL = 4, 10
 FEWEST_TELLING_UPDATES, MUCH_LONGER = 100, 2
+REPORTED_COVERAGE = 0.9
 
 Estimate = dict[str, Any]
 """The `estimate` of `fit.json`."""

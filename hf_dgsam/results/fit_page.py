@@ -1,6 +1,7 @@
 """`report.html`: one self-contained page of a fit. It is made from `fit.json` alone, and holds no row of the data."""
 
 import csv
+import html
 import io
 from collections.abc import Mapping
 from typing import Any
@@ -82,3 +83,9 @@ def render_fit_page(title: str, fit: Mapping[str, Any]) -> str:
         held_out={name: metric_named(estimate["metric"]).show(score) for name, score in fit["held_out"].items()},
         times=[duration(fit[key]) for key in ("seconds", "time_limit")],
     )
+
+
+def render_fit_fragment(name: str, fit: Mapping[str, Any]) -> str:
+    """For a notebook, in a frame of its own, so that the page's styles stay inside it."""
+    page = html.escape(render_fit_page(name, fit))
+    return f'<iframe srcdoc="{page}" title="The report" sandbox style="width:100%;height:44rem;border:0"></iframe>'

@@ -93,7 +93,7 @@ def _checkpoints_by_finish(result: Result) -> dict[str, list[Checkpoint]]:
         return live | {result["averaging"]["kind"]: [result["final"]]}
     if finishing := [
         key
-        for key in ("interpolate", "calibrate", "choose_thresholds")
+        for key in ("interpolate", "calibrate", "choose_thresholds", "min_sensitivity")
         if recipe.get(key) is not None and recipe[key] is not False
     ]:
         return live | {" + ".join(finishing): [result["final"]]}

@@ -9,6 +9,7 @@ from ..common.options import has_trait
 from ..common.settings import VERBATIM
 from ..metrics.summaries import Scores, flatten
 from ..tasks import CLASSIFICATION, REGRESSION
+from ..tasks.outputs import Outputs
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class RunRecord:
     """Of a model from `fit`: how it was chosen, in sentences that name no domain."""
     license: dict[str, str] = field(default_factory=dict)
     """The base model's `license` and, with it, `license_name` and `license_link`."""
+    positive_class: str | None = None
 
     @classmethod
     def from_stored(cls, values: Mapping[str, Any]) -> "RunRecord":
@@ -59,6 +61,9 @@ class RunRecord:
             values["task"] = (REGRESSION if values.pop("regression") else CLASSIFICATION).name
             values["modality"] = (values["pipeline_tag"] or "").partition("-")[0] or None
         return cls(**values)
+
+    def outputs(self) -> Outputs:
+        return Outputs(self.labels, self.positive_class, self.thresholds)
 
     def flat_scores(self) -> dict[str, Any]:
         return {

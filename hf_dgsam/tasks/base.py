@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..common.options import MethodOptions
-from ..errors import require
+from ..errors import UsageError, require
 from ..metrics.details import Details
 from ..metrics.table import Metric, default_metric
 from ..modalities import MODALITIES
@@ -75,6 +75,8 @@ class Task:
     """Whether the labels move with the inputs, so that `prepare` and `for_scoring` are its own."""
     shapes_unlabelled_rows: ClassVar[bool] = False
     """Whether rows that are to be predicted must also be loaded for this task."""
+    has_sets: ClassVar[bool] = False
+    """Whether it has `misfits`, and so prediction sets."""
     has_label_files: ClassVar[bool] = False
     makes_tables: ClassVar[bool] = True
     """Whether a domain's logits and labels are kept whole for `score`. If not, `row_outputs` gives what it needs."""
@@ -270,6 +272,22 @@ class Task:
     ) -> list[dict[str, Any]]:
         """For each of a batch's `rows`, which are read only on demand."""
         return [self.describe(each, outputs) for each in (logits if isinstance(logits, Tensor) else logits[0])]
+
+    def misfits(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
+        """How badly each row's label fits its logits, for a task that has prediction sets."""
+        return None
+
+    def prediction_set(self, logits: Tensor, cut: float, outputs: Outputs) -> dict[str, Any]:
+        """The columns that give one row's labels whose misfit is at most `cut`."""
+        raise NotImplementedError
+
+    def set_sizes(self, logits: np.ndarray, cut: float) -> np.ndarray:
+        """Of each row's `prediction_set`: its classes, or its width."""
+        raise NotImplementedError
+
+    def certainty(self, prediction: Mapping[str, Any], outputs: Outputs) -> float:
+        """Orders rows for review: how far the scores in a row's `prediction` are from another decision."""
+        raise UsageError(f"A row has no certainty in {self.name}. Leave out least_certain_first.")
 
     def for_baseline(self, found: DomainOutputs, outputs: Outputs) -> tuple[np.ndarray, np.ndarray] | None:
         """The predictions and labels that `is_guessing` needs, without the memory of the logits."""

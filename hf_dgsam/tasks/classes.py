@@ -30,7 +30,7 @@ MOST_RECALL_KEYS = 20
 class RowClasses(Task):
     """Logits stand for classes, so they can be calibrated."""
 
-    has_classes = has_row_classes = True
+    has_classes = has_row_classes = has_sets = True
     pipeline_arguments = ()
 
     def needs_float32(self, labels: Any) -> bool:
@@ -46,6 +46,18 @@ class RowClasses(Task):
         self, logits: Tensor, labels: np.ndarray, weights: np.ndarray, outputs: Outputs
     ) -> dict[str, float]:
         raise NotImplementedError
+
+    def class_misfits(self, logits: np.ndarray) -> np.ndarray:
+        """Minus the logarithm of each class's probability, which keeps apart those that would round to 0 or 1."""
+        raise NotImplementedError
+
+    def prediction_set(self, logits: Tensor, cut: float, outputs: Outputs) -> dict[str, Any]:
+        """The likeliest class first."""
+        misfits, names = self.class_misfits(logits.numpy()[None])[0], outputs.names(len(logits))
+        return {"prediction_set": [names[each] for each in misfits.argsort(kind="stable") if misfits[each] <= cut]}
+
+    def set_sizes(self, logits: np.ndarray, cut: float) -> np.ndarray:
+        return (self.class_misfits(logits) <= cut).sum(axis=1)
 
     def output_names(self, dataset: Rows) -> list[str]:
         labels: Any = read_labels(dataset)
@@ -121,6 +133,10 @@ def recall_keys(names: list[str], outputs: Outputs, details: Details) -> dict[st
     chosen = outputs.chosen_metric or ""
     shown = [name for name in names if len(names) <= MOST_RECALL_KEYS or chosen.endswith(RECALL + name)]
     return {RECALL + name: details.recall.get(name, math.nan) for name in shown}
+
+
+def log_odds(probability: float) -> float:
+    return math.log(max(probability, 1e-45)) - math.log(max(1 - probability, 1e-45))
 
 
 def with_scores(prediction: str, score: float, scores: Mapping[str, float]) -> dict[str, Any]:

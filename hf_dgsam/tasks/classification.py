@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import datasets
@@ -12,14 +13,27 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..errors import require
-from ..metrics.details import Details, Mistake, auroc_interval, wilson_interval
-from ..metrics.table import ACCURACY, AUROC, AVERAGE_PRECISION, BALANCED_ACCURACY, ECE, MACRO_F1
+from ..metrics.details import Details, Mistake
+from ..metrics.grouped import ranking_interval, share_interval
+from ..metrics.table import (
+    ACCURACY,
+    AUROC,
+    AVERAGE_PRECISION,
+    BALANCED_ACCURACY,
+    ECE,
+    MACRO_F1,
+    OPERATING_POINT,
+    PRECISION,
+    SENSITIVITY,
+    SPECIFICITY,
+    Metric,
+)
 from ..tables.categories import Encoded
 from ..tables.columns import read_labels
 from ..tables.labels import encode_classes
 from ..tables.raw import RawData, ReadingOptions
 from .base import LabelSurvey
-from .classes import RowClasses, numbering_in, recall_keys, with_labels, with_ready_labels, with_scores
+from .classes import RowClasses, log_odds, numbering_in, recall_keys, with_labels, with_ready_labels, with_scores
 from .curves import (
     MOST_RANKED_PAIRS,
     best_threshold,
@@ -42,12 +56,25 @@ class Classification(RowClasses):
     """One class for each row, with cross-entropy as the loss."""
 
     name = "classification"
-    metrics = (ACCURACY, BALANCED_ACCURACY, MACRO_F1, AUROC, AVERAGE_PRECISION, ECE)
+    metrics = (
+        ACCURACY,
+        BALANCED_ACCURACY,
+        MACRO_F1,
+        AUROC,
+        AVERAGE_PRECISION,
+        ECE,
+        SENSITIVITY,
+        SPECIFICITY,
+        PRECISION,
+    )
     problem_type = "single_label_classification"
     has_one_class_per_row = True
 
     def encode(self, raw: RawData, column: str, options: ReadingOptions) -> Encoded:
         return encode_classes(raw, column, options)
+
+    def metrics_for(self, classes: list[str]) -> tuple[Metric, ...]:
+        return tuple(each for each in self.metrics if len(classes) <= 2 or each.name not in OPERATING_POINT)
 
     def metric_for(self, survey: LabelSurvey) -> str:
         sizes = np.array([list(by_domain.values()) for by_domain in survey.counts.values() if any(by_domain.values())])
@@ -94,7 +121,7 @@ class Classification(RowClasses):
         details.reliability = reliability_bins(probabilities.max(axis=1), likeliest == truth)
         predictions = _decisions(likeliest, probabilities, outputs)
         right, labelled = predictions == truth, truth >= 0
-        details.intervals["accuracy"] = wilson_interval(int(right.sum()), len(rows))
+        details.intervals["accuracy"] = share_interval(right, found.group_ids)
         cells, counts = np.unique((truth * len(names) + predictions)[labelled], return_counts=True)
         details.confusion = [
             (*divmod(cell, len(names)), count) for cell, count in zip(cells.tolist(), counts.tolist(), strict=True)
@@ -117,10 +144,14 @@ class Classification(RowClasses):
             ranking, details.roc = ranking_scores([(is_positive, margins)]), roc_points(is_positive, margins)
             details.constant = constant_ranking(is_positive.mean(keepdims=True))
             if len(present) == 2:
-                sizes = int(is_positive.sum()), int((~is_positive).sum())
-                details.intervals["auroc"] = auroc_interval(ranking["auroc"], *sizes)
+                details.intervals["auroc"] = ranking_interval(ranking["auroc"], is_positive, margins, found.group_ids)
         details.constant |= _constant_scores(np.unique(truth, return_counts=True)[1] / len(truth))
         scores = _counted_scores(predictions, truth) | ranking | {"ece": calibration_error(details)}
+        if margins is not None:
+            sides = is_positive, labelled & ~is_positive, predictions == outputs.positive
+            for name, among in zip(OPERATING_POINT, sides, strict=True):
+                scores[name] = float(right[among].mean()) if among.any() else math.nan
+                details.intervals |= {name: share_interval(right, found.group_ids, among)} if among.any() else {}
         return scores | recall_keys(names, outputs, details)
 
     def mean_loss(self, found: DomainOutputs) -> float:
@@ -139,6 +170,24 @@ class Classification(RowClasses):
         names, scores = outputs.names(len(logits)), logits.softmax(dim=0).tolist()
         (best,) = _decisions(np.array([int(logits.argmax())]), np.array([scores]), outputs)
         return with_scores(names[best], scores[best], dict(zip(names, scores, strict=True)))
+
+    def class_misfits(self, logits: np.ndarray) -> np.ndarray:
+        return -torch.from_numpy(logits).double().log_softmax(dim=1).numpy()
+
+    def misfits(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """No set holds a class that the model lacks, so such rows cannot help to choose a cut."""
+        rows = np.flatnonzero(labels[:, 0] >= 0)
+        pieces = np.array_split(rows, 1 + len(rows) // 8192)
+        return np.concatenate(
+            [self.class_misfits(logits[each])[np.arange(len(each)), labels[each, 0].astype(int)] for each in pieces]
+        )
+
+    def certainty(self, prediction: Mapping[str, Any], outputs: Outputs) -> float:
+        """With a threshold, how far the odds of the predicted class are from it."""
+        if not outputs.thresholds:
+            return prediction["score"]
+        ((name, threshold),) = outputs.thresholds.items()
+        return abs(log_odds(prediction[f"score_{name}"]) - log_odds(threshold))
 
     def for_baseline(self, found: DomainOutputs, outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
         likeliest = found.logits.argmax(axis=1)

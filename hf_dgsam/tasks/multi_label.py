@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -15,14 +15,24 @@ from torch.nn import functional
 
 from ..common.names import find_name
 from ..errors import first_few
-from ..metrics.details import Details, Mistake, wilson_interval
+from ..metrics.details import Details, Mistake
+from ..metrics.grouped import share_interval
 from ..metrics.table import ACCURACY, AUROC, AVERAGE_PRECISION, ECE, MACRO_F1, MICRO_F1
 from ..tables.categories import Encoded
 from ..tables.columns import arrow_column, label_column_of, label_feature
 from ..tables.provenance import read_provenance
 from ..tables.raw import ColumnNames, RawData, ReadingOptions
 from ..tables.rows import Rows
-from .classes import RowClasses, lists_as_matrix, numbering_in, recall_keys, with_labels, with_ready_labels, with_scores
+from .classes import (
+    RowClasses,
+    lists_as_matrix,
+    log_odds,
+    numbering_in,
+    recall_keys,
+    with_labels,
+    with_ready_labels,
+    with_scores,
+)
 from .curves import (
     MOST_RANKED_PAIRS,
     best_threshold,
@@ -123,7 +133,7 @@ class MultiLabel(RowClasses):
         predicted = _decisions(probabilities, outputs)
         details.reliability = reliability_bins(probabilities.ravel(), truth.ravel())
         right = (predicted == truth).all(axis=1)
-        details.intervals["accuracy"] = wilson_interval(int(right.sum()), len(right))
+        details.intervals["accuracy"] = share_interval(right, found.group_ids)
         details.label_counts = {
             name: tuple(cells.ravel().tolist())
             for name, cells in zip(names, multilabel_confusion_matrix(truth, predicted), strict=True)
@@ -157,6 +167,18 @@ class MultiLabel(RowClasses):
         names, scores = outputs.names(len(logits)), logits.sigmoid().tolist()
         prediction = SEPARATOR.join(np.array(names)[_decisions(np.array(scores), outputs)])
         return with_scores(prediction, max(scores), dict(zip(names, scores, strict=True)))
+
+    def class_misfits(self, logits: np.ndarray) -> np.ndarray:
+        return np.logaddexp(0, -logits.astype(float))
+
+    def misfits(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """Of the least likely of a row's labels, since a set must hold them all."""
+        return self.class_misfits(logits.min(axis=1, where=labels > 0.5, initial=np.inf))
+
+    def certainty(self, prediction: Mapping[str, Any], outputs: Outputs) -> float:
+        """Of the label whose odds are nearest to its threshold."""
+        thresholds = dict.fromkeys(outputs.classes or (), 0.5) | (outputs.thresholds or {})
+        return min(abs(log_odds(prediction[f"score_{name}"]) - log_odds(each)) for name, each in thresholds.items())
 
     def for_baseline(self, found: DomainOutputs, outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
         return _decisions(torch.from_numpy(found.logits).sigmoid().numpy(), outputs), found.labels > 0.5

@@ -43,6 +43,8 @@ class DomainOutputs(NamedTuple):
     labels: np.ndarray
     items: list[Any]
     """From `Task.row_outputs`, in the place of the two tables."""
+    group_ids: np.ndarray | None = None
+    """Each row's number in the `group_column`. Intervals are then over the groups."""
 
 
 class PageWording(NamedTuple):

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..errors import require
-from ..metrics.details import Details, Mistake, mean_interval
+from ..metrics.details import Details, Mistake
+from ..metrics.grouped import error_interval
 from ..metrics.table import MSE, PEARSON
 from ..tables.columns import read_labels
 from ..tables.labels import MOST_GRADES
@@ -31,6 +32,7 @@ class Regression(Task):
     name = "regression"
     metrics = (MSE, PEARSON)
     problem_type = "regression"
+    has_sets = True
 
     def as_classes_if_whole(self, dataset: datasets.Dataset, is_source: np.ndarray) -> datasets.Dataset:
         """As it would have been read without the other rows, whose fractions made it a regression."""
@@ -62,7 +64,7 @@ class Regression(Task):
         predictions, targets = found.logits[:, 0].astype(float), found.labels[:, 0].astype(float)
         errors = np.abs(predictions - targets)
         if len(errors) > 1:
-            details.intervals["mse"] = mean_interval(errors**2)
+            details.intervals["mse"] = error_interval(errors**2, found.group_ids)
         details.mistakes = [
             Mistake(int(found.rows[i]), f"{predictions[i]:.4g}", f"{targets[i]:.4g}", errors[i])
             for i in largest(errors, errors > 0)
@@ -75,6 +77,16 @@ class Regression(Task):
     def describe(self, logits: Tensor, outputs: Outputs) -> dict[str, Any]:
         keys = [f"prediction_{name}" for name in outputs.names(len(logits))] if len(logits) > 1 else ["prediction"]
         return dict(zip(keys, logits.tolist(), strict=True))
+
+    def misfits(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        return np.abs(logits[:, 0].astype(float) - labels[:, 0])
+
+    def prediction_set(self, logits: Tensor, cut: float, outputs: Outputs) -> dict[str, Any]:
+        ends = {"lower": logits.item() - cut, "upper": logits.item() + cut}
+        return ends if math.isfinite(cut) else dict.fromkeys(ends)
+
+    def set_sizes(self, logits: np.ndarray, cut: float) -> np.ndarray:
+        return np.full(len(logits), 2 * cut)
 
     def for_baseline(self, found: DomainOutputs, outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
         return found.logits, found.labels

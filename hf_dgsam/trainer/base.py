@@ -313,7 +313,7 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
         self._chosen = hooks.chosen if hooks else {}
         if self.args.temperature or self.args.thresholds:
             apply_calibration(self.model, self.setup.runner.head, self.args.temperature, self.args.thresholds)
-        if any(wanted := (self.args.calibrate, self.args.choose_thresholds)):
+        if any(wanted := (self.args.calibrate, self.args.choose_thresholds, self.args.min_sensitivity)):
             with self.evaluator() as evaluator:
                 run = self.setup
                 self._chosen |= calibrate(self.model, run.runner.head, run.task, evaluator, self.eval_dataset, *wanted)

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..errors import not_finite_outputs
+from ..errors import not_finite_outputs, require
 from ..evaluation.loop import Evaluator
+from ..metrics.coverage import covering_cuts
 from ..models.labels import store_thresholds
 from ..tables.rows import RowsByDomain
 from ..tasks.base import Task
@@ -28,6 +29,7 @@ class PooledOutputs(NamedTuple):
     logits: Tensor
     labels: Tensor
     weights: np.ndarray
+    sizes: list[int]
 
     @classmethod
     def of(cls, domains: Sequence[tuple[np.ndarray, np.ndarray]]) -> "PooledOutputs":
@@ -36,7 +38,7 @@ class PooledOutputs(NamedTuple):
         if not logits.isfinite().all():
             raise not_finite_outputs("some validation rows")
         weights = [np.full(len(own), 1 / len(own) / len(domains)) for own, _ in domains]
-        return cls(logits, labels, np.concatenate(weights))
+        return cls(logits, labels, np.concatenate(weights), [len(own) for own, _ in domains])
 
 
 @torch.no_grad()
@@ -55,26 +57,48 @@ def calibrate(
     rows: RowsByDomain,
     with_temperature: bool,
     with_thresholds: bool,
+    min_sensitivity: float | None = None,
 ) -> dict[str, float]:
     """On validation rows. Every rank has all the logits, so they all end with the same weights."""
     task = cast(RowClasses, of_classes)
     pooled = PooledOutputs.of([(each.found.logits, each.found.labels) for each in evaluator.run(rows)])
     temperature = fit_temperature(pooled, task) if with_temperature else 1.0
-    thresholds = choose_thresholds(pooled, task, temperature, evaluator.outputs) if with_thresholds else None
+    is_wanted = with_thresholds or min_sensitivity
+    thresholds = choose_thresholds(pooled, task, temperature, evaluator.outputs, min_sensitivity) if is_wanted else None
     apply_calibration(model, head, temperature, thresholds)
     return {"temperature": temperature} if with_temperature else {}
 
 
 def choose_thresholds(
-    pooled: PooledOutputs, task: RowClasses, temperature: float, outputs: Outputs
+    pooled: PooledOutputs, task: RowClasses, temperature: float, outputs: Outputs, min_sensitivity: float | None
 ) -> dict[str, float]:
+    if min_sensitivity:
+        scores = (pooled.logits / temperature).softmax(dim=1)[:, outputs.positive].numpy()
+        return {outputs.names(2)[outputs.positive]: _sensitive_threshold(pooled, scores, outputs, min_sensitivity)}
     return task.choose_thresholds(pooled.logits / temperature, pooled.labels.numpy(), pooled.weights, outputs)
+
+
+def _sensitive_threshold(pooled: PooledOutputs, scores: np.ndarray, outputs: Outputs, wanted: float) -> float:
+    """The highest at which the mean of the domains' sensitivities can be expected to be the `wanted` one."""
+    name, is_positive = outputs.names(2)[outputs.positive], pooled.labels[:, 0].numpy() == outputs.positive
+    require(is_positive.any(), f"min_sensitivity needs rows of {name!r} to choose by. Raise validation_fraction.")
+    if outputs.positive_class is None and is_positive.mean() > 2 / 3:
+        logger.warning("min_sensitivity is that of %r, the commoner class. For the other, set positive_class.", name)
+    domains = np.repeat(np.arange(len(pooled.sizes)), pooled.sizes)
+    (cut,) = covering_cuts([-scores[is_positive & (domains == each)] for each in np.unique(domains)], [wanted])
+    if math.isinf(cut):
+        logger.warning(
+            "%d rows of %r are too few to promise a sensitivity of %g. The threshold finds them all.",
+            *(is_positive.sum(), name, wanted),
+        )
+    lowest = max(-cut, scores[is_positive].min())
+    return (float(lowest) + float(scores[scores < lowest].max(initial=0))) / 2  # midway to the next row below
 
 
 def fit_temperature(pooled: PooledOutputs, task: RowClasses) -> float:
     from scipy.optimize import minimize_scalar
 
-    logits, labels, weights = pooled
+    logits, labels, weights, _ = pooled
 
     def loss(log_temperature: float) -> float:
         return weights @ task.row_losses(logits / math.exp(log_temperature), labels)[0].numpy()

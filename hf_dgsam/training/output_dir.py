@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 
 from ..common.files import file_digest, read_json, remove, write_json
 from ..errors import UsageError, first_few, require
+from ..results.reference import REFERENCE_FILE
 from . import checkpoints
 
 MANIFEST, LOCK, STAGING = ".hf_dgsam.json", ".hf_dgsam.lock", ".hf_dgsam-staging-"
@@ -31,7 +32,8 @@ WEIGHTS = (
 SCORES = ("results.json", "all_results.json")
 DESCRIPTIONS = ("README.md", "recipe.yaml")
 FIT_FILES = ("fit.json", "report.html")
-KEPT_OUTPUTS = "*_out_outputs.npz"
+KEPT_OUTPUTS, ADAPT_FILE = "*_out_outputs.npz", "adapt.json"
+ABOUT_THE_WEIGHTS = (SCORES[0], "*_results.json", *DESCRIPTIONS, *FIT_FILES, KEPT_OUTPUTS, REFERENCE_FILE, ADAPT_FILE)
 
 
 class RunFolder:
@@ -218,11 +220,7 @@ class RunFolder:
         if any(staging.glob("*.safetensors")) and (
             stale := [path for path in weights if path in differing or path.name not in new]
         ):
-            scores = [
-                path
-                for path in self._matching((SCORES[0], "*_results.json", *DESCRIPTIONS, *FIT_FILES, KEPT_OUTPUTS))
-                if path.name not in current
-            ]
+            scores = [path for path in self._matching(ABOUT_THE_WEIGHTS) if path.name not in current]
             self._remove_ours([*scores, *(path for path in stale if path.name not in new)])
         old = self._manifest()
         self._write_manifest(old | {name: [*old.get(name, []), digest] for name, digest in new.items()})

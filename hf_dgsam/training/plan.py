@@ -8,6 +8,7 @@ from typing import cast
 
 import numpy as np
 
+from ..common.options import THRESHOLD_FIELDS
 from ..config import DGConfig
 from ..engine import cuda_graph
 from ..engine.batches import can_join
@@ -183,14 +184,18 @@ def _check_calibration(request: RunRequest, task: Task, facts: ModelFacts) -> No
         f"{'calibrate' if args.calibrate else 'temperature'} needs logits that are the final nn.Linear's own output.",
     )
     require(
-        not (args.choose_thresholds or args.thresholds)
+        not args.min_sensitivity or (task.has_one_class_per_row and request.runner.head.out_features == 2),
+        "min_sensitivity needs two classes, and one for each row. Leave it out.",
+    )
+    deciding = next((name for name in THRESHOLD_FIELDS if getattr(args, name)), None)
+    require(
+        not deciding
         or (
             hasattr(model, "config")
             and isinstance(task, RowClasses)
             and task.has_thresholds(request.runner.head.out_features)
         ),
-        f"{'thresholds' if args.thresholds else 'choose_thresholds'} needs a Transformers model with two classes, "
-        "or with several labels to a row.",
+        f"{deciding} needs a Transformers model with two classes, or with several labels to a row.",
     )
     names, thresholds = label_names(model) or [], cast(dict[str, float], args.thresholds or {})
     for name in thresholds.keys() - set(names):

@@ -10,7 +10,7 @@ from ..metrics.summaries import Scores, stated_direction
 from ..models.adapters import is_peft_model, without_adapter
 from ..models.channels import array_channels
 from ..models.families import pipeline_tag_of
-from ..models.labels import label_names, stored_thresholds
+from ..models.labels import label_names, stored_positive_class, stored_thresholds
 from ..results.record import RunRecord
 from ..tables.provenance import read_provenance
 from .plan import RunPlan
@@ -61,6 +61,7 @@ def record_run(
         chosen=dict(chosen),
         channels=array_channels(model),
         thresholds=stored_thresholds(model),
+        positive_class=run.args.positive_class or stored_positive_class(model),
         stated_direction=stated_direction(run.args.metric_for_best_model, run.args.greater_is_better),
     )
 
@@ -88,7 +89,7 @@ def _resolved_recipe(run: RunPlan, run_fields: Mapping[str, Any]) -> dict[str, A
 
 def _describe_weights(run: RunPlan, state: TrainerState) -> str:
     if not run.plan.updates and run.args.head_init == "random":
-        fitted = run.args.calibrate or run.args.choose_thresholds
+        fitted = run.args.calibrate or run.args.choose_thresholds or run.args.min_sensitivity
         return f"The saved weights, calibrated {'on the validation rows' if fitted else 'as the recipe says'}."
     if not run.plan.updates:
         return (

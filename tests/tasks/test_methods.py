@@ -30,7 +30,8 @@ def weights_after(base, dataset, **settings):
     trainer = make_trainer(base, dataset, per_domain_batch_size=2, learning_rate=0.01, **settings)
     start = flat(trainer.model)
     trainer.train()
-    assert (weights := flat(trainer.model)).isfinite().all() and not torch.equal(start, weights)
+    weights = flat(trainer.model)
+    assert weights.isfinite().all() and not torch.equal(start, weights)
     return weights
 
 

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable
 from functools import cache
+from pathlib import Path
 from statistics import fmean
+
+import numpy as np
 
 from ...metrics.summaries import Scores
 from ...results.estimate import MUCH_LONGER, Estimate, defined, make_estimate
-from ...results.kept_outputs import HELD_OUT_OUTPUTS, OutputsByDomain, read_outputs
+from ...results.kept_outputs import HELD_OUT_OUTPUTS, OutputsByDomain, read_group_ids, read_outputs
 from ..sweeps.jobs import Job
 from .choice import ScoresOf, choose, projected
 from .ladder import Candidate
@@ -79,10 +82,8 @@ class Board:
 
     def estimate(self) -> Estimate:
         """The chosen candidate's own scores, with the correction for having chosen it."""
-        problem, chosen = self._problem, self.chosen
-        left_out = len(problem.order) > 1 and not self.waiting(chosen, problem.folds)
+        problem, left_out, scores = self._problem, self._was_left_out(), self.estimated_scores()
         choices = self._choices() if left_out else None
-        scores = self._scores_in(chosen, problem.folds) if left_out else self.scores(chosen)
         estimate = make_estimate(scores, problem.metric, left_out=left_out, nested=choices is not None)
         if choices is None:
             return estimate | {"chosen_by_domain": None, "nested_mean": None}
@@ -94,8 +95,19 @@ class Board:
 
     def left_out_outputs(self, candidate: Candidate) -> OutputsByDomain:
         """Empty unless every source domain has them. Runs of an earlier release kept none."""
+        return {name: each for path in self._output_files(candidate) for name, each in read_outputs(path).items()}
+
+    def left_out_groups(self, candidate: Candidate) -> dict[str, np.ndarray]:
+        return {name: each for path in self._output_files(candidate) for name, each in read_group_ids(path).items()}
+
+    def _output_files(self, candidate: Candidate) -> list[Path]:
         folds = self._problem.folds if len(self._problem.order) > 1 else []
         paths = [job.folder / HELD_OUT_OUTPUTS for job in self.jobs(candidate, folds).values()]
-        if not all(path.is_file() for path in paths):
-            return {}
-        return {name: each for path in paths for name, each in read_outputs(path).items()}
+        return paths if all(path.is_file() for path in paths) else []
+
+    def estimated_scores(self) -> Scores:
+        """The chosen candidate's, in every left-out domain if it has them."""
+        return self._scores_in(self.chosen, self._problem.folds) if self._was_left_out() else self.scores(self.chosen)
+
+    def _was_left_out(self) -> bool:
+        return len(self._problem.order) > 1 and not self.waiting(self.chosen, self._problem.folds)

@@ -19,6 +19,7 @@ from ...results.estimate import make_estimate, with_updates
 from ...results.fit_page import render_fit_page
 from ...results.kept_outputs import LEFT_OUT_OUTPUTS, write_outputs
 from ...results.record import RunRecord, public_recipe
+from ...results.reference import REFERENCE_FILE, read_reference, write_reference
 from ...results.store import WORK_FOLDER, read_fit
 from ...training.output_dir import DESCRIPTIONS, FIT_FILES, SCORES, RunFolder
 from ..run.experiment import Experiment, write_recipe
@@ -27,6 +28,7 @@ from ..sweeps.launching import LOG_NAME
 from .choice import merit
 from .final import Final
 from .findings import describe_outcome
+from .left_out import LeftOut
 from .search import Search
 from .state import FORMAT_VERSION
 
@@ -102,10 +104,13 @@ def deliver(search: Search, final: Final, output_dir: Path, hide_names: bool, *,
         search.clock.show(f"refitting {chosen.name}")
         _refit(search, job, final)
     record, model_files = _read_record(output_dir, refit)
-    summary = _summarize(search, record, final, finished) | {"refit": refit, "request": search.state.request}
+    left_out = LeftOut(search, final, record)
+    summary = _summarize(search, record, final, left_out, finished) | {"refit": refit, "request": search.state.request}
     record = _with_findings(record, summary)
     with explaining_failed_writes(output_dir), folder.publishing(guarded=True) as staging:
         _copy([*model_files, *SCORES] if is_new else [], job.folder, staging)
+        if reference := read_reference(staging if is_new else output_dir):
+            write_reference(staging, left_out.in_reference(reference))
         write_recipe(staging, record.recipe)
         write_text(staging / "README.md", str(build_card(redact(record, hide_names), output_dir.absolute().name)))
         write_json(staging / FIT_FILES[0], summary)
@@ -121,11 +126,14 @@ def deliver(search: Search, final: Final, output_dir: Path, hide_names: bool, *,
 
 def require_replaceable_run(folder: RunFolder) -> None:
     folder.require_ours(
-        [*folder.earlier_run(), *(folder.path / name for name in (*DESCRIPTIONS, *FIT_FILES, LEFT_OUT_OUTPUTS))]
+        [
+            *folder.earlier_run(),
+            *(folder.path / name for name in (*DESCRIPTIONS, *FIT_FILES, LEFT_OUT_OUTPUTS, REFERENCE_FILE)),
+        ]
     )
 
 
-def _summarize(search: Search, record: RunRecord, final: Final, finished: bool) -> Summary:
+def _summarize(search: Search, record: RunRecord, final: Final, left_out: LeftOut, finished: bool) -> Summary:
     problem, clock, metric, board = search.problem, search.clock, search.problem.metric, search.board
     leaderboard, chosen, estimate = [], board.chosen, board.estimate()
     for candidate in sorted(board.entries, key=lambda each: -merit(board.scores(each), metric)):
@@ -142,7 +150,8 @@ def _summarize(search: Search, record: RunRecord, final: Final, finished: bool) 
     return {
         "format_version": FORMAT_VERSION,
         "chosen": chosen.name,
-        "estimate": estimate,
+        "estimate": estimate | left_out.for_estimate(),
+        "classes": left_out.recalls(),
         "held_out": {name: None if math.isnan(score) else score for name, score in held_out.items()},
         "leaderboard": leaderboard,
         "not_tried": dict(search.planner.not_tried),

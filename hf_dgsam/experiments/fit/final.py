@@ -81,17 +81,25 @@ def _calibrated(search: Search, candidate: Candidate) -> Candidate:
     outputs = search.board.left_out_outputs(compared) if problem.task.has_row_classes else {}
     updates, longer = (each.get("max_steps", 0) for each in (compared.fields, given))
     is_much_longer = longer > MUCH_LONGER * updates
+    sensitive: Fields = {"min_sensitivity": problem.min_sensitivity} if problem.min_sensitivity else {}
     if outputs and not is_telling(updates, longer):
-        return candidate  # its classes train in balance, so 0.5 is a fair threshold
+        return replace(candidate, fields=given | sensitive)  # its classes train in balance, so 0.5 is a fair threshold
     if sum(len(logits) for logits, _ in outputs.values()) < FEWEST_CALIBRATING_ROWS or given.get("calibrate"):
         wanted = problem.can_validate and given.get("validation_fraction") != 0 and not given.get("thresholds")
-        return replace(candidate, fields=({"choose_thresholds": True} if wanted else {}) | given)
+        return replace(candidate, fields=(sensitive or ({"choose_thresholds": True} if wanted else {})) | given)
     task, pooled = cast(RowClasses, problem.task), PooledOutputs.of(list(outputs.values()))
     with logging_to(io.StringIO()):
         fitted = float(f"{fit_temperature(pooled, task):.3g}")
     # Longer training is already more confident.
     fields: Fields = {"temperature": given.get("temperature") or (max(1.0, fitted) if is_much_longer else fitted)}
-    if problem.needs_threshold and "choose_thresholds" not in given:
+    if sensitive or (problem.needs_threshold and "choose_thresholds" not in given):
         classes = Outputs(task.output_names(problem.dataset), given.get("positive_class"))
-        fields["thresholds"] = choose_thresholds(pooled, task, fields["temperature"], classes)
+        temperature = added_temperature(compared.fields, fields)
+        fields["thresholds"] = choose_thresholds(pooled, task, temperature, classes, problem.min_sensitivity)
+        given = {key: value for key, value in given.items() if key != "choose_thresholds"}
     return replace(candidate, fields=fields | given)
+
+
+def added_temperature(compared: Fields, delivered: Fields) -> float:
+    """By which the compared runs' logits must be divided, to be like the delivered model's."""
+    return delivered.get("temperature", 1.0) / compared.get("temperature", 1.0)

@@ -93,6 +93,11 @@ def describe_outcome(search: Search, final: Final, record: RunRecord, finished: 
         yield f"Predictions for left-out domains gave its {what}."
     elif problem.task.has_row_classes and not final.candidate.fields.keys() & {"temperature", "calibrate"}:
         yield "Its probabilities are not calibrated: no run that left domains out was long and large enough."
+    if "min_sensitivity" in final.candidate.fields:
+        yield (
+            "Its threshold was chosen on validation rows of the source domains, since no run that left domains out "
+            "was long and large enough. At a new site the sensitivity may be lower than min_sensitivity."
+        )
     for name, fields in search.runs.smaller_batches.items():
         yield f"To fit into memory, {name} ran with {', '.join(f'{key}={value}' for key, value in fields.items())}."
     if not finished:

@@ -7,12 +7,13 @@ import os
 import shutil
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import datasets
+import pandas as pd
 import pyarrow as pa
 import torch
 
@@ -23,12 +24,11 @@ from ...common.recipe_files import Fields
 from ...common.settings import Setting
 from ...data.contents import digest_of_contents, fingerprint
 from ...data.source_labels import as_sources_define_it
-from ...data.sources import load_data
+from ...data.sources import Source, load_data
 from ...errors import UsageError, require
 from ...hub.publish import Destination, open_repository
 from ...modalities import MODALITIES
 from ...modalities.pixels.decoded import keeping_decoded_images
-from ...results.estimate import Estimate
 from ...results.store import WORK_FOLDER
 from ...tables.columns import read_domains
 from ...tables.provenance import read_provenance
@@ -42,6 +42,7 @@ from .findings import describe_plan
 from .ladder import DEFAULT_LADDER, read_ladder
 from .planning import Planner, uses_gpu
 from .problem import look_at
+from .result import FitResult
 from .runs import Runs
 from .search import Search
 from .state import STATE_FILE, State
@@ -53,6 +54,7 @@ LONG_WAIT = 120
 DATA_FIELDS = (*(each.name for each in fields(DataOptions)), "domain_column")
 DELIVERY_FIELDS = ("hub_model_id", "hub_token", "hub_private_repo", "hub_revision", "hide_domain_names")
 OWN_FIELDS = (*DELIVERY_FIELDS, "overwrite_output_dir", "disable_tqdm")
+NOT_FOR_CANDIDATES = ("test_domain", "skip_domain", "min_sensitivity")
 REFUSED = {
     "model_name_or_path": "Give the models to try as `models`",
     "dataset_name": "Give the data as the first argument",
@@ -66,27 +68,8 @@ REFUSED = {
 }
 
 
-@dataclass(frozen=True)
-class FitResult:
-    """What `fit` found, as in `fit.json`.
-
-    Attributes:
-        leaderboard: Each candidate's `name`, `mean`, `worst`, `domains`, `seconds`, `rows_per_second` and `recipe`.
-        chosen: The name of the one that was refitted.
-        estimate: The chosen candidate's scores in left-out domains: `metric`, `domains`, `mean`, `worst`, `interval`.
-        summary: All of `fit.json`.
-        hub_model_id: Where it was pushed, if it was.
-    """
-
-    leaderboard: list[dict[str, Any]]
-    chosen: str
-    estimate: Estimate
-    summary: Summary
-    hub_model_id: str | None
-
-
 def fit(
-    dataset: datasets.Dataset | str | os.PathLike[str],
+    dataset: datasets.Dataset | pd.DataFrame | str | os.PathLike[str],
     output_dir: str | os.PathLike[str],
     time_limit: str | float | timedelta = "30m",
     *,
@@ -101,7 +84,7 @@ def fit(
     """Choose a model for a new domain, refit it on all source domains, and say what to expect of it.
 
     Args:
-        dataset: From `load_domain_dataset`, or any source that `hf-dgsam train` reads.
+        dataset: A DataFrame, a data set from `load_domain_dataset`, or any source that `hf-dgsam train` reads.
         output_dir: It gets the model, `fit.json` and `report.html`. A call with the same one continues.
         time_limit: Such as "30m", or seconds. It covers the whole call, but for slow downloads.
         metric: By default it follows from the task and the class balance.
@@ -154,11 +137,13 @@ def fit(
             clock.say("This fit has already finished. A longer time_limit would train for longer, and try more.")
         else:
             state = _state_in(output_dir, State(data_digest, request), overwrite)
-            flags = {key: value for key, value in given.items() if key not in ("test_domain", "skip_domain")}
+            flags = {key: value for key, value in given.items() if key not in NOT_FOR_CANDIDATES}
             summary = _search(Planner(problem, steps, flags, state, clock), data_fields, output_dir, hide_names)
         if repo_id is not None:
             push(output_dir, summary, repo_id, destination, hide_names)
-    return FitResult(summary["leaderboard"], summary["chosen"], summary["estimate"], summary, repo_id)
+    return FitResult(
+        summary["leaderboard"], summary["chosen"], summary["estimate"], summary, repo_id, output_dir.absolute()
+    )
 
 
 def _checked(given: Fields) -> Fields:
@@ -190,17 +175,17 @@ def _as_it_is_now(model: str) -> list[tuple[str, int, int]]:
     ]
 
 
-def _load(source: datasets.Dataset | str | os.PathLike[str], reading: Fields) -> tuple[datasets.Dataset, Fields, str]:
+def _load(source: Source, reading: Fields) -> tuple[datasets.Dataset, Fields, str]:
     """The data, the fields by which a recipe finds it, and its digest."""
     column = reading.get("domain_column", "domain")
     options = DataOptions(**{key: value for key, value in reading.items() if key != "domain_column"})
-    if is_named := isinstance(source, str | os.PathLike):
+    if isinstance(source, str | os.PathLike):
         reading = reading | {"dataset_name": os.fspath(source)}
     dataset: datasets.Dataset = (
         source if read_provenance(source) and not reading else load_data(options, column, source=source)
     )
     digest = _digest([fingerprint(dataset, read_domains(dataset, "domain")), digest_of_contents(dataset)])
-    if is_named:
+    if isinstance(source, str | os.PathLike):
         return dataset, reading, digest
     # The object may have been filtered since it was loaded, so only a copy can repeat the run. Files stay paths in it.
     path = use_entry("fit-data", f"{digest}.arrow")

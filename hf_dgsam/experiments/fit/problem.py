@@ -8,6 +8,7 @@ from typing import Any
 import datasets
 import numpy as np
 
+from ...common.options import require_sensitivity
 from ...common.recipe_files import Fields
 from ...data.audit import SHORTCUT_THRESHOLD, Audit, audit
 from ...data.groups import Groups
@@ -58,6 +59,9 @@ class Problem:
     """Of a typical image."""
     fields: Fields
     """What every candidate gets for this kind of input."""
+    class_rows: dict[str, int]
+    """In the source domains."""
+    min_sensitivity: float | None
     most_folds: int | None = None
 
     @property
@@ -175,7 +179,19 @@ def look_at(dataset: datasets.Dataset, fields: Fields, metric: str | None) -> Pr
         held_out_rows,
         _typical_side(source, modality),
         modality.fit_fields(source),
+        {name: sum(by_domain.values()) for name, by_domain in found.labels.counts.items()},
+        _checked_sensitivity(fields, task, len(found.labels.counts)),
     )
+
+
+def _checked_sensitivity(fields: Fields, task: Task, classes: int) -> float | None:
+    """Now, since only the last run would use it."""
+    require_sensitivity(wanted := fields.get("min_sensitivity"))
+    if wanted:
+        require(task.has_one_class_per_row and classes == 2, "min_sensitivity needs two classes. Leave it out.")
+        require(not fields.get("thresholds"), "min_sensitivity sets thresholds. Give only one of them.")
+        require(fields.get("validation_fraction") != 0, "min_sensitivity may need validation rows. Allow some.")
+    return wanted
 
 
 def _typical_side(source: datasets.Dataset, modality: Modality) -> int | None:

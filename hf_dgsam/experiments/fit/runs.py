@@ -199,7 +199,7 @@ class Runs:
 
 def needs_validation(candidate: Candidate) -> bool:
     """A probe's own validation would split a group. Otherwise every row may as well train."""
-    keys = ("calibrate", "choose_thresholds", *(() if candidate.is_timed else ("group_column",)))
+    keys = ("calibrate", "choose_thresholds", "min_sensitivity", *(() if candidate.is_timed else ("group_column",)))
     return any(candidate.fields.get(key) for key in keys)
 
 

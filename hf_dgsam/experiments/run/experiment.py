@@ -26,6 +26,7 @@ from ...results import store
 from ...results.criterion import Criterion
 from ...results.kept_outputs import HELD_OUT_OUTPUTS, write_outputs
 from ...results.record import public_recipe
+from ...results.reference import REFERENCE_FILE, write_reference
 from ...results.store import Result
 from ...tables.columns import read_domains, read_groups
 from ...tables.provenance import read_provenance, with_provenance
@@ -36,6 +37,7 @@ from ...training.output_dir import DESCRIPTIONS, SCORES, SIGNATURE, RunFolder
 from ...training.resume import on_first_rank
 from .earlier_training import seen_by_base_model
 from .history import HistoryCallback
+from .profile import measure_sources
 from .recipe import SPLIT_FIELDS, Recipe, idle_options, lora_config
 
 logger = logging.getLogger(__name__)
@@ -92,7 +94,7 @@ class Experiment:
 
     def _check_folder(self, may_hold_a_run: bool) -> None:
         """Before the data is loaded. `train` looks again, once it holds the folder."""
-        self._folder.require_ours([self.output_dir / name for name in (*DESCRIPTIONS, *SCORES)])
+        self._folder.require_ours([self.output_dir / name for name in (*DESCRIPTIONS, *SCORES, REFERENCE_FILE)])
         # Resuming moves a broken checkpoint aside, and deletes none.
         self._folder.require_ours(path for path in self._folder.earlier_run() if not (self.resume and path.is_dir()))
         if not may_hold_a_run:
@@ -136,9 +138,11 @@ class Experiment:
                 trainer.save_model(_internal_call=True)
                 raise UsageError(f"{error} The model is saved in {self.output_dir}, without scores.") from error
             if trainer.is_world_process_zero():
+                reference = measure_sources(trainer, self.splits["train"]) if keep_model else None
                 with self._folder.publishing(guarded=True) as staging, explaining_failed_writes(self.output_dir):
-                    if keep_model:
+                    if reference:
                         trainer.export(staging)
+                        write_reference(staging, reference)
                         write_text(staging / "README.md", str(trainer.model_card()))
                     self._write_files(staging, training.metrics, oracle)
             elif trainer.args.should_save:
@@ -253,7 +257,8 @@ class Experiment:
         if outputs := {
             name: kept for name, each in scored.items() if (own := details_of(each)) and (kept := own.outputs)
         }:
-            write_outputs(folder / HELD_OUT_OUTPUTS, outputs)
+            groups = [own.group_ids for each in scored.values() if (own := details_of(each)) and own.outputs]
+            write_outputs(folder / HELD_OUT_OUTPUTS, outputs, [each for each in groups if each is not None])
 
 
 def _test_groups(scores: Scores | None) -> dict[str, Scores]:

@@ -2,29 +2,34 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import datasets
 import numpy as np
 import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
 from transformers import PreTrainedModel
 
 from ...common.names import match_name
 from ...config import DGConfig
 from ...errors import require
+from ...evaluation.head_inputs import Seen, with_head_inputs
 from ...evaluation.loop import Evaluator
 from ...inputs.collate import InputPipeline, RowReader
 from ...metrics.summaries import Scores, require_finite
 from ...modalities import MODALITIES, require_modality
 from ...modalities.base import Encoder, Modality
-from ...models.forward import forward_arguments
+from ...models.forward import find_logits, forward_arguments
 from ...models.labels import label_names, stored_positive_class, stored_thresholds
 from ...models.loading import load_config, load_trained
 from ...models.processors import Processor
+from ...results.reference import REFERENCE_FILE, Reference, read_reference
 from ...tables.columns import read_domains
 from ...tasks import find_task, task_of_config, task_of_data
 from ...tasks.base import Task
@@ -39,6 +44,7 @@ class SavedModel:
     modality: Modality
     encoder: Encoder
     processor: Processor | None
+    name: str
 
     @classmethod
     def load(cls, name: str, dataset: datasets.Dataset) -> "SavedModel":
@@ -51,13 +57,24 @@ class SavedModel:
         model = load_trained(name, task.auto_class(modality))
         encoder, processor, _ = task.as_served(modality, model, name, dataset)
         model = model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
-        return cls(model, task, modality, encoder, processor)
+        return cls(model, task, modality, encoder, processor, name)
+
+    def for_data(self, dataset: datasets.Dataset) -> "SavedModel":
+        """Itself, checked and prepared for other data, without loading the weights again."""
+        modality = require_modality(dataset)
+        require(modality is self.modality, f"The model takes {self.modality.name} data, not {modality.name} data.")
+        self.encoder = self.task.as_served(modality, self.model, self.name, dataset).encoder
+        return self
 
     @cached_property
     def classes(self) -> list[str]:
         names = label_names(self.model) or [str(index) for index in range(self.model.config.num_labels)]
         repeated = {name for name, count in Counter(names).items() if count > 1}  # ImageNet has two cranes
         return [f"{name} ({index})" if name in repeated else name for index, name in enumerate(names)]
+
+    @cached_property
+    def reference(self) -> Reference:
+        return stored_reference(self.name)
 
     def outputs(self, positive_class: str | None = None) -> Outputs:
         return Outputs(self.classes, positive_class or stored_positive_class(self.model), stored_thresholds(self.model))
@@ -102,12 +119,42 @@ class SavedModel:
         with self.evaluator(batch_size, **settings) as evaluator:
             return require_finite(evaluator.score(self.with_own_labels(dataset)).scores)
 
-    def predict(self, dataset: datasets.Dataset, batch_size: int) -> Iterator[dict[str, Any]]:
-        """Row for row."""
-        inputs = dataset.select_columns(self._input_columns)
+    def run(self, dataset: datasets.Dataset, batch_size: int) -> Iterator[Seen]:
+        """On the inputs alone."""
         with self.evaluator(batch_size) as evaluator:
-            for rows, logits in evaluator.logits_of(inputs):
-                yield from self.task.predictions(logits, map(inputs.__getitem__, rows), self.outputs(), self.encoder)
+            yield from with_head_inputs(evaluator, self.model, dataset.select_columns(self._input_columns))
+
+    def predict(
+        self,
+        dataset: datasets.Dataset,
+        batch_size: int,
+        coverage: float | None = None,
+        watch: Callable[[Seen], None] = lambda seen: None,
+    ) -> Iterator[dict[str, Any]]:
+        """Row for row."""
+        inputs, outputs, cut = dataset.select_columns(self._input_columns), self.outputs(), self._cut_for(coverage)
+        for seen in self.run(dataset, batch_size):
+            watch(seen)
+            found = self.task.predictions(seen.logits, map(inputs.__getitem__, seen.rows), outputs, self.encoder)
+            for place, each in enumerate(found):
+                own = {} if cut is None else self.task.prediction_set(find_logits(seen.logits)[place], cut, outputs)  # type: ignore[index]
+                yield each | own
+
+    def _cut_for(self, coverage: float | None) -> float | None:
+        if coverage is None:
+            return None
+        require(self.task.has_sets, f"There are no prediction sets for {self.task.name}. Leave out coverage.")
+        return self.reference.cut_for(coverage)
+
+
+def stored_reference(name: str) -> Reference:
+    """Of a folder, or of a Hub model whose weights have been fetched. Empty if it has none."""
+    if Path(name).is_dir():
+        return read_reference(Path(name)) or Reference()
+    try:
+        return read_reference(Path(hf_hub_download(name, REFERENCE_FILE)).parent) or Reference()
+    except (EntryNotFoundError, OSError):
+        return Reference()
 
 
 def reading_options(name: str, given_task: str | None, needs_labels: bool) -> dict[str, Any]:

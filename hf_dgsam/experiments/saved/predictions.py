@@ -2,6 +2,7 @@
 
 import csv
 import json
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,21 +16,44 @@ from ...common.files import replacing
 from ...common.formatting import csv_cell
 from ...errors import require
 from ...tables.columns import named_values
+from ...tasks.label_cells import SEPARATOR
 from .model import SavedModel
+from .new_data import NewDataCheck
+
+logger = logging.getLogger(__name__)
 
 AS_JSON = ("objects", "prediction")
 """The columns whose mappings a CSV file holds as JSON, as it does lists of words and tags."""
 
 
-def predict_rows(name: str, dataset: datasets.Dataset, batch_size: int) -> Iterator[dict[str, Any]]:
-    known, kept = _known_columns(dataset), selected_rows(dataset)
+def checked_predictions(
+    saved: SavedModel, dataset: datasets.Dataset, batch_size: int, coverage: float | None
+) -> Iterator[dict[str, Any]]:
+    """After the last row, it warns if the rows are unlike the model's source domains."""
+    check = NewDataCheck(saved.reference, dataset)
+    yield from saved.predict(dataset, batch_size, coverage, check.add)
+    for warning in check.warnings():
+        logger.warning(warning)
+
+
+def predict_rows(
+    saved: SavedModel, dataset: datasets.Dataset, batch_size: int, coverage: float | None = None
+) -> Iterator[dict[str, Any]]:
+    """With the data's own columns."""
+    known, kept = _known_columns(dataset, has_sets=coverage is not None), selected_rows(dataset)
     # A row keeps its place in the table, though others were skipped or are of other domains.
     numbers = range(len(dataset)) if kept is None else kept.to_pylist()
-    for row, output in enumerate(SavedModel.load(name, dataset).predict(dataset, batch_size)):
+    for row, output in enumerate(checked_predictions(saved, dataset, batch_size, coverage)):
         yield {"row": numbers[row], **{column: entries[row] for column, entries in known.items()}, **output}
 
 
-def _known_columns(dataset: datasets.Dataset) -> dict[str, list[Any]]:
+def least_certain_first(saved: SavedModel, records: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    outputs = saved.outputs()
+    ranked = [(saved.task.certainty(each, outputs), each) for each in records]  # a refusal comes at the first row
+    yield from (each for _, each in sorted(ranked, key=lambda pair: pair[0]))
+
+
+def _known_columns(dataset: datasets.Dataset, has_sets: bool) -> dict[str, list[Any]]:
     """Every column that a table can hold. One with the name of an output gets the suffix `_original`."""
     first = [column for column in ("path", "image_path", "text", "domain", "label") if column in dataset.column_names]
     plain = [
@@ -38,7 +62,8 @@ def _known_columns(dataset: datasets.Dataset) -> dict[str, list[Any]]:
         if "binary" not in str(dataset.data.schema.field(column).type)
     ]
     values = {column: named_values(dataset, column, joined="words" not in plain) for column in plain}
-    return {name + "_original" * bool(re.match(r"row$|(prediction|score)(_|$)", name)): values[name] for name in plain}
+    taken = r"row$|(prediction|score)(_|$)" + r"|(lower|upper)$" * has_sets
+    return {name + "_original" * bool(re.match(taken, name)): values[name] for name in plain}
 
 
 def write_predictions(records: Iterator[dict[str, Any]], path: Path) -> int:
@@ -60,6 +85,8 @@ def write_predictions(records: Iterator[dict[str, Any]], path: Path) -> int:
 
 
 def _as_text(column: str, value: object, has_words: bool) -> object:
+    if column == "prediction_set" and isinstance(value, list):
+        return SEPARATOR.join(value)
     is_json = (isinstance(value, dict) and column in AS_JSON) or (isinstance(value, list) and has_words)
     return json.dumps(value, ensure_ascii=not has_words) if is_json else value
 

@@ -44,7 +44,7 @@ from .model import SavedModel
 logger = logging.getLogger(__name__)
 
 CITATION = "Wortsman et al. Model Soups: Averaging Weights of Multiple Fine-Tuned Models Improves Accuracy. 2022."
-CALIBRATION = ("calibrate", "choose_thresholds")
+CALIBRATION = ("calibrate", "choose_thresholds", "min_sensitivity")
 ROW = "hf_dgsam_row"
 
 
@@ -189,7 +189,7 @@ def _calibrate(
     saved: SavedModel, runs: list[Ingredient], scorer: DGTrainer, rows: datasets.Dataset
 ) -> dict[str, float]:
     """What was fitted to any of the runs is fitted again to their mean."""
-    wanted = {name: any(run.recipe.get(name) for run in runs) for name in CALIBRATION}
+    wanted: Fields = {name: max(run.recipe.get(name) or 0 for run in runs) for name in CALIBRATION}
     if not any(wanted.values()):
         return {}
     if not len(rows):
@@ -248,6 +248,7 @@ def _record(
         warnings=list(dict.fromkeys(warning for run in chosen for warning in run.result.get("warnings", []))),
         chosen={},
         thresholds=stored_thresholds(saved.model),
+        positive_class=saved.outputs().positive_class,
         stated_direction={},
         ingredients=len(chosen),
     )

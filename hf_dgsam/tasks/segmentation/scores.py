@@ -6,6 +6,7 @@ import numpy as np
 
 from ...metrics.details import Details, Mistake, resampled_interval
 from ..curves import largest
+from ..outputs import DomainOutputs
 from .masks import IGNORED
 
 
@@ -23,7 +24,8 @@ def _means(totals: np.ndarray) -> tuple[float, float]:
     return float(np.mean(both / (true + predicted - both))), float(np.mean(2 * both / (true + predicted)))
 
 
-def score_masks(images: Sequence[np.ndarray], rows: np.ndarray, names: list[str], details: Details) -> dict[str, float]:
+def score_masks(found: DomainOutputs, names: list[str], details: Details) -> dict[str, float]:
+    images: Sequence[np.ndarray] = found.items
     counts, owners = np.concatenate(images), np.repeat(np.arange(len(images)), list(map(len, images)))
 
     def totals(weights: np.ndarray) -> np.ndarray:
@@ -39,7 +41,9 @@ def score_masks(images: Sequence[np.ndarray], rows: np.ndarray, names: list[str]
     share, present = float(pooled[:, 1].max() / pixels), int((pooled[:, 1] > 0).sum())
     details.constant = {"iou": share / present, "dice": 2 * share / (1 + share) / present}
     if len(images) > 1:
-        details.intervals["iou"] = resampled_interval(lambda weights: _means(totals(weights))[0], len(images))
+        details.intervals["iou"] = resampled_interval(
+            lambda weights: _means(totals(weights))[0], len(images), found.group_ids
+        )
     errors = np.array([1 - _means(each[:, 1:])[0] for each in images])
-    details.mistakes = [Mistake(int(rows[i]), "", "", float(errors[i])) for i in largest(errors, errors > 0)]
+    details.mistakes = [Mistake(int(found.rows[i]), "", "", float(errors[i])) for i in largest(errors, errors > 0)]
     return dict(zip(("iou", "dice"), _means(pooled), strict=True))

@@ -131,7 +131,7 @@ class Segmentation(ClassesOfParts):
 
     def score(self, found: DomainOutputs, outputs: Outputs, details: Details) -> dict[str, float]:
         count = 1 + max(int(each[:, 0].max()) for each in found.items)
-        return score_masks(found.items, found.rows, outputs.names(count), details)
+        return score_masks(found, outputs.names(count), details)
 
     def examples(self, found: DomainOutputs, outputs: Outputs) -> dict[str, Any]:
         raise UsageError("evaluate_modules would need every mask in memory. Leave it out, or use compute_metrics.")

@@ -3,12 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from ...metrics.details import Details, Mistake, resampled_interval
 from ..curves import largest
+from ..outputs import DomainOutputs
 
 PREFIXED = re.compile(r"([BIESLU])(?:[-_](.+))?")
 
@@ -39,7 +41,8 @@ def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
     return set(found)
 
 
-def score_tags(texts: Sequence[Tagged], rows: np.ndarray, names: list[str], details: Details) -> dict[str, float]:
+def score_tags(found: DomainOutputs, names: list[str], details: Details) -> dict[str, float]:
+    texts: Sequence[Tagged] = found.items
     predicted, true = (np.concatenate(each) for each in zip(*texts, strict=True))
     details.confusion = sorted(
         (*cell, n) for cell, n in Counter(zip(true.tolist(), predicted.tolist(), strict=True)).items()
@@ -56,11 +59,12 @@ def score_tags(texts: Sequence[Tagged], rows: np.ndarray, names: list[str], deta
     for name, counts in ratios.items():
         scores[name] = float(counts[:, 0].sum() / counts[:, 1].sum()) if counts[:, 1].any() else np.nan
         if len(texts) > 1 and counts[:, 1].any():
-            details.intervals[name] = resampled_interval(lambda weights, own=counts: _ratio(weights @ own), len(texts))  # type: ignore[misc]
+            details.intervals[name] = resampled_interval(partial(_ratio, counts), len(texts), found.group_ids)
     wrong = ratios["accuracy"] @ [-1, 1]
-    details.mistakes = [Mistake(int(rows[i]), "", "", float(wrong[i])) for i in largest(wrong, wrong > 0)]
+    details.mistakes = [Mistake(int(found.rows[i]), "", "", float(wrong[i])) for i in largest(wrong, wrong > 0)]
     return scores
 
 
-def _ratio(sums: np.ndarray) -> float:
-    return sums[0] / sums[1] if sums[1] else np.nan
+def _ratio(counts: np.ndarray, weights: np.ndarray) -> float:
+    above, below = weights @ counts
+    return float(above / below) if below else np.nan

@@ -160,7 +160,7 @@ class Tagging(ClassesOfParts):
         ]
 
     def score(self, found: DomainOutputs, outputs: Outputs, details: Details) -> dict[str, float]:
-        return score_tags(found.items, found.rows, outputs.classes or [], details)
+        return score_tags(found, outputs.classes or [], details)
 
     def examples(self, found: DomainOutputs, outputs: Outputs) -> dict[str, Any]:
         """Lists of the tags' names, as `seqeval` takes them."""

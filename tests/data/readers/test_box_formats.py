@@ -34,7 +34,8 @@ def yolo(site, crowd=False):
     (site / "labels").mkdir()
     for name, boxes in BOXES.items():
         rows = [
-            f"{int(kind == 'cat')} {(x + w / 2) / WIDTH:.6f} {(y + h / 2) / HEIGHT:.6f} {w / WIDTH:.6f} {h / HEIGHT:.6f}\r\n"
+            f"{int(kind == 'cat')} {(x + w / 2) / WIDTH:.6f} {(y + h / 2) / HEIGHT:.6f} "
+            f"{w / WIDTH:.6f} {h / HEIGHT:.6f}\r\n"
             for kind, x, y, w, h in boxes
         ]
         if rows or site.name == "north":  # no file, or an empty one

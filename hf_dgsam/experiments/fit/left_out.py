@@ -1,0 +1,79 @@
+"""What the predictions for left-out domains say of the delivered model's decisions and prediction sets."""
+
+import math
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from ...evaluation.rescoring import from_tables, rescore
+from ...metrics.coverage import covering_cuts
+from ...metrics.details import details_of
+from ...metrics.summaries import Scores
+from ...results.estimate import REPORTED_COVERAGE, Estimate, is_telling
+from ...results.record import RunRecord
+from ...results.reference import COVERAGES, Reference
+from ...results.score_table import describe_threshold, operating_points
+from .final import Final, added_temperature
+from .search import Search
+
+
+class LeftOut:
+    """The compared runs' outputs, with the delivered model's temperature and thresholds."""
+
+    def __init__(self, search: Search, final: Final, record: RunRecord) -> None:
+        self._problem, self._board, self._record, chosen = search.problem, search.board, record, search.board.chosen
+        temperature, groups = (
+            added_temperature(chosen.fields, final.candidate.fields),
+            self._board.left_out_groups(chosen),
+        )
+        self._found = {
+            name: from_tables(logits / temperature, labels, groups.get(name))
+            for name, (logits, labels) in sorted(self._board.left_out_outputs(chosen).items())
+        }
+        misfits = {name: self._problem.task.misfits(each.logits, each.labels) for name, each in self._found.items()}
+        self._misfits = {name: each for name, each in misfits.items() if each is not None and len(each)}
+        self._is_telling = not chosen.is_timed or is_telling(chosen.fields["max_steps"], record.updates)
+        outputs = record.outputs()
+        self.scores: Scores = {
+            name: rescore(self._problem.task, each, outputs) for name, each in self._found.items()
+        } or self._board.estimated_scores()
+
+    def in_reference(self, reference: Reference) -> Reference:
+        reference = replace(reference, metric=self._problem.metric)
+        if not self._misfits:
+            return reference
+        reference = reference.calibrated(list(self._misfits.values()), "left_out" if self._is_telling else "short_runs")
+        if self._is_telling or not self._problem.task.has_row_classes:
+            return reference
+        # A model that trains for far longer is more confident, also when it is wrong.
+        cuts = [cut and max(cut, -math.log(1 - share)) for cut, share in zip(reference.cuts, COVERAGES, strict=True)]
+        return replace(reference, cuts=cuts)
+
+    def for_estimate(self) -> Estimate:
+        points = operating_points(self.scores)
+        # Without left-out predictions, the scores are at the compared runs' own thresholds.
+        outputs = self._record.outputs() if self._found else replace(self._record.outputs(), thresholds=None)
+        decisions = {"operating_points": points, "threshold": describe_threshold(outputs)} if points else {}
+        return decisions | ({"sets": self._sets()} if len(self._misfits) > 1 and self._is_telling else {})
+
+    def _sets(self) -> dict[str, dict[str, float | None]]:
+        """Each domain's coverage and mean size, with a cut from the other domains alone."""
+        found = {}
+        for name, own in self._misfits.items():
+            others = [each for other, each in self._misfits.items() if other != name]
+            (cut,) = covering_cuts(others, [REPORTED_COVERAGE])
+            size = float(self._problem.task.set_sizes(self._found[name].logits, cut).mean())
+            found[name] = {"coverage": float(np.mean(own <= cut)), "size": size if math.isfinite(size) else None}
+        return found
+
+    def recalls(self) -> list[dict[str, Any]]:
+        """For each class, the mean over the domains that have it. The lowest comes first."""
+        by_class: dict[str, list[float]] = {}
+        for details in filter(None, map(details_of, self.scores.values())):
+            for name, recall in details.recall.items():
+                by_class.setdefault(name, []).append(recall)
+        rows = self._problem.class_rows
+        found = [{"name": name, "recall": fmean(own), "rows": rows.get(name)} for name, own in by_class.items()]
+        return sorted(found, key=lambda each: each["recall"])

@@ -1,0 +1,102 @@
+"""Two saved models on the same labelled rows."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import datasets
+
+from ...errors import first_few, require, unknown
+from ...evaluation.differences import Difference, mean_difference, paired_difference
+from ...metrics.table import Metric, default_metric, metric_named
+from ...tables.columns import domains_or_one
+from ...tasks.base import Task
+from .model import SavedModel
+
+FORMAT_VERSION = 1
+
+
+def metric_to_judge_by(task: Task, dataset: datasets.Dataset, classes: list[str], wanted: str | None) -> Metric:
+    """By default, as `fit` would."""
+    valid = [each.name for each in task.metrics_for(classes)]
+    if wanted is not None and wanted not in valid:
+        raise unknown(f"metric for {task.name}:", wanted, valid)
+    survey = task.survey(dataset, domains_or_one(dataset, "domain"))
+    has_one_class = sum(any(each.values()) for each in survey.counts.values()) == 1
+    return metric_named(wanted or (default_metric(valid) if has_one_class else task.metric_for(survey)))
+
+
+def compare(
+    models: Sequence[SavedModel],
+    data: Sequence[datasets.Dataset],
+    batch_size: int,
+    metric_name: str | None = None,
+    positive_class: str | None = None,
+) -> dict[str, Any]:
+    """`data` holds the same rows twice, each time read as that model needs them."""
+    (first, second), task = models, models[0].task
+    require(
+        second.task.name == task.name,
+        f"The first model's task is {task.name}, and the second's {second.task.name}. Give two for the same task.",
+    )
+    require(
+        len(data[0]) == len(data[1]), "The two models read different rows of this data. Remove the unreadable ones."
+    )
+    metric = metric_to_judge_by(task, data[0], first.classes, metric_name)
+    if task.has_one_class_per_row and len(first.classes) == len(second.classes) == 2:  # which may differ in order
+        positive_class = first.classes[first.outputs(positive_class).positive]
+    domains, differences = {}, []
+    with first.evaluator(batch_size) as one, second.evaluator(batch_size) as other:
+        runs = one.run(first.with_own_labels(data[0])), other.run(second.with_own_labels(data[1]))
+        for pair in zip(*runs, strict=True):
+            sides = [(each.found, model.outputs(positive_class)) for each, model in zip(pair, models, strict=True)]
+            found, name = paired_difference(task, metric, *sides), pair[0].found.name
+            trained = [side for side, model in zip("AB", models, strict=True) if name in model.reference.domains]
+            domains[name] = {"rows": len(pair[0].found.rows), **_described(found, metric), "trained": trained}
+            differences += [] if math.isnan(found.value) else [found]
+    require(differences, f"{metric.name} is undefined at every site, as with a single class. Give another --metric.")
+    mean = _described(mean_difference(differences), metric)
+    return {"format_version": FORMAT_VERSION, "metric": metric.name, "domains": domains, "mean": mean}
+
+
+def _described(found: Difference, metric: Metric) -> dict[str, Any]:
+    low, high = sorted(metric.sign * end for end in found.interval or (0, 0))
+    return {
+        "a": found.first,
+        "b": found.second,
+        "difference": found.value,
+        "interval": None if math.isnan(found.value) else found.interval,
+        "better": "B" if low > 0 else "A" if high < 0 else None,
+    }
+
+
+def comparison_table(comparison: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
+    metric, domains = metric_named(comparison["metric"]), comparison["domains"]
+
+    def cells(found: dict[str, Any]) -> list[str]:
+        return [
+            *(metric.show(found[side]) for side in "ab"),
+            metric.show_change(found["difference"]),
+            " to ".join(map(metric.show_change, found["interval"] or ())),
+            f"{found['better']} is better" if found["better"] else "no clear difference",
+        ]
+
+    rows = [[name, str(each["rows"]), *cells(each)] for name, each in domains.items()]
+    mean = [["(mean)", "", *cells(comparison["mean"])]] * (len(rows) > 1)
+    return ["Site", "Rows", f"{metric.name} of A", "of B", "B - A", "95% interval", "Verdict"], rows + mean
+
+
+def verdict(comparison: dict[str, Any], names: Sequence[str]) -> Iterator[str]:
+    named, better, domains = dict(zip("AB", names, strict=True)), comparison["mean"]["better"], comparison["domains"]
+    yield f"A is {named['A']}, and B is {named['B']}."
+    where = "on average over these sites" if len(domains) > 1 else "on these rows"
+    if better:
+        yield f"{named[better]} is better {where}."
+    else:
+        yield f"Neither model is clearly better {where}. Any difference within the interval is possible."
+    for side, name in named.items():
+        wins = [each for each in domains if domains[each]["better"] == side]
+        if wins and side != better and len(domains) > 1:
+            yield f"But {name} is better at {first_few(wins)}. About one site in 20 shows a difference by chance."
+        if seen := [each for each in domains if side in domains[each]["trained"]]:
+            yield f"{name} has trained on rows of {first_few(seen)}. If these are among them, they flatter it."

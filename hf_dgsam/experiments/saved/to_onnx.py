@@ -1,0 +1,151 @@
+"""Writing a saved model as ONNX, with what is needed to serve it, and checking it in ONNX Runtime."""
+
+import importlib.util
+import io
+import shutil
+import tempfile
+import warnings
+from contextlib import redirect_stderr
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from ...common.files import replacing, write_json
+from ...common.options import DataOptions
+from ...data.sources import load_data
+from ...errors import UsageError, require
+from ...modalities import modality_of_config
+from ...models.loading import load_config
+from ...results.reference import COVERAGES
+from .model import SavedModel, reading_options
+
+FORMAT_VERSION = 1
+BATCHES = ([1, 2], [3, 5, 8], [4])
+"""The sizes of the made-up inputs. The first batch is traced, and an axis that differs in another is left free."""
+OUTPUTS = ("logits", "pred_boxes")
+TOLERANCE = 1e-3
+"""As a share of the largest output, or of 1."""
+Inputs = dict[str, Tensor]
+
+
+class _Graph(nn.Module):
+    def __init__(self, model: nn.Module, names: list[str]) -> None:
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, inputs: list[Tensor]) -> dict[str, Tensor]:
+        found = self.model(**dict(zip(self.names, inputs, strict=True)))
+        return {name: found[name] for name in OUTPUTS if name in found}
+
+
+def export_onnx(name: str, output: Path) -> tuple[list[Path], float]:
+    """The files, and the largest difference from the model's own outputs. Unless that is small, nothing is written."""
+    missing = [each for each in ("onnx", "onnxscript", "onnxruntime") if importlib.util.find_spec(each) is None]
+    require(not missing, f"export needs {', '.join(missing)}. Run: pip install 'hf_dgsam[onnx]'")
+    require(output.suffix == ".onnx", f"Cannot write {output}. Give a name that ends in .onnx.")
+    for suffix in ("", ".json", ".tokenizer.json", ".data"):
+        path = output.with_name(output.name + suffix)
+        require(not path.exists(), f"{path} exists. Delete it, or give another --output.")
+    with tempfile.TemporaryDirectory() as scratch:
+        saved, batches = _with_stand_ins(name, Path(scratch))
+        (folder := Path(scratch, "export")).mkdir()
+        graph = _Graph(saved.model.cpu().float(), list(batches[0])).eval()
+        _trace(graph, batches, folder / output.name)
+        difference = _largest_difference(graph, batches, folder / output.name)
+        _write_description(saved, batches, folder / output.name)
+        files = sorted((output.with_name(each.name) for each in folder.iterdir()), reverse=True)  # the graph last
+        for path in files:
+            with replacing(path) as temporary:
+                shutil.copyfile(folder / path.name, temporary)
+    return files[::-1], difference
+
+
+def _with_stand_ins(name: str, folder: Path) -> tuple[SavedModel, list[Inputs]]:
+    config, rng, sizes = load_config(name), np.random.default_rng(0), np.concatenate(BATCHES).tolist()
+    rows = [modality_of_config(config).stand_in(config, folder / str(size), size, rng) for size in sizes]
+    options = DataOptions(**reading_options(name, None, needs_labels=False))
+    dataset = load_data(options, "domain", optional_columns=True, source=pd.DataFrame(rows))
+    saved = SavedModel.load(name, dataset)
+    read = (saved.reader_for(dataset).read_finished(list(map(sizes.index, batch))) for batch in BATCHES)
+    return saved, [{key: value for key, value in each.items() if isinstance(value, Tensor)} for each in read]
+
+
+def _free_axes(batches: list[Inputs], name: str) -> dict[int, str]:
+    sizes = np.array([each[name].shape for each in batches])
+    names = {2: ["length"], 3: ["height", "width"]}.get(sizes.shape[1], ["channels", "height", "width"])
+    return {axis: ["batch", *names][axis] for axis in np.flatnonzero(np.ptp(sizes, axis=0)).tolist()}
+
+
+def _trace(graph: _Graph, batches: list[Inputs], path: Path) -> None:
+    example = [each.contiguous() for each in batches[0].values()]
+    with torch.no_grad():
+        outputs = list(graph(example))
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            program: Any = torch.onnx.export(
+                graph,
+                (example,),
+                input_names=graph.names,
+                output_names=outputs,
+                dynamic_shapes=([_free_axes(batches, name) for name in graph.names],),
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise UsageError(f"PyTorch cannot write this model as ONNX: {cause} Serve it with Predictor.") from error
+    program.save(path)
+
+
+@torch.no_grad()
+def _largest_difference(graph: _Graph, batches: list[Inputs], path: Path) -> float:
+    import onnxruntime
+
+    largest = 0.0
+    for inputs in batches:
+        expected = graph(list(inputs.values()))
+        try:
+            session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+            found = session.run(list(expected), {each.name: inputs[each.name].numpy() for each in session.get_inputs()})
+        except Exception as error:  # its errors share no base class
+            raise UsageError(f"ONNX Runtime cannot run the exported model: {error} Serve it with Predictor.") from error
+        for own, right in zip(found, map(Tensor.numpy, expected.values()), strict=True):
+            difference = float(np.abs(own - right).max()) if own.shape == right.shape else np.inf
+            require(
+                difference <= TOLERANCE * max(1, np.abs(right).max()),
+                f"In ONNX Runtime the outputs differ from the model's by {difference:.3g}, so nothing was written. "
+                "Serve it with Predictor.",
+            )
+            largest = max(largest, difference)
+    return largest
+
+
+def _write_description(saved: SavedModel, batches: list[Inputs], graph: Path) -> None:
+    outputs, reference = saved.outputs(), saved.reference
+    inputs = {
+        name: {
+            "dtype": str(example.numpy().dtype),
+            "shape": [_free_axes(batches, name).get(axis, size) for axis, size in enumerate(example.shape)],
+        }
+        for name, example in batches[0].items()
+    }
+    description: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "task": saved.task.name,
+        "inputs": inputs,
+        "preprocessing": saved.modality.preprocessing(saved.model, saved.processor),
+        "classes": saved.classes if saved.task.has_classes else None,
+        "decision_thresholds": outputs.thresholds,
+        "calibrated_on": reference.calibrated_on,
+        "cuts_by_coverage": dict(zip(map(str, COVERAGES), reference.cuts, strict=False)),
+    }
+    write_json(graph.with_name(f"{graph.name}.json"), description)
+    if tokenizer := getattr(saved.processor, "backend_tokenizer", None):
+        own = description["preprocessing"]
+        tokenizer.enable_truncation(own["model_max_length"])
+        tokenizer.enable_padding(direction=own["padding_side"], pad_id=own["pad_token_id"], pad_token=own["pad_token"])
+        tokenizer.save(str(graph.with_name(f"{graph.name}.tokenizer.json")))
