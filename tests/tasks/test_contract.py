@@ -84,7 +84,8 @@ def test_every_command(name, modality, models, cli, train, write_sweep, in_proce
     base = save("base") if save else models["resnet" if name == "segmentation" else INPUTS[modality][1]]
     flags = [*data, "--model_name_or_path", base, "--test_domain", "site2", "--save_strategy", "no"]
     train(*flags)
-    reported, metrics = read_json("run/all_results.json"), [*(each.name for each in task.metrics), "loss"]
+    reported = read_json("run/all_results.json")
+    metrics = [*(each.name for each in task.metrics_for(read_json("run/results.json")["classes"] or [])), "loss"]
     assert f"pipeline_tag: {task.architecture(kind).pipeline_tag}" in Path("run/README.md").read_text()
 
     saved = ["--model_name_or_path", "run", *data]
@@ -99,6 +100,14 @@ def test_every_command(name, modality, models, cli, train, write_sweep, in_proce
     train(*flags, "--output_dir", "twin")
     cli("soup", "run", "twin", "--output_dir", "soup", "--batch_size", 8)
     assert read_json("soup/all_results.json")["test_loss"] == pytest.approx(reported["test_loss"], rel=1e-5)
+
+    cli("compare", "run", "soup", *data, "--domains", "site2", "--output", "compared.json")
+    assert read_json("compared.json")["mean"]["difference"] == pytest.approx(0, abs=1e-4)
+    cli("adapt", *saved, "--output_dir", "adapted", status=0 if task.row_losses else 2)
+    cli("predict", *saved, "--coverage", 0.5, "--output", "sets.jsonl", status=0 if task.has_sets else 2)
+    if task.has_one_class_per_row or task.has_own_encoder:  # the other tasks' graphs are a classifier's
+        cli("export", *saved[:2])
+        assert all(each["shape"][0] == "batch" for each in read_json("model.onnx.json")["inputs"].values())
 
     sizes = ["--max_rows", 2, "--probes", 2, "--lanczos_steps", 1, "--ascent_steps", 1, "--output_dir", "sharp"]
     cli("sharpness", *saved, "--domains", "site0", *sizes, status=2 if task.has_own_encoder else 0)
