@@ -180,7 +180,8 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
     @property
     def preparation(self) -> InputPipeline:
         """How rows become the model's inputs."""
-        is_users = self.data_collator is not self._stock_collator or hasattr(self.data_collator, "tokenizer")
+        pads_prepared_rows = hasattr(self.data_collator, "tokenizer") and self.prepared.pipeline.encoder is None
+        is_users = self.data_collator is not self._stock_collator or pads_prepared_rows
         return replace(self.prepared.pipeline, collator=self.data_collator) if is_users else self.prepared.pipeline
 
     def _follow_settings(self) -> list[Part]:

@@ -1,6 +1,7 @@
 """Measuring a finished model's source domains, so that new data can be compared with them."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from statistics import median
 
 import datasets
@@ -15,6 +16,7 @@ from ...modalities import require_modality
 from ...results.reference import Reference
 from ...tables.columns import read_domains, undecoded
 from ...tables.provenance import read_provenance
+from ...tasks import task_of_data
 from ...trainer import DGTrainer
 
 MOST_DOMAINS, MOST_ROWS, MOST_ROWS_OF_A_DOMAIN = 16, 256, 64
@@ -59,7 +61,8 @@ def _feature_profile(
 ) -> FeatureProfile | None:
     rng, size = np.random.default_rng(0), min(MOST_ROWS_OF_A_DOMAIN, MOST_ROWS // len(by_domain))
     parts, features, classes = [rng.permutation(rows)[:size] for rows in by_domain], [], []
-    for seen in with_head_inputs(evaluator, model, train.select(np.concatenate(parts), keep_in_memory=True)):
+    sample = train.select(np.concatenate(parts), keep_in_memory=True)
+    for seen in with_head_inputs(replace(evaluator, task=task_of_data(train)), model, sample):
         if seen.features is None:
             return None
         features.append(seen.features)

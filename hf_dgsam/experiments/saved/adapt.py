@@ -62,8 +62,8 @@ def adapt(
             folder.require_no_earlier_run()
         saved = SavedModel.load(name, dataset)
         require(saved.task.row_losses, f"adapt needs a class, labels or a number for each row, not {saved.task.name}.")
-        metric = _metric(saved, dataset, metric_name)
-        local, head = _local_rows(saved, dataset, batch_size, metric)
+        metric = metric_for_adapting(saved, dataset, metric_name)
+        local, head = local_rows(saved, dataset, batch_size, metric)
         found, logits, weights = find_correction(local, saved.outputs(), metric)
         if weights is not None:
             local.add_to_head(head, weights)
@@ -90,7 +90,7 @@ def _with_site(reference: Reference, dataset: datasets.Dataset, local: LocalRows
     return replace(reference, weights="", traits=traits, features=features, domains=list(dict.fromkeys(sites)))
 
 
-def _metric(saved: SavedModel, dataset: datasets.Dataset, wanted: str | None) -> Metric:
+def metric_for_adapting(saved: SavedModel, dataset: datasets.Dataset, wanted: str | None) -> Metric:
     """One of decisions. A few rows' classes say less of the balance than the model's training does."""
     metric = metric_to_judge_by(saved.task, dataset, saved.classes, wanted)
     if wanted or not saved.task.has_one_class_per_row:
@@ -100,7 +100,7 @@ def _metric(saved: SavedModel, dataset: datasets.Dataset, wanted: str | None) ->
     return BALANCED_ACCURACY if is_rare and has_two_classes else ACCURACY
 
 
-def _local_rows(
+def local_rows(
     saved: SavedModel, dataset: datasets.Dataset, batch_size: int, metric: Metric
 ) -> tuple[LocalRows, nn.Linear]:
     labels = np.array(arrow_column(saved.with_own_labels(dataset), saved.task.column).to_pylist(), float)
