@@ -6,7 +6,8 @@ from ..errors import require, unknown
 from ..experiments.fit.main import fit
 from ..experiments.fit.result import FitResult
 from ..experiments.run.recipe import FIELD_TYPES, check_fields
-from ..results.fit_page import fit_tables
+from ..results.fit_answers import fit_answers
+from ..results.render import Printed
 from .printing import print_tables, quiet_libraries
 
 OPTIONS = ("time_limit", "metric", "models", "ladder")
@@ -25,7 +26,16 @@ def run(arguments: Namespace) -> None:
 
 
 def print_fit(result: FitResult, output_dir: Path) -> None:
-    print_tables(fit_tables(result.summary))
-    print(f"\nThe fit took {duration(result.summary['seconds'])}. The model and report.html are in {output_dir}.")
+    for answer in fit_answers(result.summary):
+        print(f"\n{answer.question}\n{'=' * len(answer.question)}")
+        for line in filter(None, [answer.lead, *(f"Warning: {each}" for each in answer.warnings)]):
+            print(line)
+        print_tables(Printed(grid.title, grid.header, grid.rows, list(grid.notes)) for grid in answer.tables)
+        for step in answer.steps:
+            print(f"{step.text}\n    {step.command}")
+    print(
+        f"\nThe fit took {duration(result.summary['seconds'])}. The model is in {output_dir}, with report.html, "
+        "which also explains these words."
+    )
     if result.hub_model_id:
         print(f"Pushed to {result.hub_model_id}.")

@@ -14,7 +14,7 @@ from ..errors import first_few
 from ..metrics.summaries import Scores, headline_metrics, summarize
 from ..metrics.table import RECALL
 from ..modalities import MODALITIES
-from ..results.estimate import describe_estimate, estimate_table
+from ..results.fit_answers import fit_answers, terms_of
 from ..results.record import RunRecord
 from ..results.score_table import MOST_DOMAINS, describe_threshold, operating_points, operating_table, score_table
 from ..tasks import LOSS_ONLY, TASKS
@@ -58,7 +58,7 @@ def build_card(run: RunRecord, repo_id: str, **user: Any) -> ModelCard:
             f"{base}, trained with {' + '.join(markdown_text(part.upper()) for part in parts)} on {dataset}{held_out}."
         ),
         results=_results_table(run),
-        estimate=_estimate(run),
+        answers=_answers(run),
         usage=_usage(run, repo_id),
         training=_training_table(run),
         weights=markdown_text(run.weights),
@@ -121,11 +121,18 @@ def _results_table(run: RunRecord) -> str:
     return "\n\n".join(parts)
 
 
-def _estimate(run: RunRecord) -> str:
-    if run.estimate is None:
+def _answers(run: RunRecord) -> str:
+    if run.fit is None:
         return ""
-    said = (" ".join(map(markdown_text, each)) for each in (describe_estimate(run.estimate), run.findings))
-    return "\n\n".join([markdown_table(*estimate_table(run.estimate, MOST_DOMAINS)), *said])
+    parts, answers = [], fit_answers(run.fit)
+    for answer in answers:
+        parts += [f"## {answer.question}", markdown_text(answer.lead)]
+        for grid in answer.tables:
+            parts += [f"### {markdown_text(grid.title)}", markdown_table(grid.header, grid.rows)]
+            parts.append(" ".join(map(markdown_text, grid.notes)))
+        parts += [f"{markdown_text(step.text)}\n\n```bash\n{step.command}\n```" for step in answer.steps]
+    terms = (f"**{markdown_text(term)}:** {meaning}" for term, meaning in terms_of(run.fit, answers).items())
+    return "\n\n".join(filter(None, [*parts, "## Words", " ".join(terms)]))
 
 
 def _training_table(run: RunRecord) -> str:
@@ -203,7 +210,7 @@ _BENCHMARK_NAMES = ("pacs", "office_home", "domain_net")
 def _limits(run: RunRecord) -> list[str]:
     limits = (
         []
-        if run.estimate or set(run.scores.get("test", {})) - set(run.source_rows)
+        if run.fit or set(run.scores.get("test", {})) - set(run.source_rows)
         else ["It was scored on no held-out domain, so its generalization is unmeasured."]
     )
     if (size := run.recipe.get("image_size")) and not run.channels:

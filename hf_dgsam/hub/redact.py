@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import ModelCard
 
@@ -21,6 +22,7 @@ def redact(record: RunRecord, hide_names: bool) -> RunRecord:
     if base and not public_base and "model_name_or_path" in recipe:  # a relative path names folders too
         recipe["model_name_or_path"] = Path(base).resolve().name
     record = replace(record, recipe=recipe, base_model=public_base, license=_license_of(base))
+    record = replace(record, fit=record.fit and record.fit | {"call": None, "notices": []})  # the limits have those
     return _without_names(record) if hide_names else record
 
 
@@ -36,14 +38,21 @@ def _without_names(record: RunRecord) -> RunRecord:
         },
         source_rows={alias[name]: count for name, count in record.source_rows.items()},
         held_out=[alias[name] for name in record.held_out],
-        estimate=record.estimate
-        and {
-            key: {alias[name]: each for name, each in value.items()} if isinstance(value, dict) else value
-            for key, value in record.estimate.items()
-        },
+        fit=record.fit and _fit_without_names(record.fit, alias),
         dataset_source=None,
         dataset_id=None,
     )
+
+
+def _fit_without_names(fit: dict[str, Any], alias: dict[str, str]) -> dict[str, Any]:
+    def renamed(by_domain: dict[str, Any]) -> dict[str, Any]:
+        return {alias[name]: each for name, each in by_domain.items()}
+
+    return fit | {
+        "estimate": {key: renamed(each) if isinstance(each, dict) else each for key, each in fit["estimate"].items()},
+        "held_out": renamed(fit["held_out"]),
+        "leaderboard": [each | {"domains": renamed(each["domains"]), "recipe": {}} for each in fit["leaderboard"]],
+    }
 
 
 def _license_of(base_model: str | None) -> dict[str, str]:

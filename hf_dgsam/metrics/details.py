@@ -45,7 +45,7 @@ class Details:
     scatter: list[tuple[float, float]] = field(default_factory=list)
     """A sample of true and predicted values."""
     confused: dict[tuple[int, int], list[Mistake]] = field(default_factory=dict)
-    """For the most frequent pairs of true and predicted class, the most confident rows."""
+    """For the most frequent pairs of true and predicted class, the rows, the worst first."""
 
     def forget(self, metrics: Iterable[str]) -> None:
         """For metrics that other code has computed under these names."""

@@ -75,7 +75,9 @@ class Metric:
 
     def show(self, value: float | None) -> str:
         """The value with its unit."""
-        return f"{percent(value)}%" if self.is_percent and value is not None else number(value)
+        return (
+            f"{percent(value)}%" if self.is_percent and value is not None and not math.isnan(value) else number(value)
+        )
 
     def show_change(self, value: float) -> str:
         """A difference, with its sign. For a percentage, in points."""

@@ -1,7 +1,7 @@
 """What to expect in a new domain, from the scores of domains that were left out."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from statistics import fmean, variance
 from typing import Any
 
@@ -109,68 +109,3 @@ def with_updates(estimate: Estimate, compared: int, delivered: int) -> Estimate:
 def is_telling(compared: int, delivered: int) -> bool:
     """Whether runs of so many updates say what to expect of the delivered model."""
     return compared >= FEWEST_TELLING_UPDATES or delivered <= MUCH_LONGER * compared
-
-
-def estimate_table(estimate: Estimate, most: int | None = None) -> tuple[list[str], list[list[str]]]:
-    """The header and the rows, the worst domain first."""
-    metric, scores = estimate["metric"], estimate["domains"]
-    sign = metric_named(metric).sign
-    order = sorted(scores, key=lambda domain: math.inf if scores[domain] is None else sign * scores[domain])
-    rows = [
-        [
-            domain,
-            str(estimate["rows"][domain]),
-            metric_named(metric).show(scores[domain]),
-            " to ".join(metric_named(metric).show(end) for end in estimate["domain_intervals"].get(domain, ())),
-        ]
-        for domain in order[:most]
-    ]
-    label = "(mean)" if len(rows) == len(order) else f"(mean of {len(order)}; the worst stand above)"
-    header = ["Left-out domain" if estimate["left_out"] else "Validation of", "Rows", metric, "95% interval"]
-    return header, [*rows, [label, "", metric_named(metric).show(estimate["mean"]), ""]]
-
-
-def describe_estimate(estimate: Estimate) -> Iterator[str]:
-    """Sentences that name no domain."""
-    metric, count = estimate["metric"], len(estimate["domain_intervals"])
-    mean, worst = (metric_named(metric).show(estimate[key]) for key in ("mean", "worst"))
-    blind = []
-    if (constant := estimate.get("constant")) is not None:
-        blind = [f"The best constant answer for each domain would score {metric_named(metric).show(constant)}."]
-    if not estimate["left_out"]:
-        yield from (f"On validation rows of the domains that trained, {metric} was {mean}.", *blind)
-        yield "No domain was left out, so this says nothing about a new one, where it may be far worse."
-        return
-    yield f"In domains that were left out of training, {metric} was {mean} on average and {worst} at worst."
-    yield from blind
-    if count < len(estimate["domains"]):
-        yield f"It is undefined in {len(estimate['domains']) - count} of them, which the mean leaves out."
-    compared, delivered = estimate.get("updates") or (1, 1)
-    if not is_telling(compared, delivered):
-        yield "These runs were too short to bound the delivered model's score in a new domain."
-    elif estimate["interval"] is None:
-        yield f"{count} domain(s) are too few to bound a new one: it may well score outside their range."
-    else:
-        low, high = (metric_named(metric).show(end) for end in estimate["interval"])
-        rough = f", a rough one from only {count} domains" if count < FEWEST_FOR_FIRM_INTERVAL else ""
-        yield f"For a new domain like these, expect {low} to {high} (a 95% interval{rough})."
-    yield _describe_correction(estimate)
-    yield "These runs had the delivered model's recipe. It trained on all these domains, so it was not tested on them."
-    if delivered > 1.5 * compared:
-        doubt = "may well do better" if is_telling(compared, delivered) else "may do far better"
-        yield (
-            f"They had {compared:,} updates each, and the delivered model {delivered:,}, so it {doubt}. "
-            "A test_domain measures that, and a longer time_limit narrows the gap."
-        )
-
-
-def _describe_correction(estimate: Estimate) -> str:
-    if not estimate["nested"]:
-        return (
-            "These domains also chose the candidate, which may flatter it. There was too little time, or there are "
-            "too few domains, to measure by how much."
-        )
-    if "nested_mean" not in estimate:  # as an earlier release wrote it
-        return "For each domain the candidate was chosen again without it, so the choice does not flatter the scores."
-    mean = metric_named(estimate["metric"]).show(estimate["nested_mean"])
-    return f"Corrected for the choice, by choosing again without each domain, the mean is {mean}."

@@ -7,42 +7,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..common.formatting import csv_cell, duration
-from ..metrics.table import metric_named
-from .estimate import describe_estimate, estimate_table
-from .page import render_template
+from .fit_answers import fit_answers, terms_of
+from .grid import render_template
 from .render import Printed
-from .score_table import MOST_DOMAINS
-
-MOST_COLUMNS = 8
-
-
-def leaderboard_table(fit: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
-    metric, entries = fit["estimate"]["metric"], fit["leaderboard"]
-    domains = list(entries[0]["domains"]) if len(entries[0]["domains"]) <= MOST_COLUMNS else []
-    rows = [
-        [
-            entry["name"] + " (chosen)" * (entry["name"] == fit["chosen"]),
-            *(metric_named(metric).show(score) for score in (entry["mean"], entry["worst"])),
-            *(metric_named(metric).show(entry["domains"][domain]) for domain in domains),
-            duration(entry["seconds"]),
-            f"{entry['rows_per_second']:,.0f}" if "rows_per_second" in entry else "",
-        ]
-        for entry in entries
-    ]
-    return ["Candidate", f"Mean {metric}", "Worst", *domains, "Time", "Rows a second"], rows
 
 
 def fit_tables(fit: Mapping[str, Any]) -> list[Printed]:
-    estimate, show = fit["estimate"], metric_named(fit["estimate"]["metric"]).show
-    notes = [*describe_estimate(estimate), *(f"Warning: {each}" for each in fit["notices"])]
-    notes += [
-        f"On {name}, held out from everything, the model's {estimate['metric']} is {show(score)}."
-        for name, score in fit["held_out"].items()
-    ]
-    return [
-        Printed("Leaderboard", *leaderboard_table(fit), fit["findings"]),
-        Printed("What to expect in a new domain", *estimate_table(estimate, MOST_DOMAINS), notes),
-    ]
+    """For a report in a file. An answer's words come with its first table."""
+    tables = []
+    for answer in fit_answers(fit):
+        said = [answer.lead, *(f"Warning: {each}" for each in answer.warnings)]
+        for place, grid in enumerate(answer.tables):
+            tables.append(Printed(grid.title, grid.header, grid.rows, [*said * (place == 0), *grid.notes]))
+    return tables
 
 
 def fit_as_csv(fit: Mapping[str, Any]) -> str:
@@ -57,32 +34,9 @@ def fit_as_csv(fit: Mapping[str, Any]) -> str:
 
 
 def render_fit_page(title: str, fit: Mapping[str, Any]) -> str:
-    estimate = fit["estimate"]
-    header, rows = estimate_table(estimate, 10 * MOST_DOMAINS)
-    spans = [(estimate["domains"][row[0]], estimate["domain_intervals"].get(row[0])) for row in rows[:-1]]
-    spans.append((estimate["mean"], estimate["interval"]))
-    ends = [end for score, interval in spans for end in (score, *(interval or ())) if end is not None]
-
-    def place(value: float) -> float:
-        return round(2 + 96 * (value - min(ends)) / (max(ends) - min(ends) or 1), 1)
-
-    if estimate["interval"]:
-        rows[-1][-1] = " to ".join(metric_named(estimate["metric"]).show(end) for end in estimate["interval"])
-        rows[-1][0] += ", and the interval for a new domain"
-    marks = [
-        None if score is None else list(map(place, (score, *(interval or [score] * 2)))) for score, interval in spans
-    ]
-    return render_template(
-        "fit_template.html",
-        title=title,
-        fit=fit,
-        said=list(describe_estimate(estimate)),
-        header=header,
-        rows=list(zip(rows, marks, strict=True)),
-        leaderboard=leaderboard_table(fit),
-        held_out={name: metric_named(estimate["metric"]).show(score) for name, score in fit["held_out"].items()},
-        times=[duration(fit[key]) for key in ("seconds", "time_limit")],
-    )
+    answers, times = fit_answers(fit, most=None), [duration(fit[key]) for key in ("seconds", "time_limit")]
+    terms = terms_of(fit, answers)
+    return render_template("fit.html", title=f"The fit of {title}", fit=fit, answers=answers, times=times, terms=terms)
 
 
 def render_fit_fragment(name: str, fit: Mapping[str, Any]) -> str:

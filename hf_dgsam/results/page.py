@@ -1,125 +1,154 @@
 """One self-contained HTML page of a model's scores, curves and mistakes. It holds rows of the data."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
-
-import datasets
-import jinja2
-import numpy as np
-from PIL import Image
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from ..common.formatting import number, percent
 from ..metrics.details import Details, constant_scores, details_of
-from ..metrics.summaries import Scores, headline_metrics, remarks_on, summarize
-from ..metrics.table import metric_named
-from ..modalities import require_modality
-from ..modalities.pixels.images import data_url
-from ..tables.columns import undecoded
+from ..metrics.summaries import Scores, groups_of, has_operating_point, headline_metrics, remarks_on, summarize
+from ..metrics.table import MSE, OPERATING_POINT, SENSITIVITY, SPECIFICITY, Metric, metric_named
 from ..tasks.base import Task
 from ..tasks.outputs import Outputs
-from .score_table import interval_metric
+from .grid import Grid, render_template
+from .score_table import CONSTANT, describe_threshold, operating_points, operating_table
+from .site_details import ShowRows, SiteDetails
+from .terms import terms_in
 
-MOST_IN_A_MATRIX, MOST_LISTED = 12, 10
-
-
-def render_template(name: str, **values: Any) -> str:
-    """Every value is escaped, so that users' text stays text."""
-    loader = jinja2.PackageLoader("hf_dgsam.results", "")
-    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    return environment.get_template(name).render(**values)
+MOST_OPENED = 3
+NEW, TRAINED, UNKNOWN = "new sites", "sites that it trained on", "sites"
 
 
-def render_page(title: str, scores: Scores, task: Task, outputs: Outputs, dataset: datasets.Dataset) -> str:
-    classes = outputs.classes or []
-    metrics = headline_metrics(next(iter(scores.values())))
-    main, stored = interval_metric(metrics) or "loss", undecoded(dataset)
-    order = sorted(scores, key=lambda name: scores[name][main], reverse=metric_named(main).lower_is_better)
-    summary, wording, modality = summarize(scores), task.page_wording(outputs), require_modality(dataset)
-    summaries = {
-        name: [_shown(metric, summary[key.format(metric)]) for metric in metrics]
-        for name, key in (("Mean", "{}"), ("Worst", "worst_{}"))
-        if len(scores) > 1
+class Part(NamedTuple):
+    lead: str
+    tables: list[Grid]
+
+
+def by_standing(scores: Scores, trained: Collection[str] | None) -> dict[str, Scores]:
+    """`trained` is None if the model does not say where it trained."""
+    if trained is None:
+        return {UNKNOWN: scores}
+    parts = {
+        kind: {name: values for name, values in scores.items() if (name in trained) == (kind == TRAINED)}
+        for kind in (NEW, TRAINED)
     }
-    if constant := constant_scores(scores):
-        summaries["Best constant answer"] = [
-            _shown(name, constant[name]) if name in constant else "" for name in metrics
+    return {kind: part for kind, part in parts.items() if part}
+
+
+@dataclass(frozen=True)
+class EvaluationPage:
+    scores: Scores
+    task: Task
+    outputs: Outputs
+    metric: Metric
+    """The one that leads."""
+    trained: Collection[str] | None
+    show_rows: ShowRows
+    row_numbers: list[int] | None
+    """In the user's table, if only some of its rows were scored."""
+    label_column: str
+    group_column: str | None
+
+    def render(self, title: str) -> str:
+        parts = {kind: self._worst_first(part) for kind, part in by_standing(self.scores, self.trained).items()}
+        anchors = {name: f"site-{place}" for place, name in enumerate(self.scores, start=1)}
+        first = next(iter(self.scores.values()))
+        wording, metrics = self.task.page_wording(self.outputs), headline_metrics(first)
+        describer = SiteDetails(
+            self.task, self.outputs, self.show_rows, self.row_numbers, self.label_column, len(anchors)
+        )
+        sites = [
+            {"name": name, "anchor": anchors[name], "headline": self._headline(values, kind), **describer.of(values)}
+            for kind, part in parts.items()
+            for name, values in part.items()
         ]
-    return render_template(
-        "page_template.html",
-        title=title,
-        metrics=[metric + " %" * (metric_named(metric).is_percent) for metric in metrics],
-        main=main,
-        summaries=summaries,
-        remarks=[*remarks_on(scores), *wording.remarks],
-        domains=[
-            _domain(name, scores[name], metrics, main, classes, lambda row: modality.show(stored[row]))
-            for name in order
-        ],
-        opened=3 if len(scores) > MOST_LISTED else len(scores),
-        wording=wording,
-    )
+        overview = [
+            Part(" ".join(self._lead(kind, part)), self._tables(kind, part, anchors)) for kind, part in parts.items()
+        ]
+        tables = {f"At {kind}": part for kind, part in parts.items()} | {
+            "Groups, over all sites": groups_of(self.scores)
+        }
+        used = ["site 95% interval", "recall" * any(site["classes"] for site in sites)]
+        return render_template(
+            "evaluation.html",
+            title=title,
+            overview=overview,
+            remarks=[*self._remarks(), *remarks_on(self.scores), *wording.remarks],
+            all_metrics=[_all_metrics(name, part, metrics) for name, part in tables.items() if part],
+            sites=sites,
+            opened=MOST_OPENED,
+            wording=wording,
+            terms=terms_in(used, [*metrics, *OPERATING_POINT * has_operating_point(first)]),
+        )
+
+    def _worst_first(self, scores: Scores) -> Scores:
+        merits = {name: self.metric.sign * values[self.metric.name] for name, values in scores.items()}
+        return dict(
+            sorted(scores.items(), key=lambda item: math.inf if math.isnan(merits[item[0]]) else merits[item[0]])
+        )
+
+    def _headline(self, values: Mapping[str, Any], kind: str) -> str:
+        rows, standing = (details_of(values) or Details(0)).rows, {NEW: "new, ", TRAINED: "trained on, "}.get(kind, "")
+        return f"{standing}{rows:,} rows, {self.metric.name} {self.metric.show(values[self.metric.name])}"
+
+    def _lead(self, kind: str, scores: Scores) -> Iterator[str]:
+        summary, name, show, (worst, *others) = summarize(scores), self.metric.name, self.metric.show, scores
+        if others:
+            yield f"At {len(scores)} {kind}, {name} is {show(summary[name])} on average."
+            yield f"The worst is {worst}, with {show(summary[f'worst_{name}'])}."
+        else:
+            where = {NEW: f"At {worst}, a new site", TRAINED: f"At {worst}, a site that it trained on"}
+            yield f"{where.get(kind, 'On these rows')}, {name} is {show(summary[name])}."
+        if (constant := constant_scores(scores).get(name)) is not None:
+            yield f"As a baseline, the best constant answer scores {show(constant)}."
+        if self.metric is MSE:
+            yield f"A typical error, the root of that mse, is {number(math.sqrt(summary[name]))} {self._unit}."
+        if has_operating_point(summary) and not math.isnan(summary[SENSITIVITY.name] + summary[SPECIFICITY.name]):
+            found, spared = summary[SENSITIVITY.name], summary[SPECIFICITY.name]
+            positive = self.outputs.names(2)[self.outputs.positive]
+            yield f"It finds {percent(found)}% of the rows of {positive}, and flags {percent(1 - spared)}% of the rest."
+        if kind == TRAINED:
+            yield "The model has seen rows from there, perhaps these very ones, so this says nothing about a new site."
+
+    @property
+    def _unit(self) -> str:
+        return f"in the unit of “{self.label_column}”"
+
+    def _tables(self, kind: str, scores: Scores, anchors: Mapping[str, str]) -> list[Grid]:
+        metric, lines = self.metric, []
+        for name, values in scores.items():
+            details = details_of(values) or Details(0)
+            lines.append((name, f"{details.rows:,}", values[metric.name], details.intervals.get(metric.name, ())))
+        marked = [len(lines)] * (len(scores) > 1)
+        lines += [("(mean)", "", summarize(scores)[metric.name], ())] * len(marked)
+        if (constant := constant_scores(scores).get(metric.name)) is not None:
+            lines.append((CONSTANT, "", constant, ()))
+        rows = [
+            [name, count, metric.show(score), " to ".join(map(metric.show, ends))] for name, count, score, ends in lines
+        ]
+        if metric is MSE:
+            rows = [[*cells, number(math.sqrt(line[2]))] for cells, line in zip(rows, lines, strict=True)]
+        header = ["Site", "Rows", metric.name, "95% interval", *[f"Typical error, {self._unit}"] * (metric is MSE)]
+        spans = [None if math.isnan(score) else [score, *ends] for _, _, score, ends in lines]
+        links = [anchors[name] for name in scores]
+        tables = [Grid(f"{kind.capitalize()}, the worst first", header, rows, (), marked, links, spans, metric.show)]
+        if points := operating_points(scores):
+            tables.append(Grid(f"Operating point at {kind}", *operating_table(points), marked=marked))
+        return tables
+
+    def _remarks(self) -> Iterator[str]:
+        if has_operating_point(next(iter(self.scores.values()))):
+            yield describe_threshold(self.outputs)
+        if self.trained is None:
+            yield "Whether the model trained on these rows is not known. If it did, the scores flatter it."
+        if self.group_column:
+            yield f"Intervals are over the groups in “{self.group_column}”."
+        else:
+            yield "Intervals take the rows as independent. If several belong to one patient, say, give --group_column."
 
 
-def _shown(metric: str, value: float) -> str:
-    if metric_named(metric).is_percent:
-        return percent(value)
-    return f"{value:.3f}" if 0.01 <= abs(value) < 100 or not value else number(value)
-
-
-def _domain(
-    name: str,
-    values: Mapping[str, Any],
-    metrics: list[str],
-    main: str,
-    classes: list[str],
-    show: Callable[[int], Mapping[str, Any]],
-) -> dict[str, Any]:
-    details = details_of(values) or Details(0)
-    cells = [
-        (_shown(metric, values[metric]), "–".join(_shown(metric, end) for end in details.intervals.get(metric, ())))
-        for metric in metrics
-    ]
-    confused = sorted((cell for cell in details.confusion if cell[0] != cell[1]), key=lambda cell: -cell[2])
-    label_rows = sorted(details.label_counts.items(), key=lambda item: -item[1][1] - item[1][2])
-    return {
-        "name": name,
-        "rows": details.rows,
-        "cells": cells,
-        "headline": _shown(main, values[main]),
-        "matrix": _matrix(details, classes) if details.confusion and len(classes) <= MOST_IN_A_MATRIX else None,
-        "heat_map": _heat_map(details, len(classes)) if details.confusion and len(classes) > MOST_IN_A_MATRIX else None,
-        "confused": [(classes[true], classes[predicted], count) for true, predicted, count in confused[:MOST_LISTED]],
-        "labels": label_rows[: 3 * MOST_LISTED],
-        "roc": _points(details.roc),
-        "reliability": _points([point[:2] for point in details.reliability]),
-        "bins": [
-            (100 * x, 100 - 100 * y, 1 + 4 * math.sqrt(count / sum(each[2] for each in details.reliability)))
-            for x, y, count in details.reliability
-        ],
-        "mistakes": [{**mistake._asdict(), **show(mistake.row)} for mistake in details.mistakes],
-    }
-
-
-def _points(points: Sequence[Sequence[float]]) -> str:
-    return " ".join(f"{100 * x:.1f},{100 - 100 * y:.1f}" for x, y in points)
-
-
-def _counts(details: Details, classes: int) -> tuple[np.ndarray, np.ndarray]:
-    """The confusion matrix, and each cell's share of its true class."""
-    counts = np.zeros((classes, classes), dtype=int)
-    for true, predicted, count in details.confusion:
-        counts[true, predicted] = count
-    return counts, counts / counts.sum(axis=1, keepdims=True).clip(min=1)
-
-
-def _matrix(details: Details, classes: list[str]) -> list[tuple[str, list[tuple[int, float]], str]]:
-    counts, shares = _counts(details, len(classes))
-    return [
-        (name, list(zip(counts[row].tolist(), shares[row].tolist(), strict=True)), percent(details.recall.get(name)))
-        for row, name in enumerate(classes)
-    ]
-
-
-def _heat_map(details: Details, classes: int) -> str:
-    return data_url(Image.fromarray((255 - 255 * np.sqrt(_counts(details, classes)[1])).astype(np.uint8)), "png")
+def _all_metrics(title: str, scores: Scores, metrics: list[str]) -> Grid:
+    lines = [*scores.items(), *[("(mean)", summarize(scores))] * (len(scores) > 1)]
+    rows = [[name, *(metric_named(each).show(values.get(each)) for each in metrics)] for name, values in lines]
+    return Grid(title, ["", *(each.replace("_", " ") for each in metrics)], rows, marked=[len(scores)])

@@ -46,18 +46,16 @@ class RunRecord:
     """The number of runs in a soup."""
     channels: int | None = None
     """Of a model that takes arrays, and not RGB images."""
-    estimate: dict[str, Any] | None = None
-    """Of a model from `fit`: what to expect in a new domain, as in `fit.json`."""
-    findings: list[str] = field(default_factory=list)
-    """Of a model from `fit`: how it was chosen, in sentences that name no domain."""
+    fit: dict[str, Any] | None = None
+    """Of a model from `fit`: the content of `fit.json`."""
     license: dict[str, str] = field(default_factory=dict)
     """The base model's `license` and, with it, `license_name` and `license_link`."""
     positive_class: str | None = None
 
     @classmethod
     def from_stored(cls, values: Mapping[str, Any]) -> "RunRecord":
+        values = {key: value for key, value in values.items() if key not in ("estimate", "findings")}  # always empty
         if "task" not in values:  # as a fit of an earlier release wrote it, of images or text
-            values = dict(values)
             values["task"] = (REGRESSION if values.pop("regression") else CLASSIFICATION).name
             values["modality"] = (values["pipeline_tag"] or "").partition("-")[0] or None
         return cls(**values)

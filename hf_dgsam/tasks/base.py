@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..common.options import MethodOptions
 from ..errors import UsageError, require
-from ..metrics.details import Details
+from ..metrics.details import Details, Mistake
 from ..metrics.table import Metric, default_metric
 from ..modalities import MODALITIES
 from ..modalities.base import Architecture, Encoder, Modality, Prepared
@@ -302,7 +302,11 @@ class Task:
         return modality.show(row)
 
     def page_wording(self, outputs: Outputs) -> PageWording:
-        return PageWording("Largest errors", False, "ROC", [])
+        return PageWording("Largest errors")
+
+    def caption(self, mistake: Mistake) -> dict[str, str]:
+        """What a page says of a wrong row."""
+        return {"True": mistake.true, "Predicted": mistake.predicted}
 
 
 def require_pair(task: Task, modality: Modality) -> None:

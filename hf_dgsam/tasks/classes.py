@@ -20,7 +20,7 @@ from ..tables.provenance import with_provenance
 from ..tables.raw import new_fingerprint
 from ..tables.rows import Rows
 from .base import LabelSurvey, Task
-from .outputs import Outputs, PageWording
+from .outputs import Outputs
 
 GUESSING_MARGIN = 0.05
 """A score within this share of a constant prediction's is no better than it."""
@@ -77,13 +77,6 @@ class RowClasses(Task):
             if len(classes) > 1:
                 over_chance.append((np.bincount(places, predicted == true) / np.bincount(places)).sum())
         return bool(over_chance) and fmean(over_chance) <= 1 + GUESSING_MARGIN
-
-    def page_wording(self, outputs: Outputs) -> PageWording:
-        is_binary = self.has_one_class_per_row and len(outputs.classes or ()) == 2
-        remarks = [f"The positive class is {outputs.names(2)[outputs.positive]}."] if is_binary else []
-        if outputs.thresholds:
-            remarks.append(f"Predictions use the model's stored thresholds: {describe_thresholds(outputs.thresholds)}.")
-        return PageWording("Most confident mistakes", True, "ROC" + ", all classes pooled" * (not is_binary), remarks)
 
 
 def describe_thresholds(thresholds: Mapping[str, float]) -> str:

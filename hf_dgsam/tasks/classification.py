@@ -35,16 +35,19 @@ from ..tables.raw import RawData, ReadingOptions
 from .base import LabelSurvey
 from .classes import RowClasses, log_odds, numbering_in, recall_keys, with_labels, with_ready_labels, with_scores
 from .curves import (
+    LISTED_ROWS,
+    MISTAKES,
     MOST_RANKED_PAIRS,
     best_threshold,
     calibration_error,
     constant_ranking,
+    frequent_confusions,
     largest,
     ranking_scores,
     reliability_bins,
     roc_points,
 )
-from .outputs import DomainOutputs, Outputs
+from .outputs import DomainOutputs, Outputs, PageWording
 
 NO_OUTPUT = -100
 """The label of a row whose class the model lacks. It is always a mistake, and cross-entropy leaves it out."""
@@ -129,10 +132,16 @@ class Classification(RowClasses):
         present = np.unique(truth[labelled]).tolist()
         details.recall = {names[each]: float(right[truth == each].mean()) for each in present}
         confidence = probabilities[np.arange(len(rows)), predictions]
-        details.mistakes = [
-            Mistake(int(rows[i]), names[predictions[i]], names[truth[i]], float(confidence[i]))
-            for i in largest(confidence, ~right & labelled)
-        ]
+
+        def mistakes(among: np.ndarray, most: int = MISTAKES) -> list[Mistake]:
+            return [
+                Mistake(int(rows[i]), names[predictions[i]], names[truth[i]], float(confidence[i]))
+                for i in largest(confidence, among, most)
+            ]
+
+        details.mistakes = mistakes(~right & labelled)
+        for true, predicted in frequent_confusions(details):
+            details.confused[true, predicted] = mistakes((truth == true) & (predictions == predicted), LISTED_ROWS)
 
         if margins is None:
             ranking = ranking_scores((truth == each, probabilities[:, each]) for each in present)
@@ -193,6 +202,14 @@ class Classification(RowClasses):
         likeliest = found.logits.argmax(axis=1)
         decided = self.examples(found, outputs)["predictions"] if outputs.thresholds else likeliest
         return decided[:, None], found.labels.copy()
+
+    def page_wording(self, outputs: Outputs) -> PageWording:
+        return PageWording(
+            "Most confident mistakes", roc="ROC" + ", all classes pooled" * (len(outputs.classes or ()) > 2)
+        )
+
+    def caption(self, mistake: Mistake) -> dict[str, str]:
+        return {"True": mistake.true, "Predicted": f"{mistake.predicted} ({mistake.confidence:.0%})"}
 
     def is_right(self, logits: Tensor, labels: Tensor) -> Tensor:
         return logits.argmax(dim=1) == labels[:, 0]

@@ -11,7 +11,7 @@ BINS = 15
 ROC_POINTS = 60
 MOST_RANKED_PAIRS = 2_000_000
 """A pooled ROC curve is drawn from at most this many pairs of row and class."""
-MISTAKES = 8
+MISTAKES, CONFUSIONS, LISTED_ROWS, SCATTERED_ROWS = 8, 6, 100, 400
 
 
 def ranking_scores(by_class: Iterable[tuple[np.ndarray, np.ndarray]]) -> dict[str, float]:
@@ -64,9 +64,15 @@ def calibration_error(details: Details) -> float:
     return gaps / sum(count for _, _, count in details.reliability)
 
 
-def largest(values: np.ndarray, allowed: np.ndarray) -> list[int]:
+def largest(values: np.ndarray, allowed: np.ndarray, most: int = MISTAKES) -> list[int]:
     places = np.flatnonzero(allowed)
-    return places[np.argsort(-values[places], kind="stable")[:MISTAKES]].tolist()
+    return places[np.argsort(-values[places], kind="stable")[:most]].tolist()
+
+
+def frequent_confusions(details: Details) -> list[tuple[int, int]]:
+    """Pairs of true and predicted class."""
+    wrong = sorted((cell for cell in details.confusion if cell[0] != cell[1]), key=lambda cell: -cell[2])
+    return [(true, predicted) for true, predicted, _ in wrong[:CONFUSIONS]]
 
 
 def best_threshold(scores: np.ndarray, truth: np.ndarray, weights: np.ndarray, by_f1: bool) -> float:

@@ -25,6 +25,7 @@ from ..tables.raw import ColumnNames, RawData, ReadingOptions
 from ..tables.rows import Rows
 from .classes import (
     RowClasses,
+    describe_thresholds,
     lists_as_matrix,
     log_odds,
     numbering_in,
@@ -45,7 +46,7 @@ from .curves import (
 )
 from .label_cells import SEPARATOR
 from .label_sets import encode_label_sets, join_flag_columns
-from .outputs import DomainOutputs, Outputs
+from .outputs import DomainOutputs, Outputs, PageWording
 
 logger = logging.getLogger(__name__)
 
@@ -144,7 +145,7 @@ class MultiLabel(RowClasses):
         confidence = (np.abs(probabilities - truth) * (predicted != truth)).max(axis=1)
 
         def joined(flags: np.ndarray) -> str:
-            return SEPARATOR.join(np.array(names)[flags]) or "(none)"
+            return SEPARATOR.join(np.array(names)[flags])
 
         details.mistakes = [
             Mistake(int(found.rows[i]), joined(predicted[i]), joined(truth[i]), float(confidence[i]))
@@ -182,6 +183,24 @@ class MultiLabel(RowClasses):
 
     def for_baseline(self, found: DomainOutputs, outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
         return _decisions(torch.from_numpy(found.logits).sigmoid().numpy(), outputs), found.labels > 0.5
+
+    def page_wording(self, outputs: Outputs) -> PageWording:
+        stored = [f"Predictions use the model's thresholds: {describe_thresholds(outputs.thresholds or {})}."]
+        return PageWording(
+            "Most confident mistakes",
+            stored * bool(outputs.thresholds),
+            roc="ROC, all labels pooled",
+            reliability=("Probability given to a label", "Share of such rows that have it"),
+        )
+
+    def caption(self, mistake: Mistake) -> dict[str, str]:
+        true, predicted = (each.split(SEPARATOR) if each else [] for each in (mistake.true, mistake.predicted))
+        parts = {
+            "Missed": [name for name in true if name not in predicted],
+            "Wrongly given": [name for name in predicted if name not in true],
+            "Rightly given": [name for name in predicted if name in true],
+        }
+        return {kind: first_few(names) for kind, names in parts.items() if names}
 
     def is_right(self, logits: Tensor, labels: Tensor) -> Tensor:
         return (logits > 0) == (labels > 0.5)

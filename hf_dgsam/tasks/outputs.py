@@ -1,5 +1,6 @@
 """A model's outputs for a domain, and what they mean."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -49,6 +50,9 @@ class DomainOutputs(NamedTuple):
 
 class PageWording(NamedTuple):
     mistakes: str
-    has_confidence: bool
-    roc: str
-    remarks: list[str]
+    remarks: Sequence[str] = ()
+    unit: str = "rows"
+    """What the confusions and the classes' counts are of."""
+    roc: str = "ROC"
+    reliability: tuple[str, str] = ("Confidence in the likeliest class", "Share of such rows that are right")
+    """The plot's axes."""

@@ -20,7 +20,7 @@ from ..tables.labels import MOST_GRADES
 from ..tables.provenance import with_provenance
 from .base import Task
 from .classes import GUESSING_MARGIN, with_labels
-from .curves import largest
+from .curves import SCATTERED_ROWS, largest
 from .outputs import DomainOutputs, Outputs
 
 logger = logging.getLogger(__name__)
@@ -66,9 +66,11 @@ class Regression(Task):
         if len(errors) > 1:
             details.intervals["mse"] = error_interval(errors**2, found.group_ids)
         details.mistakes = [
-            Mistake(int(found.rows[i]), f"{predictions[i]:.4g}", f"{targets[i]:.4g}", errors[i])
+            Mistake(int(found.rows[i]), f"{predictions[i]:.6g}", f"{targets[i]:.6g}", errors[i])
             for i in largest(errors, errors > 0)
         ]
+        step = 1 + len(errors) // SCATTERED_ROWS
+        details.scatter = list(zip(targets[::step].tolist(), predictions[::step].tolist(), strict=True))
         details.constant = {"mse": float(targets.var())}
         varies = np.ptp(predictions) > 0 and np.ptp(targets) > 0
         pearson = float(np.corrcoef(predictions, targets)[0, 1]) if varies else math.nan
@@ -90,6 +92,9 @@ class Regression(Task):
 
     def for_baseline(self, found: DomainOutputs, outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
         return found.logits, found.labels
+
+    def caption(self, mistake: Mistake) -> dict[str, str]:
+        return super().caption(mistake) | {"Off by": f"{mistake.confidence:.3g}"}
 
     def is_guessing(self, predictions: np.ndarray, labels: np.ndarray) -> bool:
         return bool(labels.var() and np.mean((predictions - labels) ** 2) >= (1 - GUESSING_MARGIN) * labels.var())

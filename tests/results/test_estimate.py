@@ -6,12 +6,13 @@ from scipy import special, stats
 
 from hf_dgsam.metrics.details import restored_scores
 from hf_dgsam.results.estimate import (
-    describe_estimate,
     make_estimate,
     new_domain_interval,
     score_interval,
     with_updates,
 )
+from hf_dgsam.results.fit_answers import fit_answers
+from tests.helpers import REPOSITORY, read_json
 
 
 def sites(metric, values, rows=500):
@@ -55,20 +56,24 @@ def test_perfect_sites_give_an_interval_with_some_width_that_holds_them():
     assert low < 0.9 and high == 1
 
 
+def in_words(estimate):
+    fit = read_json(REPOSITORY / "tests/released/bd72951/fit/fit.json") | {"estimate": estimate}
+    answer = fit_answers(fit)[0]
+    return " ".join([answer.lead, *answer.tables[0].notes])
+
+
 def test_three_sites_get_no_interval_and_an_undefined_one_does_not_count():
     estimate = make_estimate(sites("auroc", [0.7, 0.9, math.nan, 0.8]), "auroc", left_out=True, nested=False)
     assert (estimate["interval"], estimate["domains"]["s2"], estimate["worst"]) == (None, None, 0.7)
     assert estimate["mean"] == pytest.approx(0.8)
-    assert all(
-        words in " ".join(describe_estimate(estimate)) for words in ("too few", "may flatter it", "undefined in 1")
-    )
+    assert all(words in in_words(estimate) for words in ("too few", "may flatter it", "undefined in 1"))
 
 
 @pytest.mark.parametrize(("compared", "delivered", "bounded"), [(50, 100, True), (50, 101, False), (100, 900, True)])
 def test_short_runs_give_no_interval_for_a_much_longer_one(compared, delivered, bounded):
     estimate = make_estimate(sites("accuracy", [0.7, 0.9, 0.6, 0.8]), "accuracy", left_out=True, nested=False)
     estimate = with_updates(estimate, compared, delivered)
-    assert bool(estimate["interval"]) == bounded != ("too short to bound" in " ".join(describe_estimate(estimate)))
+    assert bool(estimate["interval"]) == bounded != ("too short to bound" in in_words(estimate))
 
 
 def test_the_worst_error_is_the_largest():

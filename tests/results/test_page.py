@@ -33,10 +33,10 @@ def test_users_words_stay_text_and_the_mistakes_are_the_most_confident(cli, mode
     with open("out.csv", newline="", encoding="utf-8-sig") as file:
         wrong = [row for row in csv.DictReader(file) if row["prediction"] != row["label"]]
     wrong.sort(key=lambda row: -float(row[f"score_{row['prediction']}"]))
-    assert {each.b.text for each in page.select("summary")} == {row["domain"] for row in rows}
-    for section in page.select("details"):
+    assert {each.b.text for each in page.select(".site > summary")} == {row["domain"] for row in rows}
+    for section in page.select(".site"):
         expected = [row for row in wrong if row["domain"] == section.summary.b.text][:8]
-        assert expected and sorted(each.text for each in section.select("figure > div")) == sorted(
+        assert expected and sorted(each.text for each in section.select(".mistakes figure > div")) == sorted(
             r["text"] for r in expected
         )
 
@@ -46,7 +46,7 @@ def test_a_page_of_images_needs_no_other_file(cli, train, image_folder):
     cli("evaluate", "--model_name_or_path", "run", "--dataset_name", image_folder, "--html", "page.html")
     page = read_page()
     assert page.select("img") and all(each["src"].startswith("data:image/") for each in page.select("img"))
-    assert len(page.select("svg")) == 2 * len(page.select("details")) and str(image_folder) not in str(page)
+    assert len(page.select(".plot")) == 2 * len(page.select(".site")) and str(image_folder) not in str(page)
 
 
 def test_192_domains_are_summarised(cli, models, text_table, caplog):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...common.files import explaining_failed_writes, read_json, write_json, write_text
 from ...hub import publish
@@ -27,7 +27,7 @@ from ..sweeps.jobs import JOB_FILE, Job
 from ..sweeps.launching import LOG_NAME
 from .choice import merit
 from .final import Final
-from .findings import describe_outcome
+from .findings import describe_choice, describe_outcome
 from .left_out import LeftOut
 from .search import Search
 from .state import FORMAT_VERSION
@@ -35,6 +35,12 @@ from .state import FORMAT_VERSION
 RECORD_FILE = "record.json"
 Summary = dict[str, Any]
 """The content of `fit.json`."""
+
+
+class Delivery(NamedTuple):
+    output_dir: Path
+    hide_names: bool
+    call: dict[str, Any]
 
 
 def read_summary(output_dir: Path) -> Summary | None:
@@ -77,7 +83,7 @@ def _read_record(output_dir: Path, refit: str) -> tuple[RunRecord, list[str]]:
 
 def _with_findings(record: RunRecord, summary: Summary) -> RunRecord:
     warnings = list(dict.fromkeys([*record.warnings, *summary["notices"]]))
-    return replace(record, estimate=summary["estimate"], findings=summary["findings"], warnings=warnings)
+    return replace(record, fit=summary, warnings=warnings)
 
 
 def _copy(names: Iterable[str], source: Path, target: Path) -> None:
@@ -92,8 +98,9 @@ def _refit(search: Search, job: Job, final: Final) -> None:
         search.runs.run_here(job, final.deadline, partial(_save_record, final.is_open_ended))
 
 
-def deliver(search: Search, final: Final, output_dir: Path, hide_names: bool, *, finished: bool) -> Summary:
+def deliver(search: Search, final: Final, to: Delivery, *, finished: bool) -> Summary:
     """Refit the choice so far. The model before it stays in place until this one is whole."""
+    output_dir, hide_names, call = to
     chosen, folder, earlier = final.candidate, RunFolder(output_dir), read_summary(output_dir)
     job = search.runs.refit(chosen, final.rows, scores_held_out=finished)
     refit = job.folder.relative_to(output_dir / WORK_FOLDER).as_posix()
@@ -105,7 +112,8 @@ def deliver(search: Search, final: Final, output_dir: Path, hide_names: bool, *,
         _refit(search, job, final)
     record, model_files = _read_record(output_dir, refit)
     left_out = LeftOut(search, final, record)
-    summary = _summarize(search, record, final, left_out, finished) | {"refit": refit, "request": search.state.request}
+    summary = _summarize(search, record, final, left_out, finished) | {"call": call}
+    summary |= {"refit": refit, "request": search.state.request}
     record = _with_findings(record, summary)
     with explaining_failed_writes(output_dir), folder.publishing(guarded=True) as staging:
         _copy([*model_files, *SCORES] if is_new else [], job.folder, staging)
@@ -149,7 +157,9 @@ def _summarize(search: Search, record: RunRecord, final: Final, left_out: LeftOu
     held_out = {name: values[metric] for name, values in record.scores.get("test", {}).items()}
     return {
         "format_version": FORMAT_VERSION,
+        "task": problem.task.name,
         "chosen": chosen.name,
+        "why": describe_choice(search),
         "estimate": estimate | left_out.for_estimate(),
         "classes": left_out.recalls(),
         "held_out": {name: None if math.isnan(score) else score for name, score in held_out.items()},

@@ -73,8 +73,23 @@ def _in_words(found: Gain, metric: str) -> str:
     return f"{found.mean:+.3g}, against a noise of {found.noise:.2g}"
 
 
+def describe_choice(search: Search) -> str:
+    board, metric, chosen = search.board, search.problem.metric, search.board.chosen
+    if len(board.entries) == 1:
+        return "It is the only candidate that was tried to the end."
+    if (leader := best([chosen, *board.entries], board.scores, metric)) is chosen:
+        return f"It has the best mean of the {len(board.entries)} candidates."
+    why = (
+        f"The choice had about {board.growth(chosen):.0f} times as long left to train, which was allowed for."
+        if board.growth(chosen) > 1.5 * board.growth(leader)
+        else "That is too little to pay for a slower or costlier model."
+    )
+    lead = _in_words(gain(leader, chosen, board.scores, metric), metric)
+    return f"The best mean is that of {leader.name}, which leads the choice by {lead}. {why}"
+
+
 def describe_outcome(search: Search, final: Final, record: RunRecord, finished: bool) -> Iterator[str]:
-    problem, board, chosen = search.problem, search.board, search.board.chosen
+    problem, chosen = search.problem, search.board.chosen
     yield describe_comparison(search.planner)
     total, rows, trained = sum(problem.sizes.values()), problem.rows(final.rows), sum(record.source_rows.values())
     used = f"all {total:,} rows" if rows == total else f"a sample of {rows:,} of the {total:,} rows"
@@ -103,14 +118,6 @@ def describe_outcome(search: Search, final: Final, record: RunRecord, finished: 
     if not finished:
         yield "The fit has not finished, and this is its choice so far. The same command continues it."
         return
-    if (leader := best([chosen, *board.entries], board.scores, problem.metric)) is not chosen:
-        lead = _in_words(gain(leader, chosen, board.scores, problem.metric), problem.metric)
-        why = (
-            f"The choice had about {board.growth(chosen):.0f} times as long left to train, which was allowed for."
-            if board.growth(chosen) > 1.5 * board.growth(leader)
-            else "That is too little to pay for a slower or costlier model."
-        )
-        yield f"The best mean is that of {leader.name}, which leads the choice by {lead}. {why}"
     for method in METHODS:
         yield _verdict(search, method)
     if search.clock.left > UNUSED_SHARE * search.clock.limit:

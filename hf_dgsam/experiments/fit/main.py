@@ -35,8 +35,9 @@ from ...tables.provenance import read_provenance
 from ...training.output_dir import RunFolder
 from ...training.resume import claimed
 from ..run.recipe import check_fields
+from .call import describe_call
 from .clock import Clock, parse_time_limit
-from .delivery import Summary, deliver, has_answered, push, read_summary, require_replaceable_run
+from .delivery import Delivery, Summary, deliver, has_answered, push, read_summary, require_replaceable_run
 from .final import final_for_the_time_left, final_so_far
 from .findings import describe_plan
 from .ladder import DEFAULT_LADDER, read_ladder
@@ -110,6 +111,14 @@ def fit(
     names = [str(each) for each in ([models] if isinstance(models, str | os.PathLike) else models or [])]
     name = own.get("hub_model_id") or output_dir.absolute().name
     destination = Destination(name, own.get("hub_token"), own.get("hub_private_repo"), own.get("hub_revision"))
+    typed = {key: value for key, value in (data_fields | given).items() if key in recipe_fields}
+    chosen_by = {
+        "test_domain": given.get("test_domain"),
+        "metric": metric,
+        "models": names,
+        "ladder": ladder and str(ladder),
+    }
+    call = describe_call(dataset, output_dir, typed | chosen_by)
     hide_names, clock = own.get("hide_domain_names", False), Clock(limit, started, own.get("disable_tqdm", False))
     with closing(clock), claimed(str(output_dir), rank=0), keeping_decoded_images():
         repo_id = open_repository(destination) if push_to_hub else None
@@ -138,7 +147,9 @@ def fit(
         else:
             state = _state_in(output_dir, State(data_digest, request), overwrite)
             flags = {key: value for key, value in given.items() if key not in NOT_FOR_CANDIDATES}
-            summary = _search(Planner(problem, steps, flags, state, clock), data_fields, output_dir, hide_names)
+            summary = _search(
+                Planner(problem, steps, flags, state, clock), data_fields, Delivery(output_dir, hide_names, call)
+            )
         if repo_id is not None:
             push(output_dir, summary, repo_id, destination, hide_names)
     return FitResult(
@@ -224,8 +235,8 @@ def _state_in(output_dir: Path, new: State, overwrite: bool) -> State:
     return state if state and state.request == new.request else new
 
 
-def _search(planner: Planner, data_fields: Fields, output_dir: Path, hide_names: bool) -> Summary:
-    clock, state = planner.clock, planner.state
+def _search(planner: Planner, data_fields: Fields, to: Delivery) -> Summary:
+    clock, state, output_dir = planner.clock, planner.state, to.output_dir
     clock.charge(state.seconds)
 
     def save() -> None:
@@ -237,7 +248,7 @@ def _search(planner: Planner, data_fields: Fields, output_dir: Path, hide_names:
         earlier, board = read_summary(output_dir), search.board
         if board.entries and (earlier is None or not (earlier["finished"] or earlier["chosen"] == board.chosen.name)):
             with suppress(torch.OutOfMemoryError):
-                deliver(search, final_so_far(search), output_dir, hide_names, finished=False)
+                deliver(search, final_so_far(search), to, finished=False)
                 clock.say(f"A usable model is in {output_dir}.")
 
     def deliver_at_last() -> Summary:
@@ -247,7 +258,7 @@ def _search(planner: Planner, data_fields: Fields, output_dir: Path, hide_names:
         chosen, rows = final.candidate, planner.problem.rows(final.rows)
         length = f", for up to {chosen.fields['max_steps']:,} updates" if chosen.is_timed else ""
         clock.say(f"Refitting {chosen.name} with {rows:,} rows{length}.")
-        summary = deliver(search, final, output_dir, hide_names, finished=True)
+        summary = deliver(search, final, to, finished=True)
         state.final = {chosen.name: chosen.fields} if chosen.is_timed else {}
         state.final_updates = summary["estimate"].get("updates", [0])[-1]
         return summary

@@ -16,10 +16,10 @@ LEAST_SCORE = LEAST_OVERLAP = 0.5
 
 
 def score_boxes(images: Sequence[ImageBoxes]) -> dict[str, float]:
-    return _average_precisions(images) | {"detection_accuracy": fmean(map(_accuracy, images))}
+    return _average_precisions(images) | {"detection_accuracy": fmean(map(image_accuracy, images))}
 
 
-def _accuracy(image: ImageBoxes) -> float:
+def image_accuracy(image: ImageBoxes) -> float:
     """True boxes that were found, as a share of those, the missed ones and the false alarms."""
     from torchvision.ops import box_area, box_iou
 

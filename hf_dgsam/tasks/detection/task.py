@@ -7,18 +7,20 @@ import datasets
 import numpy as np
 import pyarrow as pa
 import torch
+from PIL import Image, ImageDraw
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ...common.files import without_local_paths
 from ...common.names import find_name
 from ...common.options import MethodOptions
 from ...errors import UsageError, require
-from ...metrics.details import Details
+from ...metrics.details import Details, Mistake
 from ...metrics.table import DETECTION_ACCURACY, MAP, MAP_50, MAP_75
 from ...modalities import IMAGES
 from ...modalities.base import Architecture, Encoder, Modality, Prepared
 from ...modalities.image import rgb_format
-from ...modalities.pixels.images import image_size
+from ...modalities.pixels.images import data_url, image_size, read_image
 from ...modalities.pixels.transforms import augmentations
 from ...models.detectors import detector_processor, use_local_box_count
 from ...models.labels import require_outputs_for
@@ -29,10 +31,11 @@ from ...tables.raw import ColumnNames, RawData, ReadingOptions, new_fingerprint
 from ...tables.rows import Rows
 from ..base import LabelSurvey, Task
 from ..classes import lists_as_matrix, numbering_in, survey_of_classes
-from ..outputs import DomainOutputs, Outputs
+from ..curves import largest
+from ..outputs import DomainOutputs, Outputs, PageWording
 from .column import encode_objects, require_boxes_inside
 from .pipeline import BoxPipeline, post_processed
-from .scores import LEAST_SCORE, score_boxes
+from .scores import LEAST_SCORE, image_accuracy, score_boxes
 
 DETECTOR = Architecture("ForObjectDetection", "object-detection")
 
@@ -139,7 +142,22 @@ class Detection(Task):
         return encoder.boxes_found(logits, labels) if isinstance(encoder, BoxPipeline) else []
 
     def score(self, found: DomainOutputs, outputs: Outputs, details: Details) -> dict[str, float]:
+        errors = 1 - np.array(list(map(image_accuracy, found.items)))
+        details.mistakes = [Mistake(int(found.rows[i]), "", "", float(errors[i])) for i in largest(errors, errors > 0)]
         return score_boxes(found.items)
+
+    def show(self, modality: Modality, row: Mapping[str, Any], prediction: Any, outputs: Outputs) -> dict[str, Any]:
+        """The image with its true boxes, and with the predicted ones."""
+        image, true = read_image(row["image"], allow_truncated=True), row["objects"]
+        named = {"bbox": true["bbox"], "category": [(outputs.classes or [])[each] for each in true["category"]]}
+        views = {name: _with_boxes(image, boxes) for name, boxes in (("true", named), ("predicted", prediction))}
+        return {"images": views, "caption": without_local_paths(row.get("path"))}
+
+    def page_wording(self, outputs: Outputs) -> PageWording:
+        return PageWording("Worst images", [f"A predicted box is drawn if its score is above {LEAST_SCORE}."])
+
+    def caption(self, mistake: Mistake) -> dict[str, str]:
+        return {"Boxes found, among those found, missed or false": f"{1 - mistake.confidence:.0%}"}
 
     def examples(self, found: DomainOutputs, outputs: Outputs) -> dict[str, Any]:
         """Boxes are two corners, in pixels."""
@@ -161,3 +179,16 @@ class Detection(Task):
                 {"prediction": {"bbox": boxes.tolist(), "category": names, "score": found["scores"].tolist()}}
             )
         return described
+
+
+def _with_boxes(image: Image.Image, boxes: Mapping[str, Any], side: int = 280) -> str:
+    scale = side / max(image.size)
+    drawing = ImageDraw.Draw(small := image.resize([max(1, round(scale * each)) for each in image.size]))  # type: ignore[arg-type]
+    for box, name in zip(boxes["bbox"], boxes["category"], strict=True):
+        left, top, width, height = (scale * each for each in box)
+        for colour, line in (("black", 4), ("yellow", 2)):
+            drawing.rectangle((left, top, left + max(0, width), top + max(0, height)), outline=colour, width=line)
+        drawing.text(
+            (max(0, left) + 5, max(0, top) + 4), name, "yellow", font_size=14, stroke_width=2, stroke_fill="black"
+        )
+    return data_url(small, "jpeg")

@@ -38,6 +38,9 @@ def score_masks(found: DomainOutputs, names: list[str], details: Details) -> dic
         for name, (both, true, predicted) in zip(names, pooled.tolist(), strict=True)
         if true or predicted
     }
+    details.recall = {
+        name: hit / (hit + missed) for name, (_, _, missed, hit) in details.label_counts.items() if hit + missed
+    }
     share, present = float(pooled[:, 1].max() / pixels), int((pooled[:, 1] > 0).sum())
     details.constant = {"iou": share / present, "dice": 2 * share / (1 + share) / present}
     if len(images) > 1:

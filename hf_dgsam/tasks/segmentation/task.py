@@ -16,7 +16,7 @@ from ...common.files import without_local_paths
 from ...common.names import find_name
 from ...common.options import MethodOptions
 from ...errors import UsageError, require
-from ...metrics.details import Details
+from ...metrics.details import Details, Mistake
 from ...metrics.table import DICE, IOU
 from ...modalities import IMAGES
 from ...modalities.base import Architecture, Encoder, Modality, Prepared
@@ -161,6 +161,7 @@ class Segmentation(ClassesOfParts):
         }
 
     def page_wording(self, outputs: Outputs) -> PageWording:
-        return PageWording(
-            "Worst masks", False, "", ["IoU and Dice pool each domain's pixels, at the masks' own size."]
-        )
+        return PageWording("Worst masks", ["IoU and Dice pool each site's pixels, at the masks' own size."], "pixels")
+
+    def caption(self, mistake: Mistake) -> dict[str, str]:
+        return {"IoU": f"{1 - mistake.confidence:.3f}"}

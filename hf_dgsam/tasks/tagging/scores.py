@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...metrics.details import Details, Mistake, resampled_interval
-from ..curves import largest
+from ..curves import LISTED_ROWS, frequent_confusions, largest
 from ..outputs import DomainOutputs
 
 PREFIXED = re.compile(r"([BIESLU])(?:[-_](.+))?")
@@ -62,6 +62,14 @@ def score_tags(found: DomainOutputs, names: list[str], details: Details) -> dict
             details.intervals[name] = resampled_interval(partial(_ratio, counts), len(texts), found.group_ids)
     wrong = ratios["accuracy"] @ [-1, 1]
     details.mistakes = [Mistake(int(found.rows[i]), "", "", float(wrong[i])) for i in largest(wrong, wrong > 0)]
+    owners = np.repeat(np.arange(len(texts)), [len(each.true) for each in texts])
+    for real, own in frequent_confusions(details):
+        counts = np.bincount(owners[(true == real) & (predicted == own)], minlength=len(texts))
+        # Short texts show a confusion best.
+        shortest = largest(-ratios["accuracy"][:, 1], counts > 0, LISTED_ROWS)
+        details.confused[real, own] = [
+            Mistake(int(found.rows[i]), names[own], names[real], counts[i]) for i in shortest
+        ]
     return scores
 
 

@@ -21,7 +21,7 @@ from transformers import PreTrainedModel
 from ...common.names import find_name, natural_key
 from ...common.options import MethodOptions
 from ...errors import UsageError, require
-from ...metrics.details import Details
+from ...metrics.details import Details, Mistake
 from ...metrics.table import ACCURACY, ENTITY_F1, Metric
 from ...modalities import TEXTS
 from ...modalities.base import Architecture, Encoder, Modality, Prepared
@@ -190,7 +190,10 @@ class Tagging(ClassesOfParts):
         return {"words": [("…",)] * bool(start) + words[start : start + MOST_SHOWN_WORDS] + after}
 
     def page_wording(self, outputs: Outputs) -> PageWording:
-        return PageWording("Texts with most wrong words", False, "", ["Accuracy and the confusions count words."])
+        return PageWording("Texts with most wrong words", ["Accuracy and the confusions count words."], "words")
+
+    def caption(self, mistake: Mistake) -> dict[str, str]:
+        return {"Words like this" if mistake.true else "Wrong words": f"{mistake.confidence:.0f}"}
 
 
 def _lists(raw: RawData, column: str) -> list[list[str]]:
