@@ -36,6 +36,9 @@ nav:
       - From a folder to a pushed model: fit.md
       - Load your own data: data.md
       - Use arrays, signals or boxes: arrays-and-boxes.md
+      - Predict masks: masks.md
+      - Tag words: tags.md
+      - Classify sound: sound.md
       - Move a Trainer script: from-trainer.md
       - Start from a pretrained model: fine-tuning.md
       - Use many devices: devices.md
@@ -43,7 +46,9 @@ nav:
       - Read scores and mistakes: scoring.md
       - Compare methods: sweeps.md
       - Measure sharpness: sharpness.md
-  - Share and use it: hub.md
+  - Use it:
+      - From a fitted model to a running site: new-site.md
+      - Share it: hub.md
   - Know what to expect:
       - Results: results.md
       - Time and memory: benchmarks.md

@@ -22,9 +22,13 @@ from hf_dgsam.experiments.saved.new_data import NewDataCheck
 from .fits.problems import DISASTERS
 
 COVERAGE, DRAWS, LABELS = 0.9, 20, (30, 100)
-WEAK = {"models": ["timm/resnet18.a1_in1k"], "max_rows_per_domain": 400, "max_held_out_rows": 1000}
+PROBED = {"ladder": Path(__file__).with_name("probes.yaml"), "max_rows_per_domain": 200, "max_held_out_rows": 500}
 FITS: dict[str, tuple[str, str, dict[str, Any]]] = {
-    "crisislex": ("crisislex.csv", "6m", {"test_domain": DISASTERS}),
+    "crisislex": (
+        "crisislex.csv",
+        "2h",
+        {"test_domain": DISASTERS, "models": ["intfloat/e5-small-v2"], "metric": "accuracy", **PROBED},
+    ),
     **{
         f"ami_br-{each}": (
             "ami_br_whole.csv",
@@ -33,7 +37,7 @@ FITS: dict[str, tuple[str, str, dict[str, Any]]] = {
         )
         for each in "abc"
     },
-    "pacs": ("PACS", "3m", {"test_domain": ["sketch"], **WEAK}),
+    "pacs": ("PACS", "2h", {"test_domain": ["sketch"], "models": ["timm/resnet18.a1_in1k"], **PROBED}),
 }
 
 
@@ -79,7 +83,8 @@ def adapted_scores(saved: SavedModel, rows: datasets.Dataset) -> dict[str, Any]:
 
 def measure(name: str, data_dir: Path, folder: Path) -> dict[str, Any]:
     source, limit, fields = FITS[name]
-    result, dataset = fit(data_dir / source, folder, limit, **fields), load_domain_dataset(data_dir / source)
+    result = fit(data_dir / source, folder, limit, **fields | {"max_held_out_rows": 50})  # they are scored below
+    dataset = load_domain_dataset(data_dir / source)
     saved, sites = SavedModel.load(str(folder), dataset), {}
     for site in fields["test_domain"]:
         rows = only_domains(dataset, [site]).shuffle(seed=0)

@@ -26,7 +26,10 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+WITH_PYTHON = [page for page in PAGES if blocks(page, "python") and page.name != "new-site.md"]  # it has its own test
+
+
+@pytest.mark.parametrize("page", WITH_PYTHON, ids=lambda page: page.name)
 def test_python_snippets_run(page, models, image_folder, text_table, monkeypatch):
     shutil.copytree(image_folder, "pacs")
     Path("reviews.csv").write_text(text_table.read_text().replace(",toy\n", ",apparel\n"))

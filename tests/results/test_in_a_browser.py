@@ -56,7 +56,8 @@ def tables(page):
     """By caption, each row's cells under its name."""
     found = page.evaluate(
         """() => [...document.querySelectorAll("table:not(.matrix)")].map(table => [table.caption.textContent,
-        [...table.tBodies[0].rows].map(row => [...row.cells].filter(c => c.className != "span").map(c => c.textContent))])"""
+        [...table.tBodies[0].rows].map(row => [...row.querySelectorAll("th, [data-label]")].map(c => c.textContent))
+        ])"""
     )
     return {caption: {name: cells for name, *cells in rows} for caption, rows in reversed(found)}
 
@@ -76,7 +77,7 @@ def check_layout(show, path):
         if media == "screen":
             page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
         faults = page.evaluate(
-            """() => [...document.querySelectorAll("tbody th, td:not(.span):not(:empty), figure, h2, .lead")].filter(each => {
+            """() => [...document.querySelectorAll("tbody th, td:not(.span), figure, h2, .lead")].filter(each => {
                 const box = each.getBoundingClientRect(), isEmpty = !each.textContent;
                 return !isEmpty && (!each.checkVisibility() || !box.width || box.left < 0 || box.right > innerWidth
                     || each.scrollWidth > each.clientWidth + 1);
@@ -95,7 +96,7 @@ def check_layout(show, path):
 
 
 def test_a_fits_page_answers_four_questions_with_the_figures_of_fit_json(show, cli, models):
-    reviews(SITES).rename(columns={"label": "the finding"}).to_csv("my scans.csv", index=False)
+    reviews(SITES, 100, noise=0.05).rename(columns={"label": "the finding"}).to_csv("my scans.csv", index=False)
     Path("ladder.yaml").write_text("probes: {probe: {probe_penalty: 0.0001}, weak probe: {probe_penalty: 10}}")
     flags = ["--label_column", "the finding", "--test_domain", "Hull", "--ladder", "ladder.yaml", "--use_cpu"]
     shutil.copytree(models["text"], "base")
@@ -254,7 +255,8 @@ def test_many_sites_or_classes(show, sites, classes):
     rng, outputs = np.random.default_rng(0), Outputs([f"{ODD[: 4 + n % 40]} {n}" for n in range(classes)])
     labels = np.arange(20 * classes)[:, None] % classes
     found = from_tables(rng.normal(size=(len(labels), classes)) + 3 * (labels == np.arange(classes)), labels)
-    scores = dict.fromkeys([f"site {n}" for n in range(sites)], rescore(CLASSIFICATION, found, outputs))
+    (values := rescore(CLASSIFICATION, found, outputs))["loss"] = 1.0
+    scores = dict.fromkeys([f"site {n}" for n in range(sites)], values)
     page = EvaluationPage(
         scores, CLASSIFICATION, outputs, ACCURACY, None, lambda rows: [{"caption": ODD}] * len(rows), None, "", None
     )
