@@ -11,6 +11,7 @@ from ...common.recipe_files import Fields
 from ...errors import require
 from ...inputs.prepare import base_weights_of
 from ...metrics.table import BALANCED_ACCURACY, MACRO_F1
+from ..run import profile
 from ..run.recipe import build_recipe, override
 from .clock import Clock
 from .ladder import Candidate, Ladder
@@ -122,8 +123,10 @@ class Planner:
         return self.costs.extraction(candidate.model, 1)
 
     def final_scoring(self, candidate: Candidate) -> float:
-        """Of the held-out rows, and of any that validate the small model."""
+        """Of the held-out rows, of a sample of the sources, and of any rows that validate the small model."""
         problem, rows = self.problem, float(self.problem.held_out_rows)
+        if not candidate.is_probe:  # whose features are in the cache
+            rows += min(profile.MOST_ROWS, problem.rows(profile.MOST_ROWS_OF_A_DOMAIN))
         if not candidate.is_timed:
             return rows * self.row_seconds(candidate)
         if needs_validation(candidate) or (problem.can_validate and not problem.chooses_by_leaving_out):
