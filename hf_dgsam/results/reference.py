@@ -40,7 +40,7 @@ class Reference:
     metric: str | None = None
     """What `fit` judged by."""
     domains: list[str] = field(default_factory=list)
-    """Those that the model trained on."""
+    """Those that the model, or a local one that it started from, trained on."""
     columns: dict[str, str] = field(default_factory=dict)
     """What the training data called its columns, by role."""
     weights: str = ""

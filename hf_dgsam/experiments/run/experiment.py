@@ -138,7 +138,8 @@ class Experiment:
                 trainer.save_model(_internal_call=True)
                 raise UsageError(f"{error} The model is saved in {self.output_dir}, without scores.") from error
             if trainer.is_world_process_zero():
-                reference = measure_sources(trainer, self.splits["train"]) if keep_model else None
+                base_model = str(self.options.model_name_or_path)
+                reference = measure_sources(trainer, self.splits["train"], base_model) if keep_model else None
                 with self._folder.publishing(guarded=True) as staging, explaining_failed_writes(self.output_dir):
                     if reference:
                         trainer.export(staging)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from statistics import median
 
 import datasets
@@ -13,7 +14,7 @@ from ...evaluation.loop import Evaluator
 from ...metrics.details import details_of
 from ...metrics.distance import FeatureProfile
 from ...modalities import require_modality
-from ...results.reference import Reference
+from ...results.reference import Reference, read_reference
 from ...tables.columns import read_domains, undecoded
 from ...tables.provenance import read_provenance
 from ...tasks import task_of_data
@@ -34,7 +35,7 @@ def typical_traits(dataset: datasets.Dataset, rows: np.ndarray) -> dict[str, flo
     return {name: median(own[name] for own in each) for name in each[0]}
 
 
-def measure_sources(trainer: DGTrainer, train: datasets.Dataset) -> Reference:
+def measure_sources(trainer: DGTrainer, train: datasets.Dataset, base_model: str) -> Reference:
     """With sets that are calibrated on the trainer's validation scores, if it has any."""
     rows = read_domains(train, "domain").rows()
     sampled = [list(rows.values())[place] for place in evenly_spaced(len(rows), MOST_DOMAINS)]
@@ -45,7 +46,7 @@ def measure_sources(trainer: DGTrainer, train: datasets.Dataset) -> Reference:
     reference = Reference(
         features=features,
         traits={name: [bound(each[name] for each in traits) for bound in (min, max)] for name in traits[0]},
-        domains=list(rows),
+        domains=list(dict.fromkeys([*rows, *(read_reference(Path(base_model)) or Reference()).domains])),
         columns=read_provenance(train).get("source_columns", {}),
     )
     misfits = _misfits(trainer.scores.get("eval", {}))

@@ -20,12 +20,12 @@ from .model import SavedModel
 
 
 def sites_trained_on(saved: SavedModel, sites: list[str]) -> list[str] | None:
-    """Those of `sites`. None if the model does not say, or the rows name no site."""
+    """Those of `sites`. None if the model does not say, or if these rows or some that it learnt from name no site."""
     known, results = saved.reference.domains, Path(saved.name, SCORES[1])
     if not known and results.is_file():  # as an earlier release wrote it
         rows = read_json(results, "Delete it.").get("rows", {})
         known = [*rows.get("train", ()), *rows.get("validation", ())]
-    if not known or sites == [ONE_DOMAIN]:
+    if not known or ONE_DOMAIN in (*known, *sites):
         return None
     keys = set(map(spelling_key, known))
     return [site for site in sites if spelling_key(site) in keys]
