@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 from playwright.sync_api import sync_playwright
 from scipy import stats
+from tests.experiments.site.conftest import reviews
 
 from hf_dgsam.evaluation.rescoring import from_tables, rescore
 from hf_dgsam.metrics.table import ACCURACY
@@ -19,7 +20,6 @@ from hf_dgsam.results.fit_page import render_fit_page
 from hf_dgsam.results.page import EvaluationPage
 from hf_dgsam.tasks import CLASSIFICATION
 from hf_dgsam.tasks.outputs import Outputs
-from tests.experiments.site.conftest import reviews
 from tests.helpers import REPOSITORY, read_json
 
 PHONE, PAPER, DESK = 390, 680, 1200
