@@ -6,7 +6,6 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from ..common.formatting import duration, number, percent
-from ..errors import first_few
 from ..metrics.table import MSE, OPERATING_POINT, metric_named
 from .estimate import FEWEST_FOR_FIRM_INTERVAL, REPORTED_COVERAGE, Estimate, is_telling
 from .grid import Grid
@@ -30,9 +29,10 @@ def fit_answers(fit: Fit, most: int | None = MOST_DOMAINS) -> list[Answer]:
     """Of more than `most` sites, a table has the worst."""
     estimate = fit["estimate"]
     expectation = " ".join([*_held_out(fit), *_expectation(estimate)])
+    scores = filter(None, [_estimate(estimate, most), _held_out_sites(fit)])
     weak_spots = filter(None, [_operating(estimate, most), _classes(fit), _sets(estimate, most)])
     return [
-        Answer("How well will it do at my next site?", expectation, [_estimate(estimate, most)], fit["notices"]),
+        Answer("How well will it do at my next site?", expectation, list(scores), fit["notices"]),
         Answer("Which model did I get, and why?", f"You got {fit['chosen']}. {_why(fit)}", [_leaderboard(fit)]),
         Answer("Where is it weak?", " ".join(_weaknesses(fit)), list(weak_spots)),
         Answer("What should I do next?", "", steps=list(next_steps(fit))),
@@ -50,10 +50,17 @@ def terms_of(fit: Fit, answers: Sequence[Answer]) -> dict[str, str]:
 
 def _held_out(fit: Fit) -> Iterator[str]:
     metric = metric_named(fit["estimate"]["metric"])
-    if scores := {name: score for name, score in fit["held_out"].items() if score is not None}:
-        each = first_few([f"{metric.show(score)} at {name}" for name, score in scores.items()])
-        mean = f"{metric.show(fmean(scores.values()))} on average: " * (len(scores) > 1)
-        yield f"Where it was held out from everything, the delivered model's {metric.name} is {mean}{each}."
+    scores = {name: score for name, score in fit["held_out"].items() if score is not None}
+    if scores:
+        where = f"{len(scores)} sites that were" if len(scores) > 1 else f"{next(iter(scores))}, which was"
+        mean = metric.show(fmean(scores.values())) + " on average" * (len(scores) > 1)
+        yield f"At {where} held out from everything, the delivered model's {metric.name} is {mean}."
+
+
+def _held_out_sites(fit: Fit) -> Grid | None:
+    metric = metric_named(fit["estimate"]["metric"])
+    rows = [[site, metric.show(score)] for site, score in fit["held_out"].items()]
+    return Grid("The delivered model at held-out sites", ["Site", metric.name], rows) if len(rows) > 1 else None
 
 
 def _expectation(estimate: Estimate) -> Iterator[str]:
@@ -123,7 +130,7 @@ def _estimate(estimate: Estimate, most: int | None) -> Grid:
     lines.append((mean + ", and a new site" * bool(estimate["interval"]), "", estimate["mean"], estimate["interval"]))
     lines += [(CONSTANT, "", estimate["constant"], None)] if estimate.get("constant") is not None else []
     return Grid(
-        "What to expect in a new domain",
+        "What to expect at a new site",
         ["Left-out site" if estimate["left_out"] else "Validation of", "Rows", metric.name, "95% interval"],
         [
             [name, rows, metric.show(score), " to ".join(map(metric.show, ends or ()))]
@@ -200,7 +207,7 @@ def _sets(estimate: Estimate, most: int | None) -> Grid | None:
 
     def cells(own: list[dict[str, Any]]) -> list[str]:
         sizes = [each["size"] for each in own]
-        size = "unbounded" if None in sizes else f"{fmean(sizes):.3g}"
+        size = "unbounded" if None in sizes else number(fmean(sizes))
         return [f"{percent(fmean(each['coverage'] for each in own))}%", size]
 
     order = sorted(sets, key=lambda site: sets[site]["coverage"])

@@ -62,6 +62,13 @@ def in_words(estimate):
     return " ".join([answer.lead, *answer.tables[0].notes])
 
 
+def test_several_held_out_sites_get_a_table_and_their_mean_leaves_out_an_undefined_one():
+    fit = read_json(REPOSITORY / "tests/released/bd72951/fit/fit.json")
+    answer = fit_answers(fit | {"held_out": {"a": 0.5, "b": None, "c": 0.8}})[0]
+    assert answer.lead.startswith("At 2 sites that were held out") and "is 65.0% on average." in answer.lead
+    assert answer.tables[1].rows == [["a", "50.0%"], ["b", "n/a"], ["c", "80.0%"]]
+
+
 def test_three_sites_get_no_interval_and_an_undefined_one_does_not_count():
     estimate = make_estimate(sites("auroc", [0.7, 0.9, math.nan, 0.8]), "auroc", left_out=True, nested=False)
     assert (estimate["interval"], estimate["domains"]["s2"], estimate["worst"]) == (None, None, 0.7)

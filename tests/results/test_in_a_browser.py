@@ -114,7 +114,7 @@ def test_a_fits_page_answers_four_questions_with_the_figures_of_fit_json(show, c
     def ends(interval):
         return " to ".join(map(percent, interval))
 
-    assert found.pop("What to expect in a new domain") == {
+    assert found.pop("What to expect at a new site") == {
         **{
             site: [str(estimate["rows"][site]), percent(score), ends(estimate["domain_intervals"][site])]
             for site, score in estimate["domains"].items()
@@ -129,7 +129,7 @@ def test_a_fits_page_answers_four_questions_with_the_figures_of_fit_json(show, c
     points, sets = found.pop("Operating point"), found.pop("Prediction sets for 90%")
     for site, point in estimate["operating_points"].items():
         assert points[site] == [f"{percent(v)} ({100 * a:.1f} to {100 * b:.1f})" for v, a, b in point.values()]
-        assert sets[site] == [percent(estimate["sets"][site]["coverage"]), f"{estimate['sets'][site]['size']:.3g}"]
+        assert sets[site] == [percent(estimate["sets"][site]["coverage"]), f"{estimate['sets'][site]['size']:.4g}"]
     means = pd.DataFrame(estimate["operating_points"]).map(lambda each: each[0]).mean(axis=1)
     assert points["(mean)"] == list(map(percent, means)) and not found
     assert sets["(mean of 4)"][0] == percent(pd.DataFrame(estimate["sets"]).loc["coverage"].mean())

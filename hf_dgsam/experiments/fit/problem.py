@@ -226,7 +226,7 @@ def _notices(found: Audit, domains: np.ndarray, groups: np.ndarray) -> Iterator[
         for classes in found.missing_classes.values()
         if any(any(found.labels.counts[c].values()) for c in classes)
     ]:
-        yield f"{len(lacking)} domain(s) lack a class. `hf-dgsam inspect` lists them."
+        yield f"A class is missing at {len(lacking)} of the sites. `hf-dgsam inspect` lists them."
     lonely = [name for name, by_domain in found.labels.counts.items() if sum(map(bool, by_domain.values())) == 1]
     if lonely and len(found.rows) > 1:
         yield f"Only one domain has {first_few(lonely, 5)}, so a run that leaves that domain out cannot learn them."
