@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import hf_dgsam
+from benchmarks import new_site
 from benchmarks.fits.tables import read_results, table
 from hf_dgsam.cli.arguments import parse
 from hf_dgsam.common.options import MethodOptions, RunOptions
@@ -20,6 +21,10 @@ from tests.helpers import REPOSITORY, flat, read_json
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md")), REPOSITORY / "model_cards/README.md"]
 PAGES += [REPOSITORY / "CONTRIBUTING.md", REPOSITORY / "benchmarks/shifts/README.md"]
+
+
+def manual_page(name):
+    return (REPOSITORY / f"docs/{name}.md").read_text(encoding="utf-8")
 
 
 def blocks(page, language):
@@ -87,7 +92,7 @@ def test_the_sample_sweep_lists_its_jobs(image_folder, models):
 
 
 def test_every_public_name_is_in_the_reference_with_an_example():
-    page = (REPOSITORY / "docs/api.md").read_text(encoding="utf-8")
+    page = manual_page("api")
     for name in hf_dgsam.__all__:
         assert f"::: hf_dgsam.{name}\n" in page and re.search("Example:|Attributes:", getattr(hf_dgsam, name).__doc__)
 
@@ -97,13 +102,13 @@ def test_the_page_on_a_task_of_your_own_includes_the_example():
 
 
 def test_every_field_is_documented():
-    text = (REPOSITORY / "docs/configuration.md").read_text(encoding="utf-8")
+    text = manual_page("configuration")
     for each in (*fields(MethodOptions), *fields(RunOptions)):
         assert f"| `{each.name}` |" in text and each.metadata["help"] in text, each.name
 
 
 def test_the_vit_table_follows_from_the_committed_results(cli):
-    page = (REPOSITORY / "docs/results.md").read_text(encoding="utf-8")
+    page = manual_page("results")
     lines = cli("report", REPOSITORY / "results/pacs_vit", "--format", "markdown").out.split("\n\n")[1].splitlines()[2:]
     assert len(lines) == 6
     for line in lines:
@@ -113,7 +118,28 @@ def test_the_vit_table_follows_from_the_committed_results(cli):
 
 def test_the_fits_table_follows_from_the_committed_results():
     results = read_results(REPOSITORY / "results/fits")
-    assert table(results) in (REPOSITORY / "docs/results.md").read_text(encoding="utf-8")
+    assert table(results) in manual_page("results")
     stored = [each["fit"] for each in results if "fit" in each]
     stored.append(read_json(REPOSITORY / "tests/released/bd72951/fit/fit.json"))
     assert all(each["chosen"] in render_fit_page("model", each) for each in stored)
+
+
+def test_the_new_site_table_follows_from_the_committed_results():
+    assert new_site.table(REPOSITORY / "results/new_site") in manual_page("new-site")
+
+
+def held_out_sites(sweep):
+    """Each site's scores and details."""
+    results = [read_json(path) for path in sorted((REPOSITORY / "results/tasks" / sweep).glob("*/results.json"))]
+    return {
+        site: own | each["details"]["test"][site] for each in results for site, own in each["final"]["test"].items()
+    }
+
+
+def test_the_masks_table_follows_from_the_committed_results():
+    sites = held_out_sites("nuclei")
+    assert len(sites) == 4
+    for site, own in sites.items():
+        _, alarms, missed, found = own["label_counts"]["1"]
+        cells = " | ".join(f"{each:.3f}" for each in (found / (found + alarms + missed), own["iou"], own["dice"]))
+        assert f"| {site} | {own['rows']} | {cells} |" in manual_page("masks")

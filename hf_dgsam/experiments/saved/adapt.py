@@ -168,6 +168,10 @@ def describe_adaptation(found: Adaptation) -> Iterator[str]:
     yield f"Before: on these {found['rows']} rows, {metric.name} was {score('before')}."
     if found["changed"]:
         yield f"After: by cross-validation it is {score('after')}, a change of {change}. The model was corrected."
+        yield (
+            "A correction is kept only when it scores well on these rows, so expect less from it on others, "
+            "and with few labels much less. `hf-dgsam compare` measures it on other labelled rows."
+        )
     else:
         yield (
             f"After: the same, since the model was left unchanged. By cross-validation, a correction gave {change}, "
