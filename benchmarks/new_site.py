@@ -22,7 +22,13 @@ from hf_dgsam.experiments.saved.new_data import NewDataCheck
 from .fits.problems import DISASTERS
 
 COVERAGE, DRAWS, LABELS = 0.9, 20, (30, 100)
-PROBED = {"ladder": Path(__file__).with_name("probes.yaml"), "max_rows_per_domain": 200, "max_held_out_rows": 500}
+PROBES = Path(__file__).with_name("probes.yaml")
+PROBED = {"ladder": PROBES, "max_rows_per_domain": 200, "max_held_out_rows": 500}
+MITOSIS_FITS: dict[str, tuple[str, dict[str, Any]]] = {
+    "probe": ("2h", {"ladder": PROBES, "models": ["facebook/dinov2-small"], "center_crop": 0.5, "image_size": 112}),
+    "6m": ("6m", {}),
+    "12m": ("12m", {}),
+}
 FITS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "crisislex": (
         "crisislex.csv",
@@ -30,11 +36,12 @@ FITS: dict[str, tuple[str, str, dict[str, Any]]] = {
         {"test_domain": DISASTERS, "models": ["intfloat/e5-small-v2"], "metric": "accuracy", **PROBED},
     ),
     **{
-        f"ami_br-{each}": (
+        f"ami_br_{kind}-{each}": (
             "ami_br_whole.csv",
-            "6m",
-            {"test_domain": [f"midog21_{each}", f"tupac16_{each}"], "positive_class": "atypical"},
+            limit,
+            {"test_domain": [f"midog21_{each}", f"tupac16_{each}"], "positive_class": "atypical", **fields},
         )
+        for kind, (limit, fields) in MITOSIS_FITS.items()
         for each in "abc"
     },
     "pacs": ("PACS", "2h", {"test_domain": ["sketch"], "models": ["timm/resnet18.a1_in1k"], **PROBED}),
@@ -109,7 +116,7 @@ def table(results: Path) -> str:
         "|---" * (6 + len(LABELS)) + "|",
     ]
     for name in dict.fromkeys(each.partition("-")[0] for each in FITS):
-        fits = [json.loads(path.read_text()) for path in sorted(results.glob(f"{name}*.json"))]
+        fits = [json.loads(path.read_text()) for path in sorted(results.glob(f"{name}[-.]*"))]
         if sites := [site for each in fits for site in each["sites"].values()]:
             cells = [
                 f"`{name}`",

@@ -7,6 +7,7 @@ from typing import Any
 
 import datasets
 import numpy as np
+import torch
 from transformers import DataCollatorForTokenClassification, DataCollatorWithPadding, default_data_collator
 
 from ..errors import require
@@ -118,7 +119,8 @@ class RowReader:
         if self.encoder is None:
             return self.collator(rows)
         batch = StoredBatch(indices, stored, rows, seeds, self._facts)
-        return self.encoder.encode(batch, self.pipeline.collator, self.pipeline.arguments)
+        with torch.autocast("cpu", enabled=False):  # a caller's mixed precision is for the model, not its processor
+            return self.encoder.encode(batch, self.pipeline.collator, self.pipeline.arguments)
 
     def read_finished(self, indices: Sequence[int]) -> Any:
         return self.pipeline.finish(self.read(indices))

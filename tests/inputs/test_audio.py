@@ -5,6 +5,7 @@ import datasets
 import numpy as np
 import pytest
 import soundfile
+import torch
 import transformers
 
 from hf_dgsam import load_domain_dataset
@@ -68,3 +69,11 @@ def test_stored_recordings_equal_their_files():
     )
     first, second = (make_trainer(base, each).reader_for(each).read([3, 4]) for each in (files, stored))
     assert first["input_features"].equal(second["input_features"])
+
+
+def test_recordings_are_prepared_in_full_precision_inside_autocast():
+    dataset = load_domain_dataset(write_recordings())
+    reader = make_trainer(stand_ins.save_listener("base"), dataset).reader_for(dataset)
+    with torch.autocast("cpu", torch.bfloat16):
+        inside = reader.read([3, 4])
+    assert inside["input_features"].equal(reader.read([3, 4])["input_features"])
