@@ -5,6 +5,7 @@ import shlex
 import shutil
 from dataclasses import fields
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 import torch
@@ -143,3 +144,10 @@ def test_the_masks_table_follows_from_the_committed_results():
         _, alarms, missed, found = own["label_counts"]["1"]
         cells = " | ".join(f"{each:.3f}" for each in (found / (found + alarms + missed), own["iou"], own["dice"]))
         assert f"| {site} | {own['rows']} | {cells} |" in manual_page("masks")
+
+
+def test_the_tags_table_follows_from_the_committed_results():
+    scores = {site: own["accuracy"] for site, own in held_out_sites("ewt").items()}
+    assert len(scores) == 5
+    for site, score in (*scores.items(), ("Mean", fmean(scores.values()))):
+        assert f"| {site} | {100 * score:.1f} |" in manual_page("tags")
