@@ -146,8 +146,9 @@ def test_the_masks_table_follows_from_the_committed_results():
         assert f"| {site} | {own['rows']} | {cells} |" in manual_page("masks")
 
 
-def test_the_tags_table_follows_from_the_committed_results():
-    scores = {site: own["accuracy"] for site, own in held_out_sites("ewt").items()}
-    assert len(scores) == 5
+@pytest.mark.parametrize(("page", "sweep", "sites"), [("tags", "ewt", 5), ("sound", "fsdd", 6)])
+def test_a_table_of_accuracies_follows_from_the_committed_results(page, sweep, sites):
+    scores = {site: own["accuracy"] for site, own in held_out_sites(sweep).items()}
+    assert len(scores) == sites
     for site, score in (*scores.items(), ("Mean", fmean(scores.values()))):
-        assert f"| {site} | {100 * score:.1f} |" in manual_page("tags")
+        assert f"| {site} | {100 * score:.1f} |" in manual_page(page)
