@@ -1,5 +1,6 @@
 """What a fit's finished runs show: each candidate's scores, the choice, and the estimate."""
 
+import math
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
@@ -46,6 +47,10 @@ class Board:
         """How many times as long as its compared runs a candidate's final training would be."""
         return self._planner.state.growth if candidate.is_timed else 1.0
 
+    def is_brief(self, candidate: Candidate) -> bool:
+        """Such a one wins no tie, however fast it is to serve."""
+        return candidate.is_timed and self._planner.state.is_brief
+
     def projected_scores(self, candidate: Candidate) -> Scores:
         return projected(self.scores(candidate), self._problem.metric, self.growth(candidate))
 
@@ -55,10 +60,11 @@ class Board:
 
     def _choose(self, scores: ScoresOf) -> Candidate:
         """Short runs cannot show what long training gains, so they do not have to."""
-        planner = self._planner
-        return choose(
-            self.entries, scores, self._problem.metric, planner.row_seconds, planner.state.growth > MUCH_LONGER
-        )
+
+        def cost(candidate: Candidate) -> float:
+            return math.inf if self.is_brief(candidate) else self._planner.row_seconds(candidate)
+
+        return choose(self.entries, scores, self._problem.metric, cost, self._planner.state.growth > MUCH_LONGER)
 
     def _chosen_without(self, fold: Fold) -> Candidate:
         problem = self._problem

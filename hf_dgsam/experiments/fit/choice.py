@@ -79,8 +79,8 @@ def choose(
     """
 
     def slower(first: Candidate, second: Candidate) -> int:
-        ratio = row_seconds(first) / row_seconds(second)
-        return (ratio > NOTICEABLY_SLOWER) - (1 / ratio > NOTICEABLY_SLOWER)
+        own, other = row_seconds(first), row_seconds(second)
+        return (own > NOTICEABLY_SLOWER * other) - (other > NOTICEABLY_SLOWER * own)
 
     def cheapest_unbeaten(pool: list[Candidate]) -> list[Candidate]:
         pool = sorted(pool, key=cmp_to_key(slower))

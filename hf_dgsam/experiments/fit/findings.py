@@ -82,6 +82,8 @@ def describe_choice(search: Search) -> str:
     why = (
         f"The choice had about {board.growth(chosen):.0f} times as long left to train, which was allowed for."
         if board.growth(chosen) > 1.5 * board.growth(leader)
+        else "That is too little, since there was no time to train it properly."
+        if board.is_brief(leader)
         else "That is too little to pay for a slower or costlier model."
     )
     lead = _in_words(gain(leader, chosen, board.scores, metric), metric)

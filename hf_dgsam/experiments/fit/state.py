@@ -35,6 +35,8 @@ class State:
     final_seconds: float = 0.0
     growth: float = 1.0
     """The updates that the final training is planned to have, over those of a compared run."""
+    is_brief: bool = False
+    """Whether the final training would be too short to learn much."""
     updates: dict[str, int] = field(default_factory=dict)
     """By candidate, of each compared run."""
     final: dict[str, dict[str, Any]] = field(default_factory=dict)

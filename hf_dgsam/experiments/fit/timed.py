@@ -7,6 +7,7 @@ from dataclasses import replace
 from torch import nn
 
 from ...common.recipe_files import Fields
+from ...results.estimate import FEWEST_TELLING_UPDATES
 from .clock import Clock
 from .ladder import Candidate
 from .machine import Backbone, Pace, bf16_is_faster, build_trainer, time_training
@@ -166,7 +167,8 @@ class TimedRuns:
         state.scored = problem.size_within(SCORING_SHARE * seconds * runs / pace.row)
         state.trial_seconds = seconds - pace.row * problem.rows(state.scored) / runs
         lengths = [self.updates_within(candidate, each) for each in (state.final_seconds, state.trial_seconds)]
-        state.updates, state.growth = {}, max(1.0, lengths[0] / lengths[1])
+        state.is_brief = lengths[0] < min(FEWEST_TELLING_UPDATES, self.most_updates(candidate))
+        state.updates, state.growth = {}, 1.0 if state.is_brief else max(1.0, lengths[0] / lengths[1])
 
     def trial(self, candidate: Candidate) -> Candidate:
         """As it is compared. Every recipe gets the same time."""

@@ -12,6 +12,7 @@ from hf_dgsam import DGTrainer
 from hf_dgsam.errors import UsageError
 from hf_dgsam.experiments.fit import clock, machine, main, planning, runs
 from hf_dgsam.experiments.fit import timed as timed_runs
+from hf_dgsam.experiments.fit.choice import Gain
 from hf_dgsam.experiments.fit.problem import Problem
 from hf_dgsam.experiments.run.experiment import Experiment
 from hf_dgsam.models.forward import ModelRunner
@@ -197,3 +198,12 @@ def test_limits_as_people_type_them(given, seconds):
 def test_other_limits_are_refused(given):
     with pytest.raises(UsageError, match="time_limit cannot be"):
         clock.parse_time_limit(given)
+
+
+@pytest.mark.parametrize(("limit", "is_trained"), [(1000, False), (1600, True)])
+def test_the_small_model_wins_a_tie_only_with_time_to_learn(
+    limit, is_trained, fit, ladder, many_images, watch, monkeypatch
+):
+    monkeypatch.setattr(Gain, "is_clear", False)
+    summary = fit(many_images, ladder=ladder(training={"image": LONG_RECIPE}), time_limit=limit).summary
+    assert len(summary["leaderboard"]) > 1 and ("probe" not in summary["chosen"]) == is_trained
