@@ -38,10 +38,5 @@ def csv_cell(value: object) -> object:
 
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(max(0.0, seconds)), 60)
-    return (
-        f"{minutes // 60} h {minutes % 60} min"
-        if minutes >= 60
-        else f"{minutes} min {rest} s"
-        if minutes
-        else f"{rest} s"
-    )
+    counts = {"h": minutes // 60, "min": minutes % 60} if minutes >= 60 else {"min": minutes, "s": rest}
+    return " ".join(f"{count} {unit}" for unit, count in counts.items() if count) or "0 s"

@@ -177,7 +177,7 @@ def _weaknesses(fit: Fit) -> Iterator[str]:
     else:
         yield "One site cannot show how it varies between sites."
     if (constant := estimate.get("constant")) is not None and metric.sign * (estimate["mean"] - constant) <= 0:
-        yield "It did no better than a constant answer."
+        yield "In those runs it did no better than a constant answer."
     if (found := mean_sensitivity(fit)) is not None:
         yield f"On average it found {percent(found)}% of the positive rows."
     elif weak := weak_class(fit):

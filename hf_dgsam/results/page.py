@@ -118,8 +118,8 @@ class EvaluationPage:
     def _tables(self, kind: str, scores: Scores, anchors: Mapping[str, str]) -> list[Grid]:
         metric, lines = self.metric, []
         for name, values in scores.items():
-            details = details_of(values) or Details(0)
-            lines.append((name, f"{details.rows:,}", values[metric.name], details.intervals.get(metric.name, ())))
+            details, score = details_of(values) or Details(0), values[metric.name]
+            lines.append((name, f"{details.rows:,}", score, details.intervals.get(metric.name, ())))
         marked = [len(lines)] * (len(scores) > 1)
         lines += [("(mean)", "", summarize(scores)[metric.name], ())] * len(marked)
         if (constant := constant_scores(scores).get(metric.name)) is not None:
@@ -130,6 +130,8 @@ class EvaluationPage:
         if metric is MSE:
             rows = [[*cells, number(math.sqrt(line[2]))] for cells, line in zip(rows, lines, strict=True)]
         header = ["Site", "Rows", metric.name, "95% interval", *[f"Typical error, {self._unit}"] * (metric is MSE)]
+        if not any(ends for *_, ends in lines):  # the metric has no interval
+            header, *rows = ([*cells[:3], *cells[4:]] for cells in (header, *rows))
         spans = [None if math.isnan(score) else [score, *ends] for _, _, score, ends in lines]
         links = [anchors[name] for name in scores]
         tables = [Grid(f"{kind.capitalize()}, the worst first", header, rows, (), marked, links, spans, metric.show)]
@@ -145,7 +147,7 @@ class EvaluationPage:
         if self.group_column:
             yield f"Intervals are over the groups in “{self.group_column}”."
         else:
-            yield "Intervals take the rows as independent. If several belong to one patient, say, give --group_column."
+            yield "Intervals take the rows as independent. If several belong to one patient, say, give a group_column."
 
 
 def _all_metrics(title: str, scores: Scores, metrics: list[str]) -> Grid:

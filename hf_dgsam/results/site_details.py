@@ -103,7 +103,7 @@ class SiteDetails:
                 + ([f"{found / (found + missed + alarms):.3f}"] if unit == "pixels" else [])
                 for name, (_, alarms, missed, found) in counts
             ]
-            whole = Grid(f"Classes in {unit}, those with most errors first", header, rows)
+            whole = Grid(f"Each class's {unit}, the most errors first", header, rows)
         elif details.recall:
             true, _, counted = zip(*details.confusion, strict=True)
             sizes = dict(zip(self.outputs.classes or (), np.bincount(true, counted).astype(int).tolist(), strict=False))
@@ -129,7 +129,7 @@ class SiteDetails:
         if bins := details.reliability:
             total = sum(count for _, _, count in bins)
             dots = [(x, y, 1 + 4 * math.sqrt(count / total)) for x, y, count in bins]
-            caption = "Below the dashed line, the model is too confident. A larger dot has more rows."
+            caption = "Below the dashed line, the probabilities are too high. A larger dot has more rows."
             yield Plot("Can its probabilities be trusted?", *wording.reliability, caption, dots=dots)
         if details.scatter:
             low, high = float(np.min(details.scatter)), float(np.max(details.scatter))
