@@ -3,6 +3,7 @@
 import csv
 
 import numpy as np
+import pandas as pd
 import torch
 import transformers
 from PIL import Image
@@ -36,6 +37,16 @@ def write_texts(path):
             words = rng.choice(WORDS[:3] if positive else WORDS[3:6], rng.integers(1, 5))
             writer.writerow([f"this is a {' '.join(words)} {thing}", "positive" if positive else "negative", thing])
     return path
+
+
+def reviews(sites, count=60, noise=0.0, seed=0):
+    """`count` rows for each site. The words tell "sick" from "healthy", except in a share of `noise`."""
+    rng, rows = np.random.default_rng(seed), []
+    for site in sites:
+        for is_sick in rng.permutation(count) % 2:
+            words = rng.choice(WORDS[3:6] if is_sick != (rng.random() < noise) else WORDS[:3], rng.integers(2, 5))
+            rows.append((" ".join([*rng.choice(WORDS[6:], 2), *words]), "sick" if is_sick else "healthy", site))
+    return pd.DataFrame(rows, columns=["text", "label", "domain"])
 
 
 def vit(**overrides):

@@ -61,7 +61,7 @@ def test_the_scoring_manual_goes_from_tables_to_served_models(real_data, downloa
         cli(*words, *["--image_size", 84] * (words[0] == "train"))
     for name, positive in (("sites", "horse"), ("tags", "animal")):
         assert read_json(f"runs/{name}/all_results.json")["test_auroc"] > 0.7
-        assert "Reliability" in Path(f"{name}.html").read_text(encoding="utf-8")
+        assert "Can its probabilities be trusted?" in Path(f"{name}.html").read_text(encoding="utf-8")
         with open(f"{name}_predicted.csv", newline="", encoding="utf-8") as file:
             row = next(csv.DictReader(file))
         served = {

@@ -181,7 +181,9 @@ class Classification(RowClasses):
         return with_scores(names[best], scores[best], dict(zip(names, scores, strict=True)))
 
     def class_misfits(self, logits: np.ndarray) -> np.ndarray:
-        return -torch.from_numpy(logits).double().log_softmax(dim=1).numpy()
+        from scipy.special import log_softmax
+
+        return np.asarray(-log_softmax(logits.astype(float), axis=1))
 
     def misfits(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """No set holds a class that the model lacks, so such rows cannot help to choose a cut."""

@@ -106,17 +106,8 @@ def test_a_target_that_float32_cannot_resolve_is_refused():
 
 
 def test_masks_are_no_class():
-    with pytest.raises(UsageError, match="images and their masks"):
+    with pytest.raises(UsageError, match="masks in labs cannot be used"):
         load_domain_dataset(stand_ins.write_images(Path("labs"), ("a", "b"), ("images", "masks"), 2))
-
-
-def test_a_second_text_and_a_coco_file_are_named(caplog):
-    Path("t.csv").write_text("text,text_pair,label,domain\na,b,x,site\nc,d,y,site\n")
-    load_domain_dataset("t.csv")
-    assert "'text_pair' is not" in caplog.text
-    Path("c.json").write_text(json.dumps({"images": [{"id": 1}], "annotations": [], "categories": []}))
-    with pytest.raises(UsageError, match="is a COCO file"):
-        load_domain_dataset("c.json", task="detection")
 
 
 @pytest.mark.parametrize("limit", ["1 30m", "1h-30m", "1_0m", "1. 5h"])

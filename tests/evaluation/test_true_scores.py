@@ -101,9 +101,10 @@ def scores_of(task, logits, labels):
 )
 def test_the_constant_answer_is_the_best_of_all_constants(task, labels, answers):
     tried = [scores_of(task, [answer] * len(labels), labels) for answer in answers]
+    without_baseline = {"ece", "pearson", "sensitivity", "specificity", "precision"}
     constant, pick = tried[0][1].constant, min if task == "regression" else max
     assert constant == pytest.approx({name: pick(scores[name] for scores, _ in tried) for name in constant})
-    assert constant.keys() == {each.name for each in TASKS[task].metrics} - {"ece", "pearson"}
+    assert constant.keys() == {each.name for each in TASKS[task].metrics} - without_baseline
 
 
 def test_the_constant_answer_stands_beside_the_scores(train, cli, image_folder):
@@ -111,7 +112,7 @@ def test_the_constant_answer_stands_beside_the_scores(train, cli, image_folder):
     assert "(best constant answer)" in Path("run/README.md").read_text()
     saved = ["--model_name_or_path", "run", "--dataset_name", image_folder, "--domains", "photo", "--html", "p.html"]
     row = next(line for line in cli("evaluate", *saved).out.splitlines() if "constant" in line)
-    assert "33.3" in row and "Best constant answer" in Path("p.html").read_text()
+    assert "33.3" in row and "(best constant answer)" in Path("p.html").read_text()
     assert json.loads(Path("run/results.json").read_text())["details"]["test"]["photo"]["constant"]["auroc"] == 0.5
 
 

@@ -12,7 +12,6 @@ import pandas as pd
 import pytest
 from playwright.sync_api import sync_playwright
 from scipy import stats
-from tests.experiments.site.conftest import reviews
 
 from hf_dgsam.evaluation.rescoring import from_tables, rescore
 from hf_dgsam.metrics.table import ACCURACY
@@ -21,6 +20,7 @@ from hf_dgsam.results.page import EvaluationPage
 from hf_dgsam.tasks import CLASSIFICATION
 from hf_dgsam.tasks.outputs import Outputs
 from tests.helpers import REPOSITORY, read_json
+from tests.stand_ins import reviews
 
 PHONE, PAPER, DESK = 390, 680, 1200
 """In pixels. A4 between its margins is a little wider than `PAPER`."""

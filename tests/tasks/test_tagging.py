@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from hf_dgsam import load_domain_dataset
 from hf_dgsam.errors import UsageError
 from hf_dgsam.metrics.details import Details
+from hf_dgsam.tasks.outputs import DomainOutputs
 from hf_dgsam.tasks.tagging.scores import Tagged, score_tags
 from tests import stand_ins
 from tests.helpers import make_trainer, read_json
@@ -71,7 +72,8 @@ def test_entity_f1_equals_that_of_spans_found_by_a_pattern(texts):
         letters = " ".join("".join("oXxYy"[pair[side]] for pair in text) for text in texts)
         return {(match.span(), match[0][0].lower()) for match in re.finditer("[Xx]x*|[Yy]y*", letters)}
 
-    scores = score_tags([Tagged(*np.array(text).T) for text in texts], np.arange(len(texts)), TAGS, Details(0))
+    rows, items = np.arange(len(texts)), [Tagged(*np.array(text).T) for text in texts]
+    scores = score_tags(DomainOutputs("", rows, 0.0 * rows, np.empty(0), np.empty(0), items), TAGS, Details(0))
     predicted, true = spans(0), spans(1)
     expected = 2 * len(predicted & true) / (len(predicted) + len(true)) if predicted | true else np.nan
     assert scores["entity_f1"] == pytest.approx(expected, nan_ok=True)

@@ -80,7 +80,7 @@ def test_the_estimate_is_the_chosen_candidates_with_the_choice_made_again_withou
     assert result.estimate["chosen_by_domain"] == {site: f"vit: {name}" for site, name in choices.items()}
     nested = fmean(scores(penalties[name], site)[site] for site, name in choices.items())
     assert result.estimate["nested_mean"] == pytest.approx(nested) != result.estimate["mean"]
-    assert f"without each domain, the mean is {100 * nested:.1f}%" in Path("model/README.md").read_text()
+    assert f"(nested), the mean is {100 * nested:.1f}%" in Path("model/README.md").read_text().replace("\\", "")
 
 
 def test_the_held_out_domain_influences_nothing(fit, ladder):

@@ -1,0 +1,58 @@
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from hf_dgsam import fit
+from tests.stand_ins import reviews
+
+SITES = ["Bath", "Hull", "Leeds", "York"]
+LADDER = "probes: {probe: {probe_penalty: 0.001}}"
+
+
+@pytest.fixture(scope="session")
+def sources():
+    return reviews(SITES, 100, noise=0.1)
+
+
+@pytest.fixture(scope="session")
+def fit_probe(models, tmp_path_factory):
+    (ladder := tmp_path_factory.mktemp("ladder") / "ladder.yaml").write_text(LADDER)
+
+    def run(frame, output_dir, time_limit="10m", **more):
+        return fit(frame, output_dir, time_limit, models=[models["text"]], ladder=ladder, use_cpu=True, **more)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def fitted(fit_probe, sources, tmp_path_factory):
+    """The folder of a fit to `sources`. Tests do not change it."""
+    fit_probe(sources, folder := tmp_path_factory.mktemp("fit") / "model")
+    return folder
+
+
+@pytest.fixture
+def probe(cli, models):
+    def run(frame, *flags, output_dir="run"):
+        frame.to_csv("train.csv", index=False)
+        data = ["--model_name_or_path", models["text"], "--dataset_name", "train.csv", "--output_dir", output_dir]
+        cli("train", *data, "--head_init", "probe", "--trainable", "none", "--probe_penalty", 1e-3, *flags)
+        return output_dir
+
+    return run
+
+
+@pytest.fixture
+def predict(cli):
+    """Gives the rows that `hf-dgsam predict` wrote, and its warnings."""
+
+    def run(model, frame, *flags):
+        frame.to_csv("rows.csv", index=False)
+        Path("p.jsonl").unlink(missing_ok=True)
+        err = cli(
+            "predict", "--model_name_or_path", model, "--dataset_name", "rows.csv", "--output", "p.jsonl", *flags
+        ).err
+        return pd.read_json("p.jsonl", lines=True, precise_float=True), err
+
+    return run
