@@ -107,7 +107,10 @@ class EvaluationPage:
         if has_operating_point(summary) and not math.isnan(summary[SENSITIVITY.name] + summary[SPECIFICITY.name]):
             found, spared = summary[SENSITIVITY.name], summary[SPECIFICITY.name]
             positive = self.outputs.names(2)[self.outputs.positive]
-            yield f"It finds {percent(found)}% of the rows of {positive}, and flags {percent(1 - spared)}% of the rest."
+            yield (
+                f"The model finds {percent(found)}% of the rows of {positive}, "
+                f"and flags {percent(1 - spared)}% of the rest."
+            )
         if kind == TRAINED:
             yield "The model has seen rows from there, perhaps these very ones, so this says nothing about a new site."
 

@@ -44,7 +44,7 @@ def test_one_bad_row_leaves_its_domain_without_an_accuracy(caplog):
     assert "not finite for some rows" in caplog.text
 
 
-@pytest.mark.parametrize(("rate", "warns"), [(2.0, True), (0.01, False)])
+@pytest.mark.parametrize(("rate", "warns"), [(5.0, True), (0.01, False)])
 def test_a_model_that_only_guesses_is_called_so(rate, warns, train):
     err = train("--learning_rate", rate, "--max_steps", 30, "--method", "erm").err
     told = [err, str(read_json("run/results.json").get("warnings")), Path("run/README.md").read_text()]

@@ -86,8 +86,9 @@ def check_layout(show, path):
         assert not faults[:3] and page.evaluate("document.documentElement.scrollWidth") <= width, (width, media)
     page = show(path, PHONE)
     assert not page.locator("script, [onerror]").count()
+    name = page.locator(".cards thead th").nth(1).text_content()
     cell = page.locator(".cards td").first  # without the header, each value has its column's name
-    assert cell.evaluate("each => getComputedStyle(each, '::before').content") == '"Rows"'
+    assert cell.evaluate("each => getComputedStyle(each, '::before').content") == f'"{name}"'
     for link in page.locator("a").all()[-3:]:
         page.evaluate("scrollTo(0, 0)")
         link.click()

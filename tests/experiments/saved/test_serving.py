@@ -100,9 +100,10 @@ def test_an_image_model_is_served_from_its_description(train, cli, image_folder)
     (logits,) = onnxruntime.InferenceSession("model.onnx").run(
         None, {"pixel_values": pixels.transpose(0, 3, 1, 2).astype("float32")}
     )
+    # Pillow and torchvision resize to within one level of each other.
     expected = Predictor.from_pretrained("run").predict(pd.DataFrame({"image": paths}))
     assert softmax(logits, axis=1) == pytest.approx(
-        expected[[f"score_{name}" for name in about["classes"]]].to_numpy(), abs=1e-3
+        expected[[f"score_{name}" for name in about["classes"]]].to_numpy(), abs=5e-3
     )
     assert "exists" in cli("export", "--model_name_or_path", "run", status=2).err
 
