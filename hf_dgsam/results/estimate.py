@@ -106,6 +106,10 @@ def with_updates(estimate: Estimate, compared: int, delivered: int) -> Estimate:
     )
 
 
+def is_from_short_runs(estimate: Estimate) -> bool:
+    return not is_telling(*estimate.get("updates") or (1, 1))
+
+
 def is_telling(compared: int, delivered: int) -> bool:
     """Whether runs of so many updates say what to expect of the delivered model."""
     return compared >= FEWEST_TELLING_UPDATES or delivered <= MUCH_LONGER * compared

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..common.formatting import duration, number, percent
 from ..metrics.table import MSE, OPERATING_POINT, metric_named
-from .estimate import FEWEST_FOR_FIRM_INTERVAL, REPORTED_COVERAGE, Estimate, is_telling
+from .estimate import FEWEST_FOR_FIRM_INTERVAL, REPORTED_COVERAGE, Estimate, is_from_short_runs
 from .grid import Grid
 from .next_steps import Step, mean_sensitivity, next_steps, weak_class
 from .score_table import CONSTANT, MOST_DOMAINS, operating_table
@@ -74,7 +74,7 @@ def _expectation(estimate: Estimate) -> Iterator[str]:
         yield f"As a baseline, always giving a site's best constant answer would score {metric.show(constant)}."
     if not estimate["left_out"]:
         yield "No site was left out, so this says nothing about a new one, where it may be far worse."
-    elif not is_telling(*estimate.get("updates") or (1, 1)):
+    elif is_from_short_runs(estimate):
         yield "These runs were too short to bound the delivered model's score at a new site."
     elif estimate["interval"] is None:
         yield f"{count} sites are too few to bound a new one: it may well score outside their range."
@@ -97,7 +97,7 @@ def _doubts(estimate: Estimate) -> Iterator[str]:
     yield "These runs had the delivered model's recipe. It trained on all these sites, so it was not tested on them."
     compared, delivered = estimate.get("updates") or (1, 1)
     if delivered > 1.5 * compared:
-        doubt = "may well do better" if is_telling(compared, delivered) else "may do far better"
+        doubt = "may do far better" if is_from_short_runs(estimate) else "may well do better"
         yield (
             f"They had {compared:,} updates each, and the delivered model {delivered:,}, so it {doubt}. "
             "A test_domain measures that, and a longer time_limit narrows the gap."
@@ -171,6 +171,9 @@ def _leaderboard(fit: Fit) -> Grid:
 
 def _weaknesses(fit: Fit) -> Iterator[str]:
     estimate, metric = fit["estimate"], metric_named(fit["estimate"]["metric"])
+    if is_from_short_runs(estimate):
+        yield "The trial runs were too short to show that. Evaluate the model on labelled rows of a new site."
+        return
     if len(known := [site for site in _worst_first(estimate) if estimate["domains"][site] is not None]) > 1:
         worst, best = (f"{site} ({metric.show(estimate['domains'][site])})" for site in (known[0], known[-1]))
         yield f"Its worst site was {worst}, and its best {best}."
@@ -188,11 +191,14 @@ def _operating(estimate: Estimate, most: int | None) -> Grid | None:
     if not (points := estimate.get("operating_points")):
         return None
     header, rows = operating_table(points, most)
-    return Grid("Operating point", header, rows, [estimate["threshold"]], [len(rows) - 1] * (len(points) > 1))
+    doubts = ["These are the short trial runs' figures. The delivered model's may be far from them."]
+    notes = [estimate["threshold"], *doubts * is_from_short_runs(estimate)]
+    return Grid("Operating point", header, rows, notes, [len(rows) - 1] * (len(points) > 1))
 
 
 def _classes(fit: Fit) -> Grid | None:
-    if len(classes := fit.get("classes", [])) < 2 or "operating_points" in fit["estimate"]:
+    classes, estimate = fit.get("classes", []), fit["estimate"]
+    if len(classes) < 2 or "operating_points" in estimate or is_from_short_runs(estimate):
         return None
     rows = [[each["name"], f"{percent(each['recall'])}%", f"{each['rows'] or 0:,}"] for each in classes[:MOST_CLASSES]]
     notes = [f"These are the weakest of {len(classes)}. fit.json has them all."] * (len(classes) > len(rows))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..common.formatting import percent
 from ..metrics.table import SENSITIVITY
 from ..tasks import LOSS_ONLY, TASKS
-from .estimate import FEWEST_FOR_FIRM_INTERVAL, FEWEST_FOR_INTERVAL
+from .estimate import FEWEST_FOR_FIRM_INTERVAL, FEWEST_FOR_INTERVAL, is_from_short_runs
 
 LONGER, LOW_RECALL, RECALL_GAP, WANTED_SENSITIVITY = 4, 0.8, 0.1, 0.9
 UNKNOWN_CALL: dict[str, Any] = {"data": "YOUR_DATA", "model": "MODEL", "flags": {}, "reading": []}
@@ -51,13 +51,15 @@ def next_steps(fit: Mapping[str, Any]) -> Iterator[Step]:
         yield Step("Let the fit finish. It continues where it stopped.", fit_again(time_limit=_as_limit(limit)))
     elif reasons := list(_reasons_for_more_time(fit)):
         yield Step(f"Give it more time: {', and '.join(reasons)}.", fit_again(time_limit=_as_limit(LONGER * limit)))
-    if (found := mean_sensitivity(fit)) is not None and found < LOW_RECALL and "min_sensitivity" not in call["flags"]:
+    is_known = not is_from_short_runs(estimate)
+    found = mean_sensitivity(fit) if is_known else None
+    if found is not None and found < LOW_RECALL and "min_sensitivity" not in call["flags"]:
         yield Step(
             f"It finds {percent(found)}% of the positive rows. If a miss costs more than a false alarm, ask for more.",
             fit_again(min_sensitivity=str(WANTED_SENSITIVITY)),
         )
     more_data = []
-    if weak := weak_class(fit):
+    if is_known and (weak := weak_class(fit)):
         more_data.append(f"Add rows of {weak['name']}, the class that it finds least often, and check their labels.")
     if (sites := len(estimate["domains"])) < FEWEST_FOR_FIRM_INTERVAL:
         effect = "too few to bound the score at a new one" if sites < FEWEST_FOR_INTERVAL else "a rough guide to others"

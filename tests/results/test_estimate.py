@@ -12,6 +12,7 @@ from hf_dgsam.results.estimate import (
     with_updates,
 )
 from hf_dgsam.results.fit_answers import fit_answers
+from hf_dgsam.results.fit_page import render_fit_page
 from tests.helpers import REPOSITORY, read_json
 
 
@@ -92,3 +93,11 @@ def test_a_rare_class_widens_the_interval_of_balanced_accuracy():
     values = restored_scores({"balanced_accuracy": 0.8}, {"rows": 1000, "confusion": confusion})
     low, high = score_interval(values, "balanced_accuracy")
     assert (high - low) / 2 == pytest.approx(1.96 * math.sqrt(0.16 / 990 + 0.16 / 10) / 2, rel=0.05)
+
+
+@pytest.mark.parametrize(("updates", "is_named"), [([7, 166], False), ([120, 900], True)])
+def test_a_weak_class_of_very_short_runs_is_not_said_to_be_the_models(updates, is_named):
+    fit = read_json(REPOSITORY / "tests/released/bd72951/fit/fit.json")
+    fit["estimate"]["updates"] = updates
+    fit["classes"] = [{"name": "adjective", "recall": 0.0, "rows": 9}, {"name": "noun", "recall": 0.9, "rows": 9}]
+    assert ("adjective" in render_fit_page("model", fit)) == is_named

@@ -9,7 +9,6 @@ import pytest
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from hf_dgsam import Predictor
 from hf_dgsam.metrics.distance import FeatureProfile
 from tests.helpers import read_json
 from tests.stand_ins import reviews
@@ -43,7 +42,7 @@ def test_a_left_out_sites_cut_comes_from_the_other_sites(fit_probe, sources):
     is_flipped = sources.domain == "York"
     flipped = sources.label.map({"sick": "healthy", "healthy": "sick"})
     sets = fit_probe(sources.assign(label=flipped.where(is_flipped, sources.label)), "model").estimate["sets"]
-    assert sets.pop("York")["coverage"] < 0.7 < 0.95 < min(each["coverage"] for each in sets.values())
+    assert sets.pop("York")["coverage"] < 0.45 < 0.95 < min(each["coverage"] for each in sets.values())
 
 
 def test_regression_gets_intervals(fit_probe):
@@ -86,9 +85,11 @@ def test_only_the_site_that_differs_is_named(fitted, predict):
     assert warnings.count(" in odd") == 2 and " in new" not in warnings
 
 
-def test_another_class_mix_is_no_distance(fitted, caplog):
-    Predictor.from_pretrained(fitted).predict(NEW[NEW.label == "sick"])
-    assert "lie further" not in caplog.text
+def test_another_class_mix_is_no_distance():
+    rng, classes = np.random.default_rng(0), np.arange(256) % 2
+    profile = FeatureProfile.of(rng.normal(size=(256, 8)) + 5 * classes[:, None], classes, np.arange(256) // 64)
+    residuals = profile.residuals(5 + rng.normal(size=(200, 8)), np.ones(200, int))
+    assert profile.distance_if_far(residuals.sum(axis=0), 200) is None
 
 
 def test_images_of_another_size_and_colour_are_named(train, cli):
