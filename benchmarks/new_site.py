@@ -27,7 +27,7 @@ PROBED = {"ladder": PROBES, "max_rows_per_domain": 200, "max_held_out_rows": 500
 MITOSIS_FITS: dict[str, tuple[str, dict[str, Any]]] = {
     "probe": ("2h", {"ladder": PROBES, "models": ["facebook/dinov2-small"], "center_crop": 0.5, "image_size": 112}),
     "6m": ("6m", {}),
-    "12m": ("12m", {}),
+    "long": ("25m", {}),
 }
 FITS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "crisislex": (
