@@ -34,10 +34,10 @@ class Grid:
         return list(map(self.show, self._ends()))
 
     def marks(self) -> list[list[float] | None]:
-        """The spans, in percent of the drawing's width."""
+        """The spans, in percent of the drawing's width. One value alone is not drawn."""
         low, high = self._ends()
-        whole = ([*span, *span, *span][:3] if span else None for span in self.spans)
-        return [span and [round(3 + 94 * (each - low) / (high - low or 1), 1) for each in span] for span in whole]
+        whole = ([*span, *span, *span][:3] if span else None for span in self.spans if low < high)
+        return [span and [round(3 + 94 * (each - low) / (high - low), 1) for each in span] for span in whole]
 
 
 def render_template(name: str, **values: Any) -> str:
