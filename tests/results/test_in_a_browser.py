@@ -267,3 +267,8 @@ def test_many_sites_or_classes(show, sites, classes):
     assert shown.locator(".site").first.locator("table:not(.matrix) tbody th").count() == classes
     assert Path("page.html").stat().st_size < 3e6 and shown.evaluate("document.body.scrollHeight") < 15_000
     check_layout(show, "page.html")
+
+
+def test_classes_that_are_digits_head_their_own_columns(show, evaluated):
+    evaluated(reviews(SITES).replace({"healthy": "0", "sick": "1"}))
+    assert show("page.html").locator(".matrix").first.locator("th").all_text_contents() == ["", "0", "1", "0", "1"]
