@@ -55,6 +55,8 @@ def _held_out(fit: Fit) -> Iterator[str]:
         where = f"{len(scores)} sites that were" if len(scores) > 1 else f"{next(iter(scores))}, which was"
         mean = metric.show(fmean(scores.values())) + " on average" * (len(scores) > 1)
         yield f"At {where} held out from everything, the delivered model's {metric.name} is {mean}."
+        for most in (fit.get("call") or {}).get("flags", {}).get("max_held_out_rows", ()):
+            yield f"That is from at most {most} rows a site."
 
 
 def _held_out_sites(fit: Fit) -> Grid | None:

@@ -101,3 +101,10 @@ def test_a_weak_class_of_very_short_runs_is_not_said_to_be_the_models(updates, i
     fit["estimate"]["updates"] = updates
     fit["classes"] = [{"name": "adjective", "recall": 0.0, "rows": 9}, {"name": "noun", "recall": 0.9, "rows": 9}]
     assert ("adjective" in render_fit_page("model", fit)) == is_named
+
+
+def test_a_held_out_score_from_a_sample_says_so():
+    fit = read_json(REPOSITORY / "tests/released/bd72951/fit/fit.json") | {"held_out": {"York": 0.5}}
+    call = {"data": "a", "model": "b", "flags": {"max_held_out_rows": ["50"]}, "reading": []}
+    said = ["at most 50 rows a site" in render_fit_page("model", each) for each in (fit, fit | {"call": call})]
+    assert said == [False, True]
