@@ -117,8 +117,9 @@ def test_the_vit_table_follows_from_the_committed_results(cli):
         assert f"| {' | '.join([*cells[:6], cells[-1]])}".strip() in page
 
 
-def test_the_fits_table_follows_from_the_committed_results():
-    results = read_results(REPOSITORY / "results/fits")
+@pytest.mark.parametrize("folder", ["fits", "fit_limits"])
+def test_the_fits_tables_follow_from_the_committed_results(folder):
+    results = read_results(REPOSITORY / "results" / folder)
     assert table(results) in manual_page("results")
     stored = [each["fit"] for each in results if "fit" in each]
     stored.append(read_json(REPOSITORY / "tests/released/bd72951/fit/fit.json"))
