@@ -122,8 +122,12 @@ def test_the_fits_tables_follow_from_the_committed_results(folder):
     results = read_results(REPOSITORY / "results" / folder)
     assert table(results) in manual_page("results")
     stored = [each["fit"] for each in results if "fit" in each]
-    stored.append(read_json(REPOSITORY / "tests/released/bd72951/fit/fit.json"))
     assert all(each["chosen"] in render_fit_page("model", each) for each in stored)
+
+
+def test_a_released_fit_still_gives_a_report():
+    stored = read_json(REPOSITORY / "tests/released/bd72951/fit/fit.json")
+    assert stored["chosen"] in render_fit_page("model", stored)
 
 
 def test_the_new_site_table_follows_from_the_committed_results():
