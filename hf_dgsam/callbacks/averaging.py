@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils import get_total_norm
 from transformers import PreTrainedModel, TrainerControl, TrainerState, TrainingArguments
 
@@ -55,7 +55,6 @@ class AveragingCallback(DGCallback):
     def __init__(self) -> None:
         self.outcome: dict[str, Any] = {}
         self._parameters: list[Tensor] = []
-        self._live_batchnorm: list[nn.Module] = []
         self._training = self._overflowed = False
         self.reset()
 
@@ -104,11 +103,9 @@ class AveragingCallback(DGCallback):
         if state.global_step == 0:
             self.reset()
         if self.run is not None:
-            self._live_batchnorm = self.engine.runner.live_batchnorm
             return
         self.check_arguments(args)
         self._require_evaluation(args.eval_strategy != "no")
-        self._live_batchnorm = batchnorm_layers(model)
         if state.global_step > 0:
             stem = self._own_file(args, state)
             require(
@@ -168,12 +165,10 @@ class AveragingCallback(DGCallback):
             for parameter, average in zip(self._parameters, mean.tensors, strict=True):
                 parameter.copy_(average)
         if self.run is not None:
-            runner = self.engine.runner
-            inputs = self.run.training_inputs()
-            reestimate_statistics(model, self._live_batchnorm, lambda batch: runner.forward(model, batch), inputs)
+            self.run.renew_statistics()
         else:
             inputs = _stock_inputs(kwargs.get("train_dataloader"), args.device)
-            reestimate_statistics(model, self._live_batchnorm, lambda batch: model(**batch), inputs)
+            reestimate_statistics(model, batchnorm_layers(model), lambda batch: model(**batch), inputs)
 
     @staticmethod
     def _own_file(args: TrainingArguments, state: TrainerState) -> Path:

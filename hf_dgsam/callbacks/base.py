@@ -1,9 +1,8 @@
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from transformers import TrainerCallback
 
-from ..engine.batches import Inputs
 from ..engine.part import Part
 from ..engine.passes import Passes
 from ..engine.updates import GradientEngine
@@ -15,7 +14,8 @@ class Run:
     """What a `DGTrainer` shares with its callbacks while it trains."""
 
     engine: GradientEngine
-    training_inputs: Callable[[], Iterator[Inputs]]
+    renew_statistics: Callable[[], None]
+    """Takes live BatchNorm's statistics again, for the present weights."""
     validation: dict[str, dict[str, float]] = field(default_factory=dict)
     """Scores by domain, from the evaluation that `on_evaluate` announces. Empty if that was not the validation set."""
     rule_is_active: bool = True

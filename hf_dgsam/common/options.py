@@ -80,7 +80,7 @@ class MethodOptions:
     overwrite_output_dir: bool = option(False, "Replace an earlier run in output_dir.", UNRECORDED)
     join_domains: str = option(
         "auto",
-        "Take a pooled gradient in one batch if the loss is the same. auto: on accelerators, or with live BatchNorm.",
+        "Take a pooled gradient in one batch if the loss is the same. auto: on accelerators, or to pool live BatchNorm.",
         FIXED,
     )
     cuda_graphs: bool = option(False, "Replay each pass as a CUDA graph. It has not yet run on a GPU.", BOOKKEEPING)
@@ -150,6 +150,19 @@ class MethodOptions:
         low=1,
     )
     random_speed: bool = option(True, "Augment recordings with another speed, loudness and start.", FIXED | PREPARES)
+    random_rotation: bool = option(False, "Augment images with any angle, where no side is up.", FIXED | PREPARES)
+    zoom_strength: float = option(
+        0.0, "Augment images by zooming in and out. 1 suits sites that lie far apart.", FIXED | PREPARES, low=0, below=3
+    )
+    stain_strength: float = option(
+        0.0, "Augment images with other stains. 1 suits sites that lie far apart.", FIXED | PREPARES, low=0, below=3
+    )
+    drop_last_stage: bool = option(
+        False, "Leave out a timm ResNet's last stage, which is slow and adds little for small images.", FIXED | PREPARES
+    )
+    normalize_by_domain: bool | None = option(
+        None, "Give each domain's block its own statistics in live BatchNorm. Default: if the blocks allow it."
+    )
 
 
 @dataclass
@@ -238,6 +251,9 @@ class RunOptions(DataOptions):
     )
     split_column: str | None = option(
         None, "A column that says train, val or test, in the place of test_domain.", BOOKKEEPING | VERBATIM
+    )
+    score_adapted: bool = option(
+        False, "Also score each held-out domain as `adapt` without labels would leave the model.", BOOKKEEPING
     )
 
 

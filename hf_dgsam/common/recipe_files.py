@@ -16,6 +16,7 @@ from ..errors import UsageError, require, unknown
 from .options import has_trait
 from .settings import VERBATIM
 from .text_files import read_text
+from .version import SIGNATURE
 
 Fields = dict[str, Any]
 """A recipe's values, by the name of the setting."""
@@ -126,7 +127,22 @@ def read_mapping(path: Path) -> Fields:
 
 
 def read_recipe(path: Path) -> Fields:
-    return with_parents(read_mapping(path), path)
+    return with_parents(_read_one_recipe(path), path)
+
+
+def _read_one_recipe(path: Path) -> Fields:
+    """A run's own recipe names all that it resolved, so a setting that it lacks is as it was before the setting."""
+    fields = read_mapping(path)
+    if not read_text(path).startswith(f"# {SIGNATURE}"):
+        return fields
+    if isinstance(options := fields.get("method_kwargs"), dict):
+        fields["method_kwargs"] = with_added_options(fields.get("method"), options)
+    return {"normalize_by_domain": False} | fields if fields.get("freeze_batchnorm") is False else fields
+
+
+def with_added_options(method: object, stored: Fields) -> Fields:
+    """A stored run's options of its step rule, with those that the rule has gained since."""
+    return {"sampling": "paper"} | stored if method == "sdt" else stored
 
 
 def with_parents(fields: Fields, path: Path) -> Fields:
@@ -141,7 +157,7 @@ def with_parents(fields: Fields, path: Path) -> Fields:
                 parent.resolve() not in map(Path.resolve, including), f"{parent} extends itself. Remove one `extends`."
             )
             require(next(files_read) <= MAX_EXTENDED, f"{path} extends more than the limit of {MAX_EXTENDED} files.")
-            merged |= resolve(read_mapping(parent), (*including, parent))
+            merged |= resolve(_read_one_recipe(parent), (*including, parent))
         return merged | {str(key): value for key, value in fields.items() if key != "extends"}
 
     return resolve(fields, (path,))

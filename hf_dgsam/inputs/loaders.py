@@ -5,7 +5,7 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from itertools import dropwhile
+from itertools import dropwhile, islice
 from typing import Any, TypedDict
 
 import numpy as np
@@ -74,12 +74,10 @@ class TrainingRows(PlainRows):
         return blocks
 
     def _rows_and_seeds(self, batch: GroupedBatch) -> Iterator[tuple[list[int], list[list[int]]]]:
-        size = len(batch) // len(batch.blocks)
-        for number, block in enumerate(batch.blocks):
-            seeds = [
-                [self.seed, AUGMENTATION, block.domain, block.trains, block.position + step] for step in range(size)
-            ]
-            yield batch[number * size : (number + 1) * size], seeds
+        rows = iter(batch)
+        for domain, trains, position, size in batch.blocks:
+            seeds = [[self.seed, AUGMENTATION, domain, trains, position + step] for step in range(size)]
+            yield list(islice(rows, size)), seeds
 
 
 class PrefetchedRows(TrainingRows):

@@ -20,6 +20,7 @@ from ..models.adapters import add_adapter, has_injected_adapter, is_peft_model, 
 from ..models.batchnorm import batchnorm_layers, has_pretrained_statistics
 from ..models.forward import forward_arguments
 from ..models.labels import label_names
+from ..models.last_stage import drop_last_stage
 from ..models.processors import Processor, base_model_name
 from ..models.resizing import fit_to_image_size
 from ..models.zero_shot import ZeroShotHead
@@ -94,6 +95,9 @@ def prepare(
         raise zero_shot.refusal("a model object")
     elif trains and dataset is not None:
         declared_task(dataset).name_outputs(model, dataset)
+    if args.drop_last_stage and trains:
+        require(peft_config is None or args.merge_adapter, "drop_last_stage needs merge_adapter. Set it to true.")
+        new_modules = sorted({*new_modules, *drop_last_stage(model)})
     base_model = base_model_name(model)
 
     modality = None if dataset is None else raw_modality(dataset, collator, forward_arguments(model))

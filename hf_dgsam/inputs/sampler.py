@@ -16,6 +16,8 @@ from ..tables.columns import group_rows
 # Separate random streams. Rows for comparison have their own, so that loading them changes no training row.
 ORDER, TRAINING, COMPARISON = 1, 2, 3
 BLOCKS_PER_SORTED_RUN = 8
+TURNS_PER_CLASS = 20
+"""On average, in one round of dealing out classes by their shares."""
 
 
 class Block(NamedTuple):
@@ -23,6 +25,7 @@ class Block(NamedTuple):
     trains: bool
     position: int
     """Where its rows start in the domain's endless stream of rows."""
+    size: int
 
 
 class GroupedBatch(list[int]):
@@ -54,6 +57,8 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
         intervals: Train one domain at a time, in turn, for this many updates; or `[from_update, length]` pairs.
         load_other_domains: With `intervals`, follow the active domain's block with those of the others.
         intervals_start: The update from which `intervals` count. Before it, the domains train together.
+        full_batches: With `intervals`, the active domain's block has as many rows as all domains' would together.
+        pooled_class_mix: With `labels`, draw each class at its mean share over the domains, and not equally often.
         by_length: Sorts row numbers by the rows' length. If given, a block holds rows of similar length.
 
     Example:
@@ -78,6 +83,8 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
         load_other_domains: bool = False,
         intervals_start: int = 0,
         by_length: Callable[[np.ndarray], np.ndarray] | None = None,
+        full_batches: bool = False,
+        pooled_class_mix: bool = False,
     ) -> None:
         require(len(domains) > 0, "There are no rows to sample from.")
         require(per_domain_batch_size >= 1, f"per_domain_batch_size must be 1 or more, not {per_domain_batch_size}.")
@@ -99,16 +106,20 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
         self.gradient_accumulation_steps = gradient_accumulation_steps
         self.intervals = None if intervals is None else _checked_intervals(intervals)
         self.load_other_domains, self.intervals_start = load_other_domains, intervals_start
-        self.epoch, self._by_length = 0, by_length
+        self.epoch, self._by_length, self._full_batches = 0, by_length, full_batches
 
         # A pool is a set of rows that is shuffled and dealt out: a domain, or one class of it.
         self._pools = [[rows] for rows in group_rows(ids, len(names))]
+        self._rounds = [_round_of(np.ones(1))] * len(names)
         if labels is not None:
-            classes = np.asarray(labels[:])
+            classes = np.unique(np.asarray(labels[:]), return_inverse=True)[1]
+            shares = np.bincount(classes, 1 / np.bincount(ids)[ids])
+            present = [np.unique(classes[rows]) for (rows,) in self._pools]
             self._pools = [[rows[classes[rows] == c] for c in np.unique(classes[rows])] for (rows,) in self._pools]
+            self._rounds = [_round_of(shares[own] if pooled_class_mix else np.ones(len(own))) for own in present]
         self.forget_position()
         self._rows_per_visit = per_domain_batch_size * world_size * gradient_accumulation_steps
-        trained = self.domains_per_step if self.intervals is None else 1
+        trained = self.domains_per_step if self.intervals is None or full_batches else 1
         self.updates_per_epoch = epoch_length(len(ids), trained * self._rows_per_visit)
 
     def set_epoch(self, epoch: int) -> None:
@@ -125,16 +136,23 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
     def batches_from(self, first_update: int) -> Iterator[GroupedBatch]:
         """This rank's micro-batches from an update on, without end."""
         visits = self._visits_before(first_update)
-        size = self.per_domain_batch_size
         for update in count(first_update):
-            schedule = self.schedule(update)
+            sizes = {entry: times * self.per_domain_batch_size for entry, times in self._visits_of(update).items()}
             for micro_batch in range(self.gradient_accumulation_steps):
-                offset = (micro_batch * self.world_size + self.rank) * size
-                blocks = [Block(*entry, visits[entry] * self._rows_per_visit + offset) for entry in schedule]
-                batch = GroupedBatch(self._row(block, step) for block in blocks for step in range(size))
+                earlier = micro_batch * self.world_size + self.rank
+                blocks = [
+                    Block(*entry, visits[entry] * self._rows_per_visit + earlier * size, size)
+                    for entry, size in sizes.items()
+                ]
+                batch = GroupedBatch(self._row(block, step) for block in blocks for step in range(block.size))
                 batch.update, batch.blocks = update, blocks
                 yield batch
-            visits.update(schedule)
+            visits.update(self._visits_of(update))
+
+    def _visits_of(self, update: int) -> dict[tuple[int, bool], int]:
+        """The update's `schedule`, where a full batch counts as several visits."""
+        is_full = self._full_batches and self.intervals is not None and update >= self.intervals_start
+        return {entry: self.domains_per_step if is_full and entry[1] else 1 for entry in self.schedule(update)}
 
     def schedule(self, update: int) -> list[tuple[int, bool]]:
         """An update's domains, each with whether it trains. The same on every rank."""
@@ -174,14 +192,15 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
     def _visits_before(self, update: int) -> Counter[tuple[int, bool]]:
         known, visits = self._counted if self._counted[0] <= update else (0, Counter())
         for earlier in range(known, update):
-            visits.update(self.schedule(earlier))
+            visits.update(self._visits_of(earlier))
         self._counted = (update, visits)
         return visits.copy()
 
     def _row(self, block: Block, step: int) -> int:
-        pools = self._pools[block.domain]
-        place, pool = divmod(block.position + step, len(pools))
-        cycle, index = divmod(place, len(pools[pool]))
+        pools, turns = self._pools[block.domain], self._rounds[block.domain]
+        rounds, turn = divmod(block.position + step, len(turns))
+        pool, earlier_turns, all_turns = turns[turn]
+        cycle, index = divmod(rounds * all_turns + earlier_turns, len(pools[pool]))
         key = (TRAINING if block.trains else COMPARISON, block.domain, pool)
         if key not in self._shuffled or self._shuffled[key][0] != cycle:
             self._shuffled[key] = (cycle, np.random.default_rng([self.seed, *key, cycle]).permutation(pools[pool]))
@@ -194,6 +213,13 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
         if key not in self._sorted or self._sorted[key][0] != (cycle, run):
             self._sorted[key] = ((cycle, run), self._by_length(rows[run * span : (run + 1) * span])[:: (-1) ** run])
         return int(self._sorted[key][1][index])
+
+
+def _round_of(shares: np.ndarray) -> list[tuple[int, int, int]]:
+    """Turns for pools by their shares, evenly spread: each is a pool, its turns so far, and its turns in all."""
+    counts = np.maximum(1, np.round(TURNS_PER_CLASS * shares / shares.mean())).astype(int).tolist()
+    turns = [(pool, turn, total) for pool, total in enumerate(counts) for turn in range(total)]
+    return sorted(turns, key=lambda each: (each[1] + 0.5) / each[2])
 
 
 def _checked_intervals(intervals: Any) -> list[list[int]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-FEWEST_IN_A_MEAN = 5
+FEWEST_IN_A_MEAN = 10
 """So that nothing stored describes a single row."""
 MOST_CLASSES = 20
 NOISE_MARGIN = 1.5
@@ -28,9 +28,9 @@ class FeatureProfile:
         """Of a single domain."""
         sizes = np.bincount(classes)
         common = [each for each in np.argsort(-sizes, kind="stable")[:MOST_CLASSES] if sizes[each] >= FEWEST_IN_A_MEAN]
-        means = {str(each): _rounded(features[classes == each].mean(axis=0)) for each in common}
-        unscaled = cls(_rounded(features.mean(axis=0)), means, [1.0], len(features), 0.0)
-        return replace(unscaled, scale=_rounded(steady_scale(unscaled.residuals(features, classes))))
+        means = {str(each): rounded(features[classes == each].mean(axis=0)) for each in common}
+        unscaled = cls(rounded(features.mean(axis=0)), means, [1.0], len(features), 0.0)
+        return replace(unscaled, scale=rounded(steady_scale(unscaled.residuals(features, classes))))
 
     @classmethod
     def of(cls, features: np.ndarray, classes: np.ndarray, domains: np.ndarray) -> "FeatureProfile | None":
@@ -62,5 +62,5 @@ def steady_scale(values: np.ndarray) -> np.ndarray:
     return np.sqrt(variances + 0.1 * variances.mean() + 1e-12)
 
 
-def _rounded(values: np.ndarray) -> list[float]:
+def rounded(values: np.ndarray) -> list[float]:
     return [float(f"{each:.5g}") for each in values]

@@ -80,7 +80,7 @@ class ArrayPipeline(ImagePipeline):
         return (pixels - mean) / std
 
     def idle_settings(self) -> dict[str, str]:
-        return dict.fromkeys(("random_color", "random_stain"), "arrays keep their values") | {
+        return dict.fromkeys(("random_color", "random_stain", "stain_strength"), "arrays keep their values") | {
             "center_crop": "arrays are read whole"
         }
 
@@ -157,7 +157,7 @@ class Arrays(Images):
         arrays = replace(arrays, size=args.image_size or arrays.size)
         reshaped = fit_to_image_size(model, arrays.size) | fit_to_channels(model, len(arrays.mean))
         model.dg_processor = store_array_format(model, arrays)
-        return Prepared(ArrayPipeline(arrays, *augmentations(args)), model.dg_processor, reshaped)
+        return Prepared(replace(ArrayPipeline(arrays, *augmentations(args)), stain_strength=0), model.dg_processor, reshaped)
 
     def for_scoring(self, model: PreTrainedModel, dataset: Rows, processor: Processor | None) -> Encoder:
         return ArrayPipeline(_learned_format(model))

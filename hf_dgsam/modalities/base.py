@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import datasets
 import numpy as np
 import pyarrow as pa
+from PIL import Image
 from transformers import PreTrainedConfig, PreTrainedModel, default_data_collator
 
 from ..common.options import MethodOptions
@@ -145,7 +146,7 @@ class Modality:
     has_captions: ClassVar[bool] = False
     """Whether models exist that match it with text, as a zero-shot head needs."""
     has_pictures: ClassVar[bool] = False
-    """Whether it has `augmented_views`."""
+    """Whether it has a `picture`."""
     settings: ClassVar[tuple[str, ...]] = ()
     """Those that mean nothing without it."""
     absence: ClassVar[str] = ""
@@ -220,8 +221,8 @@ class Modality:
         """An `image`, as a data URL, and a `caption` for a page."""
         raise NotImplementedError
 
-    def augmented_views(self, row: Mapping[str, Any], size: int, rng: np.random.Generator) -> list[np.ndarray]:
-        """For `inspect`: a picture of the row as it is evaluated, and one as it may train."""
+    def picture(self, row: Mapping[str, Any]) -> Image.Image:
+        """A stored row in RGB."""
         raise NotImplementedError
 
     # Models

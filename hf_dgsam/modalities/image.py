@@ -28,6 +28,7 @@ from ..tables.columns import arrow_column, undecoded
 from ..tables.raw import RawData, ReadingOptions
 from ..tables.rows import Rows
 from .base import Architecture, Collator, Encoder, Modality, Prepared, StoredBatch, StoredInputs
+from .pixels.decoded import read_kept_image
 from .pixels.image_files import (
     file_digests,
     holds_files,
@@ -134,9 +135,8 @@ class Images(Modality):
         image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
         return {"image": data_url(image, "jpeg"), "caption": without_local_paths(row.get("path"))}
 
-    def augmented_views(self, row: Mapping[str, Any], size: int, rng: np.random.Generator) -> list[np.ndarray]:
-        pipeline, image = ImagePipeline(ImageFormat(size, (), ())), read_image(row["image"], allow_truncated=True)
-        return [pipeline.resize(image), pipeline.augment(image, rng)]
+    def picture(self, row: Mapping[str, Any]) -> Image.Image:
+        return read_kept_image(row["image"], allow_truncated=True)
 
     def prepare(
         self, model: PreTrainedModel, dataset: Rows, args: MethodOptions, processor: Processor | None, trains: bool

@@ -1,10 +1,10 @@
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..common.compat import BatchNorm
 
@@ -34,7 +34,7 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
 
 def synchronize_statistics(layers: list[Any]) -> None:
     """Give every rank the first rank's statistics, which are the ones that get saved."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if _has_ranks():
         for layer in layers:
             for buffer in layer.buffers(recurse=False):
                 torch.distributed.broadcast(buffer, src=0)
@@ -58,3 +58,38 @@ def reestimate_statistics(
             for layer, momentum in zip(layers, momenta, strict=True):
                 layer.momentum = momentum
     synchronize_statistics(layers)
+
+
+def pool_statistics(
+    model: nn.Module, layers: list[Any], forward: Callable[[Any], object], batches: Iterable[Any]
+) -> None:
+    """Replace the layers' statistics with those of all `batches` together, on all ranks.
+
+    Unlike a mean over batches, the variance then has the differences between domains that no batch shared.
+    """
+    sums = {layer: layer.running_mean.new_zeros(4, layer.num_features) for layer in layers}
+
+    def add(layer: Any, inputs: tuple[Tensor, ...]) -> None:
+        variance, mean = torch.var_mean(by_channel(inputs[0]), dim=(0, 2), correction=0)
+        sums[layer] += torch.stack([torch.ones_like(mean), mean, mean.square(), variance])
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(add))
+        reestimate_statistics(model, layers, forward, batches)
+    for layer, own in sums.items():
+        if _has_ranks():
+            torch.distributed.all_reduce(own)
+        if own[0, 0]:  # else the layer never ran
+            _, mean, square, variance = own / own[0]
+            layer.running_mean.copy_(mean)
+            layer.running_var.copy_(variance + (square - mean.square()).clamp(min=0))
+
+
+def by_channel(inputs: Tensor) -> Tensor:
+    """A BatchNorm's input as [rows, channels, places], in float32 or better."""
+    return inputs.reshape(*inputs.shape[:2], -1).to(torch.promote_types(inputs.dtype, torch.float32))
+
+
+def _has_ranks() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()

@@ -48,6 +48,7 @@ class ModelRunner:
     label_smoothing: float = 0.0
     freeze_batchnorm: bool = True
     joins_domains: bool = False
+    normalizes_by_domain: bool = False
     head: Any = None
     """The final `nn.Linear`, or None if the model ends otherwise."""
     stack: Stack = field(default_factory=lambda: Stack([], {}, set()))
@@ -150,8 +151,10 @@ class ModelRunner:
         def start_graph(*_: object) -> None:
             torch.set_grad_enabled(True)
 
-        with self.head.register_forward_pre_hook(start_graph):
+        with self.head.register_forward_pre_hook(start_graph), self.statistics_paused(True):
             self._set_modes(self._evaluation_modes)
+            for layer in self.live_batchnorm:  # or a block would get the statistics of the domain that trains
+                layer.training = self.normalizes_by_domain
             self._graph_starts_at_head = True
             try:
                 yield self.head_parameters

@@ -8,6 +8,8 @@ import numpy as np
 
 HELD_OUT_OUTPUTS, LEFT_OUT_OUTPUTS = "held_out_outputs.npz", "left_out_outputs.npz"
 """Of a run's held-out domains, and of the source domains that a fit's runs left out."""
+ADAPTED_OUTPUTS = "adapted_held_out_outputs.npz"
+"""Like the first, after `adapt` without labels."""
 
 OutputsByDomain = dict[str, tuple[np.ndarray, np.ndarray]]
 

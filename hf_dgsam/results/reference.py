@@ -12,6 +12,7 @@ import numpy as np
 
 from ..common.files import file_digest, read_json, write_json
 from ..errors import require
+from ..metrics.activations import BatchNormProfile
 from ..metrics.coverage import covering_cuts
 from ..metrics.distance import FeatureProfile
 
@@ -19,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 REFERENCE_FILE = "site_reference.json"
 FORMAT_VERSION = 1
+REQUIRED_KEYS = ("cuts", "calibrated_on", "features", "traits", "metric", "domains", "columns", "weights")
 COVERAGES = (*(step / 100 for step in range(1, 100)), 0.995, 0.999)
 Basis = Literal["left_out", "short_runs", "validation", "local"]
 DOUBTS = {
@@ -43,6 +45,11 @@ class Reference:
     """Those that the model, or a local one that it started from, trained on."""
     columns: dict[str, str] = field(default_factory=dict)
     """What the training data called its columns, by role."""
+    batchnorm: BatchNormProfile | None = None
+    class_shares: dict[str, float] = field(default_factory=dict)
+    """The mean over the source domains."""
+    cuts_if_adapted: list[float | None] = field(default_factory=list)
+    """Like `cuts`, of left-out sites after `adapt` without labels."""
     weights: str = ""
     """A digest. Beside other weights, the file counts as absent."""
 
@@ -92,9 +99,9 @@ def read_reference(folder: Path, weights: Path | None = None) -> Reference | Non
     """None unless it belongs to the weights, which by default are in the same folder."""
     if not (path := folder / REFERENCE_FILE).is_file():
         return None
-    keys = list(vars(Reference()))
-    stored = read_json(path, "Restore it, or delete it.", keys, FORMAT_VERSION)
+    stored = read_json(path, "Restore it, or delete it.", REQUIRED_KEYS, FORMAT_VERSION)
     if stored["weights"] != digest_of_weights(weights or folder):
         return None
     stored["features"] = stored["features"] and FeatureProfile(**stored["features"])
-    return Reference(**{key: stored[key] for key in keys})
+    stored["batchnorm"] = stored.get("batchnorm") and BatchNormProfile(**stored["batchnorm"])
+    return Reference(**{key: stored[key] for key in vars(Reference()) if key in stored})

@@ -34,6 +34,11 @@ class StepRule(Part):
     def takes_only_pooled_gradients(self) -> bool:
         return self.asks_for == "joint"
 
+    @property
+    def trains_on_one_block(self) -> bool:
+        """Whether an update trains on `per_domain_batch_size` rows in all."""
+        return self.one_domain_at_a_time
+
     def optimizer(self, args: TrainingArguments) -> tuple[type[torch.optim.Optimizer], dict[str, Any]] | None:
         """An optimizer's class and arguments, to take the place of `optim`."""
         return None

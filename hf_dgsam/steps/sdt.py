@@ -6,7 +6,7 @@ from transformers import TrainerCallback
 from ..callbacks.masking import OTHER_DOMAINS_GRADIENT, GradientMaskingCallback
 from ..engine.part import Plan
 from ..engine.passes import Passes
-from ..errors import require
+from ..errors import require, unknown
 from .base import StepRule
 
 PAPER_UPDATES = 8000
@@ -18,8 +18,10 @@ class SDT(StepRule):
     """Trains one domain at a time, and shrinks the head weights whose gradient's sign differs in the other domains.
 
     Args:
-        intervals: The updates that a domain trains for, or `[from_update, length]` pairs. Default: the paper's.
+        intervals: The updates that a domain trains for, or `[from_update, length]` pairs. Default: by `sampling`.
         masking: Whether to shrink those head weights.
+        sampling: `matched` gives an update as many rows as ERM's, with the classes mixed as in all domains together,
+            in intervals of one update. `paper` gives it one block of the domain's own mix, in the paper's intervals.
     """
 
     name = "sdt"
@@ -31,6 +33,15 @@ class SDT(StepRule):
 
     intervals: int | list[list[int]] | None = None
     masking: bool = True
+    sampling: str = "matched"
+
+    def __post_init__(self) -> None:
+        if self.sampling not in ("matched", "paper"):
+            raise unknown("sampling", self.sampling, ["matched", "paper"])
+
+    @property
+    def trains_on_one_block(self) -> bool:
+        return self.sampling == "paper"
 
     def check(self, plan: Plan) -> None:
         require(
@@ -40,6 +51,9 @@ class SDT(StepRule):
 
     def sampler_options(self, plan: Plan) -> dict[str, Any]:
         intervals: Any = self.intervals
+        if self.sampling == "matched":
+            matched = {"full_batches": True, "pooled_class_mix": True}
+            return matched | {"intervals": 1 if intervals is None else intervals, "load_other_domains": self.masking}
         if intervals is None:
             shrink = min(1.0, (plan.updates - plan.rule_start) / PAPER_UPDATES)
             lengths = {round(start * shrink): max(1, round(length * shrink)) for start, length in PAPER_INTERVALS}

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -52,7 +53,7 @@ from ..training.notices import unfinished_fitting
 from ..training.optimizer import chosen_optimizer, learning_rate_fraction, set_layer_rates
 from ..training.plan import RunPlan, RunRequest, plan_run
 from ..training.recording import guessing_warning, record_run
-from ..training.resume import choose_start, claimed
+from ..training.resume import choose_start, claimed, on_first_rank, settings_kept_on_resume
 from .saving import SavingTrainer
 
 if TYPE_CHECKING:
@@ -297,6 +298,10 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
             self.model = self.model_wrapped = self.call_model_init(trial).to(self.args.device)
         with ExitStack() as stack:
             stack.enter_context(nullcontext() if in_search else self.holding_output_dir())
+            if resume_from_checkpoint:
+                find_kept = partial(settings_kept_on_resume, self.setup, resume_from_checkpoint)
+                vars(self.args).update(kept := on_first_rank(find_kept, self.args.process_index))
+                self._plan_is_stale = bool(kept)
             checkpoint = None if in_search else choose_start(self.setup, resume_from_checkpoint, self.processor_to_save)
             self._make_hooks = lambda: TrainingHooks(
                 self.setup, self.accelerator, self.callback_handler.callbacks, self.score, checkpoint, stack
@@ -439,8 +444,8 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
         )
 
     @contextmanager
-    def evaluator(self, ignore_keys: list[str] | None = None) -> Iterator[Evaluator]:
-        """The one path from rows to the model's outputs, for scores and for predictions."""
+    def evaluator(self, ignore_keys: list[str] | None = None, *, cached: bool = True) -> Iterator[Evaluator]:
+        """The one path from rows to the model's outputs. If `cached`, a frozen model's stored features may serve."""
 
         def predict(inputs: dict[str, Any]) -> Prediction:
             with self.accelerator.autocast():
@@ -450,11 +455,12 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
         own = UserMetrics(self.compute_metrics, self.preprocess_logits_for_metrics, self.args, main_input)
         evaluator = Evaluator(predict, self.reader_for, self.args, self._task, self._outputs(), own, self._modules)
         with evaluation_mode(self.model), ExitStack() as stack:
-            if self.train_dataset is not None and self.args.trainable == "none" and self.setup.scores_from_features:
-                cached = predicting_from_cache(
+            is_frozen = self.train_dataset is not None and self.args.trainable == "none"
+            if cached and is_frozen and self.setup.scores_from_features:
+                stored = predicting_from_cache(
                     self.setup.runner, self.preparation, self.args, self.accelerator.autocast
                 )
-                evaluator = replace(evaluator, predict=stack.enter_context(cached), takes_unfinished=True)
+                evaluator = replace(evaluator, predict=stack.enter_context(stored), takes_unfinished=True)
             yield evaluator
 
     def evaluate(

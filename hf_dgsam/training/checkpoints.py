@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedModel
 
 from ..common.compat import keys_left_unsaved
+from ..common.recipe_files import with_added_options
 from ..common.state_files import load_state, read_outline, save_state
 from ..errors import first_few, require
 from ..models.adapters import is_peft_model
@@ -34,7 +35,10 @@ ADDED_SETTINGS = {
     "max_seconds": None,
     "random_speed": True,
     "probe_rows_per_domain": None,
-} | dict.fromkeys(("random_turns", "random_stain", "sort_by_length"), False)
+    "zoom_strength": 0,
+    "stain_strength": 0,
+    "drop_last_stage": False,
+} | dict.fromkeys(("random_turns", "random_stain", "sort_by_length", "random_rotation", "normalize_by_domain"), False)
 """What the runs of earlier releases did, whose checkpoints do not name these settings."""
 
 
@@ -164,11 +168,16 @@ def set_aside(folders: list[Path]) -> None:
         folder.rename(target)
 
 
+def stored_signature(folder: Path) -> dict[str, Any]:
+    stored = ADDED_SETTINGS | read_header(folder)["signature"]
+    return stored | {"method_kwargs": with_added_options(stored["method"], stored["method_kwargs"])}
+
+
 def require_same_run(folder: Path, signature: dict[str, Any], model: PreTrainedModel) -> None:
-    stored, signature = read_outline(folder / SHARED_STATE)["signature"], json.loads(json.dumps(signature))
+    signature = json.loads(json.dumps(signature))
     differences = [
         f"{key} was {was!r} and is now {signature.get(key)!r}"
-        for key, was in (ADDED_SETTINGS | stored).items()
+        for key, was in stored_signature(folder).items()
         # Arrays, which a user's own transform once read, then had no digest.
         if was != signature.get(key) and (key, was) != ("training images or texts", None)
     ]

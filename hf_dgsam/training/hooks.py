@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from ..engine.batches import Inputs, can_join, join
 from ..engine.updates import GradientEngine
 from ..inputs.loaders import MicroBatch, PrefetchedRows, TrainingRows, to_device
 from ..metrics.summaries import Scores
-from ..models.batchnorm import synchronize_statistics
+from ..models.batchnorm import pool_statistics, reestimate_statistics, synchronize_statistics
 from ..models.checks import CHECKPOINTING
 from ..models.conv_folding import speed_up_convolutions
 from ..models.labels import mark_as_trained, stored_positive_class
@@ -102,7 +103,7 @@ class TrainingHooks(TrainerCallback):
         self._stack.callback(engine.close)
         if isinstance(rows_ahead := getattr(kwargs["train_dataloader"], "dataset", None), PrefetchedRows):
             self._stack.callback(rows_ahead.close)
-        self.shared = Run(engine, self._training_inputs)
+        self.shared = Run(engine, self._renew_statistics)
         for callback in self._own_callbacks:
             callback.run = self.shared
             self._stack.callback(callback.detach)
@@ -177,6 +178,8 @@ class TrainingHooks(TrainerCallback):
                 torch.distributed.broadcast(received := tensor.contiguous(), src=0)
                 tensor.copy_(received)
         self.data_wait.advise(args.dataloader_num_workers)
+        if run.runner.normalizes_by_domain and run.plan.updates:  # the running ones are of the latest few blocks
+            self._renew_statistics()
         synchronize_statistics(run.runner.live_batchnorm)
         if (
             (run.method.averaging or run.method.interpolation)
@@ -184,6 +187,11 @@ class TrainingHooks(TrainerCallback):
             and len(run.eval_dataset)
         ):
             self.live_scores = self._score(run.eval_dataset)
+
+    def _renew_statistics(self) -> None:
+        runner = self._run.runner
+        renew = pool_statistics if runner.normalizes_by_domain else reestimate_statistics
+        renew(runner.model, runner.live_batchnorm, partial(runner.forward, runner.model), self._training_inputs())
 
     def _training_inputs(self) -> Iterator[Inputs]:
         """Augmented source batches, with the domains joined where their shapes allow."""

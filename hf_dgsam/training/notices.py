@@ -21,7 +21,9 @@ MANY_DOMAINS = 16
 
 
 def doubts(args: DGConfig, runner: ModelRunner, method: Method, plan: Plan, validated: list[str]) -> Iterator[str]:
-    if runner.live_batchnorm and not runner.joins_domains:
+    if runner.normalizes_by_domain:
+        yield from no_effect(["join_domains"], [(args.join_domains is True, "join_domains", "blocks are normalised apart")])
+    elif runner.live_batchnorm and not runner.joins_domains:
         cause = "With this loss" if args.join_domains else "With join_domains off"
         yield f"{cause}, live BatchNorm normalises each domain's block by itself. Consider freeze_batchnorm."
     elif args.join_domains is True and not runner.joins_domains:
@@ -78,6 +80,7 @@ def idle_settings(args: DGConfig, runner: ModelRunner, plan: Plan, reader: RowRe
         *((True, name, cause) for name, cause in encoder.idle_settings().items()),
         (args.method == "erm", "method_start", "the step rule is ERM throughout"),
         (args.freeze_batchnorm and not runner.frozen_batchnorm, "freeze_batchnorm", "the model has no BatchNorm"),
+        (args.normalize_by_domain and not runner.live_batchnorm, "normalize_by_domain", "no BatchNorm is live"),
         (not hasattr(model, "peft_config"), "merge_adapter", "there is no adapter"),
         (args.per_domain_batch_size and not split_alike, "per_device_train_batch_size", "per_domain_batch_size is set"),
         (args.max_steps > 0, "num_train_epochs", "max_steps is set"),

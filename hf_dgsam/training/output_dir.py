@@ -14,14 +14,13 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ..common.files import file_digest, read_json, remove, write_json
+from ..common.version import SIGNATURE
 from ..errors import UsageError, first_few, require
 from ..results.reference import REFERENCE_FILE
 from . import checkpoints
 
 MANIFEST, LOCK, STAGING = ".hf_dgsam.json", ".hf_dgsam.lock", ".hf_dgsam-staging-"
 FORMAT_VERSION = 1
-SIGNATURE = "Trained with hf_dgsam"
-"""Stands in the recipe and the card that a run writes."""
 WEIGHTS = (
     "model*.safetensors",
     "model.safetensors.index.json",

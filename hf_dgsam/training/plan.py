@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 
+import datasets
 import numpy as np
 
 from ..common.options import THRESHOLD_FIELDS
 from ..config import DGConfig
+from ..data.audit import SHORTCUT_THRESHOLD
 from ..engine import cuda_graph
 from ..engine.batches import can_join
 from ..engine.part import Part, Plan
@@ -38,6 +40,8 @@ from .held_out import require_not_held_out
 from .method import Method
 from .notices import doubts, idle_settings
 from .trial_batch import TrialBatch, run_trial_batch
+
+FEWEST_ROWS_TO_NORMALIZE = 4
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,7 @@ def plan_run(request: RunRequest, earlier: RunPlan | None) -> RunPlan:
     args, dataset, runner = request.args, request.train_dataset, request.runner
     require_trainable(runner.model)
     domains, reader = read_domains(dataset, args.domain_column), RowReader(dataset, request.pipeline)
+    runner.normalizes_by_domain = bool(runner.live_batchnorm) and _normalizes_by_domain(request, domains)
     trial = run_trial_batch(
         runner,
         request.declared_task,
@@ -139,8 +144,22 @@ def plan_run(request: RunRequest, earlier: RunPlan | None) -> RunPlan:
     )
 
 
+def _normalizes_by_domain(request: RunRequest, domains: Domains) -> bool:
+    """By default, unless a block is too small for statistics, or they would remove its label with its domain."""
+    args, task, dataset = request.args, request.declared_task, request.train_dataset
+    if args.normalize_by_domain is not None:
+        return args.normalize_by_domain
+    rows = args.rows_per_domain(args.domains_per_step or len(domains.names))
+    if args.join_domains is True or rows < FEWEST_ROWS_TO_NORMALIZE or len(domains.names) == 1:
+        return False
+    has_row_labels = task.row_losses and isinstance(dataset, datasets.Dataset)
+    return not has_row_labels or task.survey(dataset, domains).domain_explains < SHORTCUT_THRESHOLD
+
+
 def _wants_to_join(args: DGConfig, runner: ModelRunner) -> bool:
     """One large batch keeps an accelerator busy, and lets live BatchNorm see all domains. A CPU prefers small ones."""
+    if runner.normalizes_by_domain:
+        return False
     if args.join_domains == "auto":
         return args.device.type != "cpu" or bool(runner.live_batchnorm)
     return bool(args.join_domains)
@@ -223,7 +242,7 @@ def _count_updates(request: RunRequest, domains: Domains, facts: ModelFacts) -> 
     args = request.args
     per_step = args.domains_per_step or len(domains.names)
     size = args.rows_per_domain(per_step)
-    trained = 1 if request.method.rule.one_domain_at_a_time else per_step
+    trained = 1 if request.method.rule.trains_on_one_block else per_step
     per_epoch = epoch_length(len(domains.ids), trained * size * args.world_size * args.gradient_accumulation_steps)
     updates = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * per_epoch)
     stack = request.runner.stack
@@ -252,12 +271,16 @@ def _require_rows_for_batchnorm(request: RunRequest, plan: Plan) -> None:
 
 def _make_sampler(request: RunRequest, domains: Domains, plan: Plan, reader: RowReader) -> DomainGroupedBatchSampler:
     args = request.args
-    labels = read_labels(request.train_dataset) if args.class_balanced else None
+    options, labels = request.method.rule.sampler_options(plan), read_labels(request.train_dataset)
+    has_classes = labels is not None and np.issubdtype(labels.dtype, np.integer)
     require(
-        not args.class_balanced or (labels is not None and np.issubdtype(labels.dtype, np.integer)),
+        has_classes or not args.class_balanced,
         "class_balanced needs a `label` column of classes. Turn it off for this task.",
     )
-    options = request.method.rule.sampler_options(plan)
+    if args.class_balanced:
+        options["pooled_class_mix"] = False
+    elif not (has_classes and options.get("pooled_class_mix")):
+        labels = None
     if args.log_head_gradients:
         options["load_other_domains"] = True
     return DomainGroupedBatchSampler(

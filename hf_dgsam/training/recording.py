@@ -80,6 +80,7 @@ def _resolved_recipe(run: RunPlan, run_fields: Mapping[str, Any]) -> dict[str, A
         "seed": run.args.seed,
         "per_domain_batch_size": run.plan.per_domain_batch_size,
         "freeze_batchnorm": run.runner.freeze_batchnorm,
+        "normalize_by_domain": run.runner.normalizes_by_domain if run.runner.live_batchnorm else None,
         "image_size": run.image_size,
     }
     return json.loads(

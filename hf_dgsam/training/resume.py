@@ -57,10 +57,26 @@ def signature(run: RunPlan) -> dict[str, Any]:
         "domains_per_step": plan.domains_per_step,
         "intervals": run.sampler.intervals,
         "freeze_batchnorm": run.runner.freeze_batchnorm,
+        "normalize_by_domain": run.runner.normalizes_by_domain,
         "image_size": run.image_size,
         # A run may be extended, unless its length decides when averaging or the step rule starts.
         "max_steps": plan.updates if plan.rule_start or 0 < getattr(run.method.averaging, "start", 0) < 1 else None,
     }
+
+
+def settings_kept_on_resume(run: RunPlan, resume: bool | str | os.PathLike[str]) -> dict[str, Any]:
+    """Those that the user has left open, and that the checkpoint's run resolved otherwise than this one."""
+    newest = partial(checkpoints.newest_complete, Path(run.args.output_dir), quiet=True)
+    checkpoint = newest()[0] if isinstance(resume, bool) else Path(resume)
+    if checkpoint is None or checkpoints.find_fault(checkpoint):
+        return {}
+    stored, now, kept = checkpoints.stored_signature(checkpoint), run.method.describe()["method_kwargs"], {}
+    if run.args.normalize_by_domain is None and stored["normalize_by_domain"] != run.runner.normalizes_by_domain:
+        kept["normalize_by_domain"] = stored["normalize_by_domain"]
+    given, sampling = dict(run.args.method_kwargs or {}), stored["method_kwargs"].get("sampling")  # type: ignore[arg-type]
+    if "sampling" in now and "sampling" not in given and sampling not in (None, now["sampling"]):
+        kept["method_kwargs"] = given | {"sampling": sampling}
+    return kept
 
 
 def choose_start(

@@ -2,6 +2,7 @@
 extends: ../pacs/dgsam.yaml
 model_name_or_path: timm/resnet50.ram_in1k
 freeze_batchnorm: false
+normalize_by_domain: false
 warm_start_steps: 500
 averaging: swa
 averaging_kwargs: {start: 599}

@@ -12,6 +12,7 @@ recipe:
   lr_scheduler_type: constant_with_warmup
   warmup_steps: 20
   freeze_batchnorm: false
+  normalize_by_domain: false
   batchnorm_batches: 10
   averaging: swa
   averaging_kwargs: {start: 0.6}

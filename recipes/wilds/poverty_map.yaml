@@ -12,6 +12,7 @@ per_domain_batch_size: 13
 learning_rate: 1e-3
 num_train_epochs: 200
 freeze_batchnorm: false
+normalize_by_domain: false
 random_crop: false
 eval_strategy: epoch
 save_strategy: epoch

@@ -126,7 +126,7 @@ class Planner:
         """Of the held-out rows, of a sample of the sources, and of any rows that validate the small model."""
         problem, rows = self.problem, float(self.problem.held_out_rows)
         if not candidate.is_probe:  # whose features are in the cache
-            rows += min(profile.MOST_ROWS, problem.rows(profile.MOST_ROWS_OF_A_DOMAIN))
+            rows += min(profile.MOST_ROWS, problem.rows(problem.largest))
         if not candidate.is_timed:
             return rows * self.row_seconds(candidate)
         if needs_validation(candidate) or (problem.can_validate and not problem.chooses_by_leaving_out):

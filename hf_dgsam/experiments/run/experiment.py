@@ -9,7 +9,7 @@ import datasets
 
 from ...common.files import explaining_failed_writes, write_json, write_text
 from ...common.recipe_files import Fields, dump_yaml
-from ...common.version import VERSION
+from ...common.version import SIGNATURE, VERSION
 from ...config import DGConfig
 from ...data.contents import digest_of_contents, fingerprint
 from ...data.source_labels import as_sources_define_it
@@ -19,12 +19,13 @@ from ...errors import UsageError, require
 from ...metrics.details import details_of, stored_details
 from ...metrics.summaries import Scores, groups_of, require_finite, summarize
 from ...metrics.table import BUILT_IN_METRICS, default_metric, metric_named
+from ...models.batchnorm import batchnorm_layers
 from ...models.export import export_small_files
 from ...models.labels import label_names
 from ...models.loading import learnt_classes, load_config
 from ...results import store
 from ...results.criterion import Criterion
-from ...results.kept_outputs import HELD_OUT_OUTPUTS, write_outputs
+from ...results.kept_outputs import ADAPTED_OUTPUTS, HELD_OUT_OUTPUTS, write_outputs
 from ...results.record import public_recipe
 from ...results.reference import REFERENCE_FILE, write_reference
 from ...results.store import Result
@@ -33,11 +34,11 @@ from ...tables.provenance import read_provenance, with_provenance
 from ...tasks import task_of_data
 from ...trainer import DGTrainer
 from ...training import checkpoints
-from ...training.output_dir import DESCRIPTIONS, SCORES, SIGNATURE, RunFolder
+from ...training.output_dir import DESCRIPTIONS, SCORES, RunFolder
 from ...training.resume import on_first_rank
 from .earlier_training import seen_by_base_model
 from .history import HistoryCallback
-from .profile import measure_sources
+from .profile import AdaptedScores, measure_sources, score_adapted
 from .recipe import SPLIT_FIELDS, Recipe, idle_options, lora_config
 
 logger = logging.getLogger(__name__)
@@ -139,13 +140,15 @@ class Experiment:
                 raise UsageError(f"{error} The model is saved in {self.output_dir}, without scores.") from error
             if trainer.is_world_process_zero():
                 base_model = str(self.options.model_name_or_path)
-                reference = measure_sources(trainer, self.splits["train"], base_model) if keep_model else None
+                adapts = self.options.score_adapted and len(self.splits["test"]) and batchnorm_layers(trainer.model)
+                reference = measure_sources(trainer, self.splits["train"], base_model) if keep_model or adapts else None
+                adapted = score_adapted(trainer, self.splits["test"], reference) if reference and adapts else None
                 with self._folder.publishing(guarded=True) as staging, explaining_failed_writes(self.output_dir):
-                    if reference:
+                    if reference and keep_model:
                         trainer.export(staging)
                         write_reference(staging, reference)
                         write_text(staging / "README.md", str(trainer.model_card()))
-                    self._write_files(staging, training.metrics, oracle)
+                    self._write_files(staging, training.metrics, oracle, adapted)
             elif trainer.args.should_save:
                 trainer.save_model(_internal_call=True)
             if trainer.args.push_to_hub:
@@ -214,7 +217,9 @@ class Experiment:
             self._folder.remove_earlier_run(self.options.model_name_or_path)
         return False
 
-    def _write_files(self, folder: Path, training: dict[str, Any], oracle: dict[str, Any]) -> None:
+    def _write_files(
+        self, folder: Path, training: dict[str, Any], oracle: dict[str, Any], adapted: AdaptedScores | None
+    ) -> None:
         record = self.trainer.run_record()
         excluded, rows = read_provenance(self.dataset)["excluded"], self.rows()
         write_recipe(folder, record.recipe)
@@ -235,6 +240,7 @@ class Experiment:
             "test": record.scores.get("test"),
             **_test_groups(record.scores.get("test")),
             **oracle,
+            **({"test_adapted": adapted.scores, "adapt_outcomes": adapted.outcomes} if adapted else {}),
         }
         result = {
             "format_version": store.FORMAT_VERSION,
@@ -254,12 +260,14 @@ class Experiment:
             },
         }
         write_json(folder / store.FILE_NAME, result)
-        scored = record.scores.get("test", {})
-        if outputs := {
-            name: kept for name, each in scored.items() if (own := details_of(each)) and (kept := own.outputs)
-        }:
-            groups = [own.group_ids for each in scored.values() if (own := details_of(each)) and own.outputs]
-            write_outputs(folder / HELD_OUT_OUTPUTS, outputs, [each for each in groups if each is not None])
+        _write_kept_outputs(folder / HELD_OUT_OUTPUTS, record.scores.get("test", {}))
+        _write_kept_outputs(folder / ADAPTED_OUTPUTS, adapted.scores if adapted else {})
+
+
+def _write_kept_outputs(path: Path, scores: Scores) -> None:
+    kept = {name: own for name, each in scores.items() if (own := details_of(each)) and own.outputs}
+    if outputs := {name: own.outputs for name, own in kept.items() if own.outputs}:
+        write_outputs(path, outputs, [own.group_ids for own in kept.values() if own.group_ids is not None])
 
 
 def _test_groups(scores: Scores | None) -> dict[str, Scores]:

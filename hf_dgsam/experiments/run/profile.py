@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
+from typing import NamedTuple
 
 import datasets
 import numpy as np
@@ -11,17 +12,27 @@ from torch import nn
 
 from ...evaluation.head_inputs import with_head_inputs
 from ...evaluation.loop import Evaluator
+from ...evaluation.site_statistics import BatchNormModel, restoring_statistics
 from ...metrics.details import details_of
 from ...metrics.distance import FeatureProfile
+from ...metrics.summaries import Scores
 from ...modalities import require_modality
+from ...models.batchnorm import batchnorm_layers
 from ...results.reference import Reference, read_reference
 from ...tables.columns import read_domains, undecoded
 from ...tables.provenance import read_provenance
 from ...tasks import task_of_data
 from ...trainer import DGTrainer
 
-MOST_DOMAINS, MOST_ROWS, MOST_ROWS_OF_A_DOMAIN = 16, 256, 64
+MOST_DOMAINS, MOST_ROWS = 16, 256
 ROWS_FOR_TRAITS = 15
+
+
+class AdaptedScores(NamedTuple):
+    """Each held-out domain's scores after `adapt` without labels, and what that did."""
+
+    scores: Scores
+    outcomes: dict[str, str]
 
 
 def evenly_spaced(count: int, most: int) -> list[int]:
@@ -37,20 +48,42 @@ def typical_traits(dataset: datasets.Dataset, rows: np.ndarray) -> dict[str, flo
 
 def measure_sources(trainer: DGTrainer, train: datasets.Dataset, base_model: str) -> Reference:
     """With sets that are calibrated on the trainer's validation scores, if it has any."""
-    rows = read_domains(train, "domain").rows()
+    domains, task = read_domains(train, "domain"), task_of_data(train)
+    rows = domains.rows()
     sampled = [list(rows.values())[place] for place in evenly_spaced(len(rows), MOST_DOMAINS)]
     traits = [typical_traits(train, own) for own in sampled]
-    with trainer.evaluator() as evaluator:
-        has_outputs = not trainer.args.prediction_loss_only and len(sampled) > 1
-        features = _feature_profile(evaluator, trainer.model, train, sampled) if has_outputs else None
+    rng, size = np.random.default_rng(0), MOST_ROWS // len(sampled)
+    parts = [rng.permutation(own)[:size] for own in sampled]
+    sample, sites = train.select(np.concatenate(parts), keep_in_memory=True), np.arange(len(parts))
+    sites, features, batchnorm = np.repeat(sites, list(map(len, parts))), None, None
+    if not trainer.args.prediction_loss_only:
+        with trainer.evaluator(cached=not batchnorm_layers(trainer.model)) as evaluator:
+            evaluator = replace(evaluator, task=task)
+            features = _feature_profile(evaluator, trainer.model, sample, sites) if len(parts) > 1 else None
+            batchnorm = BatchNormModel(trainer.model, evaluator).profile(sample, sites)
+    counts = task.survey(train, domains).counts if task.has_row_classes else {}
     reference = Reference(
         features=features,
         traits={name: [bound(each[name] for each in traits) for bound in (min, max)] for name in traits[0]},
         domains=list(dict.fromkeys([*rows, *(read_reference(Path(base_model)) or Reference()).domains])),
         columns=read_provenance(train).get("source_columns", {}),
+        batchnorm=batchnorm,
+        class_shares={name: round(fmean(own[d] / len(rows[d]) for d in rows), 3) for name, own in counts.items()},
     )
     misfits = _misfits(trainer.scores.get("eval", {}))
     return reference.calibrated(misfits, "validation") if misfits else reference
+
+
+def score_adapted(trainer: DGTrainer, test: datasets.Dataset, reference: Reference) -> AdaptedScores:
+    """The model stays as it is."""
+    scores, outcomes = dict(trainer.scores["test"]), dict[str, str]()
+    with trainer.evaluator(cached=False) as evaluator:
+        model = BatchNormModel(trainer.model, replace(evaluator, task=task_of_data(test)))
+        for name, rows in read_domains(test, "domain").rows().items():
+            with restoring_statistics(trainer.model):
+                outcomes[name] = model.adapt(site := test.select(rows, keep_in_memory=True), reference.batchnorm).outcome
+                scores |= evaluator.score(site).scores if outcomes[name] == "adapted" else {}
+    return AdaptedScores(scores, outcomes)
 
 
 def _misfits(scores: Mapping[str, Mapping[str, float]]) -> list[np.ndarray]:
@@ -58,15 +91,12 @@ def _misfits(scores: Mapping[str, Mapping[str, float]]) -> list[np.ndarray]:
 
 
 def _feature_profile(
-    evaluator: Evaluator, model: nn.Module, train: datasets.Dataset, by_domain: list[np.ndarray]
+    evaluator: Evaluator, model: nn.Module, sample: datasets.Dataset, sites: np.ndarray
 ) -> FeatureProfile | None:
-    rng, size = np.random.default_rng(0), min(MOST_ROWS_OF_A_DOMAIN, MOST_ROWS // len(by_domain))
-    parts, features, classes = [rng.permutation(rows)[:size] for rows in by_domain], [], []
-    sample = train.select(np.concatenate(parts), keep_in_memory=True)
-    for seen in with_head_inputs(replace(evaluator, task=task_of_data(train)), model, sample):
+    features, classes = [], []
+    for seen in with_head_inputs(evaluator, model, sample):
         if seen.features is None:
             return None
         features.append(seen.features)
         classes.append(seen.classes)
-    domains = np.repeat(np.arange(len(parts)), list(map(len, parts)))
-    return FeatureProfile.of(np.concatenate(features), np.concatenate(classes), domains)
+    return FeatureProfile.of(np.concatenate(features), np.concatenate(classes), sites)

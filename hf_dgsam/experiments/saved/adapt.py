@@ -14,7 +14,7 @@ from torch import nn
 
 from ...common.files import explaining_failed_writes, write_json, write_text
 from ...common.formatting import markdown_text
-from ...common.version import VERSION
+from ...common.version import SIGNATURE, VERSION
 from ...data.groups import recorded_groups
 from ...errors import UsageError, first_few, require
 from ...evaluation.differences import paired_difference
@@ -28,7 +28,7 @@ from ...results.reference import Reference, write_reference
 from ...results.score_table import operating_points
 from ...tables.columns import arrow_column, domains_or_one
 from ...tasks.outputs import Outputs
-from ...training.output_dir import ADAPT_FILE, SIGNATURE, RunFolder
+from ...training.output_dir import ADAPT_FILE, RunFolder
 from ...training.resume import claimed
 from ..run.profile import typical_traits
 from .compare import metric_to_judge_by

@@ -1,4 +1,4 @@
-"""DomainBed's image pipelines. Pixels stay 8-bit until `normalize`."""
+"""From image files to a model's pixels, with augmentation. They stay 8-bit until they reach the model's device."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,9 +14,10 @@ from torch import Tensor
 from transformers import default_data_collator
 
 from ...common.options import MethodOptions
-from ...errors import UsageError
+from ...errors import UsageError, require
 from ...models.vision import ImageFormat
 from ..base import Collator, Encoder, StoredBatch
+from .batch_augmentation import apply_stains, apply_views, draw_stain, draw_view
 from .decoded import read_kept_image
 
 CROP_AREA = (0.7, 1.0)
@@ -36,7 +37,12 @@ class ImagePipeline(Encoder):
         "random_turns",
         "random_stain",
         "center_crop",
+        "random_rotation",
+        "zoom_strength",
+        "stain_strength",
     )
+    border: ClassVar[str] = "reflection"
+    """What a view shows beyond the image."""
 
     format: ImageFormat
     crop: bool = True
@@ -44,6 +50,19 @@ class ImagePipeline(Encoder):
     color: bool = True
     turns: bool = False
     stain: bool = False
+    rotation: bool = False
+    zoom_strength: float = 0.0
+    stain_strength: float = 0.0
+
+    def __post_init__(self) -> None:
+        require(
+            self.format.patcher is None or not (self._warps or self.stain_strength),
+            "random_rotation, zoom_strength and stain_strength need a model that takes square images. Leave them out.",
+        )
+
+    @property
+    def _warps(self) -> bool:
+        return self.rotation or bool(self.zoom_strength)
 
     def example(
         self, row: Mapping[str, Any], rng: np.random.Generator | None, facts: Mapping[str, Any]
@@ -57,11 +76,16 @@ class ImagePipeline(Encoder):
         return default_data_collator(rows)
 
     def encode(self, batch: StoredBatch, collator: Collator | None, arguments: Sequence[str]) -> Any:
-        pixels, rows = [], batch.passed_on
+        pixels, views, stains, rows = [], [], [], batch.passed_on
         for place, (index, row) in enumerate(zip(batch.numbers, batch.stored, strict=True)):
             rng = None if batch.seeds is None else np.random.default_rng(batch.seeds[place])
             with naming_the_row(row[self.columns[0]], index):
                 own, labels = self.example(row, rng, batch.facts)
+            if rng is not None and self._warps:
+                views.append(self._draw_view(rng))
+                labels = self.labels_in_view(labels, views[-1])
+            if rng is not None and self.stain_strength:
+                stains.append(draw_stain(rng, self.stain_strength))
             pixels.append(own)
             rows[place] |= labels
         if (patcher := self.format.patcher) is not None:
@@ -69,19 +93,32 @@ class ImagePipeline(Encoder):
             return (collator or default_data_collator)(
                 [row | {key: value[place] for key, value in patches.items()} for place, row in enumerate(rows)]
             )
-        stacked = torch.from_numpy(np.stack(pixels))
+        parts = {"_pixels": pixels, "_views": views, "_stains": stains}
+        unfinished = {key: torch.from_numpy(np.stack(own)) for key, own in parts.items() if own}
         if collator is None:
-            return {**self.collate(rows), "_pixels": stacked}
-        key = _pixel_key(arguments)
-        return collator([row | {key: image} for row, image in zip(rows, self.normalize(stacked), strict=True)])
+            return {**self.collate(rows), **unfinished}
+        finished = self.finish(unfinished | {key: [row[key] for row in rows] for key in rows[0]}, arguments)
+        return collator([{key: own[place] for key, own in finished.items()} for place in range(len(rows))])
 
     def finish(self, inputs: Any, arguments: Sequence[str]) -> Any:
-        """Normalise pixels that `encode` left as bytes, which are a quarter of the size to move."""
+        """Augment and normalise pixels that `encode` left as bytes, which are a quarter of the size to move."""
         if "_pixels" not in inputs:
             return inputs
         inputs = dict(inputs)
-        inputs[_pixel_key(arguments)] = self.normalize(inputs.pop("_pixels"))
+        pixels, views, stains = (inputs.pop(key, None) for key in ("_pixels", "_views", "_stains"))
+        pixels = self.normalize(pixels if stains is None else apply_stains(pixels, stains))
+        inputs[_pixel_key(arguments)] = (
+            pixels if views is None else apply_views(pixels, views, self.format.size, border=self.border)
+        )
         return inputs
+
+    def _draw_view(self, rng: np.random.Generator) -> np.ndarray:
+        share = self.format.size / self.format.uncropped_size
+        return draw_view(rng, self.zoom_strength, self.rotation, share, self.crop * LARGEST_SHIFT)
+
+    def labels_in_view(self, labels: dict[str, Any], view: np.ndarray) -> dict[str, Any]:
+        """Those of `example`, as a view of the image shows them."""
+        return labels
 
     @property
     def image_size(self) -> int | None:
@@ -99,9 +136,11 @@ class ImagePipeline(Encoder):
         """`shift` moves the central crop down and to the right."""
         if self.format.patcher is not None:
             return np.asarray(image)
-        pixels = np.asarray(image.resize((self.format.uncropped_size,) * 2, Image.Resampling.BILINEAR))
         top, left = (self._margin + each for each in shift)
-        return pixels[top : top + self.format.size, left : left + self.format.size]
+        return self._uncropped(image)[top : top + self.format.size, left : left + self.format.size]
+
+    def _uncropped(self, image: Image.Image) -> np.ndarray:
+        return np.asarray(image.resize((self.format.uncropped_size,) * 2, Image.Resampling.BILINEAR))
 
     @property
     def _margin(self) -> int:
@@ -110,7 +149,9 @@ class ImagePipeline(Encoder):
     def augment(self, image: Image.Image, rng: np.random.Generator) -> np.ndarray:
         from . import pixel_operations  # OpenCV is slow to import
 
-        if self.crop and self._margin:  # a small central object keeps its size, and stays near the centre
+        if self._warps:  # the view makes any crop, and can then show the image's own surroundings
+            pixels = self._uncropped(image)
+        elif self.crop and self._margin:  # a small central object keeps its size, and stays near the centre
             most = min(self._margin, round(LARGEST_SHIFT * self.format.size))
             pixels = self.resize(image, rng.integers(-most, most + 1, 2).tolist())
         else:
@@ -135,8 +176,9 @@ class ImagePipeline(Encoder):
         return channels_first.div_(255).sub_(mean).div_(std)
 
 
-def augmentations(args: MethodOptions) -> tuple[bool, bool, bool, bool, bool]:
-    return args.random_crop, args.random_flip, args.random_color, args.random_turns, args.random_stain
+def augmentations(args: MethodOptions) -> tuple[bool, bool, bool, bool, bool, bool, float, float]:
+    mild = args.random_crop, args.random_flip, args.random_color, args.random_turns, args.random_stain
+    return *mild, args.random_rotation, args.zoom_strength, args.stain_strength
 
 
 def _pixel_key(arguments: Sequence[str]) -> str:

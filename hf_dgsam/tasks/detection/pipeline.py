@@ -35,6 +35,7 @@ class BoxPipeline(ImagePipeline):
     """Every image is resized to one square, so no padding is needed. Boxes are in fractions, which that keeps."""
 
     columns: ClassVar[tuple[str, ...]] = ("image", "objects")
+    border: ClassVar[str] = "zeros"  # a reflection would show objects that have no box
 
     processor: Any = field(default=None, compare=False)
 
@@ -66,11 +67,18 @@ class BoxPipeline(ImagePipeline):
         }
         return pixels if rng is None else self.recolor(pixels, rng), {"labels": labels}
 
+    def labels_in_view(self, labels: dict[str, Any], view: np.ndarray) -> dict[str, Any]:
+        own = dict(labels["labels"])
+        for classes, boxes in (("class_labels", "boxes"), ("crowd_classes", "crowd_boxes")):
+            moved, kept = _boxes_in_view(own[boxes], torch.from_numpy(view))
+            own[classes], own[boxes] = own[classes][kept], moved[kept]
+        return {"labels": own}
+
     def collate(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
         return {"labels": [row["labels"] for row in rows]}
 
     def idle_settings(self) -> dict[str, str]:
-        return {"random_turns": "boxes are not turned", "center_crop": "a detector sees the whole image"}
+        return {"random_turns": "boxes turn only with random_rotation", "center_crop": "a detector sees the whole image"}
 
     def boxes_found(self, outputs: Sequence[Any], labels: Sequence[Mapping[str, Tensor]]) -> list[ImageBoxes]:
         sizes = torch.stack([each["orig_size"] for each in labels]).cpu()
@@ -91,6 +99,19 @@ class BoxPipeline(ImagePipeline):
             )
             images.append(ImageBoxes(*(each.numpy() for each in parts)))
         return images
+
+
+def _boxes_in_view(boxes: Tensor, view: Tensor) -> tuple[Tensor, Tensor]:
+    """Centres and sizes as fractions, and whether enough of each is visible.
+
+    A turned box goes round the ellipse in the old one (Kalra et al. 2021). Round its corners, it would grow too large.
+    """
+    to_view = view[:, :2].inverse()
+    centres = ((2 * boxes[:, :2] - 1 - view[:, 2]) @ to_view.T + 1) / 2
+    sizes = (boxes[:, 2:].square() @ to_view.square().T).sqrt()
+    low, high = (centres - sizes / 2).clamp(0, 1), (centres + sizes / 2).clamp(0, 1)
+    visible = (high - low).prod(dim=1) / sizes.prod(dim=1)
+    return torch.cat([(low + high) / 2, high - low], dim=1), visible > LEAST_VISIBLE_SHARE
 
 
 def post_processed(processor: Any, outputs: Sequence[Any], least_score: float, sizes: Any) -> list[dict[str, Tensor]]:

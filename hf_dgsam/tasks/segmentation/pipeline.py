@@ -1,6 +1,6 @@
 """Images with masks as a model's input, and its logits as masks again."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
+from ...modalities.pixels.batch_augmentation import apply_views
 from ...modalities.pixels.decoded import read_kept_image
 from ...modalities.pixels.transforms import ImagePipeline, random_crop_box
 from .masks import IGNORED, read_classes
@@ -20,7 +21,7 @@ MOST_VALUES = 2**26
 
 @dataclass(frozen=True)
 class MaskPipeline(ImagePipeline):
-    """The mask is cropped, flipped and turned with its image, and takes the nearest pixel's class."""
+    """The mask is cropped, flipped, turned and zoomed with its image, and takes the nearest pixel's class."""
 
     columns: ClassVar[tuple[str, ...]] = ("image", "mask")
 
@@ -40,6 +41,17 @@ class MaskPipeline(ImagePipeline):
                 pixels, classes = np.rot90(pixels, turns), np.rot90(classes, turns)
             pixels = self.recolor(np.ascontiguousarray(pixels), rng)
         return pixels, {"labels": torch.from_numpy(classes.astype(np.int64))}
+
+    def finish(self, inputs: Any, arguments: Sequence[str]) -> Any:
+        if "_views" not in inputs:
+            return super().finish(inputs, arguments)
+        masks, views = inputs["labels"], inputs["_views"]
+        masks = torch.stack(masks) if isinstance(masks, list) else masks  # on their way to the user's collator
+        moved = apply_views(masks[:, None].float(), views, self.format.size, "nearest")[:, 0].long()
+        # A mean over no pixel is NaN, so a row whose view misses all its labels is shown whole.
+        is_blank = (moved == IGNORED).all(dim=(1, 2), keepdim=True)
+        views = torch.where(is_blank, torch.eye(2, 3, device=views.device), views)
+        return super().finish({**inputs, "labels": torch.where(is_blank, masks, moved), "_views": views}, arguments)
 
     def _resized(self, mask: Image.Image) -> np.ndarray:
         size = self.format.size

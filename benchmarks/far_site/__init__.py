@@ -1,0 +1,1 @@
+"""What makes a model work at a far site: the ingredients of training, and `adapt`."""
