@@ -48,7 +48,7 @@ def train(method: str) -> tuple[float, float, list[list[float]]]:
         args = DGConfig(
             folder,
             method=method,
-            method_kwargs={"intervals": 500} if method == "sdt" else None,
+            method_kwargs={"sampling": "paper", "intervals": 500} if method == "sdt" else None,
             averaging="none",
             per_domain_batch_size=100,  # all of a domain
             max_steps=2000,

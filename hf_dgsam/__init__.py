@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .data.splits import leave_one_domain_out
     from .experiments.fit.main import fit
     from .experiments.fit.result import FitResult
+    from .experiments.saved.adapt import adapt
     from .experiments.saved.predictor import Predictor
     from .inputs.sampler import DomainGroupedBatchSampler
     from .objectives import Objective
@@ -34,6 +35,7 @@ __all__ = [
     "Seq2SeqDGConfig",
     "Seq2SeqDGTrainer",
     "StepRule",
+    "adapt",
     "fit",
     "leave_one_domain_out",
     "load_domain_dataset",
@@ -54,6 +56,7 @@ _HOMES = {
     "Seq2SeqDGConfig": "trainer.seq2seq",
     "Seq2SeqDGTrainer": "trainer.seq2seq",
     "StepRule": "steps",
+    "adapt": "experiments.saved.adapt",
     "fit": "experiments.fit.main",
     "leave_one_domain_out": "data.splits",
     "load_domain_dataset": "data.sources",

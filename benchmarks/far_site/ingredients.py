@@ -72,7 +72,9 @@ def read_results(path: Path) -> pd.DataFrame:
 def measure(arm: str, site: str, seed: int, data_dir: Path, folder: Path) -> Fields:
     own = {"dataset_name": str(data_dir / "blood"), "test_domain": site, "seed": seed, "output_dir": str(folder)}
     quiet = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True, "overwrite_output_dir": True}
-    Experiment(build_recipe(ARMS[arm][2] | own | quiet | {"score_adapted": True, "per_device_eval_batch_size": 32})).run()
+    Experiment(
+        build_recipe(ARMS[arm][2] | own | quiet | {"score_adapted": True, "per_device_eval_batch_size": 32})
+    ).run()
     final = json.loads((folder / "results.json").read_bytes())["final"]
     delivered, adapted = (round(final[key][site]["balanced_accuracy"], 4) for key in ("test", "test_adapted"))
     return {"delivered": delivered, "adapted": adapted, "outcome": final["adapt_outcomes"][site]}

@@ -27,11 +27,11 @@ ARMS = {
     "dgsam": DGSAM,
     "late_dgsam": DGSAM | {"method_start": 0.5},
     "sdt": {"method": "sdt"},
-    "unmasked_sdt": {"method": "sdt", "method_kwargs": {"masking": False}},
-    "brief_sdt": {"method": "sdt", "method_kwargs": {"intervals": 1}},
+    "paper_sdt": {"method": "sdt", "method_kwargs": {"sampling": "paper"}},
     "auto": DGSAM | {"method_start": 0.5, "rho": "auto"},
     **{kind: {"remedy": kind} for kind in ("adaptive", "norms", "warm_up")},
     "batchnorm_erm": {"method": "erm", "batchnorm": True},
+    "by_site_erm": {"method": "erm", "batchnorm": True, "normalize_by_domain": True, "join_domains": False},
     "batchnorm_dgsam": DGSAM | {"batchnorm": True},
 }
 TITLES = {
@@ -41,39 +41,41 @@ TITLES = {
     "late_dgsam": "Late DGSAM",
     "auto": "Late DGSAM, `rho: auto`",
     "sdt": "SDT",
-    "unmasked_sdt": "SDT without masking",
-    "brief_sdt": "SDT with intervals of one update",
+    "paper_sdt": "SDT, `sampling: paper`",
     "longer_erm": "ERM for longer",
     "adaptive": "DGSAM with a radius scaled to each weight",
     "norms": "DGSAM in the normalisation layers alone",
     "warm_up": "DGSAM with a radius that warms up",
-    "batchnorm_erm": "ERM with live BatchNorm",
-    "batchnorm_dgsam": "DGSAM with live BatchNorm, against the row above",
+    "batchnorm_erm": "ERM with live BatchNorm, pooled",
+    "by_site_erm": "ERM normalised by site, against the row above",
+    "batchnorm_dgsam": "DGSAM normalised by site, against the row above",
 }
 FURTHER_TRIALS: dict[str, list[Fields]] = {
     "adaptive": [{"rho": 0.5}, {"rho": 2.0}],
     "norms": [{"rho": 0.2}, {"rho": 1.0}],
     "warm_up": [{"rho": 0.1}, {"rho": 0.4}],
     "batchnorm_erm": [{}],
+    "by_site_erm": [{}],
     "batchnorm_dgsam": [{"rho": 0.05}],
 }
 """The remedies, and a check of what BatchNorm does to DGSAM."""
-FURTHER_SEEDS = 3
+MOST_SEEDS = dict.fromkeys(FURTHER_TRIALS, 3) | {"sdt": 2}
 FROM_SCRATCH_TRIALS = {
     "erm": [{"weight_decay": 0.05}, {"weight_decay": 0.5}],
     "sam": [{"rho": 0.05}, {"rho": 0.2}],
     "dgsam": [{"rho": 0.05}, {"rho": 0.2}],
     "late_dgsam": [{"rho": 0.1}, {"rho": 0.4}],
-    "sdt": [{"method_kwargs": {}}, {"method_kwargs": {"intervals": 2}}],
+    "sdt": [{}],
+    "paper_sdt": [{}, {"method_kwargs": {"sampling": "paper", "intervals": 2}}],
     "auto": [{}],
     **FURTHER_TRIALS,
 }
 
 
 def fine_tuning_trials(rate: float, usual_choice: float) -> dict[str, list[Fields]]:
-    """The variants of SDT look for the cause of its loss, at the rate that source validation chose most often."""
-    tuned = {arm: [{"learning_rate": rate}, {"learning_rate": 2 * rate}] for arm in ("erm", "auto", "sdt")}
-    return tuned | {arm: [{"learning_rate": usual_choice}] for arm in ("unmasked_sdt", "brief_sdt")}
+    """SDT at its defaults has only the rate that source validation chose most often for ERM."""
+    tuned = {arm: [{"learning_rate": rate}, {"learning_rate": 2 * rate}] for arm in ("erm", "auto", "paper_sdt")}
+    return tuned | {"sdt": [{"learning_rate": usual_choice}]}
 
 
 @dataclass(frozen=True)
@@ -203,7 +205,5 @@ def planned_runs(results: Results) -> Iterator[Run]:
     for seed in range(max(shift.seeds for shift in SHIFTS.values())):
         for data, shift in SHIFTS.items():
             for fold in shift.folds if seed < shift.seeds else []:
-                arms = [
-                    arm for arm in (*shift.trials, "longer_erm") if seed < FURTHER_SEEDS or arm not in FURTHER_TRIALS
-                ]
+                arms = [arm for arm in (*shift.trials, "longer_erm") if seed < MOST_SEEDS.get(arm, shift.seeds)]
                 yield from filter(None, (final_run(data, arm, fold, seed, results) for arm in arms))

@@ -85,7 +85,7 @@ class Comparison:
 
 
 def baseline_of(arm: str) -> str:
-    return "batchnorm_erm" if arm == "batchnorm_dgsam" else "erm"
+    return {"by_site_erm": "batchnorm_erm", "batchnorm_dgsam": "by_site_erm"}.get(arm, "erm")
 
 
 def compare(data: str, arm: str, results: Results, baseline: str = "erm", seeds: Any = None) -> Comparison | None:

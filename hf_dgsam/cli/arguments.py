@@ -31,14 +31,20 @@ def _boolean(text: str) -> bool:
 def _add_data_flags(parser: argparse.ArgumentParser, *, positional: bool = False) -> None:
     group = parser.add_argument_group("data")
     for each in fields(DataOptions):
-        options: dict[str, Any] = {"default": each.default, "help": each.metadata["help"]}
+        # None leaves an option to the saved model.
+        options: dict[str, Any] = {"default": each.default if positional else None, "help": each.metadata["help"]}
         if each.name == "dataset_name" and positional:
             group.add_argument(each.name, metavar="SOURCE", help=options["help"])
         elif each.type in (bool, bool | None):
             group.add_argument(f"--{each.name}", type=_boolean, nargs="?", const=True, metavar="BOOL", **options)
         else:
             group.add_argument(f"--{each.name}", required=each.name == "dataset_name", metavar="TEXT", **options)
-    group.add_argument("--domain_column", default="domain", metavar="TEXT", help="The column that holds the domain.")
+    group.add_argument(
+        "--domain_column",
+        default="domain" if positional else None,
+        metavar="TEXT",
+        help="The column that holds the domain.",
+    )
 
 
 def _add_model_flags(parser: argparse.ArgumentParser, *, several: bool = False) -> None:
@@ -113,17 +119,21 @@ def build_parser() -> argparse.ArgumentParser:
     )
     predict.add_argument("--least_certain_first", action="store_true", help="Sort the rows for a person to review.")
 
-    adapt = command("adapt", "Correct a model with 20 to 200 labelled rows of a new site, if they show a gain.")
+    predict.add_argument(
+        "--to_label", type=int, metavar="N", help="Put first N rows to label for `adapt`, with rare classes among them."
+    )
+
+    adapt = command("adapt", "Adapt a model to a new site, from its rows without labels, with 10 to 1,000, or both.")
     _add_model_flags(adapt)
     adapt.add_argument("--output_dir", type=Path, required=True, help="A new folder, for the model and adapt.json.")
-    adapt.add_argument("--metric", help="What must get better. Default: by the task and the class balance.")
+    adapt.add_argument("--metric", help="What the labelled rows are scored by. Default: the model's own.")
     adapt.add_argument("--group_column", help="A column such as the patient. Cross-validation keeps its groups whole.")
     adapt.add_argument("--overwrite_output_dir", action="store_true", help="Replace the model that the folder holds.")
 
     compare = command("compare", "Say which of two models is better on the same labelled rows, at each site.")
     compare.add_argument("models", nargs=2, metavar="MODEL", help="Two saved models or Hub ids.")
     _add_row_flags(compare)
-    compare.add_argument("--metric", help="Default: by the task and the class balance.")
+    compare.add_argument("--metric", help="Default: the first model's own.")
     compare.add_argument("--positive_class", help="For binary metrics. Default: the first model's.")
     compare.add_argument("--group_column", help=GROUP_HELP)
     compare.add_argument("--output", type=Path, help="Also write the comparison to this JSON file.")
@@ -138,6 +148,7 @@ def build_parser() -> argparse.ArgumentParser:
         "--contact_sheet", type=Path, default=Path("contact_sheet.png"), help="Where to draw the samples."
     )
     inspect.add_argument("--image_size", type=int, default=224, help="Side of the images that the model would see.")
+    inspect.add_argument("--recipe", type=Path, help="Draw the size, crop and augmentation of this recipe.")
 
     sweep = command(
         "sweep",

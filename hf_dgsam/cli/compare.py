@@ -1,7 +1,8 @@
 from argparse import Namespace
+from contextlib import nullcontext
 
-from ..common.files import require_replaceable, write_json, writing_output
-from ..data.groups import with_groups
+from ..common.files import write_json
+from ..common.outputs import writing
 from ..experiments.saved.compare import compare, comparison_table, verdict
 from ..experiments.saved.model import SavedModel
 from .data_flags import load_from_flags
@@ -9,12 +10,11 @@ from .printing import print_table
 
 
 def run(arguments: Namespace) -> None:
-    require_replaceable(arguments.output)
-    data = [with_groups(load_from_flags(arguments, name), arguments.group_column) for name in arguments.models]
-    models = list(map(SavedModel.load, arguments.models, data))
-    comparison = compare(models, data, arguments.batch_size, arguments.metric, arguments.positive_class)
+    with writing(arguments.output) if arguments.output else nullcontext() as output:
+        data = [load_from_flags(arguments, name) for name in arguments.models]
+        models = list(map(SavedModel.load, arguments.models, data))
+        comparison = compare(models, data, arguments.batch_size, arguments.metric, arguments.positive_class)
+        if output:
+            write_json(output, comparison)
     print_table(*comparison_table(comparison))
     print("", *verdict(comparison, arguments.models), sep="\n")
-    if arguments.output:
-        with writing_output(arguments.output):
-            write_json(arguments.output, comparison)

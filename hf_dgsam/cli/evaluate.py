@@ -1,13 +1,18 @@
 import sys
 from argparse import Namespace
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
-from ..common.files import require_replaceable, write_json, write_text, writing_output
-from ..data.groups import with_groups
-from ..experiments.saved.evaluation_page import evaluation_page, sites_trained_on
+import datasets
+
+from ..common.files import write_json, write_text
+from ..common.outputs import writing
+from ..experiments.saved.evaluation_page import evaluation_page
 from ..experiments.saved.model import SavedModel
-from ..metrics.summaries import flatten, groups_of, remarks_on
-from ..results.page import TRAINED, by_standing
+from ..experiments.saved.reading import only_domains
+from ..metrics.summaries import Scores, flatten, groups_of, remarks_on, summarize
+from ..results.page import NEW, TRAINED, by_standing
 from ..tables.provenance import read_provenance
 from .data_flags import load_from_flags
 from .printing import print_scores
@@ -16,23 +21,39 @@ SETTINGS = ("positive_class", "worst_group_column", "evaluate_modules", "evaluat
 
 
 def run(arguments: Namespace) -> None:
-    for path in (arguments.output, arguments.html):
-        require_replaceable(path)
-    dataset = with_groups(load_from_flags(arguments, arguments.model_name_or_path), arguments.group_column)
-    saved = SavedModel.load(arguments.model_name_or_path, dataset)
-    settings = {name: getattr(arguments, name) for name in SETTINGS}
-    scores = saved.score(dataset, arguments.batch_size, **settings)
+    with ExitStack() as stack:
+        output, html = (path and stack.enter_context(writing(path)) for path in (arguments.output, arguments.html))
+        dataset = load_from_flags(arguments, arguments.model_name_or_path)
+        saved = SavedModel.load(arguments.model_name_or_path, dataset)
+        scores, outputs = _score(saved, dataset, arguments), saved.outputs(arguments.positive_class)
+        parts = by_standing(scores, saved.sites_trained_on(list(scores)))
+        if groups_of(scores):  # whose rows are pooled over the sites of one standing
+            parts = {
+                kind: _score(saved, only_domains(dataset, list(part)), arguments) if len(parts) > 1 else scores
+                for kind, part in parts.items()
+            }
+        if output:
+            write_json(output, _flat(scores, parts))
+        if html:
+            model, data = Path(arguments.model_name_or_path).absolute().name, read_provenance(dataset).get("source")
+            page = evaluation_page(saved, dataset, scores, outputs, arguments.batch_size)
+            write_text(html, page.render(f"The model {model} on {data or 'the data'}"))
     for remark in remarks_on(scores):
         print(f"warning: {remark}", file=sys.stderr)
-    outputs = saved.outputs(arguments.positive_class)
-    parts = by_standing(scores, None if groups_of(scores) else sites_trained_on(saved, list(scores)))
     print_scores({"trained on" if kind == TRAINED else "test": part for kind, part in parts.items()}, outputs)
-    if arguments.output:
-        with writing_output(arguments.output):
-            write_json(arguments.output, flatten(scores, "test"))
     if arguments.html:
-        model, data = Path(arguments.model_name_or_path).absolute().name, read_provenance(dataset).get("source")
-        page = evaluation_page(saved, dataset, scores, outputs, arguments.batch_size)
-        with writing_output(arguments.html):
-            write_text(arguments.html, page.render(f"The model {model} on {data or 'the data'}"))
         print(f"\nWrote {arguments.html}. It shows rows of the data, so share it as you would share those.")
+
+
+def _score(saved: SavedModel, dataset: datasets.Dataset, arguments: Namespace) -> Scores:
+    return saved.score(dataset, arguments.batch_size, **{name: getattr(arguments, name) for name in SETTINGS})
+
+
+def _flat(scores: Scores, parts: dict[str, Scores]) -> dict[str, Any]:
+    """Every site has its own keys. Beside a new site, those that the model trained on have their own summary."""
+    if not {NEW, TRAINED} <= parts.keys():
+        return flatten(scores, "test")
+    pooled = {f"test_{key}" for key in summarize(scores)}
+    by_site = {key: value for key, value in flatten(dict(scores), "test").items() if key not in pooled}
+    trained = {f"trained_{key}": value for key, value in summarize(parts[TRAINED]).items()}
+    return by_site | flatten(parts[NEW], "test") | trained

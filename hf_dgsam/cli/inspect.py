@@ -1,11 +1,22 @@
 from argparse import Namespace
 
+import datasets
+
 from ..common.formatting import number
-from ..data.audit import SHORTCUT_THRESHOLD, audit, describe_rows, draw_contact_sheet
+from ..common.options import DataOptions, MethodOptions
+from ..common.outputs import writing
+from ..common.recipe_files import read_recipe
+from ..data.audit import SHORTCUT_THRESHOLD, audit, describe_rows
+from ..data.contact_sheet import draw_contact_sheet
+from ..data.site_spread import SiteSpread, measure_spread
+from ..data.sources import load_data
 from ..errors import first_few, require
+from ..experiments.fit.ladder import DEFAULT_LADDER, read_ladder
+from ..experiments.run.recipe import check_fields
+from ..modalities import IMAGES, modality_of
 from ..results.score_table import MOST_DOMAINS
-from .data_flags import load_from_flags
-from .printing import print_table
+from ..tasks import task_of_data
+from .printing import print_table, quiet_libraries
 
 MOST_DUPLICATES = 100
 
@@ -13,7 +24,9 @@ MOST_DUPLICATES = 100
 def run(arguments: Namespace) -> None:
     require(arguments.image_size > 0, "image_size must be 1 or more.")
     arguments.skip_unreadable = True  # they are to be listed, not refused
-    dataset = load_from_flags(arguments)
+    quiet_libraries()
+    options = DataOptions(**{name: getattr(arguments, name) for name in vars(DataOptions())})
+    dataset = load_data(options, arguments.domain_column)
     found = audit(dataset)
     print(f"{len(dataset)} rows in {len(found.rows)} domains. Columns: {', '.join(dataset.column_names)}.")
     if len(found.rows) > MOST_DOMAINS:
@@ -52,8 +65,27 @@ def run(arguments: Namespace) -> None:
             f"of the {'errors of a blind guess' if found.labels.counts else 'variance'}, so a model can score well by "
             "recognising the domain."
         )
-    if draw_contact_sheet(dataset, arguments.image_size, arguments.contact_sheet):
+    if spread := measure_spread(dataset):
+        print(f"\n{spread.describe()}")
+    if (modality := modality_of(dataset)) and modality.has_pictures and modality.name in dataset.column_names:
+        with writing(arguments.contact_sheet) as path:
+            draw_contact_sheet(dataset, _recipes(arguments, dataset, spread), path)
         print(f"\nWhat the model will see: {arguments.contact_sheet}")
+        if not arguments.recipe:
+            print("fit also chooses a size, a crop and turns. To see those, give --recipe with its recipe.yaml.")
+
+
+def _recipes(arguments: Namespace, dataset: datasets.Dataset, spread: SiteSpread | None) -> dict[str, MethodOptions]:
+    if arguments.recipe:
+        recipes = {"augmented": check_fields(read_recipe(arguments.recipe))}
+    else:
+        ladder = read_ladder(DEFAULT_LADDER, IMAGES.family, False, None, task_of_data(dataset).name)
+        recipes = {"in train": {}, "in fit": ladder.training | (spread.augmentation() if spread else {})}
+    size = {"image_size": arguments.image_size}
+    return {
+        caption: MethodOptions(**size | {key: own for key, own in fields.items() if hasattr(MethodOptions, key)})
+        for caption, fields in recipes.items()
+    }
 
 
 def _section(title: str, lines: list[str], most: int | None = None) -> None:

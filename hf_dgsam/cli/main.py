@@ -1,6 +1,7 @@
 """The entry point. Nothing here imports torch, so `--help` answers at once."""
 
 import errno
+import io
 import logging
 import os
 import sys
@@ -16,6 +17,9 @@ CONTINUING = {"train": "Then add --resume_from_checkpoint true."}
 def main(argv: list[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     again = CONTINUING.get(next(iter(words), ""), "Then run the same command again.")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # redirected on Windows, it has a code page that lacks most letters
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
     try:
         arguments = parse(words)
         arguments.started = time.monotonic()  # importing torch counts towards a time limit
@@ -25,8 +29,10 @@ def main(argv: list[str] | None = None) -> int:
         return _fail(str(error))
     except SaveError as error:
         return _fail(f"{error} {again}")
-    except RuntimeError as error:
-        if type(error).__name__ != "OutOfMemoryError":  # by name, since --help must not wait for torch
+    except (RuntimeError, MemoryError) as error:
+        from ..common.memory import is_out_of_memory  # here, since --help must not wait for torch
+
+        if not is_out_of_memory(error):
             raise
         return _fail(
             f"{OUT_OF_MEMORY} Lower per_domain_batch_size, per_device_eval_batch_size or batch_size, "

@@ -1,7 +1,9 @@
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 
-from ..common.files import write_text, writing_output
+from ..common.files import write_text
+from ..common.outputs import writing
 from ..errors import require
 from ..results import render
 from ..results.fit_page import fit_as_csv, fit_tables
@@ -14,6 +16,14 @@ SUFFIXES = {".md": "markdown", ".tex": "latex", ".csv": "csv"}
 
 
 def run(arguments: Namespace) -> None:
+    with ExitStack() as stack:
+        arguments.output, arguments.plot = (
+            path and stack.enter_context(writing(path)) for path in (arguments.output, arguments.plot)
+        )
+        _report(arguments)
+
+
+def _report(arguments: Namespace) -> None:
     if not arguments.results[1:] and (path := arguments.results[0] / FIT_FILE).is_file():
         require(
             not (arguments.plot or arguments.metric)
@@ -26,8 +36,7 @@ def run(arguments: Namespace) -> None:
     tables = build_report(read_results(arguments.results), arguments.selection, arguments.metric, arguments.baseline)
     _write(arguments, list(map(render.Printed.of, tables)), lambda: render.to_csv(tables))
     if arguments.plot:
-        with writing_output(arguments.plot):
-            render.plot(tables, arguments.plot)
+        render.plot(tables, arguments.plot)
 
 
 def _write(arguments: Namespace, tables: Sequence[render.Printed], as_csv: Callable[[], str]) -> None:
@@ -39,7 +48,6 @@ def _write(arguments: Namespace, tables: Sequence[render.Printed], as_csv: Calla
     require(chosen, "Give --format markdown, latex or csv for this --output.")
     text = as_csv() if chosen == "csv" else WRITERS[chosen](tables)
     if arguments.output:
-        with writing_output(arguments.output):
-            write_text(arguments.output, text)
+        write_text(arguments.output, text)
     else:
         print(text, end="")

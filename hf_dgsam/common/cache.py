@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -31,7 +31,7 @@ SECTIONS = {
     "converted": Section("converted-v2", "RGB copies of unusual images"),
     "unpacked": Section("unpacked", "Unpacked archives"),
     "written": Section("written", "Receipts, by which a command may replace its own output"),
-    "fit-data": Section("fit-data", "Data sets that were given to fit as objects", True),
+    "fit-data": Section("fit-data", "Data sets that earlier releases' fits were given as objects", True),
     "demo": Section("demo", "The demo's model", True),
 }
 OUTDATED = ("features-v1", "checked-v1", "checked-v2", "converted-v1")
@@ -80,13 +80,6 @@ def use_entry(section: str, name: str) -> Path:
             claims.write_text("\n".join(claimed), encoding="utf-8")
         os.utime(root / key)
     return root / key
-
-
-def keep_for_recipes(path: Path, files: Iterable[str]) -> None:
-    """Note that the entry at `path` names these files, so that the entries which hold them stay as long as it does."""
-    root = cache_folder()
-    inside = {Path(file).parts[len(root.parts) :][:2] for file in files if file.startswith(str(root))}
-    path.with_suffix(NEEDS).write_text("\n".join(map("/".join, inside)), encoding="utf-8")
 
 
 def _claimed(root: Path) -> Iterator[str]:

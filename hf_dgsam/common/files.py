@@ -8,14 +8,13 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from safetensors import SafetensorError
 
 from ..errors import SaveError, UsageError, require
-from .cache import use_entry
 
 
 @contextmanager
@@ -112,25 +111,3 @@ def write_failure(folder: Path, error: Exception) -> SaveError:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
-
-
-def _receipt(path: Path) -> Path:
-    return use_entry("written", hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32])
-
-
-def require_replaceable(path: Path | None) -> None:
-    """Refuse a command's output file, unless it is new, or still just as a command wrote it."""
-    if path is not None and os.path.lexists(path):
-        receipt = _receipt(path)
-        is_ours = path.is_file() and receipt.is_file() and receipt.read_text() == file_digest(path)
-        require(is_ours, f"{path} exists, and is not as hf-dgsam wrote it. Delete it, or choose another name.")
-
-
-@contextmanager
-def writing_output(path: Path, known_as_ours: bool = False) -> Iterator[None]:
-    """Guards a command's output file, and leaves a receipt in the cache so that the command can be repeated."""
-    if not known_as_ours:
-        require_replaceable(path)
-    yield
-    with suppress(OSError):  # without a receipt, the next run asks the user to delete the file
-        write_text(_receipt(path), file_digest(path))

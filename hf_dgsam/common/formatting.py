@@ -36,6 +36,11 @@ def csv_cell(value: object) -> object:
     return f"'{value}" if is_formula and not re.fullmatch(r"[-+]?[0-9.]+", str(value)) else value
 
 
+def from_csv_cell(text: str) -> str:
+    """The text that `csv_cell` was given."""
+    return text[1:] if text and csv_cell(text[1:]) == text else text
+
+
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(max(0.0, seconds)), 60)
     counts = {"h": minutes // 60, "min": minutes % 60} if minutes >= 60 else {"min": minutes, "s": rest}

@@ -1,5 +1,6 @@
 """Comparing and ordering the names of domains, classes and columns."""
 
+import hashlib
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -20,6 +21,11 @@ def spelling_key(name: str) -> str:
 def loose_key(name: str) -> str:
     """Also blind to separators, so that `real_world` finds `Real World`."""
     return re.sub(r"[\s_\-]+", "", spelling_key(name))
+
+
+def hidden_name(name: str) -> str:
+    """A digest that is equal for a name's spellings, and for the digest itself."""
+    return name if name.startswith("sha256:") else f"sha256:{hashlib.sha256(loose_key(name).encode()).hexdigest()[:16]}"
 
 
 def natural_key(name: str) -> tuple[list[str | int], str]:

@@ -10,6 +10,7 @@ from .settings import (
     LOCAL,
     MAX_ROWS,
     NAMES_DATA,
+    NAMES_FILE,
     PREPARES,
     PROTOCOL,
     STOCK_SETTINGS,
@@ -37,7 +38,7 @@ class MethodOptions:
     objective_kwargs: dict | str | None = option(None, "The objective's options.")
     averaging: str | None = option(None, "none, swa, swad or ema. Default: swa for sdt, otherwise none.")
     averaging_kwargs: dict | str | None = option(None, "The averaging's options.")
-    domain_column: str = option("domain", "The column that holds each row's domain.", PREPARES | VERBATIM)
+    domain_column: str = option("domain", "The column that holds each row's domain.", PREPARES | VERBATIM | NAMES_DATA)
     per_domain_batch_size: int | None = option(
         None,
         "Rows per domain, device and micro-batch. Default: per_device_train_batch_size split, if set, else 16.",
@@ -75,12 +76,12 @@ class MethodOptions:
     )
     merge_adapter: bool = option(True, "Save a PEFT run as a whole model. False saves only the adapter.")
     hide_domain_names: bool = option(
-        False, "Leave the names of the domains and the data out of all uploads.", BOOKKEEPING
+        False, "Leave all names but the classes' out of uploads of this model, and of any made from it.", BOOKKEEPING
     )
     overwrite_output_dir: bool = option(False, "Replace an earlier run in output_dir.", UNRECORDED)
     join_domains: str = option(
         "auto",
-        "Take a pooled gradient in one batch if the loss is the same. auto: on accelerators, or to pool live BatchNorm.",
+        "Take a pooled gradient in one batch if the loss is the same. auto: on accelerators, or to pool BatchNorm.",
         FIXED,
     )
     cuda_graphs: bool = option(False, "Replay each pass as a CUDA graph. It has not yet run on a GPU.", BOOKKEEPING)
@@ -96,7 +97,7 @@ class MethodOptions:
     interpolate: float | None = option(
         None, "The trained weights' share in a final mix with the starting ones.", FIXED, low=0
     )
-    positive_class: str | None = option(None, "For binary metrics. Default: the second of the two classes.", VERBATIM)
+    positive_class: str | None = option(None, "For binary metrics. Default: the rare one, else the second.", VERBATIM)
     calibrate: bool = option(False, "Fit a temperature on source validation, and fold it into the head.")
     choose_thresholds: bool = option(
         False, "For two classes or multi-label data: store thresholds chosen on validation."
@@ -105,7 +106,9 @@ class MethodOptions:
         None, "The probe's L2 penalty. Default: chosen on source validation.", FIXED, low=0
     )
     worst_group_column: str | None = option(
-        None, "Also score the groups in this column, with the domains pooled, and give the worst.", VERBATIM
+        None,
+        "Also score the groups in this column, with the domains pooled, and give the worst.",
+        VERBATIM | NAMES_DATA,
     )
     method_start: float = option(
         0.0, "The share of the run for which ERM updates come before the step rule's.", FIXED, low=0, below=1
@@ -114,9 +117,11 @@ class MethodOptions:
         False, "Augment images with quarter turns, where no side is up, as in microscopy.", FIXED | PREPARES
     )
     evaluate_modules: list[str] | None = option(
-        None, "Modules of the `evaluate` library, by name or path, that score each domain too.", BOOKKEEPING
+        None,
+        "Modules of the `evaluate` library, by name or path, that score each domain too.",
+        BOOKKEEPING | NAMES_FILE,
     )
-    evaluate_kwargs: dict | str | None = option(None, "Their options, by the module's name.", BOOKKEEPING)
+    evaluate_kwargs: dict | str | None = option(None, "Their options, by the module's name.", BOOKKEEPING | NAMES_FILE)
     pooling: str = option(
         "model",
         "What a text classifier's head reads: model, the architecture's own; mean; or auto, as the model was trained.",
@@ -170,21 +175,26 @@ class DataOptions:
     """How the command line finds and reads a data set."""
 
     dataset_name: str | None = option(
-        None, "A folder, zip, table, Hub id, or benchmark such as pacs.", BOOKKEEPING | NAMES_DATA
+        None, "A folder, zip, table, Hub id, or benchmark such as pacs.", BOOKKEEPING | NAMES_DATA | NAMES_FILE
     )
     data_dir: str | None = option(
         None, "Where a benchmark lies on disk, or where a table's image paths start.", BOOKKEEPING | LOCAL
     )
     dataset_config_name: str | None = option(None, "The configuration of a Hub data set.", BOOKKEEPING | NAMES_DATA)
-    dataset_split: str | None = option(None, "Take one split of a source that has several. Default: all.", BOOKKEEPING)
-    label_column: str | list[str] = option(
-        "label", "The column of the labels; or several 0/1 columns, as a,b,c.", VERBATIM
+    dataset_split: str | None = option(
+        None, "Take one split of a source that has several. Default: all.", BOOKKEEPING | NAMES_DATA
     )
-    text_column: str | None = option(None, "The column that holds the text. Default: text.")
-    image_column: str | None = option(None, "The column that holds the images or their paths. Default: found.")
+    label_column: str | list[str] = option(
+        "label", "The column of the labels; or several 0/1 columns, as a,b,c.", VERBATIM | NAMES_DATA
+    )
+    text_column: str | None = option(None, "The column that holds the text. Default: text.", NAMES_DATA)
+    image_column: str | None = option(
+        None, "The column that holds the images or their paths. Default: found.", NAMES_DATA
+    )
     task: str | None = option(
         None,
         "classification, regression, multi_label, detection, segmentation, token_classification, or a .py file.",
+        NAMES_FILE,
     )
     skip_unreadable: bool = option(False, "Leave out, and record, images that cannot be read.")
     check_images: bool = option(True, "Decode each image file once when loading.", BOOKKEEPING)
@@ -199,15 +209,19 @@ class DataOptions:
     )
     channel_axis: str | None = option(None, "first or last, in an array. Default: what the shape shows.")
     box_format: str | None = option(None, "For detection: xywh, as in COCO and by default, or xyxy.")
-    audio_column: str | None = option(None, "The column that holds the recordings or their paths. Default: found.")
-    text_pair_column: str | None = option(None, "The column of a pair's second text. Default: text_pair, if present.")
+    audio_column: str | None = option(
+        None, "The column that holds the recordings or their paths. Default: found.", NAMES_DATA
+    )
+    text_pair_column: str | None = option(
+        None, "The column of a pair's second text. Default: text_pair, if present.", NAMES_DATA
+    )
 
 
 @dataclass
 class RunOptions(DataOptions):
     """What a recipe has beside the fields of `DGConfig`."""
 
-    model_name_or_path: str | None = option(None, "A Hub id or a folder.", PROTOCOL)
+    model_name_or_path: str | None = option(None, "A Hub id or a folder.", PROTOCOL | NAMES_FILE)
     test_domain: list[str] | None = option(
         None, "The domains to hold out. Default: train on every domain.", BOOKKEEPING | NAMES_DATA | VERBATIM
     )
@@ -215,7 +229,9 @@ class RunOptions(DataOptions):
         0.2, "The share of each source domain that validates. 0 trains on all rows.", PROTOCOL
     )
     group_column: str | None = option(
-        None, "Rows that share this value never straddle training and validation.", PROTOCOL | VERBATIM
+        None,
+        "Rows that share this value stay on one side of every split. Default: a patient's column or folder.",
+        PROTOCOL | VERBATIM | NAMES_DATA,
     )
     held_out_rows: str = option(
         "all", "all, or in: only the 80 percent of a held-out domain that DomainBed scores.", PROTOCOL
@@ -250,7 +266,10 @@ class RunOptions(DataOptions):
         None, "Thin the source domains to this ratio of the largest to the smallest.", PROTOCOL, low=1
     )
     split_column: str | None = option(
-        None, "A column that says train, val or test, in the place of test_domain.", BOOKKEEPING | VERBATIM
+        None, "A column that says train, val or test, in the place of test_domain.", BOOKKEEPING | VERBATIM | NAMES_DATA
+    )
+    independent_rows: bool | None = option(
+        None, "Split row by row, ignoring copies, patients and given test rows. Default: for benchmarks.", BOOKKEEPING
     )
     score_adapted: bool = option(
         False, "Also score each held-out domain as `adapt` without labels would leave the model.", BOOKKEEPING

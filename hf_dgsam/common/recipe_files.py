@@ -67,7 +67,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 _Dumper.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?[0-9.]+[eE][-+]?[0-9]+$"), list("-+0123456789.")
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?([0-9._]+([eE][-+]?[0-9]+)?|0o[0-7]+)$"), list("-+0123456789.")
 )
 
 
@@ -131,13 +131,17 @@ def read_recipe(path: Path) -> Fields:
 
 
 def _read_one_recipe(path: Path) -> Fields:
-    """A run's own recipe names all that it resolved, so a setting that it lacks is as it was before the setting."""
     fields = read_mapping(path)
-    if not read_text(path).startswith(f"# {SIGNATURE}"):
-        return fields
-    if isinstance(options := fields.get("method_kwargs"), dict):
-        fields["method_kwargs"] = with_added_options(fields.get("method"), options)
-    return {"normalize_by_domain": False} | fields if fields.get("freeze_batchnorm") is False else fields
+    return with_added_settings(fields) if read_text(path).startswith(f"# {SIGNATURE}") else fields
+
+
+def with_added_settings(stored: Fields) -> Fields:
+    """A run's own recipe names all that it resolved, so a setting that it lacks is as it was before the setting."""
+    added: Fields = {"independent_rows": True}
+    added |= {"normalize_by_domain": False} if stored.get("freeze_batchnorm") is False else {}
+    if isinstance(options := stored.get("method_kwargs"), dict):
+        stored = stored | {"method_kwargs": with_added_options(stored.get("method"), options)}
+    return stored | {key: value for key, value in added.items() if key not in stored}
 
 
 def with_added_options(method: object, stored: Fields) -> Fields:

@@ -21,7 +21,9 @@ class Trait(enum.Flag):
     LOCAL = enum.auto()
     """It concerns one machine or account, and is never uploaded."""
     NAMES_DATA = enum.auto()
-    """It names a domain or the data set, so `hide_domain_names` keeps it out of uploads."""
+    """It names a domain, a column or the data set, so `hide_domain_names` keeps it out of uploads."""
+    NAMES_FILE = enum.auto()
+    """It may be a local path, of which at most the last part is uploaded."""
     UNRECORDED = enum.auto()
     """It is written to no file."""
     VERBATIM = enum.auto()
@@ -30,7 +32,7 @@ class Trait(enum.Flag):
     """It can be checked only on the machine that trains."""
 
 
-FIXED, PREPARES, PROTOCOL, BOOKKEEPING, LOCAL, NAMES_DATA, UNRECORDED, VERBATIM, NEEDS_DEVICE = Trait
+FIXED, PREPARES, PROTOCOL, BOOKKEEPING, LOCAL, NAMES_DATA, NAMES_FILE, UNRECORDED, VERBATIM, NEEDS_DEVICE = Trait
 
 
 @dataclass(frozen=True)

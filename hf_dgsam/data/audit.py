@@ -1,23 +1,17 @@
 """What is in a data set, and what could make a result on it misleading."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import datasets
-import numpy as np
 
-from ..common.files import writing_output
-from ..common.plotting import new_figure, plot_text, save_figure
-from ..modalities import modality_of
-from ..tables.columns import arrow_column, group_rows, named_values, read_domains, undecoded
+from ..tables.columns import arrow_column, group_rows, named_values, read_domains
 from ..tables.provenance import read_provenance
 from ..tasks import task_of_data
 from ..tasks.base import LabelSurvey
 from .contents import content_ids
 
 SHORTCUT_THRESHOLD = 0.25
-SHEET_DOMAINS, SHEET_SAMPLES = 12, 4
 
 
 @dataclass
@@ -44,7 +38,7 @@ def _duplicates(dataset: datasets.Dataset) -> list[list[int]]:
     return [] if ids is None else [rows.tolist() for rows in group_rows(ids, 0) if len(rows) > 1]
 
 
-def _row_labels(dataset: datasets.Dataset) -> list[Any] | None:
+def row_labels(dataset: datasets.Dataset) -> list[Any] | None:
     """Unless they belong to the parts of a row."""
     has_them = "label" in dataset.column_names and not task_of_data(dataset).has_own_encoder
     return named_values(dataset, "label") if has_them else None
@@ -53,33 +47,10 @@ def _row_labels(dataset: datasets.Dataset) -> list[Any] | None:
 def describe_rows(dataset: datasets.Dataset, groups: list[list[int]]) -> list[list[str]]:
     """Each row by its path where it has one, with its domain and label."""
     paths = arrow_column(dataset, "path") if "path" in dataset.column_names else None
-    domains, labels = read_domains(dataset, "domain"), _row_labels(dataset)
+    domains, labels = read_domains(dataset, "domain"), row_labels(dataset)
 
     def describe(row: int) -> str:
         label = "" if labels is None else f", {labels[row]}"
         return f"{f'row {row}' if paths is None else paths[row]} ({domains.names[domains.ids[row]]}{label})"
 
     return [[describe(row) for row in rows] for rows in groups]
-
-
-def draw_contact_sheet(dataset: datasets.Dataset, size: int, path: Path) -> bool:
-    """A few inputs of each domain, as evaluated and as they may be augmented. False if they are no pictures."""
-    modality, stored, rng = modality_of(dataset), undecoded(dataset), np.random.default_rng(0)
-    if not (modality and modality.has_pictures and modality.name in dataset.column_names):
-        return False
-    shown = list(read_domains(dataset, "domain").rows().items())[:SHEET_DOMAINS]
-    labels = _row_labels(dataset)
-    figure = new_figure(1.5 * 2 * SHEET_SAMPLES, 1.8 * len(shown))
-    for (domain, rows), axes in zip(shown, figure.subplots(len(shown), 2 * SHEET_SAMPLES, squeeze=False), strict=True):
-        for axis in axes:
-            axis.set(xticks=[], yticks=[], frame_on=False)
-        axes[0].set_ylabel(plot_text(domain))
-        for place, index in enumerate(rng.permutation(rows)[:SHEET_SAMPLES]):
-            captions = ("" if labels is None else str(labels[index]), "augmented")
-            views = modality.augmented_views(stored[int(index)], size, rng)
-            for axis, caption, pixels in zip(axes[2 * place :], captions, views, strict=False):
-                axis.imshow(pixels)
-                axis.set_title(plot_text(caption)[:24], fontsize=9)
-    with writing_output(path):
-        save_figure(figure, path)
-    return True

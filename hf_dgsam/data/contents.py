@@ -12,6 +12,7 @@ from ..modalities import MODALITIES
 from ..modalities.pixels.images import image_bytes
 from ..modalities.pixels.verify import content_digest
 from ..tables.columns import Domains, undecoded
+from ..tables.raw import FOLDER_GROUP, GIVEN_SPLIT
 from ..tables.rows import Rows
 from ..tasks import class_names, task_of_data
 
@@ -27,7 +28,9 @@ def fingerprint(dataset: Rows, domains: Domains) -> str:
         columns = undecoded(dataset)[sample]
         in_files = [name for name, modality in MODALITIES.items() if modality.is_in_files(dataset)]
         in_files += [task.column] * task.has_label_files
-        for name in sorted(set(columns) - {"path", *in_files}):  # `digest_of_contents` covers those files
+        for name in sorted(
+            set(columns) - {"path", FOLDER_GROUP, GIVEN_SPLIT, *in_files}
+        ):  # `digest_of_contents` covers those files
             is_image = isinstance(dataset.features[name], datasets.Image)
             for cell in columns[name]:
                 digest.update(image_bytes(cell) if is_image else repr(cell).encode())

@@ -1,13 +1,17 @@
-"""Splits that the data brings along in a column, as WILDS's benchmarks do."""
+"""Splits that the user or the data gives: by the names of domains, or in a column, as WILDS's benchmarks do."""
 
 import logging
+from collections.abc import Sequence
+from functools import cache
 
 import datasets
 import numpy as np
 
-from ..common.names import match_name
+from ..common.names import find_name, match_name
 from ..errors import first_few, require
-from ..tables.columns import Domains, read_domains
+from ..tables.columns import Domains, named_values, read_domains
+from ..tables.raw import GIVEN_SPLIT
+from .readers.layout import is_test_name
 
 WORDS = {
     "train": ("train", "training"),
@@ -33,6 +37,20 @@ def given_masks(dataset: datasets.Dataset, column: str, quiet: bool = False) -> 
             "Rows with %s in %r are left out, since only train, val and test count.", first_few(others), column
         )
     return masks
+
+
+def given_test_rows(dataset: object) -> np.ndarray | None:
+    """Marks the rows that came in a test folder, file or split. None also if all did: the user has chosen those."""
+    columns = dataset.column_names if isinstance(dataset, datasets.Dataset) else []
+    if (column := find_name(GIVEN_SPLIT, columns) or find_name("split", columns)) is None:
+        return None
+    is_test = np.array(list(map(cache(is_test_name), map(str, named_values(dataset, column)))))
+    return is_test if is_test.any() and not is_test.all() else None
+
+
+def match_domains(asked: str | int | Sequence[str] | None, names: list[str]) -> set[str]:
+    listed = [] if asked is None else [asked] if isinstance(asked, str | int) else asked
+    return {match_name(name, names, "domain") for name in listed}
 
 
 def held_out_by(masks: dict[str, np.ndarray], domains: Domains, column: str) -> set[str]:

@@ -1,20 +1,22 @@
-"""Giving whole groups of rows, such as patients, to validation."""
+"""Rows that belong together, such as a patient's or copies of one input, and giving them whole to validation."""
 
 import logging
 import re
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import datasets
 import numpy as np
 
-from ..common.names import find_name, match_name, spelling_key
-from ..errors import UsageError, first_few
+from ..common.names import find_name, loose_key, match_name, spelling_key
+from ..errors import UsageError, first_few, require
 from ..tables.columns import arrow_column, group_rows
 from ..tables.provenance import read_provenance, with_provenance
+from ..tables.raw import FOLDER_GROUP
+from .contents import content_ids
 
 logger = logging.getLogger(__name__)
 
+PATIENT_COLUMN = re.compile(r"(patient|participant|person)(id|no|nr|number|code|name)?|(subject|case)id|mrn")
 MOST_EXCESS = 1.5
 """The factor by which whole groups may take a stratified validation set beyond its share."""
 
@@ -22,11 +24,10 @@ MOST_EXCESS = 1.5
 class Groups:
     """Gives whole groups to validation. A group that spans domains keeps the side it got first."""
 
-    def __init__(self, dataset: datasets.Dataset, column: str | None) -> None:
-        """Without a `column`, each row is a group."""
-        self.ids: np.ndarray
-        self._names, self.ids = ([], np.arange(len(dataset))) if column is None else _read_groups(dataset, column)
-        self._decided, self._validates = np.zeros((2, len(dataset)), dtype=bool)
+    def __init__(self, ids: np.ndarray) -> None:
+        """`ids` are each row's group, numbered below the count of rows."""
+        self.ids = ids
+        self._decided, self._validates = np.zeros((2, len(ids)), dtype=bool)
 
     def take(self, rows: np.ndarray, wanted: int) -> np.ndarray:
         ids = self.ids[rows]
@@ -67,44 +68,57 @@ class Groups:
         self._decided[groups] = True
         return rows[self._validates[ids]]
 
-    def shared(self, masks: Mapping[str, np.ndarray]) -> Iterator[str]:
-        """`masks` mark the rows of `train`, `validation` and `test`."""
-        sides = {
-            "are in a source domain and in a held-out one, which flatters the test": (
-                "test",
-                masks["train"] | masks["validation"],
-            ),
-            "both train and validate, which flatters the validation": ("validation", masks["train"]),
-        }
-        for words, (split, others) in sides.items():
-            if len(shared := np.intersect1d(self.ids[others], self.ids[masks[split]])):
-                # Their names may be patients', so they go to the log alone, and not into the results.
-                logger.warning("Groups on both sides: %s.", first_few([self._names[index] for index in shared]))
-                yield f"{len(shared)} groups {words}."
+
+def group_column_of(dataset: object, given: str | None = None) -> str | None:
+    """The given column; else the one that the data was split by; else a patient's column or folder, if it has one."""
+    if not isinstance(dataset, datasets.Dataset):
+        return None
+    columns = dataset.column_names
+    if given is not None:
+        return match_name(given, columns, "group_column")
+    if "group_column" in (facts := read_provenance(dataset)):
+        return find_name(facts["group_column"], columns) if facts["group_column"] else None
+    found = [name for name in columns if PATIENT_COLUMN.fullmatch(loose_key(name))]
+    require(len(found) < 2, f"The rows may be grouped by any of {found}. Set group_column to one.")
+    return next(iter(found), FOLDER_GROUP if FOLDER_GROUP in columns else None)
 
 
-def recorded_groups(dataset: object) -> np.ndarray | None:
-    """Each row's group, if the data was split by a `group_column` that it still has."""
-    column = read_provenance(dataset).get("group_column")
-    has_column = isinstance(dataset, datasets.Dataset) and column and find_name(column, dataset.column_names)
-    return Groups(dataset, column).ids if has_column else None
+def recorded_groups(dataset: object, column: str | None = None) -> np.ndarray | None:
+    """Each row's number in its `group_column_of`."""
+    return _read_groups(dataset, own) if (own := group_column_of(dataset, column)) else None
 
 
 def with_groups(dataset: datasets.Dataset, column: str | None) -> datasets.Dataset:
     """The data, scored with intervals over the groups in this column."""
-    if column is None:
-        return dataset
-    return with_provenance(dataset, group_column=match_name(column, dataset.column_names, "group_column"))
+    return dataset if column is None else with_provenance(dataset, group_column=group_column_of(dataset, column))
 
 
-def _read_groups(dataset: datasets.Dataset, column: str) -> tuple[list[Any], np.ndarray]:
-    column = match_name(column, dataset.column_names, "group_column")
+def links_between_rows(dataset: datasets.Dataset, column: str | None = None) -> dict[str, np.ndarray]:
+    """Each row's number as a `copy` of an input and as a member of a `group`, where the data has those."""
+    links = {"copy": content_ids(dataset), "group": recorded_groups(dataset, column)}
+    return {kind: ids for kind, ids in links.items() if ids is not None}
+
+
+def linked_rows(dataset: datasets.Dataset) -> np.ndarray:
+    """A number for each row. Rows that are copies, or of one group, share it, and must stay on one side."""
+    from scipy.sparse import coo_array, csgraph
+
+    rows = np.arange(len(dataset))
+    firsts = [np.unique(ids, True, True) for ids in links_between_rows(dataset).values()]
+    ends = np.concatenate([rows, *(first[places] for _, first, places in firsts)])
+    graph = coo_array((np.ones(len(ends)), (np.resize(rows, len(ends)), ends)), shape=(len(rows),) * 2)
+    return np.asarray(csgraph.connected_components(graph, directed=False)[1])
+
+
+def _read_groups(dataset: datasets.Dataset, column: str) -> np.ndarray:
     values = arrow_column(dataset, column)
     encoded = values.dictionary_encode(null_encoding="encode")
     names, ids = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
     blank = [index for index, name in enumerate(names) if name is None or name != name or not str(name).strip()]
     if len(rows := np.flatnonzero(np.isin(ids, blank))):
-        raise UsageError(f"Row {rows[0]} has no {column!r} ({len(rows)} rows in all). Give every row a group.")
+        raise UsageError(
+            f"Row {rows[0]} has no {column!r} ({len(rows)} rows in all). Fill it in, or set independent_rows."
+        )
     firsts: dict[str, int] = {}
     merged = [
         firsts.setdefault(re.sub(r"^([0-9]+)\.0$", r"\1", spelling_key(str(name))), place)
@@ -114,4 +128,4 @@ def _read_groups(dataset: datasets.Dataset, column: str) -> tuple[list[Any], np.
         logger.warning(
             "Treating %s as other spellings of groups in %r.", first_few(list(map(repr, variants)), 5), column
         )
-    return names, np.array(merged)[ids]
+    return np.array(merged)[ids]

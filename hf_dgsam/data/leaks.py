@@ -1,31 +1,55 @@
-"""What makes a split's scores misleading: the same input on two sides, or a class that training never sees."""
+"""Keeping what a model has trained on out of its scores."""
 
 from collections.abc import Iterator, Mapping
 
 import datasets
 import numpy as np
 
-from ..errors import first_few
-from ..modalities import require_modality
-from ..tables.columns import read_labels
+from ..errors import first_few, require
+from ..tables.columns import Domains, read_labels
 from ..tasks import class_names
-from .contents import content_ids
+
+SEEN_IN = {"validation": ("train",), "test": ("train", "validation")}
+SPLIT_NAMES = {"validation": "validation", "test": "held-out"}
+CURES = {
+    "copy": "`hf-dgsam inspect` lists the copies",
+    "group": "If each site numbers its own patients, put the site's name before the numbers",
+}
 
 
-def find_leaks(dataset: datasets.Dataset, masks: Mapping[str, np.ndarray]) -> Iterator[str]:
-    """`masks` mark the rows of `train`, `validation` and `test`."""
-    if (ids := content_ids(dataset)) is not None:
-        kind = require_modality(dataset).plural
-        sides = {
-            "held-out": ("test", masks["train"] | masks["validation"], "in a source domain"),
-            "validation": ("validation", masks["train"], "among the training rows"),
-        }
-        for name, (split, others, where) in sides.items():
-            if count := int(np.isin(ids[masks[split]], ids[others]).sum()):
-                yield (
-                    f"{count} of the {masks[split].sum()} {name} {kind} are also {where}, which flatters the {name} "
-                    "score. `hf-dgsam inspect` lists them."
-                )
+def seen_rows(masks: Mapping[str, np.ndarray], split: str, ids: np.ndarray) -> np.ndarray:
+    """Marks the rows of `split` whose id is also on an earlier side."""
+    return masks[split] & np.isin(ids, ids[np.any([masks[each] for each in SEEN_IN[split]], axis=0)])
+
+
+def remove_seen_rows(masks: dict[str, np.ndarray], links: Mapping[str, np.ndarray], domains: Domains) -> Iterator[str]:
+    """`links` are each row's number as a `copy` and in a `group`. The scored side gives way, so it decides nothing."""
+    for split, (kind, ids) in ((split, link) for split in SEEN_IN for link in links.items()):
+        seen, sizes = seen_rows(masks, split, ids), np.bincount(domains.ids, masks[split], len(domains.names))
+        shares = np.bincount(domains.ids, seen, len(sizes)) / sizes.clip(min=1)
+        # So many shared groups are more likely shared numbers.
+        lost = np.array(domains.names)[shares > 0.5 if kind == "group" else shares == 1].tolist()
+        require(
+            split != "test" or not lost,
+            f"Most rows of the held-out {first_few(lost, 5)} have a {kind} in a source domain, so they cannot test "
+            f"the model. {CURES[kind]}; or set independent_rows.",
+        )
+        if seen.any():
+            yield f"{seen.sum()} {SPLIT_NAMES[split]} rows are not scored, since each has a {kind} in training."
+        masks[split] = masks[split] & ~seen
+
+
+def describe_seen_rows(masks: Mapping[str, np.ndarray], links: Mapping[str, np.ndarray]) -> Iterator[str]:
+    """For a protocol that keeps them."""
+    for split, (kind, ids) in ((split, link) for split in SEEN_IN for link in links.items()):
+        if count := seen_rows(masks, split, ids).sum():
+            yield (
+                f"{count} of the {masks[split].sum()} {SPLIT_NAMES[split]} rows have a {kind} in a source domain's "
+                "training. Rows are split independently, as in a benchmark's protocol, which flatters that score."
+            )
+
+
+def describe_unseen_classes(dataset: datasets.Dataset, masks: Mapping[str, np.ndarray]) -> Iterator[str]:
     labels, classes = read_labels(dataset), class_names(dataset)
     if labels is not None and classes and len(unseen := np.setdiff1d(labels[masks["test"]], labels[masks["train"]])):
         names = [classes[number] if number >= 0 else "one that the model lacks" for number in unseen]

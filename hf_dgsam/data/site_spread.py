@@ -39,22 +39,23 @@ class SiteSpread:
         return round(min(max((max(self.colour.distance, self.size.distance) - NEAR) / (FAR - NEAR), 0), 1), 1)
 
     def augmentation(self) -> dict[str, float]:
-        """Recipe fields."""
-        traits = {"stain_strength": self.colour, "zoom_strength": self.size}
-        return {name: self.strength for name, trait in traits.items() if self.strength and not trait.is_label}
+        """Recipe fields. A trait that tells the label is spared the mild changes too."""
+        traits = {("stain_strength", "random_stain"): self.colour, ("zoom_strength", "random_crop"): self.size}
+        spared = {mild: False for (_, mild), trait in traits.items() if trait.is_label}
+        return spared | {name: self.strength for (name, _), own in traits.items() if self.strength and not own.is_label}
 
     def describe(self) -> str:
         found = (
             f"The sites lie {self.colour.distance:.1f} apart in colour and {self.size.distance:.1f} in size, where 1 "
             "is the spread within a site"
         )
-        if not self.strength:
-            return f"{found}, so augmentation stays mild."
         traits = (("colour", "stain", self.colour), ("size", "zoom", self.size))
         each = [
-            f"{name} tells the label, so there is no strong {change}"
+            f"{name} tells the label, so {change} stays as it is"
             if trait.is_label
-            else f"{change} has strength {self.strength:g}"
+            else f"{change} varies at strength {self.strength:g}"
+            if self.strength
+            else f"{change} varies only mildly"
             for name, change, trait in traits
         ]
         return f"{found}: {'; '.join(each)}."

@@ -8,11 +8,10 @@ import numpy as np
 
 from ..common.recipe_files import Fields
 from ..errors import first_few
-from ..tables.columns import read_domains
-from ..tables.provenance import read_provenance
-from ..tasks import CLASSIFICATION, REGRESSION, task_of_data
-from .given_splits import given_masks
-from .splits import match_domains
+from ..tables.columns import Domains, read_domains
+from ..tables.provenance import read_provenance, with_provenance
+from ..tasks import CLASSIFICATION, REGRESSION, TAGGING, task_of_data
+from .given_splits import given_masks, match_domains
 
 logger = logging.getLogger(__name__)
 
@@ -34,21 +33,30 @@ def as_sources_define_it(
     if facts.get("classes_are_given", True) or recipe.get("head_init") == "zero_shot":
         return dataset
     task = task_of_data(dataset)
-    if (matrix := task.label_matrix(dataset)) is None or (is_kept := matrix[is_source].any(axis=0)).all():
+    sources = dataset.select(np.flatnonzero(is_source), keep_in_memory=True)
+    counts = task.survey(sources, Domains([""], np.zeros(len(sources), int))).counts
+    if (is_kept := np.array([own[""] > 0 for own in counts.values()], bool)).all():
         return dataset
     classes = np.array(task.classes(dataset))
-    if (is_kept := is_kept | np.isin(classes, list(also_known()))).all() or is_kept.sum() < 2:
+    if (is_kept := is_kept | np.isin(classes, list(also_known()))).all() or is_kept.sum() < task.fewest_classes:
         return dataset
     logger.warning(
         "No source domain has %s, so the model gets no output for that. %s",
         first_few(classes[~is_kept].tolist(), 5),
-        "Such held-out rows count as mistakes." if task is CLASSIFICATION else "It is left out of the scores.",
+        "Such held-out rows count as mistakes."
+        if task in (CLASSIFICATION, TAGGING)
+        else "It is left out of the scores.",
     )
     return task.with_only_classes(dataset, is_kept)
 
 
+def as_settled(dataset: datasets.Dataset) -> datasets.Dataset:
+    """So that no later split decides its task or classes anew."""
+    return with_provenance(dataset, task_is_given=True, classes_are_given=True)
+
+
 def _source_rows(dataset: datasets.Dataset, recipe: Fields) -> np.ndarray:
-    domains = read_domains(dataset, "domain")
+    domains = read_domains(dataset, recipe.get("domain_column", "domain"))
     others = {name for key in ("test_domain", "skip_domain") for name in match_domains(recipe.get(key), domains.names)}
     is_source = ~np.isin(domains.names, list(others))[domains.ids]
     if column := recipe.get("split_column"):

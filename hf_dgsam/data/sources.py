@@ -21,7 +21,7 @@ from ..errors import UsageError, first_few, require, unknown
 from ..tables.categories import read_values
 from ..tables.columns import require_indexable
 from ..tables.provenance import with_provenance
-from ..tables.raw import ColumnNames, RawData, ReadingOptions
+from ..tables.raw import GIVEN_SPLIT, AsTrained, ColumnNames, RawData, ReadingOptions, new_fingerprint
 from ..tasks import CLASSIFICATION, LOSS_ONLY, TASKS, find_task
 from ..tasks.base import Task
 from .folder_source import read_folder, unread_tables
@@ -29,7 +29,7 @@ from .readers.archives import unpack
 from .readers.benchmarks import BENCHMARKS, Benchmark, in_folder_order, read_benchmark_folder, standardize_benchmark
 from .readers.folders import KINDS_OF_FILE, list_images
 from .readers.frames import read_frame
-from .readers.layout import split_key, warn_of_emptied_domains
+from .readers.layout import is_test_name, split_key, warn_of_emptied_domains
 from .readers.tables import SUFFIXES, read_tables
 from .readers.wilds import WILDS, load_wilds
 from .standardize import standardize
@@ -112,6 +112,7 @@ def load_data(
     optional_columns: bool = False,
     needs_domain: bool = True,
     source: Source | None = None,
+    trained: AsTrained | None = None,
 ) -> datasets.Dataset:
     """`source` takes the place of the options' `dataset_name`."""
     require(source is not None or options.dataset_name, "dataset_name is not set. Give --dataset_name.")
@@ -120,7 +121,7 @@ def load_data(
         for name in set(other.reading_options) - set(task.reading_options):
             require(not getattr(options, name), f"{name} needs task={other.name}. Set that too.")
     names = ColumnNames(domain_column, None, options.text_column, options.image_column, optional_columns, needs_domain)
-    names = replace(names, audio=options.audio_column, text_pair=options.text_pair_column)
+    names = replace(names, audio=options.audio_column, text_pair=options.text_pair_column, trained=trained)
     shared = {name: value for name, value in vars(options).items() if hasattr(ReadingOptions, name)}
     shared |= {"task": task.name or None, "data_dir": None if options.data_dir is None else Path(options.data_dir)}
     reading = _checked(ReadingOptions(**shared, config_name=options.dataset_config_name, split=options.dataset_split))
@@ -202,7 +203,7 @@ def _load_benchmark(benchmark: Benchmark, names: ColumnNames, options: ReadingOp
     dataset = standardize(raw, ColumnNames(image="image"), replace(options, task=CLASSIFICATION.name))
     dataset = dataset if raw.from_folders else in_folder_order(dataset)
     dataset = dataset if names.label else dataset.remove_columns("label")
-    return with_provenance(dataset, source=benchmark.name, hub_id=benchmark.hub_id)
+    return with_provenance(dataset, source=benchmark.name, hub_id=benchmark.hub_id, is_benchmark=True)
 
 
 def _load_path(path: Path, names: ColumnNames, options: ReadingOptions) -> datasets.Dataset:
@@ -301,4 +302,6 @@ def _join_splits(stored: Any, split: str | None) -> datasets.Dataset:
     if len(parts) == 1:
         return parts[0]
     logger.info("Joining the splits %s. Set split to take only one.", ", ".join(stored))
-    return datasets.concatenate_datasets(parts)
+    whole, names = datasets.concatenate_datasets(parts), np.repeat(list(map(str, stored)), list(map(len, parts)))
+    has_test = any(map(is_test_name, stored)) and GIVEN_SPLIT not in whole.column_names
+    return whole.add_column(GIVEN_SPLIT, names.tolist(), new_fingerprint=new_fingerprint()) if has_test else whole

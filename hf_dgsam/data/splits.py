@@ -7,15 +7,15 @@ from collections.abc import Sequence
 import datasets
 import numpy as np
 
-from ..common.names import match_name
 from ..errors import first_few, require, unknown
 from ..tables.columns import read_domains
-from ..tables.provenance import with_provenance
+from ..tables.provenance import read_provenance, with_provenance
 from ..tasks import class_names, declared_task
-from .given_splits import given_masks, held_out_by
-from .groups import Groups, with_groups
-from .leaks import find_leaks
+from .given_splits import given_masks, given_test_rows, held_out_by, match_domains
+from .groups import Groups, group_column_of, links_between_rows
+from .leaks import describe_seen_rows, describe_unseen_classes, remove_seen_rows
 from .sampling import rows_in_sample_order, sizes_with_ratio
+from .source_labels import as_sources_define_it
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +37,7 @@ def leave_one_domain_out(
     skip_domain: str | Sequence[str] | None = None,
     domain_ratio: float | None = None,
     split_column: str | None = None,
+    independent_rows: bool | None = None,
 ) -> datasets.DatasetDict:
     """Split into `train` and `validation` (both from the source domains) and `test`.
 
@@ -46,7 +47,8 @@ def leave_one_domain_out(
         seed: DomainBed's trial seed: the same seed gives the same validation rows as there.
         validation_fraction: The share of each source domain that validates.
         domain_column: The column that holds the domain.
-        group_column: Rows that share this value, such as a patient, stay on one side of the validation split.
+        group_column: Rows that share this value, such as a patient, stay on one side of every split. By default, a
+            column such as `patient_id`, or a further level of folders.
         held_out_rows: "all"; "in" for the 80% that DomainBed scores; or "out" for the other 20%.
         stratify: Give every class with two rows, or groups, in a domain its share of that domain's validation.
         max_rows_per_domain: Split a sample of this many rows of each source domain, with classes in proportion.
@@ -55,6 +57,8 @@ def leave_one_domain_out(
         domain_ratio: Thin the source domains until the largest has this many times the rows of the smallest.
         split_column: A column that says train, val or test, which then decides in the place of `test_domain` and
             `validation_fraction`. Rows with any other value go into no split.
+        independent_rows: Split row by row, as DomainBed does. That is the default for a benchmark. Otherwise copies
+            and groups stay on one side, and a source domain's own test rows are left out.
 
     Returns:
         The three splits. The trainer refuses `test` as validation data.
@@ -88,9 +92,15 @@ def leave_one_domain_out(
     )
     is_sampled = (max_rows_per_domain, max_held_out_rows, domain_ratio) != (None, None, None)
     order = rows_in_sample_order(dataset, domain_column, seed) if is_sampled else rows_of
-    groups = None if group_column is None else Groups(dataset, group_column)
+    is_independent = splits_row_by_row(dataset, independent_rows, held_out_rows)
+    group_column = group_column if is_independent else group_column_of(dataset, group_column)
+    dataset = with_provenance(dataset, group_column=group_column and group_column_of(dataset, group_column))
+    links = links_between_rows(dataset)
+    together = links.get("group", None if is_independent else links.get("copy"))
+    groups = Groups(together) if together is not None and (group_column or np.bincount(together).max() > 1) else None
     if given is None:
         sources, tested = ({name: order[name] for name in names} for names in (rows_of.keys() - held_out, held_out))
+        sources = sources if is_independent else without_given_test_rows(dataset, sources)
         rows_of = _sampled(sources, max_rows_per_domain, domain_ratio) | _sampled(tested, max_held_out_rows)
         masks = _drawn_masks(dataset, rows_of, held_out, groups, seed, validation_fraction, held_out_rows, stratify)
     else:
@@ -100,12 +110,13 @@ def leave_one_domain_out(
             size = max_held_out_rows if split == "test" else max_rows_per_domain
             kept = _sampled(own, size, domain_ratio if split == "train" else None).values()
             masks[split] = np.isin(np.arange(len(dataset)), np.concatenate([[], *kept]))
-    warnings = (
-        [] if held_out_rows == "out" else [*find_leaks(dataset, masks), *(groups.shared(masks) if groups else [])]
-    )
-    for warning in warnings:
+    for remark in [] if is_independent else list(remove_seen_rows(masks, links, domains)):
+        logger.warning(remark)
+    outside = {"test_domain": sorted(held_out), "skip_domain": sorted(skipped), "split_column": split_column}
+    dataset = as_sources_define_it(dataset, outside | {"domain_column": domain_column})
+    doubts = [*describe_seen_rows(masks, links), *describe_unseen_classes(dataset, masks)]
+    for warning in (warnings := [] if held_out_rows == "out" else doubts):
         logger.warning(warning)
-    dataset = with_groups(dataset, group_column)
     return datasets.DatasetDict(
         {
             split: with_provenance(
@@ -114,6 +125,21 @@ def leave_one_domain_out(
             for split, mask in masks.items()
         }
     )
+
+
+def splits_row_by_row(dataset: object, independent_rows: bool | None, held_out_rows: str = "all") -> bool:
+    is_protocol = read_provenance(dataset).get("is_benchmark", False) or held_out_rows != "all"
+    return is_protocol if independent_rows is None else independent_rows
+
+
+def without_given_test_rows(dataset: datasets.Dataset, sources: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    if (is_test := given_test_rows(dataset)) is None:
+        return sources
+    kept = {name: rows[~is_test[rows]] for name, rows in sources.items() if not is_test[rows].all()}
+    require(kept, "All rows of the source domains came as test rows. To train on them, set independent_rows.")
+    if count := sum(map(len, sources.values())) - sum(map(len, kept.values())):
+        logger.info("%d rows of the source domains came as test rows, so they neither train nor validate.", count)
+    return kept
 
 
 def _sampled(order: dict[str, np.ndarray], most: int | None, ratio: float | None = None) -> dict[str, np.ndarray]:
@@ -136,7 +162,7 @@ def _drawn_masks(
     in_test, in_validation, in_source = np.zeros((3, len(dataset)), dtype=bool)
     classes = declared_task(dataset).label_matrix(dataset) if isinstance(dataset, datasets.Dataset) else None
     require(not stratify or classes is not None, "stratify needs a `label` column of classes. Leave it out.")
-    groups = groups or (Groups(dataset, None) if stratify else None)
+    groups = groups or (Groups(np.arange(len(dataset))) if stratify else None)
     too_small: list[str] = []
     incomplete: list[str] = []
     for index, name in enumerate(sorted(rows_of)):
@@ -174,11 +200,6 @@ def _drawn_masks(
         )
 
     return {"train": in_source & ~in_validation, "validation": in_validation, "test": in_test}
-
-
-def match_domains(asked: str | int | Sequence[str] | None, names: list[str]) -> set[str]:
-    listed = [] if asked is None else [asked] if isinstance(asked, str | int) else asked
-    return {match_name(name, names, "domain") for name in listed}
 
 
 def _select(dataset: datasets.Dataset, mask: np.ndarray) -> datasets.Dataset:

@@ -39,7 +39,8 @@ def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> da
     raw.dataset = raw.dataset.with_format(None)
     options = replace(options, task=options.task or raw.task)
     task = find_task(options.task) if options.task else LOSS_ONLY
-    names = task.arrange(raw, names)
+    raw.trained = names.trained
+    names = task.arrange(raw, names.as_trained(raw.dataset.column_names))
     columns = _resolve_columns(raw, names, task, options)
     found = {role: column for role, column in (("domain", columns.domain), (task.column, columns.label)) if column}
     encoded: dict[str, Encoded] = {}
@@ -95,6 +96,10 @@ def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> da
     facts |= inputs.facts | {"task": task.name if task.column in encoded else None}
     facts |= {"further_columns": list(further)} if further or read_provenance(dataset).get("further_columns") else {}
     facts |= {"source_columns": found | read_provenance(dataset).get("source_columns", {})}
+    reading: dict[str, object] = {"box_format": options.box_format} if options.box_format else {}
+    how = {"reading": reading if options.merge_names else reading | {"merge_names": False}}
+    how |= {"flag_columns": list(names.flag_columns), "labels_are_text": _holds_names(raw, columns.label)}
+    facts |= {key: value for key, value in how.items() if key not in read_provenance(dataset)} | raw.facts
     facts |= {} if options.check_images else {"checked": ""}  # an earlier load's verdicts may be out of date
     return with_provenance(dataset, domain_column=names.domain, is_held_out=False, held_out=[], warnings=[], **facts)
 
@@ -105,10 +110,19 @@ def _resolve_columns(raw: RawData, names: ColumnNames, task: Task, options: Read
     used = [column for column in (domain, label, *inputs.values()) if column]
     require(len(set(used)) == len(used), f"One column cannot play two roles: {used}. Name another.")
     rest = [column for column in raw.dataset.column_names if column not in used]
-    for modality in SEARCH_ORDER:
+    wanted = names.trained and names.trained.inputs
+    for modality in sorted(SEARCH_ORDER, key=lambda each: each.family != wanted):
         if not inputs and (column := modality.find_column(raw, rest, options)):
             inputs = {modality.name: column}
     return Columns(domain, label, inputs)
+
+
+def _holds_names(raw: RawData, column: str | None) -> bool:
+    """Whether the source itself says that its labels are text."""
+    if column is None or raw.is_untyped:
+        return False
+    kind = raw.dataset.data.schema.field(column).type
+    return _has_class_names(raw.dataset.features[column]) or "string" in str(kind)
 
 
 def _has_class_names(feature: Any) -> bool:

@@ -10,7 +10,7 @@ from accelerate import Accelerator
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from ..common.compat import foreach_mul_
+from ..common.compat import foreach_copy_, foreach_mul_
 from ..common.randomness import seeded_generator
 from ..models.forward import ModelRunner
 from .batches import Batches, LossOfBatches, can_join
@@ -35,6 +35,7 @@ class Workspace:
     logs: RunningLogs
     replayer: Replayer | None
     reduced_by_ddp: list[str]
+    settle: Callable[[], None]
     witnesses: Witnesses = field(default_factory=Witnesses)
     averages: dict[str, list[Tensor]] = field(default_factory=dict)
 
@@ -147,7 +148,11 @@ class Passes:
 
         Every rank must hold the same weights then.
         """
-        self._space.weights.keep()
+        weights, kept = self._space.weights, [each.detach().clone() for each in self.parameters]
+        weights.restore()
+        self._space.settle()  # an average may have yet to see the weights of the update before
+        with torch.no_grad():
+            foreach_copy_(self.parameters, kept)
 
     def add(self, direction: Vector, weight: float = 1.0) -> None:
         """Add weight * direction to the gradient that the optimizer will get."""

@@ -65,6 +65,7 @@ class GradientEngine:
             self._logs,
             replayer,
             self._weights.names,
+            self.settle,
         )
         self.log, self.mean_over_ranks = self._logs.add, self._ranks.mean
         skips_by_itself = accelerator.scaler is not None or can_skip_on_device(optimizer)

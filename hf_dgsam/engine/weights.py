@@ -47,9 +47,6 @@ class Weights:
             foreach_copy_(self.parameters, self._backup.views)
         self._perturbed = False
 
-    def keep(self) -> None:
-        self._perturbed = False
-
     def add_to_gradient(self, direction: Vector, factor: float | Tensor, used: Sequence[int]) -> None:
         """Only the parameters at `used` get a gradient, so that the optimizer leaves alone what no pass reached."""
         if fresh := [place for place in used if self.parameters[place].grad is None]:

@@ -23,6 +23,8 @@ from ..models.forward import find_logits
 from .loop import Evaluator
 
 FEWEST_ROWS, MOST_ROWS = 32, 256
+PASSES = 3
+"""Over a site's rows: to measure them, to take their statistics, and to check the result."""
 ONE_CLASS_SITES, ONE_CLASS_ROWS = 6, 24
 NEARER_TO_ONE_CLASS = 0.35
 """The share of the way from one class's diversity to a whole site's, within which a site counts as skewed."""
@@ -31,7 +33,7 @@ EARLY_SHARE = 1 / 3
 LEAST_VARIANCE = 1e-3
 """Added to both sides of a ratio of variances, so that a channel that is dead on both stays as it is."""
 
-Outcome = Literal["adapted", "no_batchnorm", "no_profile", "few_rows", "near", "skewed"]
+Outcome = Literal["adapted", "no_batchnorm", "no_profile", "several_sites", "few_rows", "near", "skewed"]
 
 
 class SiteStatistics(NamedTuple):
@@ -171,7 +173,7 @@ def watching_batchnorm(model: nn.Module) -> Iterator[Callable[[], tuple[np.ndarr
         parts = [found[each][:, :rows] if each in found else torch.zeros(2, rows, each.num_features) for each in seen]
         for own in seen.values():
             own.clear()
-        means, squares = torch.cat(parts, dim=2).double().numpy()
+        means, squares = torch.cat([torch.zeros(2, rows, 0), *parts], dim=2).double().numpy()
         return means, squares
 
     with ExitStack() as hooks:

@@ -9,6 +9,7 @@ from typing import Any
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
 from ..common.formatting import markdown_table, markdown_text
+from ..common.recipe_files import dump_yaml
 from ..common.version import VERSION
 from ..errors import first_few
 from ..metrics.summaries import Scores, headline_metrics, summarize
@@ -25,10 +26,17 @@ SPLITS = {"eval": "validation", "test": "held out"}
 USER_FIELDS = {"language": "language", "license": "license", "finetuned_from": "base_model", "dataset_tags": "datasets"}
 
 
+class CardData(ModelCardData):
+    def to_yaml(self, *args: Any, **kwargs: Any) -> str:
+        """PyYAML would leave a site such as `08` or `1e3` unquoted, where the Hub reads a number."""
+        return dump_yaml(self.to_dict()).strip()
+
+
 def build_card(run: RunRecord, repo_id: str, **user: Any) -> ModelCard:
     """The card of a redacted record. `user` takes the arguments of `Trainer.create_model_card`."""
     recipe = run.recipe
     parts = [recipe[key] for key in ("method", "objective", "averaging") if recipe.get(key) not in (None, "none")]
+    parts = parts[:-1] if run.averaging and not run.averaging["applied"] else parts
     parts = [recipe.get("head_init", "calibration")] if recipe.get("trainable") == "none" else parts
     parts += ["soup"] * bool(run.ingredients)
     extra_tags = [user["tags"]] if isinstance(user.get("tags"), str) else user.get("tags") or []
@@ -39,7 +47,7 @@ def build_card(run: RunRecord, repo_id: str, **user: Any) -> ModelCard:
         "datasets": run.dataset_id and [run.dataset_id],
     }
     metadata |= {key: user[name] for name, key in USER_FIELDS.items() if user.get(name)}
-    data = ModelCardData(
+    data = CardData(
         **metadata,
         library_name="peft" if run.is_adapter else "transformers" if run.pipeline_tag else None,
         pipeline_tag=run.pipeline_tag,
@@ -222,7 +230,7 @@ def _limits(run: RunRecord) -> list[str]:
     if run.thresholds:
         chosen = markdown_text(describe_thresholds(run.thresholds))
         limits.append(
-            f"Its accuracy and F1 use the `decision_thresholds` in `config.json` ({chosen}). `pipeline` gives the "
-            "probabilities; compare them with those thresholds yourself."
+            f"It decides by thresholds ({chosen}). `pipeline`'s scores go with the `decision_thresholds` in "
+            "`config.json`, which are 0.5 where the head's bias carries them. `predict` gives calibrated scores."
         )
     return limits + [markdown_text(warning) for warning in run.warnings]

@@ -1,7 +1,6 @@
 """Uploading a run. Files are written afresh into a staging folder, so nothing else in `output_dir` can leave."""
 
 import itertools
-import json
 import shlex
 import shutil
 from collections.abc import Callable, Iterator
@@ -14,16 +13,15 @@ from huggingface_hub import CommitInfo, CommitOperationAdd, HfApi, ModelCard, ge
 from huggingface_hub.errors import HfHubHTTPError
 from transformers import TrainingArguments
 
-from ..common.files import without_local_paths, write_json, write_text
-from ..common.recipe_files import dump_yaml
 from ..errors import PushError
+from ..results.description import DESCRIPTION_FILE
 from ..results.record import RunRecord
-from ..results.reference import REFERENCE_FILE, read_reference, write_reference
+from ..results.reference import REFERENCE_FILE
+from .redact import write_upload
 
 STAGING = "_upload"
 # Those of an earlier push, which `from_pretrained` could load in place of the new ones.
 WEIGHT_FILES = ["adapter_config.json", "adapter_model.safetensors", "model.safetensors*", "model-*-of-*.safetensors"]
-PATH_KEYS = ("_name_or_path", "name_or_path", "base_model_name_or_path")
 
 
 @contextmanager
@@ -59,7 +57,7 @@ class Destination:
 
 
 def open_repository(destination: Destination, advice: str = "") -> str:
-    """Create the repository, check the right to write to it, and return its full id."""
+    """Create the repository, private by default; check the right to write to it; and return its full id."""
     name, token = destination.name, destination.token or get_token()
     if not token:
         raise PushError(f"Pushing to {name} needs a token. Run `hf auth login`, or set HF_TOKEN. {advice}".strip())
@@ -67,7 +65,7 @@ def open_repository(destination: Destination, advice: str = "") -> str:
     with _talking_to_hub(
         f"open {name}", f"Check hub_model_id, and log in with a token that may write to it. {advice}".strip()
     ):
-        repo_id = api.create_repo(name, private=destination.private, exist_ok=True).repo_id
+        repo_id = api.create_repo(name, private=destination.private is not False, exist_ok=True).repo_id
         # `create_repo` accepts a repository that we may only read. This asks to upload, and sends nothing.
         api.preupload_lfs_files(repo_id, [CommitOperationAdd("README.md", b"# Model card")])
         is_private = None if destination.private is None else _is_private(api, repo_id)
@@ -90,29 +88,18 @@ def _is_private(api: HfApi, repo_id: str) -> bool | None:
         raise
 
 
-def stage(output_dir: Path, save_model: Callable[[Path], None], record: RunRecord, card: ModelCard) -> Path:
-    """Write the files of an upload. `record` is a redacted one."""
+def stage(
+    output_dir: Path,
+    save_model: Callable[[Path], None],
+    record: RunRecord,
+    card: Callable[[RunRecord], ModelCard],
+    hide_names: bool,
+) -> Path:
+    """A new folder with the files of an upload."""
     folders = (output_dir / (STAGING + f"-{number}" * bool(number)) for number in itertools.count())
     folder = next(each for each in folders if not each.exists() or _is_staged_upload(each))
     shutil.rmtree(folder, ignore_errors=True)
-    save_model(folder)
-    for path in folder.rglob("*config.json"):
-        content = json.loads(path.read_text(encoding="utf-8"))
-        paths = {
-            key: without_local_paths(value)
-            for key, value in content.items()
-            if key in PATH_KEYS or key.endswith("_file")
-        }
-        if content != content | paths:
-            write_text(path, json.dumps(content | paths, indent=2))
-    if reference := read_reference(output_dir, weights=folder):
-        is_hidden = not set(reference.domains) <= record.source_rows.keys()
-        write_reference(folder, reference.without_names() if is_hidden else reference)
-    write_text(folder / "README.md", str(card))
-    write_text(folder / "recipe.yaml", dump_yaml(record.recipe))
-    write_json(
-        folder / "all_results.json", record.flat_scores() | {"updates": record.updates, "weights": record.weights}
-    )
+    write_upload(folder, output_dir, save_model, record, card, hide_names)
     return folder
 
 
@@ -125,7 +112,7 @@ def upload(folder: Path, repo_id: str, destination: Destination, message: str | 
     """Upload a staged folder, and remove it."""
     revision = destination.revision
     retry = shlex.join(["hf", "upload", repo_id, str(folder), ".", *(["--revision", revision] if revision else [])])
-    retry += " --private" if destination.private else ""
+    retry += " --private" * (destination.private is not False)
     advice = f"The model is saved in {folder.parent}. To push it again, call push_to_hub(), or run: {retry}"
     with _talking_to_hub(f"push to {repo_id}", advice):
         api = HfApi(token=destination.token)
@@ -139,7 +126,7 @@ def upload(folder: Path, repo_id: str, destination: Destination, message: str | 
             revision=revision,
         )
         try:
-            commit = send(delete_patterns=[*WEIGHT_FILES, REFERENCE_FILE])
+            commit = send(delete_patterns=[*WEIGHT_FILES, REFERENCE_FILE, DESCRIPTION_FILE])
         except HfHubHTTPError as error:
             if error.response.status_code != 404:
                 raise

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import datasets
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..common.compat import is_compiled
 from ..common.options import MethodOptions, values_with_trait
@@ -23,6 +23,7 @@ from ..models.labels import label_names
 from ..models.last_stage import drop_last_stage
 from ..models.processors import Processor, base_model_name
 from ..models.resizing import fit_to_image_size
+from ..models.thresholds import unfold_thresholds
 from ..models.zero_shot import ZeroShotHead
 from ..tables.columns import require_indexable
 from ..tables.rows import Rows, RowsByDomain
@@ -50,6 +51,8 @@ class PreparedModel:
     zero_shot: ZeroShotHead | None
     settings: dict[str, Any]
     """The settings that went into all this."""
+    is_ours: bool
+    """Whether the base model is one that this package made."""
 
     def require_same_settings(self, args: MethodOptions) -> None:
         for name, value in self.settings.items():
@@ -98,6 +101,7 @@ def prepare(
     if args.drop_last_stage and trains:
         require(peft_config is None or args.merge_adapter, "drop_last_stage needs merge_adapter. Set it to true.")
         new_modules = sorted({*new_modules, *drop_last_stage(model)})
+    unfold_thresholds(model)
     base_model = base_model_name(model)
 
     modality = None if dataset is None else raw_modality(dataset, collator, forward_arguments(model))
@@ -134,7 +138,10 @@ def prepare(
     drops_columns, outputs = getattr(args, "remove_unused_columns", True), len(label_names(model) or ())
     pipeline = InputPipeline(arguments, encoder, collator, args.domain_column, drops_columns, outputs)
     settings = values_with_trait(args, PREPARES)
-    return PreparedModel(model, processor, pipeline, freeze, base_model, base_weights, new_modules, text_head, settings)
+    is_ours = isinstance(config := getattr(model, "config", None), PreTrainedConfig) and loading.is_ours(config)
+    return PreparedModel(
+        model, processor, pipeline, freeze, base_model, base_weights, new_modules, text_head, settings, is_ours
+    )
 
 
 def _has_only_pretrained_statistics(model: PreTrainedModel, new_modules: list[str]) -> bool:

@@ -16,8 +16,6 @@ from ..tables.columns import group_rows
 # Separate random streams. Rows for comparison have their own, so that loading them changes no training row.
 ORDER, TRAINING, COMPARISON = 1, 2, 3
 BLOCKS_PER_SORTED_RUN = 8
-TURNS_PER_CLASS = 20
-"""On average, in one round of dealing out classes by their shares."""
 
 
 class Block(NamedTuple):
@@ -58,7 +56,6 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
         load_other_domains: With `intervals`, follow the active domain's block with those of the others.
         intervals_start: The update from which `intervals` count. Before it, the domains train together.
         full_batches: With `intervals`, the active domain's block has as many rows as all domains' would together.
-        pooled_class_mix: With `labels`, draw each class at its mean share over the domains, and not equally often.
         by_length: Sorts row numbers by the rows' length. If given, a block holds rows of similar length.
 
     Example:
@@ -84,7 +81,6 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
         intervals_start: int = 0,
         by_length: Callable[[np.ndarray], np.ndarray] | None = None,
         full_batches: bool = False,
-        pooled_class_mix: bool = False,
     ) -> None:
         require(len(domains) > 0, "There are no rows to sample from.")
         require(per_domain_batch_size >= 1, f"per_domain_batch_size must be 1 or more, not {per_domain_batch_size}.")
@@ -110,13 +106,9 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
 
         # A pool is a set of rows that is shuffled and dealt out: a domain, or one class of it.
         self._pools = [[rows] for rows in group_rows(ids, len(names))]
-        self._rounds = [_round_of(np.ones(1))] * len(names)
         if labels is not None:
-            classes = np.unique(np.asarray(labels[:]), return_inverse=True)[1]
-            shares = np.bincount(classes, 1 / np.bincount(ids)[ids])
-            present = [np.unique(classes[rows]) for (rows,) in self._pools]
+            classes = np.asarray(labels[:])
             self._pools = [[rows[classes[rows] == c] for c in np.unique(classes[rows])] for (rows,) in self._pools]
-            self._rounds = [_round_of(shares[own] if pooled_class_mix else np.ones(len(own))) for own in present]
         self.forget_position()
         self._rows_per_visit = per_domain_batch_size * world_size * gradient_accumulation_steps
         trained = self.domains_per_step if self.intervals is None or full_batches else 1
@@ -197,10 +189,9 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
         return visits.copy()
 
     def _row(self, block: Block, step: int) -> int:
-        pools, turns = self._pools[block.domain], self._rounds[block.domain]
-        rounds, turn = divmod(block.position + step, len(turns))
-        pool, earlier_turns, all_turns = turns[turn]
-        cycle, index = divmod(rounds * all_turns + earlier_turns, len(pools[pool]))
+        pools = self._pools[block.domain]
+        place, pool = divmod(block.position + step, len(pools))
+        cycle, index = divmod(place, len(pools[pool]))
         key = (TRAINING if block.trains else COMPARISON, block.domain, pool)
         if key not in self._shuffled or self._shuffled[key][0] != cycle:
             self._shuffled[key] = (cycle, np.random.default_rng([self.seed, *key, cycle]).permutation(pools[pool]))
@@ -213,13 +204,6 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
         if key not in self._sorted or self._sorted[key][0] != (cycle, run):
             self._sorted[key] = ((cycle, run), self._by_length(rows[run * span : (run + 1) * span])[:: (-1) ** run])
         return int(self._sorted[key][1][index])
-
-
-def _round_of(shares: np.ndarray) -> list[tuple[int, int, int]]:
-    """Turns for pools by their shares, evenly spread: each is a pool, its turns so far, and its turns in all."""
-    counts = np.maximum(1, np.round(TURNS_PER_CLASS * shares / shares.mean())).astype(int).tolist()
-    turns = [(pool, turn, total) for pool, total in enumerate(counts) for turn in range(total)]
-    return sorted(turns, key=lambda each: (each[1] + 0.5) / each[2])
 
 
 def _checked_intervals(intervals: Any) -> list[list[int]]:

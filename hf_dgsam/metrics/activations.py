@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .distance import FEWEST_IN_A_MEAN, MOST_CLASSES, rounded, steady_scale
+from .distance import common_classes, rounded, steady_scale
 
 FAR = 0.6
 """The distance from which a site gains by its own statistics."""
@@ -44,10 +44,7 @@ class BatchNormProfile:
     def of(cls, seen: Activations, sites: np.ndarray, classes: np.ndarray, softmax: bool) -> "BatchNormProfile":
         by_site = [sites == each for each in np.unique(sites)]
         mean, variance = np.mean([seen.moments(rows) for rows in by_site], axis=0)
-        deep, sizes = seen.means[:, deep_channels(len(mean))], np.bincount(classes)
-        common = [each for each in np.argsort(-sizes, kind="stable")[:MOST_CLASSES] if sizes[each] >= FEWEST_IN_A_MEAN]
-        if 0 < (~np.isin(classes, common)).sum() < FEWEST_IN_A_MEAN:  # or a difference of means would give those away
-            common = common[:-1]
+        deep, common = seen.means[:, deep_channels(len(mean))], common_classes(classes)
         means = [deep[classes == each].mean(axis=0) for each in common] or [deep.mean(axis=0)]
         within = deep - np.stack([deep[classes == each].mean(axis=0) for each in classes])
         directions = [] if seen.logits is None else _directions(seen.logits, by_site, softmax)

@@ -15,6 +15,10 @@ def covering_cuts(by_domain: Sequence[np.ndarray], shares: Sequence[float]) -> l
         return [math.inf] * len(shares)
     values = np.concatenate(parts)
     weights = np.concatenate([np.full(len(each), 1 / len(each) / len(parts)) for each in parts])
-    order = values.argsort()
+    return weighted_cuts(values, weights, shares)
+
+
+def weighted_cuts(values: np.ndarray, weights: np.ndarray, shares: Sequence[float]) -> list[float]:
+    weights, order = weights / weights.sum(), values.argsort()
     places = np.searchsorted(weights[order].cumsum(), np.array(shares) * (1 + weights @ weights) - 1e-9)
     return np.append(values[order], math.inf)[places].tolist()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 FEWEST_IN_A_MEAN = 10
-"""So that nothing stored describes a single row."""
+"""No stored statistic is of fewer rows, and nor is a difference of two."""
 MOST_CLASSES = 20
 NOISE_MARGIN = 1.5
 
@@ -22,14 +22,14 @@ class FeatureProfile:
     rows: int
     widest: float
     """The largest distance of one source domain from the others, without the part that is due to sampling."""
+    fewest_rows: int = 0
+    """In any of the means. It is 0 where a release before this key did not keep to `FEWEST_IN_A_MEAN`."""
 
     @classmethod
     def around(cls, features: np.ndarray, classes: np.ndarray) -> "FeatureProfile":
         """Of a single domain."""
-        sizes = np.bincount(classes)
-        common = [each for each in np.argsort(-sizes, kind="stable")[:MOST_CLASSES] if sizes[each] >= FEWEST_IN_A_MEAN]
-        means = {str(each): rounded(features[classes == each].mean(axis=0)) for each in common}
-        unscaled = cls(rounded(features.mean(axis=0)), means, [1.0], len(features), 0.0)
+        means = {str(each): rounded(features[classes == each].mean(axis=0)) for each in common_classes(classes)}
+        unscaled = cls(rounded(features.mean(axis=0)), means, [1.0], len(features), 0.0, FEWEST_IN_A_MEAN)
         return replace(unscaled, scale=rounded(steady_scale(unscaled.residuals(features, classes))))
 
     @classmethod
@@ -54,6 +54,14 @@ class FeatureProfile:
         """The root mean square over the features of the mean residual, if neither the sources nor chance explain it."""
         distance, noise = math.sqrt(np.mean((sum_of_residuals / rows) ** 2)), math.sqrt(1 / rows + 1 / self.rows)
         return distance if distance > math.hypot(self.widest, noise) + NOISE_MARGIN * noise else None
+
+
+def common_classes(classes: np.ndarray) -> list[int]:
+    """Those whose mean may be stored beside that of all rows, from which the mean of the remaining rows follows."""
+    sizes = np.bincount(classes)
+    order = np.argsort(-sizes, kind="stable")[:MOST_CLASSES].tolist()
+    common = [each for each in order if sizes[each] >= FEWEST_IN_A_MEAN]
+    return common[:-1] if 0 < len(classes) - sizes[common].sum() < FEWEST_IN_A_MEAN else common
 
 
 def steady_scale(values: np.ndarray) -> np.ndarray:

@@ -157,7 +157,9 @@ class Arrays(Images):
         arrays = replace(arrays, size=args.image_size or arrays.size)
         reshaped = fit_to_image_size(model, arrays.size) | fit_to_channels(model, len(arrays.mean))
         model.dg_processor = store_array_format(model, arrays)
-        return Prepared(replace(ArrayPipeline(arrays, *augmentations(args)), stain_strength=0), model.dg_processor, reshaped)
+        return Prepared(
+            replace(ArrayPipeline(arrays, *augmentations(args)), stain_strength=0), model.dg_processor, reshaped
+        )
 
     def for_scoring(self, model: PreTrainedModel, dataset: Rows, processor: Processor | None) -> Encoder:
         return ArrayPipeline(_learned_format(model))

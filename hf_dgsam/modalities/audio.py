@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -64,6 +64,10 @@ class AudioEncoder(Encoder):
 
     def lengths(self, stored: list[dict[str, Any]]) -> list[int]:
         return [round(1000 * seconds_of(row["audio"])) for row in stored]
+
+    def remarks_on(self, row: Callable[[], dict[str, Any]]) -> dict[str, bool]:
+        limit = fixed_seconds(self.extractor)
+        return {} if limit is None else {"truncated": seconds_of(row()["audio"]) > limit}
 
     def waveform(self, cell: Cell, rng: np.random.Generator | None = None) -> np.ndarray:
         (samples, own_rate), rate = decode(audio_bytes(cell)), self.extractor.sampling_rate
@@ -174,7 +178,6 @@ class Audio(Modality):
         is_whisper = getattr(getattr(model, "config", None), "model_type", None) == "whisper"
         if shortens := bool(trains and is_whisper and seconds < extractor.chunk_length):
             model.dg_processor = extractor = shorten_whisper(model, extractor, seconds)
-        _warn_of_cuts(dataset, extractor)
         heard = min(seconds, fixed_seconds(extractor) or math.inf)
         return Prepared(AudioEncoder(extractor, heard, args.random_speed), extractor, shortens)
 
@@ -182,7 +185,7 @@ class Audio(Modality):
         return AudioEncoder(_extractor_of(model, processor), math.inf)
 
     def as_served(self, model: PreTrainedModel, name: str, dataset: Rows) -> Prepared:
-        _warn_of_cuts(dataset, extractor := load_processor(name, transformers.AutoFeatureExtractor))
+        extractor = load_processor(name, transformers.AutoFeatureExtractor)
         return Prepared(AudioEncoder(extractor, math.inf), extractor)
 
     def stand_in(self, config: PreTrainedConfig, path: Path, size: int, rng: np.random.Generator) -> dict[str, str]:
@@ -210,12 +213,3 @@ def _extractor_of(model: PreTrainedModel, given: Any) -> Any:
         given or base_model_name(model), "The data holds recordings. Pass the feature extractor as processing_class."
     )
     return given or load_processor(str(base_model_name(model)), transformers.AutoFeatureExtractor)
-
-
-def _warn_of_cuts(dataset: Rows, extractor: Any) -> None:
-    if (limit := fixed_seconds(extractor)) and (cut := int((_durations(dataset) > limit).sum())):
-        logger.warning(
-            "%d of %d recordings are longer than the %g s that the model hears, and are scored by their start. "
-            "Cut them into pieces, or train with a higher max_seconds.",
-            *(cut, len(dataset), limit),
-        )

@@ -88,6 +88,10 @@ class Encoder:
         """Each row's, for an encoder that does not fix the shape."""
         raise NotImplementedError
 
+    def remarks_on(self, row: Callable[[], Row]) -> dict[str, bool]:
+        """Of a stored row, which is read only on demand: whether it is `blank`, and whether it is `truncated`."""
+        return {}
+
     def default_collator(self) -> Collator:
         return default_data_collator
 

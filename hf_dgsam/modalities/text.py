@@ -3,7 +3,7 @@
 import copy
 import math
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from transformers import DataCollatorWithPadding, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from ..common.names import find_name, spelling_key
+from ..common.names import find_name, spelling_key, tidy
 from ..common.options import MethodOptions
 from ..errors import require
 from ..models import pooling
@@ -61,6 +61,11 @@ class TextEncoder(Encoder):
     def _tokens(self, stored: list[Row]) -> Any:
         texts = ([row[column] for row in stored] for column in self.columns)
         return self.tokenizer(*texts, truncation=True, max_length=self.max_length)
+
+    def remarks_on(self, row: Callable[[], Row]) -> dict[str, bool]:
+        texts = list(map(row().get, self.columns))
+        length = len(self.tokenizer(*texts, verbose=False)["input_ids"])
+        return {"blank": not tidy("".join(map(str, texts))), "truncated": length > (self.max_length or length)}
 
     def default_collator(self) -> Collator:
         return DataCollatorWithPadding(self.tokenizer, pad_to_multiple_of=self.length_step)

@@ -112,8 +112,11 @@ def _convolve(conv: Any, norm: Any, inputs: Tensor) -> Tensor:
         weight = weight * scale[:, None, None, None]
         bias = norm.bias + scale * (-norm.running_mean if bias is None else bias - norm.running_mean)
     if inputs.ndim == 4:
-        small = inputs.device.type == "cpu" and inputs.numel() < MIN_INPUTS_PER_WEIGHT * weight.numel()
-        inputs = inputs.contiguous(memory_format=torch.contiguous_format if small else torch.channels_last)
+        is_small = inputs.numel() < MIN_INPUTS_PER_WEIGHT * weight.numel()
+        # With few channels, oneDNN's AVX2 kernel for these dies of a segmentation fault in channels-last.
+        is_strided_pointwise = conv.kernel_size == (1, 1) and conv.stride != (1, 1)
+        stays = inputs.device.type == "cpu" and (is_small or is_strided_pointwise)
+        inputs = inputs.contiguous(memory_format=torch.contiguous_format if stays else torch.channels_last)
     return functional.conv2d(inputs, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
 
 

@@ -1,10 +1,12 @@
 """What an object detector needs beyond a classifier."""
 
 import copy
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..common.compat import without_accelerates_state
@@ -19,8 +21,14 @@ def detector_processor(own: Any, images: ImageFormat) -> Any:
 
 
 def _local_loss(loss_function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with without_accelerates_state():
-        return loss_function(*args, **kwargs)
+    try:
+        with without_accelerates_state():
+            return loss_function(*args, **kwargs)
+    except ValueError:  # the matcher's, if the outputs have overflowed
+        outputs = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and each.is_floating_point()]
+        if all(each.isfinite().all() for each in outputs):
+            raise
+        return sum(each.float().sum() for each in outputs) * math.nan, {}, None
 
 
 def use_local_box_count(model: PreTrainedModel) -> None:

@@ -1,12 +1,16 @@
 """Writing a model to a folder."""
 
+import copy
+from contextlib import nullcontext
 from pathlib import Path
 
 from safetensors.torch import save_file
 from transformers import PreTrainedModel
 
 from .adapters import has_injected_adapter, is_peft_model, merged_copy, without_adapter
+from .loading import BASE_KEY, identity_of_base
 from .processors import Processor
+from .thresholds import thresholds_in_bias
 
 
 def export_model(
@@ -19,9 +23,17 @@ def export_model(
     )
     if can_merge and merge_adapter and not checkpoint:
         model = merged_copy(model)
+    with nullcontext() if checkpoint else thresholds_in_bias(model):
+        _save_weights(model, folder, checkpoint)
+    save_processor(processor, folder)
+
+
+def _save_weights(model: PreTrainedModel, folder: Path, checkpoint: bool) -> None:
     if is_peft_model(model):
         model.save_pretrained(folder, save_embedding_layers=False if checkpoint else "auto")
         if hasattr(config := getattr(model.get_base_model(), "config", None), "save_pretrained"):
+            config = copy.deepcopy(config)
+            vars(config)[BASE_KEY] = None if checkpoint else identity_of_base(model)
             config.save_pretrained(folder)  # type: ignore[union-attr]
     elif isinstance(model, PreTrainedModel) and not has_injected_adapter(model):
         model.save_pretrained(folder, save_original_format=not checkpoint)
@@ -31,7 +43,6 @@ def export_model(
             name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in model.state_dict().items()
         }
         save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    save_processor(processor, folder)
 
 
 def export_small_files(model: PreTrainedModel, processor: Processor | None, folder: Path) -> None:

@@ -4,17 +4,20 @@ import copy
 import hashlib
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
 from safetensors import SafetensorError
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..common.compat import without_tied_keys
+from ..common.files import file_digest, read_json
 from ..common.names import find_name, spelling_key
 from ..common.recipe_files import read_mapping
 from ..errors import UsageError, first_few, require
@@ -23,9 +26,13 @@ from .as_timm import timm_classifier
 from .families import class_layers, drop_distillation_head, head_prefixes, is_detector, may_be_absent
 from .labels import TRAINED_KEY, label_names, set_label_names
 from .segmenters import is_only_a_backbone, upernet_on
+from .thresholds import FOLDED_KEY, logit_offsets, unfold_thresholds
 from .zero_shot import ZeroShotHead
 
 logger = logging.getLogger(__name__)
+
+BASE_KEY = "base_model_digest"
+"""In the `config.json` of an unmerged adapter."""
 
 
 @contextmanager
@@ -67,6 +74,7 @@ def load_for_training(
             set_label_names(model.config, outputs)
             return model, new_modules
         stored_names, stored_count = label_names(config), config.num_labels
+        folded = logit_offsets(stored_names or [], vars(config).pop(FOLDED_KEY, None))
         drop_distillation_head(config)
         config.num_labels = len(outputs)
         set_label_names(config, outputs)
@@ -81,6 +89,8 @@ def load_for_training(
         "Use a complete checkpoint, or pass a model object if that is what you want.",
     )
     if stored_names and stored_count == len(outputs):
+        for layer in class_layers(model, len(outputs))[-1:] * any(folded):
+            (bias := model.get_submodule(layer).bias.data).sub_(bias.new_tensor(folded))
         fresh |= _adapt_stored_head(model, stored_names, outputs)
     return model, sorted({key.rpartition(".")[0] for key in fresh})
 
@@ -168,16 +178,25 @@ def weights_digest(model: nn.Module, new_modules: list[str]) -> str:
     return digest.hexdigest()[:16]
 
 
+def settings_digest(name: str) -> str | None:
+    """Of what a model's folder says beside its weights: its configuration, processor and vocabulary."""
+    patterns = ("*config.json", "tokenizer*", "vocab*", "merges.txt", "*.model", "special_tokens_map.json")
+    files = sorted({path for each in patterns for path in Path(name).glob(each) if path.is_file()})
+    return hashlib.sha256("".join(map(file_digest, files)).encode()).hexdigest()[:16] if files else None
+
+
 def load_trained(name: str, auto: Any) -> nn.Module:
     """A saved classifier or LoRA adapter, whole: a tensor that the files lack is an error."""
     with _loading(name):
         if transformers.utils.find_adapter_config_file(name) is not None:
-            return _load_adapter(name, auto)
+            unfold_thresholds(merged := _load_adapter(name, auto))
+            return merged
         model, report = _from_pretrained(auto, name, ignore_mismatched_sizes=True)
     lost = sorted(_not_loaded(report))
     require(
         not lost, f"{name!r} holds no weights for {first_few(lost, 5)}. Give a model that was trained for this task."
     )
+    unfold_thresholds(model)
     return model
 
 
@@ -186,6 +205,7 @@ def _load_adapter(name: str, auto: Any) -> nn.Module:
 
     base_name = PeftConfig.from_pretrained(name).base_model_name_or_path
     base, report = _from_pretrained(auto, str(base_name), load_config(name), ignore_mismatched_sizes=True)
+    _require_same_base(name, str(base_name), base, report)
     stored = list(load_peft_weights(name, "cpu"))
     lost = sorted(key for key in _not_loaded(report) if not any(each.endswith(key) for each in stored))
     require(
@@ -194,6 +214,37 @@ def _load_adapter(name: str, auto: Any) -> nn.Module:
     )
     with without_tied_keys(base) if is_detector(base) else nullcontext():
         return PeftModel.from_pretrained(base, name).merge_and_unload().requires_grad_(True)
+
+
+def identity_of_base(adapter: Any) -> str | None:
+    return _digest_of_weight_files(str(adapter.active_peft_config.base_model_name_or_path))
+
+
+def _digest_of_weight_files(name: str) -> str | None:
+    """Of a folder, or of a Hub model that has been fetched."""
+    config = name if Path(name).is_dir() else None
+    with suppress(HFValidationError):
+        config = config or try_to_load_from_cache(name, "config.json")
+    if not isinstance(config, str):
+        return None
+    folder = Path(config) if Path(config).is_dir() else Path(config).parent
+    files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+    return hashlib.sha256("".join(map(file_digest, files)).encode()).hexdigest()[:32]
+
+
+def _require_same_base(name: str, base_name: str, base: PreTrainedModel, report: Mapping[str, Any]) -> None:
+    is_same = True
+    if stored := vars(base.config).pop(BASE_KEY, None):
+        is_same = stored == _digest_of_weight_files(base_name)
+    elif (results := Path(name, "results.json")).is_file() and (start := read_json(results, "Delete it.").get("start")):
+        # An earlier release kept only the digest of what the run started from, with or without the head.
+        new = [key.rpartition(".")[0] for key in _not_loaded(report)]
+        head = class_layers(base, base.config.num_labels)
+        is_same = start in (weights_digest(base, new), weights_digest(base, [*new, *head]))
+    require(
+        is_same,
+        f"{name!r} is an adapter for other weights than {base_name!r} now holds. Restore that model, or train again.",
+    )
 
 
 def _not_loaded(report: Mapping[str, Any]) -> set[str]:

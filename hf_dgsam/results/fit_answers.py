@@ -14,6 +14,13 @@ from .score_table import CONSTANT, MOST_DOMAINS, operating_table
 from .terms import terms_in
 
 MOST_COLUMNS, MOST_CLASSES = 6, 8
+OUTCOMES = {
+    "adapted": "adapted",
+    "near": "left: a near site",
+    "skewed": "left: mostly one class",
+    "few_rows": "left: too few rows",
+    "no_profile": "left: too few source rows",
+}
 Fit = Mapping[str, Any]
 
 
@@ -28,8 +35,8 @@ class Answer(NamedTuple):
 def fit_answers(fit: Fit, most: int | None = MOST_DOMAINS) -> list[Answer]:
     """Of more than `most` sites, a table has the worst."""
     estimate = fit["estimate"]
-    expectation = " ".join([*_held_out(fit), *_expectation(estimate)])
-    scores = filter(None, [_estimate(estimate, most), _held_out_sites(fit)])
+    expectation = " ".join([*_held_out(fit), *_expectation(estimate), *_adapting(fit)])
+    scores = filter(None, [_estimate(estimate, most), _held_out_sites(fit), _adapted_sites(fit, most)])
     weak_spots = filter(None, [_operating(estimate, most), _classes(fit), _sets(estimate, most)])
     return [
         Answer("How well will it do at my next site?", expectation, list(scores), fit["notices"]),
@@ -63,6 +70,35 @@ def _held_out_sites(fit: Fit) -> Grid | None:
     metric = metric_named(fit["estimate"]["metric"])
     rows = [[site, metric.show(score)] for site, score in fit["held_out"].items()]
     return Grid("The delivered model at held-out sites", ["Site", metric.name], rows) if len(rows) > 1 else None
+
+
+def _adapting(fit: Fit) -> Iterator[str]:
+    metric, adapted = metric_named(fit["estimate"]["metric"]), fit.get("adapted")
+    if not adapted:
+        return
+    if "adapted" not in adapted["outcomes"].values():
+        yield "`adapt` without labels left the model as it was at every site."
+        return
+    held_out = [score for score in adapted["held_out"].values() if score is not None]
+    parts = [f"{metric.show(fmean(held_out))} at the held-out site{'s' * (len(held_out) > 1)}"] if held_out else []
+    parts += [f"{metric.show(adapted['mean'])} in the trial runs"] * (adapted["mean"] is not None)
+    yield f"After `adapt`, which needs no labels, it was {' and '.join(parts)}."
+
+
+def _adapted_sites(fit: Fit, most: int | None) -> Grid | None:
+    metric, adapted = metric_named(fit["estimate"]["metric"]), fit.get("adapted")
+    if not adapted or "adapted" not in adapted["outcomes"].values():
+        return None
+    sides = {
+        "held out": (fit["held_out"], adapted["held_out"]),
+        "trial run": (fit["estimate"]["domains"], adapted["domains"]),
+    }
+    rows = [
+        [f"{site} ({kind})", metric.show(before.get(site)), metric.show(score), OUTCOMES[adapted["outcomes"][site]]]
+        for kind, (before, after) in sides.items()
+        for site, score in after.items()
+    ]
+    return Grid("What adapting without labels is worth", ["Site", "As delivered", "After adapt", ""], rows[:most])
 
 
 def _expectation(estimate: Estimate) -> Iterator[str]:

@@ -66,6 +66,11 @@ def next_steps(fit: Mapping[str, Any]) -> Iterator[Step]:
         more_data.append(f"Add sites, even with few rows each: {sites} {'is' if sites == 1 else 'are'} {effect}.")
     if more_data:
         yield Step(" ".join([*more_data, "Then fit anew."]), fit_again(output_dir=f"{call['model']}_2"))
+    if fit.get("adapted"):
+        yield Step(
+            "At the new site, adapt the model to its rows. That needs no labels.",
+            with_model("adapt", "NEW_ROWS", output_dir=f"{call['model']}_site"),
+        )
     if task.row_losses or "task" not in fit:
         yield Step(
             "At the new site, label 30 rows or more. They measure the model, and correct it if they show a gain.",

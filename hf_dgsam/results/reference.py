@@ -1,9 +1,9 @@
-"""`site_reference.json`: what a model needs at a new site, beside its weights. It holds no row of the data."""
+"""`site_reference.json`: what a model needs at a new site, beside its weights. It holds statistics, and no row."""
 
 import hashlib
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -20,15 +20,9 @@ logger = logging.getLogger(__name__)
 
 REFERENCE_FILE = "site_reference.json"
 FORMAT_VERSION = 1
-REQUIRED_KEYS = ("cuts", "calibrated_on", "features", "traits", "metric", "domains", "columns", "weights")
+REQUIRED_KEYS = ("cuts", "calibrated_on", "features", "traits", "domains", "weights")
 COVERAGES = (*(step / 100 for step in range(1, 100)), 0.995, 0.999)
 Basis = Literal["left_out", "short_runs", "validation", "local"]
-DOUBTS = {
-    "validation": "The sets are calibrated on validation rows of the source domains, so at a new site they cover too "
-    "little, often by far. `hf-dgsam fit` calibrates on left-out sites, and `hf-dgsam adapt` on local labels.",
-    "short_runs": "The sets are calibrated on runs that were far shorter than the model's own, so their coverage is "
-    "rough. A longer time_limit mends that, and so does `hf-dgsam adapt` with local labels.",
-}
 
 
 @dataclass(frozen=True)
@@ -39,12 +33,8 @@ class Reference:
     features: FeatureProfile | None = None
     traits: dict[str, list[float]] = field(default_factory=dict)
     """The lowest and the highest of the source domains' medians."""
-    metric: str | None = None
-    """What `fit` judged by."""
     domains: list[str] = field(default_factory=list)
     """Those that the model, or a local one that it started from, trained on."""
-    columns: dict[str, str] = field(default_factory=dict)
-    """What the training data called its columns, by role."""
     batchnorm: BatchNormProfile | None = None
     class_shares: dict[str, float] = field(default_factory=dict)
     """The mean over the source domains."""
@@ -55,27 +45,31 @@ class Reference:
 
     def calibrated(self, misfits: Sequence[np.ndarray], basis: Basis) -> "Reference":
         """`misfits` are by domain."""
-        cuts = [cut if math.isfinite(cut) else None for cut in covering_cuts(misfits, COVERAGES)]
-        return replace(self, cuts=cuts, calibrated_on=basis)
+        return replace(self, cuts=stored_cuts(covering_cuts(misfits, COVERAGES)), calibrated_on=basis)
 
-    def cut_for(self, coverage: float) -> float:
-        """Warns if the sets are not to be trusted."""
+    def cut_for(self, coverage: float, at_source_sites: bool) -> float:
         require_coverage(coverage)
         require(
             self.cuts,
             f"The model has no calibration for prediction sets: {REFERENCE_FILE} is missing, is of other weights, or "
-            "was made without validation rows. Make the model with `hf-dgsam fit` or `hf-dgsam train`, or calibrate "
-            "it on labelled rows with `hf-dgsam adapt`.",
+            "was made without validation rows. Make the model with `hf-dgsam fit`, or calibrate it on "
+            "labelled rows with `hf-dgsam adapt`.",
         )
-        if doubt := DOUBTS.get(str(self.calibrated_on)):
-            logger.warning(doubt)
+        require(
+            at_source_sites or self.calibrated_on != "validation",
+            "The model's sets are calibrated on the sites that it trained on, and would cover too little elsewhere. "
+            "`hf-dgsam fit` calibrates on left-out sites, and `hf-dgsam adapt` on local labels.",
+        )
+        if self.calibrated_on == "short_runs":
+            logger.info("The fit's trial runs were short, so these sets are widened. A longer time_limit narrows them.")
         cut = self.cuts[int(np.searchsorted(COVERAGES, coverage - 1e-9))]
         if cut is None:
             logger.warning("Too few rows calibrated the model for a coverage of %g, so nothing is ruled out.", coverage)
         return math.inf if cut is None else cut
 
-    def without_names(self) -> "Reference":
-        return replace(self, domains=[], columns={})
+
+def stored_cuts(cuts: Iterable[float]) -> list[float | None]:
+    return [float(cut) if math.isfinite(cut) else None for cut in cuts]
 
 
 def require_coverage(coverage: float) -> None:

@@ -11,7 +11,7 @@ from ..common.formatting import csv_cell, latex_text, markdown_table, markdown_t
 from ..common.plotting import new_figure, plot_text, save_figure
 from ..errors import first_few
 from ..metrics.table import metric_named
-from .report import Estimate, Table
+from .report import Estimate, Table, follows_domainbed
 from .selection import SELECTION_RULES
 
 CSV_COLUMNS = (
@@ -82,10 +82,8 @@ def cells(table: Table) -> tuple[list[str], list[list[str]]]:
 
 
 def notes(table: Table) -> list[str]:
-    lines = [
-        f"A score is the mean ± its standard error over {len(table.seeds)} seed(s), as in DomainBed (population SD). "
-        "SD is across domains."
-    ]
+    kind = ", as in DomainBed (population SD)" * follows_domainbed(table.protocol)
+    lines = [f"A score is the mean ± its standard error over {len(table.seeds)} seed(s){kind}. SD is across domains."]
     if table.baseline:
         lines.append(
             "A difference is from the row named beside it, as the mean over pairs of domain and seed "

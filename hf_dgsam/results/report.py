@@ -2,7 +2,9 @@
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean, median, pstdev, stdev
 from typing import Any
 
@@ -130,9 +132,10 @@ def _line(row: Row, group: Group, selection: str, metric: str) -> Line:
                 seconds += [choice[0].seconds_per_update] if choice[0].seconds_per_update else []
 
     domains = group.columns
-    cells = {d: _mean_over_seeds([values[d, seed] for seed in group.seeds if (d, seed) in values]) for d in domains}
+    over_seeds = partial(_mean_over_seeds, pstdev if follows_domainbed(group.protocol) else stdev)
+    cells = {d: over_seeds([values[d, seed] for seed in group.seeds if (d, seed) in values]) for d in domains}
     whole_seeds = [seed for seed in group.seeds if all((domain, seed) in values for domain in domains)]
-    average = _mean_over_seeds([fmean(values[domain, seed] for domain in domains) for seed in whole_seeds])
+    average = over_seeds([fmean(values[domain, seed] for domain in domains) for seed in whole_seeds])
     means = [cell.mean for cell in cells.values() if cell]
     complete = len(means) == len(domains)
     worst, spread = (
@@ -148,11 +151,15 @@ def _describe_choice(run: Candidate, checkpoint: Checkpoint) -> str:
     return ", ".join([*settings, f"step {checkpoint['step']}" if "step" in checkpoint else "final weights"])
 
 
-def _mean_over_seeds(values: list[float]) -> Estimate | None:
-    """With DomainBed's standard error, from the population SD, so that it can stand beside published ones."""
+def follows_domainbed(protocol: dict[str, Any]) -> bool:
+    """Its standard errors are from the population SD, so that they can stand beside published ones."""
+    return protocol.get("held_out_rows") == "in"
+
+
+def _mean_over_seeds(deviation: Callable[[list[float]], float], values: list[float]) -> Estimate | None:
     if not values:
         return None
-    return Estimate(fmean(values), pstdev(values) / math.sqrt(len(values)) if len(values) > 1 else None, len(values))
+    return Estimate(fmean(values), deviation(values) / math.sqrt(len(values)) if len(values) > 1 else None, len(values))
 
 
 def _paired(values: dict[Any, float], reference: dict[Any, float]) -> Estimate | None:

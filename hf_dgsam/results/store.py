@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..common.files import read_json, without_local_paths
+from ..common.recipe_files import with_added_settings
 from ..errors import require
 
 Result = dict[str, Any]
@@ -26,6 +27,7 @@ def read_result(path: Path) -> Result:
     result = read_json(path, cure := "Delete it, and run that job again.", KEYS, FORMAT_VERSION)
     require(all(isinstance(result[key], dict) for key in ("recipe", "rows", "final")), f"{path} is damaged. {cure}")
     _restore_cut_names(result)
+    result["recipe"] = with_added_settings(result["recipe"])
     return result
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..common.compat import without_accelerates_autocast
+from ..common.memory import is_out_of_memory
 from ..common.randomness import forked_random
 from ..errors import NonFiniteError, UsageError, require
 from ..inputs.collate import RowReader
@@ -116,9 +117,9 @@ class Landscape:
                     if gradient.requires_grad:
                         # Not autograd.grad, which would silently skip an operation that has no second derivative.
                         gradient.backward(vector)
-                except torch.OutOfMemoryError:
-                    raise
                 except RuntimeError as error:
+                    if is_out_of_memory(error):
+                        raise
                     raise UsageError(
                         f"Found no second derivative of this model ({error}). Measure it without torch.compile, fused "
                         'kernels or custom autograd functions; for Transformers, attn_implementation="eager".'

@@ -20,8 +20,8 @@ class SDT(StepRule):
     Args:
         intervals: The updates that a domain trains for, or `[from_update, length]` pairs. Default: by `sampling`.
         masking: Whether to shrink those head weights.
-        sampling: `matched` gives an update as many rows as ERM's, with the classes mixed as in all domains together,
-            in intervals of one update. `paper` gives it one block of the domain's own mix, in the paper's intervals.
+        sampling: `full` gives an update as many rows as ERM's, in intervals of one update, so that no domain's class
+            mix lasts. `paper` gives it one block, in the paper's intervals.
     """
 
     name = "sdt"
@@ -33,11 +33,11 @@ class SDT(StepRule):
 
     intervals: int | list[list[int]] | None = None
     masking: bool = True
-    sampling: str = "matched"
+    sampling: str = "full"
 
     def __post_init__(self) -> None:
-        if self.sampling not in ("matched", "paper"):
-            raise unknown("sampling", self.sampling, ["matched", "paper"])
+        if self.sampling not in ("full", "paper"):
+            raise unknown("sampling", self.sampling, ["full", "paper"])
 
     @property
     def trains_on_one_block(self) -> bool:
@@ -50,15 +50,12 @@ class SDT(StepRule):
         )
 
     def sampler_options(self, plan: Plan) -> dict[str, Any]:
-        intervals: Any = self.intervals
-        if self.sampling == "matched":
-            matched = {"full_batches": True, "pooled_class_mix": True}
-            return matched | {"intervals": 1 if intervals is None else intervals, "load_other_domains": self.masking}
+        intervals: Any = 1 if self.intervals is None and self.sampling == "full" else self.intervals
         if intervals is None:
             shrink = min(1.0, (plan.updates - plan.rule_start) / PAPER_UPDATES)
             lengths = {round(start * shrink): max(1, round(length * shrink)) for start, length in PAPER_INTERVALS}
             intervals = list(lengths.items())
-        return {"intervals": intervals, "load_other_domains": self.masking}
+        return {"intervals": intervals, "load_other_domains": self.masking, "full_batches": self.sampling == "full"}
 
     def callbacks(self) -> list[TrainerCallback]:
         return [GradientMaskingCallback()] if self.masking else []

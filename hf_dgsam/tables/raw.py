@@ -1,15 +1,36 @@
 """What every reader hands to `standardize`."""
 
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import datasets
 import pyarrow as pa
 
-from ..common.names import find_name
+from ..common.names import find_name, hidden_name
 from ..errors import require
+
+FOLDER_GROUP, GIVEN_SPLIT = "folder_group", "given_split"
+"""Columns for what a source's layout says of a row: its patient's folder, and the split that it came in."""
+
+
+@dataclass(frozen=True)
+class AsTrained:
+    """How a saved model's training data was read."""
+
+    columns: Mapping[str, str]
+    """By role. A name may be a `hidden_name`."""
+    flag_columns: tuple[str, ...]
+    mask_colours: Mapping[str, str]
+    inputs: str | None = None
+    """The family of the model's kind of input."""
+
+    def find(self, role: str, present: Sequence[str]) -> str | None:
+        if (name := self.columns.get(role)) is None:
+            return None
+        return find_name(name, present) or next((each for each in present if hidden_name(each) == name), None)
 
 
 @dataclass(frozen=True)
@@ -29,6 +50,24 @@ class ColumnNames:
     audio: str | None = None
     text_pair: str | None = None
     """Empty if there is none."""
+    trained: AsTrained | None = None
+
+    def as_trained(self, present: Sequence[str]) -> "ColumnNames":
+        """With the columns that a saved model was trained on, where the user has named none and the table has them."""
+        if (trained := self.trained) is None:
+            return self
+        usual, has_input = ColumnNames(), self.text or self.image or self.audio
+        roles = ["domain", "label", "text_pair", *[trained.inputs] * bool(trained.inputs and not has_input)]
+        found: dict[str, Any] = {
+            role: column
+            for role in map(str, roles)
+            if getattr(self, role) == getattr(usual, role) and (column := trained.find(role, present))
+            if (role, column) != ("image", "array")
+        }
+        if self.label == usual.label and not self.optional:
+            flags = tuple(name for name in trained.flag_columns if find_name(name, present))
+            found |= {"label": flags[0], "flag_columns": flags} if flags else {}
+        return replace(self, **found)
 
     def with_labels(self, given: str | Sequence[str] | None, may_be_several: bool) -> "ColumnNames":
         if isinstance(given, str) and may_be_several:
@@ -87,6 +126,11 @@ class RawData:
     allows_truncated: bool = False
     task: str | None = None
     """The one that the source's format shows."""
+    is_untyped: bool = False
+    """Whether its labels were read as text, though they may be numbers."""
+    trained: AsTrained | None = None
+    facts: dict[str, Any] = field(default_factory=dict)
+    """For the provenance."""
 
     def where(self, row: int) -> str:
         return f"{self.origin}, {self.locate(int(row))}"

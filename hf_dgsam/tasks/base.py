@@ -65,6 +65,7 @@ class Task:
     """Arguments of `load_domain_dataset` that mean nothing for other tasks."""
     has_classes: ClassVar[bool] = False
     """Whether the outputs have names."""
+    fewest_classes: ClassVar[int] = 2
     has_row_classes: ClassVar[bool] = False
     has_one_class_per_row: ClassVar[bool] = False
     has_positive_class: ClassVar[bool] = True
@@ -155,7 +156,7 @@ class Task:
         return None if classes is None or labels is None else labels[:, None] == np.arange(len(classes))
 
     def with_only_classes(self, dataset: datasets.Dataset, is_kept: np.ndarray) -> datasets.Dataset:
-        """For a task that has a `label_matrix`: the data without some of its classes."""
+        """For a task that has classes: the data without some of its classes."""
         return dataset
 
     def label_bytes(self, dataset: Rows) -> bytes:

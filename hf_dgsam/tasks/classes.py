@@ -138,5 +138,6 @@ def with_scores(prediction: str, score: float, scores: Mapping[str, float]) -> d
 
 def lists_as_matrix(lists: pa.Array, classes: int) -> np.ndarray:
     matrix = np.zeros((len(lists), classes), dtype=bool)
-    matrix[pc.list_parent_indices(lists).to_numpy(), lists.flatten().to_numpy()] = True
+    rows, numbers = pc.list_parent_indices(lists).to_numpy(), lists.flatten().to_numpy()
+    matrix[rows[numbers >= 0], numbers[numbers >= 0]] = True
     return matrix

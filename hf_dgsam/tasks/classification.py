@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping
+from statistics import geometric_mean
 from typing import Any
 
 import datasets
@@ -29,7 +30,7 @@ from ..metrics.table import (
     Metric,
 )
 from ..tables.categories import Encoded
-from ..tables.columns import read_labels
+from ..tables.columns import label_feature, read_labels
 from ..tables.labels import encode_classes
 from ..tables.raw import RawData, ReadingOptions
 from .base import LabelSurvey
@@ -51,8 +52,10 @@ from .outputs import DomainOutputs, Outputs, PageWording
 
 NO_OUTPUT = -100
 """The label of a row whose class the model lacks. It is always a mistake, and cross-entropy leaves it out."""
+POSITIVE_NAMES = ("1", "+1", "true", "t", "yes", "y", "positive", "pos")
+CLEARLY_RARER = 1.5
 IMBALANCE = 3
-"""The ratio of the largest class to the smallest from which accuracy misleads."""
+"""The ratio of the largest class to the smallest, in all rows or in a typical domain, from which accuracy misleads."""
 
 
 class Classification(RowClasses):
@@ -82,9 +85,10 @@ class Classification(RowClasses):
     def metric_for(self, survey: LabelSurvey) -> str:
         sizes = np.array([list(by_domain.values()) for by_domain in survey.counts.values() if any(by_domain.values())])
         require(len(sizes) > 1, "The source domains have a single class. Add rows of another.")
-        totals, domains_with_a_choice = sizes.sum(axis=1), (sizes > 0).sum(axis=0) > 1
         # The other metrics are undefined in a domain with a single class.
-        if totals.max() < IMBALANCE * totals.min() or not domains_with_a_choice.any():
+        with_a_choice = [own[own > 0] for own in sizes.T if np.count_nonzero(own) > 1]
+        ratios = [own.max() / own.min() for own in (sizes.sum(axis=1), *with_a_choice)]
+        if not with_a_choice or max(ratios[0], geometric_mean(ratios[1:])) < IMBALANCE:
             return ACCURACY.name
         return (AUROC if len(sizes) == 2 else BALANCED_ACCURACY).name
 
@@ -263,3 +267,29 @@ def _counted_scores(predictions: np.ndarray, truth: np.ndarray) -> dict[str, flo
             else math.nan,
             "macro_f1": float(f1_score(truth, predictions, average="macro", zero_division=0)),
         }
+
+
+def rare_class(dataset: object) -> str | None:
+    """Of two classes, the one that is positive by default, if that is the first: it is clearly the rarer."""
+    classes = getattr(label_feature(dataset), "names", None) if isinstance(dataset, datasets.Dataset) else None
+    if not classes or len(classes) != 2 or names_its_positive(classes):
+        return None
+    labels: Any = read_labels(dataset)
+    return classes[0] if (labels == 1).sum() >= CLEARLY_RARER * (labels == 0).sum() > 0 else None
+
+
+def names_its_positive(classes: list[str]) -> bool:
+    """Such as `0` and `1`, or `no` and `yes`."""
+    return classes[1].casefold() in POSITIVE_NAMES
+
+
+def require_clear_positive(dataset: object, given: str | None) -> None:
+    """For `min_sensitivity`, which promises to find the positive rows."""
+    classes, labels = getattr(label_feature(dataset), "names", None), read_labels(dataset)
+    if given is None and classes and len(classes) == 2 and labels is not None and not names_its_positive(classes):
+        sizes = sorted((labels == each).sum() for each in (0, 1))
+        require(
+            sizes[1] >= CLEARLY_RARER * sizes[0],
+            f"Neither {classes[0]!r} nor {classes[1]!r} is rare, so min_sensitivity could mean either. "
+            "Set positive_class to the one that must be found.",
+        )

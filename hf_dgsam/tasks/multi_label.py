@@ -1,6 +1,5 @@
 """Any number of labels for each row."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -14,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..common.names import find_name
-from ..errors import first_few
+from ..errors import first_few, require
 from ..metrics.details import Details, Mistake
 from ..metrics.grouped import share_interval
 from ..metrics.table import ACCURACY, AUROC, AVERAGE_PRECISION, ECE, MACRO_F1, MICRO_F1
@@ -47,8 +46,6 @@ from .curves import (
 from .label_cells import SEPARATOR
 from .label_sets import encode_label_sets, join_flag_columns
 from .outputs import DomainOutputs, Outputs, PageWording
-
-logger = logging.getLogger(__name__)
 
 
 class MultiLabel(RowClasses):
@@ -96,11 +93,11 @@ class MultiLabel(RowClasses):
         matrix: Any = self.label_matrix(dataset)
         classes = self.classes(dataset) or []
         lacking = [name for name in outputs if not find_name(name, classes)]
-        if lacking and read_provenance(dataset).get("classes_are_given"):
-            logger.warning(
-                "The data has no column for %s, so the scores take it to be absent from every row. Add that column.",
-                first_few(lacking),
-            )
+        require(
+            not (lacking and read_provenance(dataset).get("classes_are_given")),
+            f"The data has no column for {first_few(lacking)}, which the model predicts. Add it to the table and to "
+            "any label_column, with 0 in the rows that lack it.",
+        )
         present, flags = np.flatnonzero(matrix.any(axis=0)), np.zeros((len(dataset), len(outputs)), dtype=np.float32)
         flags[:, numbering_in(outputs, classes, present)[present]] = matrix[:, present]
         return with_ready_labels(dataset, flags)

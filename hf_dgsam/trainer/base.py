@@ -20,6 +20,7 @@ from transformers.trainer_utils import TrainOutput, speed_metrics
 from ..callbacks import AveragingCallback
 from ..common.compat import CountsTokensOfBlocks, without_accelerates_autocast
 from ..common.files import write_failure
+from ..common.memory import as_out_of_memory
 from ..config import DGConfig
 from ..engine.part import Part
 from ..errors import require
@@ -43,6 +44,7 @@ from ..tables.columns import label_column_of
 from ..tables.rows import Rows, RowsByDomain
 from ..tasks import class_names, declared_task, usual_loss
 from ..tasks.base import Task
+from ..tasks.classification import rare_class
 from ..tasks.outputs import Outputs
 from ..training.calibration import apply_calibration, calibrate
 from ..training.features import predicting_from_cache
@@ -51,6 +53,7 @@ from ..training.hooks import TrainingHooks
 from ..training.method import Method, build_method
 from ..training.notices import unfinished_fitting
 from ..training.optimizer import chosen_optimizer, learning_rate_fraction, set_layer_rates
+from ..training.output_dir import RunFolder
 from ..training.plan import RunPlan, RunRequest, plan_run
 from ..training.recording import guessing_warning, record_run
 from ..training.resume import choose_start, claimed, on_first_rank, settings_kept_on_resume
@@ -120,7 +123,9 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
         """The latest per-domain scores of the finished model, by prefix."""
         self.run_fields: dict[str, Any] = {}
         """Recipe fields that are not in `args`, for the resolved recipe and the model card."""
-        self.pushes_after_training = args.push_to_hub
+        self.is_run_by_command = False
+        """If so, the command saves and pushes the model, once it has the held-out scores."""
+        self._replaced_checkpoints: list[Path] = []
         self._given_parts = GivenParts(method, objective, averaging)
         self._method_callbacks: list[TrainerCallback] = []
         self._plan: RunPlan | None = None
@@ -303,11 +308,16 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
                 vars(self.args).update(kept := on_first_rank(find_kept, self.args.process_index))
                 self._plan_is_stale = bool(kept)
             checkpoint = None if in_search else choose_start(self.setup, resume_from_checkpoint, self.processor_to_save)
+            folder = RunFolder(self.args.output_dir)
+            is_continued = checkpoint is not None and checkpoint.resolve().parent == folder.path.resolve()
+            replaces = self.args.overwrite_output_dir and not (in_search or is_continued)
+            self._replaced_checkpoints = folder.earlier_checkpoints() if replaces else []
             self._make_hooks = lambda: TrainingHooks(
                 self.setup, self.accelerator, self.callback_handler.callbacks, self.score, checkpoint, stack
             )
             try:
-                output = super().train(checkpoint and str(checkpoint), trial, **kwargs)
+                with as_out_of_memory():
+                    output = super().train(checkpoint and str(checkpoint), trial, **kwargs)
             except (OSError, RuntimeError, SafetensorError) as error:
                 if self._hooks and self._hooks.checkpoint_being_saved:
                     raise write_failure(self._hooks.checkpoint_being_saved, error) from error
@@ -315,6 +325,9 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
             finally:
                 hooks, self._hooks, self._make_hooks = self._hooks, None, None
                 self.pop_callback(TrainingHooks)
+            self._remove_replaced_checkpoints()
+            if replaces and not self.is_run_by_command:  # whose model replaces the earlier one when it is saved
+                on_first_rank(folder.remove_earlier_model, self.args.process_index)
         self._tell(unfinished_fitting(self.args, self.state))
         self._chosen = hooks.chosen if hooks else {}
         if self.args.temperature or self.args.thresholds:
@@ -333,7 +346,7 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
             del output.metrics["train_loss"]  # no update was made, so it would read 0
         elif hooks:
             output.metrics["data_wait_fraction"] = hooks.data_wait.fraction
-        if self.pushes_after_training and trial is None:
+        if self.args.push_to_hub and not self.is_run_by_command and trial is None:
             self._validate_for_card()
             self.push_to_hub()
         return output
@@ -438,7 +451,7 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
         of_data, of_model = class_names(self.train_dataset), label_names(self.model)
         return Outputs(
             of_model if not of_data or (of_model or [])[: len(of_data)] == of_data else of_data,
-            self.args.positive_class or stored_positive_class(self.model),
+            self.args.positive_class or stored_positive_class(self.model) or rare_class(self.train_dataset),
             stored_thresholds(self.model),
             self.args.metric_for_best_model,
         )
@@ -454,7 +467,7 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
         main_input = getattr(self.model, "main_input_name", "input_ids")
         own = UserMetrics(self.compute_metrics, self.preprocess_logits_for_metrics, self.args, main_input)
         evaluator = Evaluator(predict, self.reader_for, self.args, self._task, self._outputs(), own, self._modules)
-        with evaluation_mode(self.model), ExitStack() as stack:
+        with evaluation_mode(self.model), as_out_of_memory(), ExitStack() as stack:
             is_frozen = self.train_dataset is not None and self.args.trainable == "none"
             if cached and is_frozen and self.setup.scores_from_features:
                 stored = predicting_from_cache(
@@ -492,7 +505,7 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
         if metric_key_prefix.startswith("eval"):
             require_not_held_out(dataset, self.train_dataset, self.args.domain_column)
         elif self.train_dataset is not None:
-            require_unseen(dataset, lambda: self.setup.plan.domains)
+            require_unseen(dataset, lambda: self.setup.plan.domains, self.prepared.base_model)
         started = time.time()
         if self._hooks is not None:
             self._hooks.shared.engine.settle()

@@ -1,25 +1,36 @@
 """The overrides of `Trainer` that save and publish a model."""
 
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import CommitInfo, ModelCard
 from transformers import Trainer
 
-from ..common.files import explaining_failed_writes, write_text
+from ..common.files import explaining_failed_writes, remove, write_text
+from ..common.randomness import forked_random
+from ..evaluation.loop import Evaluator
 from ..hub import publish
 from ..hub.card import build_card
 from ..hub.publish import Destination
 from ..hub.redact import redact
+from ..inputs.prepare import PreparedModel
 from ..metrics.summaries import Scores
 from ..models.adapters import is_peft_model
+from ..models.batchnorm import batchnorm_layers
 from ..models.export import export_model
 from ..models.processors import Processor
+from ..results.description import DataDescription, domains_trained_on, read_description, write_description
 from ..results.record import RunRecord
+from ..results.reference import Reference, write_reference
 from ..training import checkpoints
 from ..training.hooks import TrainingHooks
 from ..training.output_dir import RunFolder
+from ..training.plan import RunPlan
+from ..training.profile import measure_sources
+from ..training.resume import on_first_rank
 
 
 class SavingTrainer(Trainer):
@@ -27,7 +38,17 @@ class SavingTrainer(Trainer):
 
     _hooks: TrainingHooks | None
     _files_about_model: set[str]
+    _replaced_checkpoints: list[Path]
     scores: dict[str, Scores]
+    prepared: PreparedModel
+    is_run_by_command: bool
+
+    @property
+    def setup(self) -> RunPlan:
+        raise NotImplementedError
+
+    def evaluator(self, *, cached: bool = True) -> AbstractContextManager[Evaluator]:
+        raise NotImplementedError
 
     def run_record(self) -> RunRecord:
         raise NotImplementedError
@@ -44,11 +65,43 @@ class SavingTrainer(Trainer):
         if is_peft_model(self.model):
             (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank card
 
+    @property
+    def hides_names(self) -> bool:
+        """The choice belongs to a model, so it passes to those that start from it."""
+        base = self.prepared.base_model
+        return bool(
+            self.args.hide_domain_names or (self.prepared.is_ours and base and read_description(base).hide_names)
+        )
+
+    def measure_sources(self) -> Reference:
+        """What the model needs at a new site. Of rows that a script has prepared, only their domains are known."""
+        train, base = self.train_dataset, self.prepared.base_model
+        if train is None:
+            return Reference()
+        reference = Reference(domains=(domains := self.setup.domains).names)
+        if self.setup.reader.encoder and self.setup.reader.runs_only_our_code:
+            with self.evaluator(cached=not batchnorm_layers(self.model)) as evaluator, forked_random(self.args.device):
+                reference = measure_sources(self.model, evaluator, train, domains, self.scores.get("eval", {}))
+        return replace(reference, domains=list(dict.fromkeys([*domains.names, *domains_trained_on(base or "?")])))
+
+    def export_for_new_sites(self, folder: Path, reference: Reference) -> None:
+        """As `export`, with the files that every command starts from."""
+        self.export(folder)
+        if self.train_dataset is not None and hasattr(self.model, "config"):
+            write_reference(folder, reference)
+            write_description(folder, DataDescription.of(self.train_dataset, self.hides_names))
+
+    def _remove_replaced_checkpoints(self) -> None:
+        if self.args.overwrite_output_dir:
+            on_first_rank(partial(remove, self._replaced_checkpoints), self.args.process_index)
+        self._replaced_checkpoints = []
+
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the model and its processor. The arguments are not pickled, since they may hold a token."""
         folder = Path(output_dir or self.args.output_dir)
         if self._hooks is not None and _internal_call and folder.name.startswith("checkpoint-"):
             self._hooks.shared.engine.settle()
+            self._remove_replaced_checkpoints()
             self._hooks.checkpoint_being_saved = folder
             checkpoints.begin(folder)
             if self.args.should_save:
@@ -57,11 +110,12 @@ class SavingTrainer(Trainer):
                 self._hooks.save_extra_state(folder, self.state.global_step)
         elif self.args.should_save:
             current = self._files_about_model if folder.resolve() == Path(self.args.output_dir).resolve() else ()
+            reference = self.measure_sources() if self._hooks is None else None  # not in the midst of training
             with (
                 explaining_failed_writes(folder),
                 RunFolder(folder).publishing(guarded=False, current=current) as staging,
             ):
-                self.export(staging)
+                self.export_for_new_sites(staging, reference) if reference else self.export(staging)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save")
 
@@ -77,7 +131,7 @@ class SavingTrainer(Trainer):
             self._files_about_model.add(name)
 
     def model_card(self, **card_fields: Any) -> ModelCard:
-        record = redact(self.run_record(), self.args.hide_domain_names)
+        record = redact(self.run_record(), self.hides_names)
         return build_card(record, self.hub_model_id or Destination.of(self.args).name, **card_fields)
 
     def create_model_card(self, **card_fields: Any) -> None:
@@ -109,9 +163,10 @@ class SavingTrainer(Trainer):
         Returns:
             The commit, or None on all ranks but the first.
         """
-        self.save_model(_internal_call=True)
         if self.args.world_size == 1:  # scripts often push from the first rank alone, which would then wait forever
             self._validate_for_card()
+        if not self.is_run_by_command:
+            self.save_model(_internal_call=True)
         if not self.is_world_process_zero():
             return None
         self.callback_handler.on_push_begin(self.args, self.state, self.control)
@@ -120,6 +175,6 @@ class SavingTrainer(Trainer):
         if self.hub_model_id is None or destination.private is not None:
             advice = f"The model is saved in {output_dir}. Then call push_to_hub() again."
             self.hub_model_id = publish.open_repository(destination, advice)
-        record = redact(self.run_record(), self.args.hide_domain_names)
-        folder = publish.stage(output_dir, self.export, record, build_card(record, self.hub_model_id, **card_fields))
+        card = partial(build_card, repo_id=self.hub_model_id, **card_fields)
+        folder = publish.stage(output_dir, self.export, self.run_record(), card, self.hides_names)
         return publish.upload(folder, self.hub_model_id, destination, commit_message)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ..common.compat import without_accelerates_autocast
+from ..common.memory import as_out_of_memory
 from ..common.randomness import forked_random
 from ..engine.batches import Inputs
 from ..engine.vectors import EPSILON
@@ -62,7 +63,7 @@ def _rises(runner: ModelRunner, block: Inputs) -> np.ndarray:
     for radius in (0.0, *RADII.tolist()):
         weights.perturb(gradient, radius / (gradient.norm() + EPSILON))
         try:
-            with torch.no_grad():
+            with torch.no_grad(), as_out_of_memory():
                 losses.append(float(runner.forward(runner.model, block).loss))
         except torch.OutOfMemoryError:
             raise

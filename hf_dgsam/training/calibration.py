@@ -82,8 +82,6 @@ def _sensitive_threshold(pooled: PooledOutputs, scores: np.ndarray, outputs: Out
     """The highest at which the mean of the domains' sensitivities can be expected to be the `wanted` one."""
     name, is_positive = outputs.names(2)[outputs.positive], pooled.labels[:, 0].numpy() == outputs.positive
     require(is_positive.any(), f"min_sensitivity needs rows of {name!r} to choose by. Raise validation_fraction.")
-    if outputs.positive_class is None and is_positive.mean() > 2 / 3:
-        logger.warning("min_sensitivity is that of %r, the commoner class. For the other, set positive_class.", name)
     domains = np.repeat(np.arange(len(pooled.sizes)), pooled.sizes)
     (cut,) = covering_cuts([-scores[is_positive & (domains == each)] for each in np.unique(domains)], [wanted])
     if math.isinf(cut):

@@ -1,8 +1,10 @@
 """Keeping the held-out domain away from training and from every choice."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
-from ..errors import UsageError, require
+from ..common.names import find_name
+from ..errors import UsageError, first_few, require
+from ..results.description import domains_trained_on
 from ..tables.columns import domains_or_one
 from ..tables.provenance import read_provenance
 from ..tables.rows import Rows, RowsByDomain
@@ -26,7 +28,7 @@ def require_not_held_out(dataset: RowsByDomain, train_dataset: Rows | None, doma
         require(not leaked, f"This is, or holds, the held-out split, which must influence no choice. {ADVICE}")
 
 
-def require_unseen(dataset: RowsByDomain, source_domains: Callable[[], list[str]]) -> None:
+def require_unseen(dataset: RowsByDomain, source_domains: Callable[[], list[str]], base_model: str | None) -> None:
     for part in dataset.values() if isinstance(dataset, Mapping) else [dataset]:
         provenance = read_provenance(part)
         seen = (
@@ -38,3 +40,15 @@ def require_unseen(dataset: RowsByDomain, source_domains: Callable[[], list[str]
             not seen,
             f"This is the held-out split, but {seen} is in train_dataset. Train on splits['train'] of the same split.",
         )
+        if provenance.get("is_held_out"):
+            require_new_to(base_model, provenance["held_out"])
+
+
+def require_new_to(base_model: str | None, held_out: Collection[str]) -> None:
+    known = domains_trained_on(base_model) if base_model and held_out else []
+    seen = [name for name in held_out if find_name(name, known)]
+    require(
+        not seen,
+        f"The base model trained on {first_few(seen)}, so a score there would not be a held-out one. Start from a "
+        "model that did not or, if these are other sites of the same names, rename them.",
+    )

@@ -26,6 +26,7 @@ from ..models.conv_folding import speed_up_convolutions
 from ..models.labels import mark_as_trained, stored_positive_class
 from ..steps import ERM
 from ..tables.rows import RowsByDomain
+from ..tasks.classification import rare_class
 from . import checkpoints
 from .auto_radius import find_radius
 from .data_wait import DataWait
@@ -77,7 +78,8 @@ class TrainingHooks(TrainerCallback):
         run, runner = self._run, self._run.runner
         if args.tune_model and args.device.type == "cpu":
             self._stack.enter_context(keeping_freed_memory())
-        mark_as_trained(runner.model, args.positive_class or stored_positive_class(runner.model))
+        positive = args.positive_class or stored_positive_class(runner.model) or rare_class(run.train_dataset)
+        mark_as_trained(runner.model, positive)
         if self._checkpoint is None and args.head_init == "probe":
             self.chosen |= fit_probe(run)
         if self._checkpoint is None and run.prepared.zero_shot is not None:

@@ -22,7 +22,9 @@ MANY_DOMAINS = 16
 
 def doubts(args: DGConfig, runner: ModelRunner, method: Method, plan: Plan, validated: list[str]) -> Iterator[str]:
     if runner.normalizes_by_domain:
-        yield from no_effect(["join_domains"], [(args.join_domains is True, "join_domains", "blocks are normalised apart")])
+        yield from no_effect(
+            ["join_domains"], [(args.join_domains is True, "join_domains", "blocks are normalised apart")]
+        )
     elif runner.live_batchnorm and not runner.joins_domains:
         cause = "With this loss" if args.join_domains else "With join_domains off"
         yield f"{cause}, live BatchNorm normalises each domain's block by itself. Consider freeze_batchnorm."

@@ -11,11 +11,11 @@ from fnmatch import fnmatch
 from itertools import filterfalse
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from ..common.files import file_digest, read_json, remove, write_json
+from ..common.outputs import lock
 from ..common.version import SIGNATURE
 from ..errors import UsageError, first_few, require
+from ..results.description import DESCRIPTION_FILE
 from ..results.reference import REFERENCE_FILE
 from . import checkpoints
 
@@ -32,7 +32,8 @@ SCORES = ("results.json", "all_results.json")
 DESCRIPTIONS = ("README.md", "recipe.yaml")
 FIT_FILES = ("fit.json", "report.html")
 KEPT_OUTPUTS, ADAPT_FILE = "*_out_outputs.npz", "adapt.json"
-ABOUT_THE_WEIGHTS = (SCORES[0], "*_results.json", *DESCRIPTIONS, *FIT_FILES, KEPT_OUTPUTS, REFERENCE_FILE, ADAPT_FILE)
+FOR_NEW_SITES = (REFERENCE_FILE, DESCRIPTION_FILE)
+ABOUT_THE_WEIGHTS = (SCORES[0], "*_results.json", *DESCRIPTIONS, *FIT_FILES, KEPT_OUTPUTS, *FOR_NEW_SITES, ADAPT_FILE)
 
 
 class RunFolder:
@@ -44,17 +45,15 @@ class RunFolder:
     def lock(self) -> Callable[[], None]:
         """Keep other runs out, until the returned function is called or the process dies."""
         require(not self.path.is_file(), f"output_dir {self.path} is a file. Give a folder.")
-        lock = FileLock(self.path / LOCK, timeout=1, thread_local=False)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise UsageError(f"Another run is using {self.path}. Wait for it, or choose another output_dir.") from None
+        missing = [each for each in (self.path, *self.path.parents) if not each.exists()]
+        unlock = lock(self.path / LOCK, f"Another run is using {self.path}. Wait for it, or choose another output_dir.")
         remove(self.path.glob(f"{STAGING}*"))
 
         def release() -> None:
-            with suppress(OSError):  # Windows deletes no open file, and filelock does it there
-                (self.path / LOCK).unlink()
-            lock.release()
+            unlock()
+            with suppress(OSError):  # unless something was written
+                for folder in missing:
+                    folder.rmdir()
 
         return release
 
@@ -64,8 +63,11 @@ class RunFolder:
     def holds_a_model(self) -> bool:
         return bool(self._matching(WEIGHTS))
 
+    def earlier_checkpoints(self) -> list[Path]:
+        return checkpoints.list_checkpoints(self.path)
+
     def earlier_run(self) -> list[Path]:
-        return [*checkpoints.list_checkpoints(self.path), *self._matching((*WEIGHTS, *SCORES))]
+        return [*self.earlier_checkpoints(), *self._matching((*WEIGHTS, *SCORES))]
 
     def _manifest(self) -> dict[str, list[str]]:
         if not (path := self.path / MANIFEST).is_file():
@@ -133,6 +135,9 @@ class RunFolder:
                 "or move that away."
             )
 
+    def require_replaceable_run(self) -> None:
+        self.require_ours([*self.earlier_run(), *self._matching(ABOUT_THE_WEIGHTS)])
+
     def require_room_for(self, write_files: Callable[[Path], None]) -> None:
         """Refuse, before training, a file of the user's that differs from one that `write_files` will write."""
         if not any(path.is_file() and path.name != LOCK for path in self.path.glob("*")):
@@ -153,8 +158,7 @@ class RunFolder:
                 f"output_dir{resume} or replace it with overwrite_output_dir."
             )
 
-    def remove_earlier_run(self, base_model: str | None = None) -> None:
-        """Whoever wrote it: a script may have saved the model by itself. Commands first check that it is ours."""
+    def require_not_the_start(self, base_model: str | None) -> None:
         doomed, base = self.earlier_run(), Path(base_model or "no base model").resolve()
         require(
             not any(
@@ -162,8 +166,11 @@ class RunFolder:
             ),
             f"overwrite_output_dir would delete {base}, the model that this run starts from. Use a new output_dir.",
         )
+
+    def remove_earlier_model(self) -> None:
+        """Whoever wrote it: a script may have saved the model by itself. Commands first check that it is ours."""
         self._remove_ours([*self._matching((*SCORES, *DESCRIPTIONS)), *(self.path / name for name in self._manifest())])
-        remove(self.earlier_run())
+        remove(self._matching((*WEIGHTS, *SCORES)))
 
     def remove_weights(self) -> None:
         set_aside = self.path.glob("_*incomplete-checkpoint-*")
@@ -192,17 +199,23 @@ class RunFolder:
         self._write_manifest(self._manifest() | {name: [file_digest(self.path / name)]})
 
     @contextmanager
-    def publishing(self, *, guarded: bool, current: Collection[str] = ()) -> Iterator[Path]:
+    def publishing(
+        self, *, guarded: bool, current: Collection[str] = (), stale: Collection[Path] | None = None
+    ) -> Iterator[Path]:
         """Yield a folder whose files then move here together. Scores of the earlier weights are removed.
 
         Unless `guarded`, files of the same names are replaced whoever wrote them, as by `save_pretrained`.
-        `current` names files here that describe the new weights already.
+        `current` names files here that describe the new weights already. With `stale`, the files are a whole run:
+        once they are in place, all others that we wrote go, and so do those checkpoints.
         """
         staging = self.path / f"{STAGING}{uuid.uuid4().hex}"
         staging.mkdir(parents=True)
         try:
             yield staging
+            new = {path.relative_to(staging).as_posix() for path in staging.rglob("*")}
             self._move_in(staging, guarded, current)
+            if stale is not None:
+                self._remove_ours([*stale, *(self.path / name for name in self._manifest() if name not in new)])
         finally:
             shutil.rmtree(staging, ignore_errors=True)
 

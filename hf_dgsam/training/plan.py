@@ -30,12 +30,13 @@ from ..models.blocks import Stack, freeze_all_but
 from ..models.checks import CHECKPOINTING, require_sound_checkpointing, require_trainable
 from ..models.facts import ModelFacts
 from ..models.forward import ModelRunner
-from ..models.labels import label_names
+from ..models.labels import label_names, stored_positive_class
 from ..tables.columns import Domains, domains_or_one, read_domains, read_groups, read_labels
 from ..tables.rows import Rows, RowsByDomain
 from ..tasks import TASKS, class_names
 from ..tasks.base import Task
 from ..tasks.classes import RowClasses
+from ..tasks.classification import require_clear_positive
 from .held_out import require_not_held_out
 from .method import Method
 from .notices import doubts, idle_settings
@@ -206,6 +207,8 @@ def _check_calibration(request: RunRequest, task: Task, facts: ModelFacts) -> No
         not args.min_sensitivity or (task.has_one_class_per_row and request.runner.head.out_features == 2),
         "min_sensitivity needs two classes, and one for each row. Leave it out.",
     )
+    if args.min_sensitivity:
+        require_clear_positive(request.train_dataset, args.positive_class or stored_positive_class(model))
     deciding = next((name for name in THRESHOLD_FIELDS if getattr(args, name)), None)
     require(
         not deciding
@@ -271,16 +274,12 @@ def _require_rows_for_batchnorm(request: RunRequest, plan: Plan) -> None:
 
 def _make_sampler(request: RunRequest, domains: Domains, plan: Plan, reader: RowReader) -> DomainGroupedBatchSampler:
     args = request.args
-    options, labels = request.method.rule.sampler_options(plan), read_labels(request.train_dataset)
-    has_classes = labels is not None and np.issubdtype(labels.dtype, np.integer)
+    labels = read_labels(request.train_dataset) if args.class_balanced else None
     require(
-        has_classes or not args.class_balanced,
+        not args.class_balanced or (labels is not None and np.issubdtype(labels.dtype, np.integer)),
         "class_balanced needs a `label` column of classes. Turn it off for this task.",
     )
-    if args.class_balanced:
-        options["pooled_class_mix"] = False
-    elif not (has_classes and options.get("pooled_class_mix")):
-        labels = None
+    options = request.method.rule.sampler_options(plan)
     if args.log_head_gradients:
         options["load_other_domains"] = True
     return DomainGroupedBatchSampler(

@@ -89,7 +89,7 @@ def choose_start(
             folder.require_room_for(partial(export_small_files, run.runner.model, processor))
         if resume:
             return _find_checkpoint(run, resume)
-        _make_way(run)
+        _require_room(run)
         return None
 
     return on_first_rank(choose, run.args.process_index)
@@ -121,11 +121,13 @@ def on_first_rank(decide: Callable[[], Decision], rank: int) -> Decision:
     return result
 
 
-def _make_way(run: RunPlan) -> None:
+def _require_room(run: RunPlan) -> None:
+    """An earlier run that is to be replaced stays until this one has something to put in its place."""
     folder = RunFolder(run.args.output_dir)
     if run.args.overwrite_output_dir:
-        folder.remove_earlier_run(run.prepared.base_model)
-    folder.require_no_earlier_run()
+        folder.require_not_the_start(run.prepared.base_model)
+    else:
+        folder.require_no_earlier_run()
 
 
 def _find_checkpoint(run: RunPlan, resume: bool | str | os.PathLike[str]) -> Path:
@@ -140,7 +142,7 @@ def _find_checkpoint(run: RunPlan, resume: bool | str | os.PathLike[str]) -> Pat
         fault = checkpoints.find_fault(folder)
         require(fault is None, f"Cannot resume from {folder}: {fault}. Give a complete checkpoint-N folder, or true.")
         if folder.resolve().parent != output_dir.resolve():
-            _make_way(run)
+            _require_room(run)
     checkpoints.require_same_run(folder, signature(run), run.runner.model)
     step, updates = checkpoints.read_header(folder)["step"], run.plan.updates
     require(

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from accelerate.utils import send_to_device
 
+from ..common.memory import as_out_of_memory
 from ..common.randomness import forked_random
 from ..errors import UsageError
 from ..inputs.collate import RowReader
@@ -56,10 +57,11 @@ def run_trial_batch(
     rows = _varied_rows(len(dataset), read_labels(dataset))
     with forked_random(device):
         try:
-            inputs = send_to_device(dict(reader.read_finished(rows)), device)
-            facts = find_facts(runner, inputs, partial(task_of_outputs, declared))
-            joins = wants_to_join and facts.loss_follows_from_logits
-            joins = joins and (bool(runner.live_batchnorm) or joining_keeps_the_loss(runner, inputs))
+            with as_out_of_memory():
+                inputs = send_to_device(dict(reader.read_finished(rows)), device)
+                facts = find_facts(runner, inputs, partial(task_of_outputs, declared))
+                joins = wants_to_join and facts.loss_follows_from_logits
+                joins = joins and (bool(runner.live_batchnorm) or joining_keeps_the_loss(runner, inputs))
             return TrialBatch(inputs, len(rows), facts, joins, subjects)
         except (UsageError, torch.OutOfMemoryError):
             raise

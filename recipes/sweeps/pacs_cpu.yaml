@@ -22,6 +22,7 @@ methods:
   dgsam:
     grid: {rho: [0.02, 0.05]}
   sdt:
+    method_kwargs: {sampling: paper}
     # 1.6 times the others' updates, like the paper's 8,000 against 5,000.
     max_steps: 480
     eval_steps: 160

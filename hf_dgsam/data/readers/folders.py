@@ -18,7 +18,7 @@ from ...modalities.pixels.arrays import ARRAY_SUFFIXES, is_array_name
 from ...modalities.pixels.images import EXTENSIONS, is_image_name
 from ...modalities.sound.recordings import AUDIO_SUFFIXES, is_audio_name
 from ...tables.columns import ONE_DOMAIN
-from ...tables.raw import RawData, dataset_from
+from ...tables.raw import FOLDER_GROUP, GIVEN_SPLIT, RawData, dataset_from
 from .layout import (
     ADVICE,
     Levels,
@@ -26,6 +26,7 @@ from .layout import (
     check_classes,
     find_class_levels,
     find_domain_level,
+    is_split_name,
     parse_layout,
     split_key,
     warn_of_emptied_domains,
@@ -35,7 +36,11 @@ logger = logging.getLogger(__name__)
 
 KINDS_OF_FILE = (is_image_name, is_array_name, is_audio_name)
 MAX_DEPTH = 64
+WRAPPER_SHARE = 0.9
 CLUTTER = {"__macosx", "@eadir", "thumbs.db", "desktop.ini", "$recycle.bin", "system volume information", "__pycache__"}
+MARK_OF_OUTPUT = ".hf_dgsam"
+MARKS_OF_OUTPUTS = (MARK_OF_OUTPUT, ".hf_dgsam.json", ".hf_dgsam.lock", "_fit/state.json", "_sweep.json")
+"""A folder with one of these holds a model, a checkpoint or predictions of ours, and no data."""
 SIDECARS = {".json", ".txt", ".xml", ".xmp", ".csv", ".tsv", ".md", ".yaml", ".yml", ".aae", ".jsonl"}
 
 
@@ -43,6 +48,8 @@ class Entry(NamedTuple):
     domain: str
     label: str
     path: str
+    group: str = ""
+    split: str = ""
 
 
 @dataclass
@@ -61,8 +68,10 @@ class Listing:
         return [parts for parts in images if len(parts) > folders]
 
     def raw(self) -> RawData:
-        domains, labels, paths = zip(*self.entries, strict=True)
-        table = pa.table({**_input_column(paths), "label": labels, "domain": domains})
+        domains, labels, paths, groups, splits = zip(*self.entries, strict=True)
+        columns = {**_input_column(paths), "label": labels, "domain": domains}
+        columns |= {FOLDER_GROUP: [own or path for own, path in zip(groups, paths, strict=True)]} if any(groups) else {}
+        table = pa.table(columns | ({GIVEN_SPLIT: splits} if any(splits) else {}))
         return RawData(
             dataset_from(table), str(self.root), paths.__getitem__, self.root, self.excluded, from_folders=True
         )
@@ -83,6 +92,8 @@ def walk(folder: str, parts: Parts = (), ancestors: frozenset[tuple[int, int]] =
         raise UsageError(f"Cannot list {folder}: {error.strerror}. Make it readable, or move it away.") from error
     if (identity := (status.st_dev, status.st_ino)) in ancestors:
         return  # a symbolic link that leads back up
+    if parts and any(os.path.exists(os.path.join(folder, mark)) for mark in MARKS_OF_OUTPUTS):
+        return
     for is_folder, name in children:
         if not name.isascii() and any("\ud800" <= letter <= "\udfff" for letter in name):
             raise UsageError(f"The name {name!a} in {folder} is not valid UTF-8. Rename it.")
@@ -155,10 +166,25 @@ def list_folder(
             chosen = [parts for parts in group if split_key(parts[own.split]) == split]
             group = chosen if split else list(_without_copies(listing, group, own.split, own.label))
         group.sort(key=itemgetter(own.label))
-        listing.entries += [Entry(domain, parts[own.label], "/".join(parts)) for parts in group]
+        listing.entries += _entries(domain, group, own, has_splits=not split)
     if split:
         warn_of_emptied_domains(split, sorted(by_domain.keys() - {entry.domain for entry in listing.entries}))
     return listing
+
+
+def _entries(domain: str, files: list[Parts], levels: Levels, has_splits: bool) -> Iterator[Entry]:
+    """Any further folder below the domain is a split's, or else that of a group, such as a patient."""
+
+    def further(parts: Parts) -> list[str]:
+        return [name for level, name in enumerate(parts[:-1]) if level > levels.domain and level != levels.label]
+
+    names = Counter(name for parts in files for name in set(further(parts)))
+    for parts in files:
+        splits = [name for name in further(parts) if is_split_name(name)]
+        # A folder that holds nearly all of the domain, such as `images`, groups nothing.
+        groups = [name for name in further(parts) if name not in splits and names[name] < WRAPPER_SHARE * len(files)]
+        group, split = f"{domain}/{groups[0]}" if groups else "", splits[0] if splits and has_splits else ""
+        yield Entry(domain, parts[levels.label], "/".join(parts), group, split)
 
 
 def _match_split(split: str, by_domain: Mapping[str, list[Parts]], levels: Mapping[str, Levels], root: Path) -> str:

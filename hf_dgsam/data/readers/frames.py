@@ -1,6 +1,8 @@
 """Reading a pandas DataFrame."""
 
+import io
 import os
+from contextlib import suppress
 
 import datasets
 import numpy as np
@@ -8,7 +10,9 @@ import pandas as pd
 import pyarrow as pa
 from PIL import Image
 
+from ...common.names import loose_key
 from ...errors import first_few, require
+from ...modalities.pixels.images import is_image_name
 from ...tables.raw import new_fingerprint
 
 
@@ -26,18 +30,44 @@ def read_frame(frame: pd.DataFrame) -> datasets.Dataset:
 
 
 def _column(name: str, values: pd.Series) -> datasets.Dataset:
+    if isinstance(values.dtype, pd.SparseDtype):
+        values = values.sparse.to_dense()
     if values.dtype == object or isinstance(values.dtype, pd.CategoricalDtype):
-        values = pd.Series([_plain(cell) for cell in values], dtype=object)
-        if any(isinstance(cell, Image.Image) for cell in values):
-            return datasets.Dataset.from_dict({name: list(values)}, datasets.Features({name: datasets.Image()}))
+        cells = [_plain(name, cell) for cell in values]
+        if any(map(_is_picture, cells)):
+            return datasets.Dataset.from_dict({name: cells}, datasets.Features({name: datasets.Image()}))
+        values = pd.Series(cells, dtype=object)
     try:
-        array = pa.array(values, from_pandas=True)
-    except (pa.ArrowException, OverflowError):  # such as the sites 1, 2 and "north"
-        array = pa.array(values.map(str, na_action="ignore"), from_pandas=True)
-    return datasets.Dataset(pa.table({name: array}), fingerprint=new_fingerprint())
+        return _as_dataset(name, values)
+    # Such as the sites 1, 2 and "north", or periods and UUIDs, for which `datasets` has no type.
+    except (pa.ArrowException, OverflowError, TypeError, ValueError):
+        return _as_dataset(name, values.astype(object).map(str, na_action="ignore"))
 
 
-def _plain(cell: object) -> object:
+def _as_dataset(name: str, values: pd.Series) -> datasets.Dataset:
+    return datasets.Dataset(pa.table({name: pa.array(values, from_pandas=True)}), fingerprint=new_fingerprint())
+
+
+def _is_picture(cell: object) -> bool:
+    if isinstance(cell, dict) and cell.keys() == {"bytes", "path"}:
+        return is_image_name(cell["path"]) if cell["path"] else _opens_as_image(cell["bytes"])
+    return isinstance(cell, Image.Image)
+
+
+def _opens_as_image(content: bytes | None) -> bool:
+    with suppress(OSError), Image.open(io.BytesIO(content or b"")):
+        return True
+    return False
+
+
+def _plain(column: str, cell: object) -> object:
     if isinstance(cell, np.ndarray):
+        is_rgb = cell.ndim == 3 and cell.shape[2] in (3, 4)
+        if cell.dtype == np.uint8 and (is_rgb or (cell.ndim == 2 and loose_key(column) == "image")):
+            return Image.fromarray(cell)
+        require(
+            cell.ndim < 2 or loose_key(column) != "image",
+            f"{column!r} holds an array of {cell.dtype} of shape {cell.shape}. Give uint8, as height × width × 3.",
+        )
         return cell.tolist()
     return os.fspath(cell) if isinstance(cell, os.PathLike) else cell

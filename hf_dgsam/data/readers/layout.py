@@ -48,6 +48,10 @@ def is_split_name(name: str) -> bool:
     return SPLIT_NAME.fullmatch(name.lower()) is not None
 
 
+def is_test_name(name: object) -> bool:
+    return is_split_name(key := spelling_key(str(name))) and key.startswith(("test", "hold"))
+
+
 def split_key(name: str) -> str:
     """Equal for `train`, `Training` and `train_set`."""
     key = spelling_key(name)

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ...common.formatting import from_csv_cell
 from ...common.names import find_name, loose_key, tidy
 from ...common.text_files import read_text
 from ...errors import UsageError, first_few, require
@@ -66,7 +67,7 @@ def read_tables(paths: Sequence[Path], names: ColumnNames, options: ReadingOptio
         return f"{f'{files[place]}, ' if paths[1:] else ''}row {sheets[place].row_numbers[row - starts[place]]}"
 
     raw = RawData(dataset_from(_joined(sheets)), str(root if paths[1:] else paths[0]), locate, options.data_dir or root)
-    raw.task = sheets[0].task
+    raw.task, raw.is_untyped = sheets[0].task, paths[0].suffix.lower() != ".parquet"
     raw.comma_is_likely = all(sheet.comma_is_likely for sheet in sheets)
     if options.data_dir is None and any(file.parent.name for file in files):
         raw.subfolders = [
@@ -88,7 +89,9 @@ def read_sheet(path: Path, names: ColumnNames, options: ReadingOptions) -> Sheet
             raise UsageError(f"{path} is not a readable Parquet file: {error}") from error
         return Sheet(path, table, range(1, len(table) + 1))
     require(path.stat().st_size <= MAX_TEXT_TABLE_BYTES, f"{path} is above the limit of 4 GiB. Save it as Parquet.")
-    wanted = {loose_key(name) for name in (names.domain, names.label, names.text, names.image, names.audio) if name}
+    trained = names.trained.columns.values() if names.trained else ()
+    named = (names.domain, names.label, names.text, names.image, names.audio, *trained)
+    wanted = {loose_key(name) for name in named if name}
 
     def header_score(cells: list[str]) -> int:
         found = {loose_key(cell) for cell in cells if len(cell) < 200}
@@ -147,6 +150,8 @@ def _below_header(
         if name or any(value.strip() for value in values):
             require(name not in columns, f"{path} has two columns called {name!r}. Rename one.")
             columns[name or f"column_{place + 1}"] = values
+    if header[0] == "row" and "prediction" in header:  # as `predict` writes it
+        columns = {from_csv_cell(name): list(map(from_csv_cell, values)) for name, values in columns.items()}
     return Sheet(path, pa.table(columns), [number for number, _ in rows], True, delimiter == ";")
 
 
@@ -179,6 +184,7 @@ def _add_columns_from_file_names(sheets: list[Sheet], files: list[Path], names: 
         stems = (
             folders if len(set(stems)) == 1 else [f"{a}/{b}".strip("/") for a, b in zip(folders, stems, strict=True)]
         )
+    names = names.as_trained(sheets[0].table.column_names)
     lacking = [sheet for sheet in sheets if names.domain and not find_name(names.domain, sheet.table.column_names)]
     named_by_file = len(lacking) == len(sheets) and names.domain == "domain" and all(stems)
     if named_by_file:
@@ -234,6 +240,7 @@ def _joined(sheets: list[Sheet]) -> pa.Table:
 
 
 def _text_columns(present: list[str], names: ColumnNames) -> set[str | None]:
+    names = names.as_trained(present)
     wanted = (names.domain, names.label, names.text or "text", names.text_pair or "text_pair", names.image, names.audio)
     return {find_name(name, present) for name in wanted if name}
 
@@ -246,7 +253,7 @@ def _find_numbers(raw: RawData, names: ColumnNames, mark: str | None) -> None:
         texts, ids = [text.strip() for text in encoded.dictionary.to_pylist()], encoded.indices.to_numpy()
         given = np.array([text.lower() not in MISSING for text in texts])
         is_word = given & ~np.array([is_number(text) for text in texts])
-        if 0 < 2 * is_word[ids].sum() < given[ids].sum():
+        if 0 < 2 * is_word[ids].sum() < given[ids].sum() and not names.trained:
             row = int(is_word[ids].argmax())
             logger.warning(
                 "%s: %r is not a number, so the column %r is read as text.", raw.where(row), texts[ids[row]], name
@@ -263,5 +270,7 @@ def _find_numbers(raw: RawData, names: ColumnNames, mark: str | None) -> None:
         values = pa.array(
             [n if n is None or not whole else int(n) for n in numbers], pa.int64() if whole else pa.float64()
         )
-        table = table.set_column(table.column_names.index(name), name, values.take(ids))
+        # A saved model's predictions repeat the column, where `250.10` must not become `250.1`.
+        if not names.trained or ["" if each is None else str(each) for each in values.to_pylist()] == texts:
+            table = table.set_column(table.column_names.index(name), name, values.take(ids))
     raw.dataset = dataset_from(table.replace_schema_metadata())

@@ -1,5 +1,6 @@
 """What a fit's finished runs show: each candidate's scores, the choice, and the estimate."""
 
+import copy
 import math
 from collections.abc import Iterable
 from functools import cache
@@ -16,7 +17,7 @@ from .choice import ScoresOf, choose, projected
 from .ladder import Candidate
 from .planning import Planner
 from .problem import Fold, joined
-from .runs import Runs, scores_of, seconds_of
+from .runs import Runs, adapted_of, scores_of, seconds_of
 
 
 class Board:
@@ -25,7 +26,7 @@ class Board:
         self.entries: list[Candidate] = []
         self.has_dropped = False
         """Whether a candidate has lost before all its runs were made."""
-        self._job_scores = cache(scores_of)
+        self._job_scores, self._job_adapted = cache(scores_of), cache(adapted_of)
 
     def jobs(self, candidate: Candidate, folds: Iterable[Fold]) -> dict[Fold, Job]:
         return {fold: self._runs.fold(candidate, *self._planner.samples(candidate, fold), fold) for fold in folds}
@@ -52,7 +53,20 @@ class Board:
         return candidate.is_timed and self._planner.state.is_brief
 
     def projected_scores(self, candidate: Candidate) -> Scores:
-        return projected(self.scores(candidate), self._problem.metric, self.growth(candidate))
+        return self._projected(candidate, self._problem.choosing_folds)
+
+    def _projected(self, candidate: Candidate, folds: list[Fold]) -> Scores:
+        """A site may or may not be adapted to, so a model that can be counts midway between its two scores."""
+        metric, scores = self._problem.metric, self._scores_in(candidate, folds)
+        for name, (_, adapted) in self.adapted(candidate, folds).items():
+            if (after := adapted.get(metric)) is not None:
+                scores[name] = own = copy.copy(scores[name])
+                own[metric] = (own[metric] + after) / 2
+        return projected(scores, metric, self.growth(candidate))
+
+    def adapted(self, candidate: Candidate, folds: Iterable[Fold]) -> dict[str, tuple[str, dict[str, float | None]]]:
+        jobs = [job for job in self.jobs(candidate, folds).values() if job.finished]
+        return {name: own for job in jobs for name, own in self._job_adapted(job.folder).items()}
 
     @property
     def chosen(self) -> Candidate:
@@ -71,8 +85,7 @@ class Board:
         inner = [joined(fold, other) for other in problem.folds if other != fold]
 
         def scores(candidate: Candidate) -> Scores:
-            own = {name: values for name, values in self._scores_in(candidate, inner).items() if name not in fold}
-            return projected(own, problem.metric, self.growth(candidate))
+            return {name: values for name, values in self._projected(candidate, inner).items() if name not in fold}
 
         return self._choose(scores)
 
@@ -99,16 +112,16 @@ class Board:
             "nested_mean": fmean(each[problem.metric] for each in defined(nested, problem.metric).values()),
         }
 
-    def left_out_outputs(self, candidate: Candidate) -> OutputsByDomain:
+    def left_out_outputs(self, candidate: Candidate, file: str = HELD_OUT_OUTPUTS) -> OutputsByDomain:
         """Empty unless every source domain has them. Runs of an earlier release kept none."""
-        return {name: each for path in self._output_files(candidate) for name, each in read_outputs(path).items()}
+        return {name: each for path in self._output_files(candidate, file) for name, each in read_outputs(path).items()}
 
     def left_out_groups(self, candidate: Candidate) -> dict[str, np.ndarray]:
         return {name: each for path in self._output_files(candidate) for name, each in read_group_ids(path).items()}
 
-    def _output_files(self, candidate: Candidate) -> list[Path]:
+    def _output_files(self, candidate: Candidate, file: str = HELD_OUT_OUTPUTS) -> list[Path]:
         folds = self._problem.folds if len(self._problem.order) > 1 else []
-        paths = [job.folder / HELD_OUT_OUTPUTS for job in self.jobs(candidate, folds).values()]
+        paths = [job.folder / file for job in self.jobs(candidate, folds).values()]
         return paths if all(path.is_file() for path in paths) else []
 
     def estimated_scores(self) -> Scores:

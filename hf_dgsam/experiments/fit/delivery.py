@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from ...common.files import explaining_failed_writes, read_json, write_json, write_text
@@ -15,13 +16,14 @@ from ...hub.publish import Destination
 from ...hub.redact import redact
 from ...metrics.details import restored_scores, stored_details
 from ...metrics.summaries import Scores
+from ...results.description import read_description, write_description
 from ...results.estimate import make_estimate, with_updates
 from ...results.fit_page import render_fit_page
 from ...results.kept_outputs import LEFT_OUT_OUTPUTS, write_outputs
 from ...results.record import RunRecord, public_recipe
-from ...results.reference import REFERENCE_FILE, read_reference, write_reference
+from ...results.reference import read_reference, write_reference
 from ...results.store import WORK_FOLDER, read_fit
-from ...training.output_dir import DESCRIPTIONS, FIT_FILES, SCORES, RunFolder
+from ...training.output_dir import DESCRIPTIONS, FIT_FILES, FOR_NEW_SITES, SCORES, RunFolder
 from ..run.experiment import Experiment, write_recipe
 from ..sweeps.jobs import JOB_FILE, Job
 from ..sweeps.launching import LOG_NAME
@@ -29,6 +31,7 @@ from .choice import merit
 from .final import Final
 from .findings import describe_choice, describe_outcome
 from .left_out import LeftOut
+from .runs import adapted_of
 from .search import Search
 from .state import FORMAT_VERSION
 
@@ -81,9 +84,10 @@ def _read_record(output_dir: Path, refit: str) -> tuple[RunRecord, list[str]]:
     return replace(record, scores=scores, recipe=record.recipe | {"output_dir": str(output_dir)}), stored["files"]
 
 
-def _with_findings(record: RunRecord, summary: Summary) -> RunRecord:
+def _with_findings(record: RunRecord, summary: Summary, hide_names: bool) -> RunRecord:
+    recipe = record.recipe | ({"hide_domain_names": True} if hide_names else {})
     warnings = list(dict.fromkeys([*record.warnings, *summary["notices"]]))
-    return replace(record, fit=summary, warnings=warnings)
+    return replace(record, recipe=recipe, fit=summary, warnings=warnings)
 
 
 def _copy(names: Iterable[str], source: Path, target: Path) -> None:
@@ -113,32 +117,44 @@ def deliver(search: Search, final: Final, to: Delivery, *, finished: bool) -> Su
     record, model_files = _read_record(output_dir, refit)
     left_out = LeftOut(search, final, record)
     summary = _summarize(search, record, final, left_out, finished) | {"call": call}
-    summary |= {"refit": refit, "request": search.state.request}
-    record = _with_findings(record, summary)
-    with explaining_failed_writes(output_dir), folder.publishing(guarded=True) as staging:
+    summary |= {"adapted": _adapted(search, job.folder), "refit": refit, "request": search.state.request}
+    description = read_description(str(job.folder if is_new else output_dir))
+    hide_names = hide_names or description.hide_names
+    record = _with_findings(record, summary, hide_names)
+    if is_new:
+        folder.require_replaceable_run()
+        folder.require_not_the_start(chosen.model)
+    # Another model's tokenizer files, say, could be loaded with a new one.
+    stale = folder.earlier_checkpoints() if is_new else None
+    with explaining_failed_writes(output_dir), folder.publishing(guarded=True, stale=stale) as staging:
         _copy([*model_files, *SCORES] if is_new else [], job.folder, staging)
         if reference := read_reference(staging if is_new else output_dir):
             write_reference(staging, left_out.in_reference(reference))
+        write_description(staging, replace(description, metric=search.problem.metric, hide_names=hide_names))
         write_recipe(staging, record.recipe)
         write_text(staging / "README.md", str(build_card(redact(record, hide_names), output_dir.absolute().name)))
         write_json(staging / FIT_FILES[0], summary)
         write_text(staging / FIT_FILES[1], render_fit_page(output_dir.absolute().name, summary))
         if outputs := search.board.left_out_outputs(search.board.chosen):
             write_outputs(staging / LEFT_OUT_OUTPUTS, outputs)
-        if is_new:  # another model's tokenizer files, say, could be loaded with the new one
-            require_replaceable_run(folder)
-            folder.remove_earlier_run(chosen.model)
     RunFolder(job.folder).remove_weights()
     return summary
 
 
-def require_replaceable_run(folder: RunFolder) -> None:
-    folder.require_ours(
-        [
-            *folder.earlier_run(),
-            *(folder.path / name for name in (*DESCRIPTIONS, *FIT_FILES, LEFT_OUT_OUTPUTS, REFERENCE_FILE)),
-        ]
-    )
+def _adapted(search: Search, refit: Path) -> Summary | None:
+    """The choice's scores after `adapt` without labels, if its runs have any."""
+    metric, board = search.problem.metric, search.board
+    left_out, held_out = board.adapted(board.chosen, search.problem.folds), adapted_of(refit)
+    if not (left_out or held_out):
+        return None
+    domains = {name: scores.get(metric) for name, (_, scores) in sorted(left_out.items())}
+    known = [score for score in domains.values() if score is not None]
+    return {
+        "mean": fmean(known) if known else None,
+        "domains": domains,
+        "held_out": {name: scores.get(metric) for name, (_, scores) in held_out.items()},
+        "outcomes": {name: outcome for name, (outcome, _) in (left_out | held_out).items()},
+    }
 
 
 def _summarize(search: Search, record: RunRecord, final: Final, left_out: LeftOut, finished: bool) -> Summary:
@@ -178,8 +194,16 @@ def _summarize(search: Search, record: RunRecord, final: Final, left_out: LeftOu
     }
 
 
+def hide_names_from_now_on(output_dir: Path) -> None:
+    """For a fit that had finished before the user asked."""
+    description = replace(read_description(str(output_dir)), hide_names=True)
+    with RunFolder(output_dir).publishing(guarded=True) as staging:
+        write_description(staging, description)
+
+
 def push(output_dir: Path, summary: Summary, repo_id: str, destination: Destination, hide_names: bool) -> None:
     record, model_files = _read_record(output_dir, summary["refit"])
-    record = redact(_with_findings(record, summary), hide_names)
-    folder = publish.stage(output_dir, partial(_copy, model_files, output_dir), record, build_card(record, repo_id))
+    copy_model = partial(_copy, [name for name in model_files if name not in FOR_NEW_SITES], output_dir)
+    record = _with_findings(record, summary, hide_names := hide_names or read_description(str(output_dir)).hide_names)
+    folder = publish.stage(output_dir, copy_model, record, partial(build_card, repo_id=repo_id), hide_names)
     publish.upload(folder, repo_id, destination, "End of fit")

@@ -93,7 +93,7 @@ def _calibrated(search: Search, candidate: Candidate) -> Candidate:
     # Longer training is already more confident.
     fields: Fields = {"temperature": given.get("temperature") or (max(1.0, fitted) if is_much_longer else fitted)}
     if sensitive or (problem.needs_threshold and "choose_thresholds" not in given):
-        classes = Outputs(task.output_names(problem.dataset), given.get("positive_class"))
+        classes = Outputs(task.output_names(problem.dataset), problem.positive_class)
         temperature = added_temperature(compared.fields, fields)
         fields["thresholds"] = choose_thresholds(pooled, task, temperature, classes, problem.min_sensitivity)
         given = {key: value for key, value in given.items() if key != "choose_thresholds"}

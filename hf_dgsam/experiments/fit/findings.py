@@ -41,9 +41,11 @@ def describe_view(planner: Planner) -> Iterator[str]:
     if planner.small and "image_size" in planner.state.suited:
         fields = planner.small.fields
         part = f"the central {crop:.0%} of each side of an image" if (crop := fields.get("center_crop")) else "images"
-        moves = ["quarter turns"] * bool(fields.get("random_turns")) + ["flips"] * fields.get("random_flip", True)
+        turns = "turns by any angle" if fields.get("random_rotation") else "quarter turns"
+        moves = [turns] * bool(fields.get("random_turns")) + ["flips"] * fields.get("random_flip", True)
         trains = " and ".join(moves) or "no turns or flips"
         yield f"{planner.small.name} sees {part} at {fields['image_size']} pixels, and trains with {trains}."
+        yield from filter(None, [planner.state.spread])
 
 
 def describe_plan(planner: Planner, workers: int) -> Iterator[str]:
@@ -82,6 +84,8 @@ def describe_choice(search: Search) -> str:
     why = (
         f"The choice had about {board.growth(chosen):.0f} times as long left to train, which was allowed for."
         if board.growth(chosen) > 1.5 * board.growth(leader)
+        else "The choice can adapt to a site without labels, which was allowed for."
+        if board.adapted(chosen, search.problem.choosing_folds) and not leader.is_timed
         else "That is too little, since there was no time to train it properly."
         if board.is_brief(leader)
         else "That is too little to pay for a slower or costlier model."

@@ -12,8 +12,9 @@ from ...metrics.coverage import covering_cuts
 from ...metrics.details import details_of
 from ...metrics.summaries import Scores
 from ...results.estimate import REPORTED_COVERAGE, Estimate, is_telling
+from ...results.kept_outputs import ADAPTED_OUTPUTS, OutputsByDomain
 from ...results.record import RunRecord
-from ...results.reference import COVERAGES, Reference
+from ...results.reference import COVERAGES, Basis, Reference, stored_cuts
 from ...results.score_table import describe_threshold, operating_points
 from .final import Final, added_temperature
 from .search import Search
@@ -32,24 +33,32 @@ class LeftOut:
             name: from_tables(logits / temperature, labels, groups.get(name))
             for name, (logits, labels) in sorted(self._board.left_out_outputs(chosen).items())
         }
-        misfits = {name: self._problem.task.misfits(each.logits, each.labels) for name, each in self._found.items()}
-        self._misfits = {name: each for name, each in misfits.items() if each is not None and len(each)}
+        self._misfits = self._misfits_of({name: (own.logits, own.labels) for name, own in self._found.items()}, 1.0)
+        self._adapted_misfits = self._misfits_of(self._board.left_out_outputs(chosen, ADAPTED_OUTPUTS), temperature)
         self._is_telling = not chosen.is_timed or is_telling(chosen.fields["max_steps"], record.updates)
         outputs = record.outputs()
         self.scores: Scores = {
             name: rescore(self._problem.task, each, outputs) for name, each in self._found.items()
         } or self._board.estimated_scores()
 
+    def _misfits_of(self, outputs: OutputsByDomain, temperature: float) -> dict[str, np.ndarray]:
+        task = self._problem.task
+        found = {name: task.misfits(logits / temperature, labels) for name, (logits, labels) in outputs.items()}
+        return {name: each for name, each in found.items() if each is not None and len(each)}
+
     def in_reference(self, reference: Reference) -> Reference:
-        reference = replace(reference, metric=self._problem.metric)
         if not self._misfits:
             return reference
-        reference = reference.calibrated(list(self._misfits.values()), "left_out" if self._is_telling else "short_runs")
-        if self._is_telling or not self._problem.task.has_row_classes:
-            return reference
-        # A model that trains for far longer is more confident, also when it is wrong.
-        cuts = [cut and max(cut, -math.log(1 - share)) for cut, share in zip(reference.cuts, COVERAGES, strict=True)]
-        return replace(reference, cuts=cuts)
+        cuts, if_adapted = (self._cuts(list(each.values())) for each in (self._misfits, self._adapted_misfits))
+        basis: Basis = "left_out" if self._is_telling else "short_runs"
+        return replace(reference, cuts=cuts, cuts_if_adapted=if_adapted, calibrated_on=basis)
+
+    def _cuts(self, misfits: list[np.ndarray]) -> list[float | None]:
+        cuts = np.array(covering_cuts(misfits, COVERAGES))
+        if self._problem.task.has_row_classes and not self._is_telling:
+            # A model that trains for far longer is more confident, also when it is wrong.
+            cuts = np.maximum(cuts, -np.log(1 - np.array(COVERAGES)))
+        return stored_cuts(cuts) if misfits else []
 
     def for_estimate(self) -> Estimate:
         points = operating_points(self.scores)

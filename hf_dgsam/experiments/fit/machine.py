@@ -17,6 +17,7 @@ from torch import Tensor
 from transformers import TrainerCallback
 
 from ...common.allocator import keeping_freed_memory
+from ...common.memory import as_out_of_memory
 from ...common.recipe_files import Fields
 from ...inputs.collate import RowReader
 from ...inputs.loaders import chunks, to_device
@@ -123,7 +124,7 @@ class Backbone:
     def _in_memory(self, work: Callable[[], Result]) -> Result:
         """With ever smaller batches, until they fit."""
         while (args := self._trainer.args).per_device_eval_batch_size > 1:
-            with suppress(torch.OutOfMemoryError):
+            with suppress(torch.OutOfMemoryError), as_out_of_memory():
                 return work()
             args.per_device_eval_batch_size //= 2
         return work()

@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import os
-import shutil
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import fields
@@ -17,8 +16,7 @@ import pandas as pd
 import pyarrow as pa
 import torch
 
-from ...common.cache import keep_for_recipes, use_entry
-from ...common.files import replacing
+from ...common.files import remove, replacing
 from ...common.options import SETTINGS, DataOptions
 from ...common.recipe_files import Fields
 from ...common.settings import Setting
@@ -27,8 +25,9 @@ from ...data.source_labels import as_sources_define_it
 from ...data.sources import Source, load_data
 from ...errors import UsageError, require
 from ...hub.publish import Destination, open_repository
-from ...modalities import MODALITIES
 from ...modalities.pixels.decoded import keeping_decoded_images
+from ...models.loading import settings_digest
+from ...results.description import read_description
 from ...results.store import WORK_FOLDER
 from ...tables.columns import read_domains
 from ...tables.provenance import read_provenance
@@ -37,7 +36,7 @@ from ...training.resume import claimed
 from ..run.recipe import check_fields
 from .call import describe_call
 from .clock import Clock, parse_time_limit
-from .delivery import Delivery, Summary, deliver, has_answered, push, read_summary, require_replaceable_run
+from .delivery import Delivery, Summary, deliver, has_answered, hide_names_from_now_on, push, read_summary
 from .final import final_for_the_time_left, final_so_far
 from .findings import describe_plan
 from .ladder import DEFAULT_LADDER, read_ladder
@@ -50,6 +49,7 @@ from .state import STATE_FILE, State
 
 logger = logging.getLogger(__name__)
 
+DATA_COPY = "data-"
 LONG_WAIT = 120
 """Seconds. With less left, a model for the meantime is not worth its refit."""
 DATA_FIELDS = (*(each.name for each in fields(DataOptions)), "domain_column")
@@ -121,8 +121,8 @@ def fit(
     call = describe_call(dataset, output_dir, typed | chosen_by)
     hide_names, clock = own.get("hide_domain_names", False), Clock(limit, started, own.get("disable_tqdm", False))
     with closing(clock), claimed(str(output_dir), rank=0), keeping_decoded_images():
-        repo_id = open_repository(destination) if push_to_hub else None
-        loaded, data_fields, data_digest = _load(dataset, data_fields)
+        hide_names = hide_names or read_description(str(output_dir)).hide_names
+        loaded, data_fields, data_digest = _load(dataset, data_fields, output_dir)
         problem = look_at(as_sources_define_it(loaded, given | data_fields), given, metric)
         data_fields.setdefault("task", problem.task.name)  # so that no fold decides it anew
         family, on_gpu = problem.modality.family, uses_gpu(given)
@@ -137,19 +137,25 @@ def fit(
         ]
         timed = [steps.training, steps.variations, list(map(_as_it_is_now, steps.small_models))]
         request = _digest([*parts, timed] if steps.training else parts)
-        overwrite = own.get("overwrite_output_dir", False)
+        overwrite, repo_id = (
+            own.get("overwrite_output_dir", False),
+            open_repository(destination) if push_to_hub else None,
+        )
         if (
             not overwrite
             and (summary := read_summary(output_dir))
             and has_answered(summary, request, limit, output_dir)
         ):
             clock.say("This fit has already finished. A longer time_limit would train for longer, and try more.")
+            if hide_names:
+                hide_names_from_now_on(output_dir)
         else:
-            state = _state_in(output_dir, State(data_digest, request), overwrite)
+            local = {each: own for each in (*steps.models, *steps.small_models) if (own := settings_digest(each))}
+            state = _state_in(output_dir, State(data_digest, request, local), overwrite)
             flags = {key: value for key, value in given.items() if key not in NOT_FOR_CANDIDATES}
-            summary = _search(
-                Planner(problem, steps, flags, state, clock), data_fields, Delivery(output_dir, hide_names, call)
-            )
+            (planner := Planner(problem, steps, flags, state, clock)).check_candidates()
+            copy = None if isinstance(dataset, str | os.PathLike) else loaded
+            summary = _search(planner, data_fields, copy, overwrite, Delivery(output_dir, hide_names, call))
         if repo_id is not None:
             push(output_dir, summary, repo_id, destination, hide_names)
     return FitResult(
@@ -186,7 +192,7 @@ def _as_it_is_now(model: str) -> list[tuple[str, int, int]]:
     ]
 
 
-def _load(source: Source, reading: Fields) -> tuple[datasets.Dataset, Fields, str]:
+def _load(source: Source, reading: Fields, output_dir: Path) -> tuple[datasets.Dataset, Fields, str]:
     """The data, the fields by which a recipe finds it, and its digest."""
     column = reading.get("domain_column", "domain")
     options = DataOptions(**{key: value for key, value in reading.items() if key != "domain_column"})
@@ -199,8 +205,7 @@ def _load(source: Source, reading: Fields) -> tuple[datasets.Dataset, Fields, st
     if isinstance(source, str | os.PathLike):
         return dataset, reading, digest
     # The object may have been filtered since it was loaded, so only a copy can repeat the run. Files stay paths in it.
-    path = use_entry("fit-data", f"{digest}.arrow")
-    _store(dataset, path)
+    path = (output_dir / WORK_FOLDER / f"{DATA_COPY}{digest}.arrow").absolute()
     return dataset, {"dataset_name": str(path), "merge_names": False, "check_images": False}, digest
 
 
@@ -213,18 +218,17 @@ def _store(dataset: datasets.Dataset, path: Path) -> None:
     ):
         for batch in dataset.with_format("arrow").iter(1000):
             writer.write_table(batch)
-    keep_for_recipes(path, (file for each in MODALITIES.values() for file in each.files(dataset)))
 
 
 def _state_in(output_dir: Path, new: State, overwrite: bool) -> State:
+    """It changes nothing."""
     folder = RunFolder(output_dir)
-    require_replaceable_run(folder)
+    folder.require_replaceable_run()
     require(
         (output_dir / WORK_FOLDER / STATE_FILE).is_file() or not any((output_dir / WORK_FOLDER).glob("[!.]*")),
         f"The fit would write into your {output_dir / WORK_FOLDER}. Choose another output_dir, or move that away.",
     )
     if overwrite:
-        shutil.rmtree(output_dir / WORK_FOLDER, ignore_errors=True)
         return new
     if (state := State.read(output_dir)) is None or (folder.holds_a_model() and not folder.was_written_by_fit()):
         folder.require_no_earlier_run()
@@ -232,10 +236,23 @@ def _state_in(output_dir: Path, new: State, overwrite: bool) -> State:
         state is None or state.data == new.data,
         f"{output_dir} holds a fit of other data. Choose another output_dir, or replace it with overwrite_output_dir.",
     )
+    new.base_settings = (known := state.base_settings if state else {}) | new.base_settings
+    for model in (model for model, digest in known.items() if new.base_settings[model] != digest):
+        raise UsageError(
+            f"The settings of {model} have changed since the fit in {output_dir} began. Choose another output_dir, "
+            "or replace it with overwrite_output_dir."
+        )
     return state if state and state.request == new.request else new
 
 
-def _search(planner: Planner, data_fields: Fields, to: Delivery) -> Summary:
+def _clear_runs(folder: Path, kept: Path) -> None:
+    remove(path for path in folder.glob("*") if path.name != STATE_FILE and path.absolute() != kept.absolute())
+
+
+def _search(
+    planner: Planner, data_fields: Fields, copy: datasets.Dataset | None, overwrite: bool, to: Delivery
+) -> Summary:
+    """`copy` is the data, if it is to be stored where `data_fields` say."""
     clock, state, output_dir = planner.clock, planner.state, to.output_dir
     clock.charge(state.seconds)
 
@@ -263,11 +280,15 @@ def _search(planner: Planner, data_fields: Fields, to: Delivery) -> Summary:
         state.final_updates = summary["estimate"].get("updates", [0])[-1]
         return summary
 
-    planner.check_candidates()
     for notice in planner.problem.notices:
         logger.warning(notice)
     planner.plan()
+    data = Path(data_fields["dataset_name"])
+    if overwrite:
+        _clear_runs(output_dir / WORK_FOLDER, data)
     save()
+    if copy is not None:
+        _store(copy, data)
     search = Search(planner, Runs(output_dir / WORK_FOLDER, planner.problem, data_fields, planner.digests, clock), save)
     for line in describe_plan(planner, len(search.runs.slots)):
         clock.say(line)

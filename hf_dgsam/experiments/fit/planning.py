@@ -9,9 +9,10 @@ import torch
 from ...common.formatting import duration
 from ...common.recipe_files import Fields
 from ...errors import require
+from ...evaluation import site_statistics
 from ...inputs.prepare import base_weights_of
 from ...metrics.table import BALANCED_ACCURACY, MACRO_F1
-from ..run import profile
+from ...training import profile
 from ..run.recipe import build_recipe, override
 from .clock import Clock
 from .ladder import Candidate, Ladder
@@ -53,7 +54,7 @@ class Planner:
         """With what follows from the data and the machine, and with the user's fields."""
         problem, on_gpu = self.problem, uses_gpu(self._flags)
         fields: Fields = {"per_device_eval_batch_size": 64 if on_gpu else 16 if candidate.is_timed else 8}
-        fields |= problem.fields
+        fields |= problem.fields | ({"positive_class": problem.positive_class} if problem.positive_class else {})
         if not self._flags.keys() & {"bf16", "fp16"}:
             fields |= {"fp16": True} if on_gpu else {"bf16": True} if self.state.bf16 and not candidate.is_timed else {}
         counts_classes_alike = problem.metric in (BALANCED_ACCURACY.name, MACRO_F1.name)
@@ -114,7 +115,9 @@ class Planner:
             return sum(self.costs.run(candidate, *self.problem.shape(rows, fold)) for fold in folds)
         pace = self.timed.paces[candidate.name]
         training = pace.start + pace.update * candidate.fields["max_steps"]
-        return sum(training + pace.row * self.problem.rows(self.state.scored, fold or None) for fold in folds)
+        return sum(
+            training + self.timed.scoring(candidate, self.problem.rows(self.state.scored, e or None)) for e in folds
+        )
 
     def row_seconds(self, candidate: Candidate) -> float:
         """To score a row. Candidates of one model and size get the same figure."""
@@ -131,6 +134,9 @@ class Planner:
             return rows * self.row_seconds(candidate)
         if needs_validation(candidate) or (problem.can_validate and not problem.chooses_by_leaving_out):
             rows += VALIDATION_PASSES * VALIDATION_FRACTION * problem.rows(problem.largest)
+        if self.timed.has_batchnorm:
+            adapted = min(problem.held_out_rows, site_statistics.MOST_ROWS * len(problem.held_out))
+            rows += profile.ROWS_RUN_FOR_BATCHNORM + problem.held_out_rows + site_statistics.PASSES * adapted
         return rows * self.timed.paces[candidate.name].row
 
     # The plan

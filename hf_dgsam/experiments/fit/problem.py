@@ -11,9 +11,10 @@ import numpy as np
 from ...common.options import require_sensitivity
 from ...common.recipe_files import Fields
 from ...data.audit import SHORTCUT_THRESHOLD, Audit, audit
-from ...data.groups import Groups
+from ...data.given_splits import match_domains
+from ...data.groups import Groups, recorded_groups
 from ...data.sampling import rows_in_sample_order
-from ...data.splits import match_domains
+from ...data.splits import splits_row_by_row, without_given_test_rows
 from ...errors import first_few, require, unknown
 from ...metrics.table import AUROC, AVERAGE_PRECISION, LOSS
 from ...modalities import require_modality
@@ -23,6 +24,7 @@ from ...tables.columns import read_domains, undecoded
 from ...tables.provenance import read_provenance
 from ...tasks import task_of_data
 from ...tasks.base import Task
+from ...tasks.classification import rare_class, require_clear_positive
 
 FEWEST_TO_LEAVE_OUT, MOST_LEFT_OUT_ALONE, GROUPS = 3, 6, 5
 FEW_ROWS, MEASURED_IMAGES = 10, 15
@@ -62,6 +64,8 @@ class Problem:
     class_rows: dict[str, int]
     """In the source domains."""
     min_sensitivity: float | None
+    positive_class: str | None
+    sources: datasets.Dataset
     most_folds: int | None = None
 
     @property
@@ -151,6 +155,8 @@ def look_at(dataset: datasets.Dataset, fields: Fields, metric: str | None) -> Pr
     held_out_rows = sum(len(order[name][: fields.get("max_held_out_rows")]) for name in held_out)
     order = {name: rows for name, rows in sorted(order.items()) if name not in held_out | skipped}
     require(order, "No domain is left to train on. Hold out fewer.")
+    is_independent = splits_row_by_row(dataset, fields.get("independent_rows"))
+    order = order if is_independent else without_given_test_rows(dataset, order)
     source = dataset.select(np.sort(np.concatenate(list(order.values()))), keep_in_memory=True)
     found = audit(source)
     usual = task.metric_for(found.labels)
@@ -158,8 +164,14 @@ def look_at(dataset: datasets.Dataset, fields: Fields, metric: str | None) -> Pr
     if metric not in (valid := [each.name for each in (*task.metrics_for(list(found.labels.counts)), LOSS)]):
         raise unknown(f"metric for {task.name}:", metric, valid)
     order = {name: rows[: fields.get("max_rows_per_domain")] for name, rows in order.items()}
-    groups = Groups(source, fields.get("group_column"))
-    notices = list(_notices(found, read_domains(source, "domain").ids, groups.ids))
+    ids = (
+        recorded_groups(source, fields.get("group_column"))
+        if fields.get("group_column") or not is_independent
+        else None
+    )
+    groups, notices = Groups(np.arange(len(source)) if ids is None else ids), list(_notices(found))
+    if fields.get("min_sensitivity"):
+        require_clear_positive(source, fields.get("positive_class"))
     digest = content_digest(groups.ids.astype("<i8").tobytes()) if fields.get("group_column") else None
     needs_threshold = usual == AUROC.name and metric in (usual, AVERAGE_PRECISION.name)
     return Problem(
@@ -181,6 +193,8 @@ def look_at(dataset: datasets.Dataset, fields: Fields, metric: str | None) -> Pr
         modality.fit_fields(source),
         {name: sum(by_domain.values()) for name, by_domain in found.labels.counts.items()},
         _checked_sensitivity(fields, task, len(found.labels.counts)),
+        fields.get("positive_class") or (rare_class(source) if task.has_one_class_per_row else None),
+        source,
     )
 
 
@@ -209,16 +223,10 @@ def _can_validate(source: datasets.Dataset, task: Task, groups: Groups) -> bool:
     return any(len(groups.take_by_class(rows, classes[rows], VALIDATION_FRACTION)) for rows in domains)
 
 
-def _notices(found: Audit, domains: np.ndarray, groups: np.ndarray) -> Iterator[str]:
+def _notices(found: Audit) -> Iterator[str]:
     """They go on the card, so they name no domain."""
     if found.excluded:
         yield f"{len(found.excluded)} file(s) were skipped. `hf-dgsam inspect` lists them."
-    if shared := sum(len(rows) for rows in found.duplicates if len(set(domains[rows])) > 1):
-        yield (
-            f"{shared} rows have a copy in another domain, which flatters the estimate. `hf-dgsam inspect` lists them."
-        )
-    if spread := int((np.bincount(np.unique(np.stack([groups, domains]), axis=1)[0]) > 1).sum()):
-        yield f"{spread} groups have rows in several domains, which flatters the estimate."
     if tiny := sum(size < FEW_ROWS for size in found.rows.values()):
         yield f"{tiny} domain(s) have fewer than {FEW_ROWS} rows. Their noisy scores count in the mean like any other."
     if lacking := [

@@ -18,6 +18,7 @@ import torch
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ...common.files import write_json
+from ...common.memory import as_out_of_memory
 from ...common.recipe_files import Fields
 from ...errors import OUT_OF_MEMORY, NonFiniteError, UsageError, require
 from ...metrics.details import restored_scores
@@ -114,7 +115,7 @@ class Runs:
         split: Fields = {"test_domain": list(left_out), "skip_domain": [*problem.held_out, *problem.skipped]}
         split |= {"max_held_out_rows": self._cap(scored, left_out), "disable_tqdm": True}
         job = self._job(candidate, rows, split, "+".join(left_out)[:60] or "validation", validates=not left_out)
-        return replace(job, fields=job.fields | {"keep_outputs": True})  # outside the digest, since it changes no score
+        return _with_unhashed(job, keep_outputs=True, score_adapted=candidate.is_timed)
 
     def refit(self, candidate: Candidate, rows: int, scores_held_out: bool) -> Job:
         held_out, skipped = self._problem.held_out, self._problem.skipped
@@ -123,7 +124,8 @@ class Runs:
             if scores_held_out
             else {"skip_domain": held_out + skipped}
         )
-        return self._job(candidate, rows, split, "refit", validates=False)
+        job = self._job(candidate, rows, split, "refit", validates=False)
+        return _with_unhashed(job, score_adapted=candidate.is_timed and scores_held_out and bool(held_out))
 
     def _cap(self, rows: int, domains: Fold) -> int | None:
         sizes = self._problem.sizes
@@ -189,12 +191,17 @@ class Runs:
     def _in_memory(self, job: Job, run: Callable[[Job], object]) -> None:
         """With ever smaller batches, until they fit. The candidate's later runs start from those."""
         while smaller := _halved(fields := job.fields | self.smaller_batches.get(job.name, {})):
-            with suppress(torch.OutOfMemoryError):
+            with suppress(torch.OutOfMemoryError), as_out_of_memory():
                 run(replace(job, fields=fields))
                 return
             self.smaller_batches[job.name] = self.smaller_batches.get(job.name, {}) | smaller
             gc.collect()
         run(replace(job, fields=fields))
+
+
+def _with_unhashed(job: Job, **flags: bool) -> Job:
+    """They stay outside the job's digest, since they change no score."""
+    return replace(job, fields=job.fields | {name: True for name, is_set in flags.items() if is_set})
 
 
 def needs_validation(candidate: Candidate) -> bool:
@@ -234,3 +241,9 @@ def scores_of(folder: Path) -> Scores:
         by_domain, "There are no validation rows to compare by. Raise validation_fraction, or give more groups or rows."
     )
     return {name: restored_scores(values, result["details"][split][name]) for name, values in by_domain.items()}
+
+
+def adapted_of(folder: Path) -> dict[str, tuple[str, dict[str, float | None]]]:
+    """For each domain that a run left out: what `adapt` without labels did, and the scores after it."""
+    final = read_result(folder / FILE_NAME)["final"]
+    return {name: (final["adapt_outcomes"][name], own) for name, own in final.get("test_adapted", {}).items()}

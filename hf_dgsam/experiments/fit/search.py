@@ -96,8 +96,9 @@ class Search:
             if not candidate.is_timed:
                 self.planner.costs.learn(candidate, *self.problem.shape(self.state.rows, fold), seconds_of(job))
             elif deadline.pace:
-                scoring = (self.clock.spent - deadline.ends[-1]) / self.problem.rows(self.state.scored, fold or None)
-                self.planner.timed.learn(candidate, deadline.pace, scoring)
+                timed, rows = self.planner.timed, self.problem.rows(self.state.scored, fold or None)
+                rows_run = timed.scoring(candidate, rows) / timed.paces[candidate.name].row
+                timed.learn(candidate, deadline.pace, (self.clock.spent - deadline.ends[-1]) / rows_run)
             self._save()
 
     def _require_a_chance(self, candidate: Candidate) -> None:

@@ -17,6 +17,8 @@ class State:
     data: str
     request: str
     """A digest of the settings and the ladder. With others the time starts anew, though equal runs are reused."""
+    base_settings: dict[str, str] = field(default_factory=dict)
+    """A digest for each local model. The runs' own digests cover only its weights."""
     seconds: float = 0.0
     planned_for: float = 0.0
     """The time limit from which the next three follow."""
@@ -28,6 +30,9 @@ class State:
     """The latest choice, and its refit's rows of each domain. A longer limit never gives it fewer."""
     suited: dict[str, Any] = field(default_factory=dict)
     """The small model's fields that follow from the data and the machine. The rest is about that model too."""
+    has_batchnorm: bool = False
+    spread: str = ""
+    """How far the source sites lie from each other, in words."""
     folds: int | None = None
     scored: int = 0
     """Of each left-out domain's rows."""

@@ -7,7 +7,11 @@ from dataclasses import replace
 from torch import nn
 
 from ...common.recipe_files import Fields
+from ...data.site_spread import measure_spread
+from ...evaluation import site_statistics
+from ...models.last_stage import is_timm_resnet
 from ...results.estimate import FEWEST_TELLING_UPDATES
+from ...training import profile
 from .clock import Clock
 from .ladder import Candidate
 from .machine import Backbone, Pace, bf16_is_faster, build_trainer, time_training
@@ -27,6 +31,8 @@ SCORING_SHARE = 0.2
 VIEWS_SHARE, VIEW_ROWS = 0.07, (200, 1500)
 SIZE_STEP, SMALLEST_SIZE_SHARE = 32, 2 / 7
 """A model that is made for 224 pixels works at 64."""
+LARGEST_SMALL_SIZE = 96
+"""Up to here, a ResNet's last stage sees at most 3 × 3 places."""
 WORTHWHILE_PACE = 0.9
 CHEAP_UPDATE_SHARE = 5e-4
 """Of the limit. Below it, a second timing takes about 1% of the time."""
@@ -41,6 +47,16 @@ class TimedRuns:
         self._problem, self._state, self._clock, self._completed = problem, state, clock, completed
         self.paces: dict[str, Pace] = {}
         self._longest: dict[str, int] = {}
+
+    @property
+    def has_batchnorm(self) -> bool:
+        """If so, its runs also score their left-out sites after `adapt` without labels."""
+        return self._state.has_batchnorm
+
+    def scoring(self, candidate: Candidate, rows: float) -> float:
+        """Seconds for a compared run to score so many rows."""
+        both_ways = profile.MOST_ROWS + profile.ROWS_RUN_FOR_BATCHNORM + (2 + site_statistics.PASSES) * rows
+        return self.paces[candidate.name].row * (both_ways if self.has_batchnorm else rows)
 
     def prepare(self, candidate: Candidate, may_use_bf16: bool) -> Candidate:
         """The candidate with the view, the size and the settings that suit the data and the machine, and timed."""
@@ -68,6 +84,8 @@ class TimedRuns:
         affordable = [size for size in sizes[1:] if wanted * (size / sizes[0]) ** 2 < FINAL_SHARE * self._clock.left]
         if affordable:
             suited["image_size"] = affordable[-1]
+            if affordable[-1] > LARGEST_SMALL_SIZE:
+                suited.pop("drop_last_stage", None)
             self.time(self._suited(candidate))
 
     def _sizes_and_view(self, candidate: Candidate) -> list[int]:
@@ -77,23 +95,31 @@ class TimedRuns:
             return []
         trainer = build_trainer(fields | {"image_size": None} if "image_size" in candidate.fields else fields, problem)
         largest = trainer.setup.image_size
+        self._state.has_batchnorm = bool(trainer.setup.runner.live_batchnorm)
         if not (largest and _is_convolutional(trainer.model)):
             return []
         smallest = min(largest, SIZE_STEP * max(1, round(SMALLEST_SIZE_SHARE * largest / SIZE_STEP)))
         smallest = candidate.fields.get("image_size", smallest)
+        suited, spread = self._state.suited, measure_spread(problem.sources)
+        suited |= spread.augmentation() if spread else {}
+        self._state.spread = spread.describe() if spread else ""
         if problem.task.row_losses and problem.rows(problem.largest) >= VIEW_ROWS[0]:
             clock.show("choosing the crop and the augmentation")
-            self._state.suited |= self._view(fields, smallest)
-        side = problem.side * self._state.suited.get("center_crop", 1)
+            # Where sites differ in size, no crop suits them all.
+            suited |= self._view(fields, smallest, problem.modality.has_pictures and "zoom_strength" not in suited)
+            suited |= {"random_rotation": True} if spread and spread.strength and suited.get("random_turns") else {}
+        if problem.task.row_losses and smallest <= LARGEST_SMALL_SIZE and is_timm_resnet(trainer.model):
+            suited["drop_last_stage"] = True
+        side = problem.side * suited.get("center_crop", 1)
         return [smallest, *range(smallest + SIZE_STEP, round(min(largest, side)) + 1, SIZE_STEP)]
 
-    def _view(self, fields: Fields, size: int) -> Fields:
+    def _view(self, fields: Fields, size: int, crops: bool) -> Fields:
         problem, whole = self._problem, {"image_size": 2 * size, "center_crop": None, "per_device_eval_batch_size": 32}
         backbone = Backbone(lambda: build_trainer(fields | whole, problem), problem.dataset)
         speed = backbone.time(problem.shuffled(32))  # of four times the pixels
         affordable = VIEWS_SHARE * self._clock.left / (speed.read + PASSES * speed.forward / 4)
         features_of, labels = backbone.viewer(problem.balanced(round(min(max(affordable, VIEW_ROWS[0]), VIEW_ROWS[1]))))
-        return choose_view(features_of, labels, problem.task, backbone.outputs, size, problem.modality.has_pictures)
+        return choose_view(features_of, labels, problem.task, backbone.outputs, size, crops)
 
     def _keep_if_faster(self, candidate: Candidate, settings: Fields) -> None:
         now = self._suited(candidate)
@@ -164,8 +190,10 @@ class TimedRuns:
         state.folds = max(problem.fewest_folds, min(len(problem.folds), int(ample / fair)))
         runs = state.folds if problem.chooses_by_leaving_out else 2 * len(problem.order) - 1
         seconds = max(ample / runs, min(fair, SHORT_TRIALS_SHARE * comparing / runs))
-        state.scored = problem.size_within(SCORING_SHARE * seconds * runs / pace.row)
-        state.trial_seconds = seconds - pace.row * problem.rows(state.scored) / runs
+        per_row = self.scoring(candidate, 1) - self.scoring(candidate, 0)
+        state.scored = problem.size_within(SCORING_SHARE * seconds * runs / per_row)
+        state.scored = max(state.scored, min(problem.largest, site_statistics.FEWEST_ROWS * self.has_batchnorm))
+        state.trial_seconds = seconds - self.scoring(candidate, problem.rows(state.scored) / runs)
         lengths = [self.updates_within(candidate, each) for each in (state.final_seconds, state.trial_seconds)]
         state.is_brief = lengths[0] < min(FEWEST_TELLING_UPDATES, self.most_updates(candidate))
         state.updates, state.growth = {}, 1.0 if state.is_brief else max(1.0, lengths[0] / lengths[1])

@@ -8,13 +8,13 @@ from typing import Any
 import datasets
 
 from ...common.files import explaining_failed_writes, write_json, write_text
-from ...common.recipe_files import Fields, dump_yaml
+from ...common.recipe_files import Fields, dump_yaml, with_added_settings
 from ...common.version import SIGNATURE, VERSION
 from ...config import DGConfig
 from ...data.contents import digest_of_contents, fingerprint
-from ...data.source_labels import as_sources_define_it
+from ...data.source_labels import as_settled, as_sources_define_it
 from ...data.sources import load_data
-from ...data.splits import leave_one_domain_out
+from ...data.splits import leave_one_domain_out, splits_row_by_row
 from ...errors import UsageError, require
 from ...metrics.details import details_of, stored_details
 from ...metrics.summaries import Scores, groups_of, require_finite, summarize
@@ -22,23 +22,23 @@ from ...metrics.table import BUILT_IN_METRICS, default_metric, metric_named
 from ...models.batchnorm import batchnorm_layers
 from ...models.export import export_small_files
 from ...models.labels import label_names
-from ...models.loading import learnt_classes, load_config
+from ...models.loading import learnt_classes, load_config, settings_digest
 from ...results import store
 from ...results.criterion import Criterion
 from ...results.kept_outputs import ADAPTED_OUTPUTS, HELD_OUT_OUTPUTS, write_outputs
 from ...results.record import public_recipe
-from ...results.reference import REFERENCE_FILE, write_reference
+from ...results.reference import Reference
 from ...results.store import Result
 from ...tables.columns import read_domains, read_groups
-from ...tables.provenance import read_provenance, with_provenance
+from ...tables.provenance import read_provenance
 from ...tasks import task_of_data
 from ...trainer import DGTrainer
 from ...training import checkpoints
-from ...training.output_dir import DESCRIPTIONS, SCORES, RunFolder
+from ...training.output_dir import DESCRIPTIONS, FOR_NEW_SITES, SCORES, RunFolder
+from ...training.profile import AdaptedScores, score_adapted
 from ...training.resume import on_first_rank
-from .earlier_training import seen_by_base_model
+from .earlier_training import require_unseen_by
 from .history import HistoryCallback
-from .profile import AdaptedScores, measure_sources, score_adapted
 from .recipe import SPLIT_FIELDS, Recipe, idle_options, lora_config
 
 logger = logging.getLogger(__name__)
@@ -61,13 +61,12 @@ class Experiment:
         with config.main_process_first(desc="loading data"):
             self.dataset = load_data(self.options, config.domain_column) if dataset is None else dataset
         fields = vars(self.options) | {"head_init": config.head_init}
-        self._rows = as_sources_define_it(self.dataset, fields, self._known_classes)
+        self._rows = as_settled(as_sources_define_it(self.dataset, fields, self._known_classes))
+        independent = self.options.independent_rows
+        independent = True if independent is None and self._continues_a_row_by_row_split() else independent
+        self.options.independent_rows = splits_row_by_row(self._rows, independent, self.options.held_out_rows)
         self.splits = self._split(config.seed, self.options.held_out_rows)
-        seen = list(seen_by_base_model(str(self.options.model_name_or_path), self.dataset, self.splits, config.seed))
-        for warning in seen:
-            logger.warning(warning)
-        known = read_provenance(self.splits["train"]).get("warnings", [])
-        self.splits["train"] = with_provenance(self.splits["train"], warnings=[*known, *seen])
+        require_unseen_by(str(self.options.model_name_or_path), self.dataset, self.splits, config.seed)
         scores_in_split = self.options.held_out_rows == "in" and self.options.score_checkpoints != "none"
         self._oracle_rows = self._split(config.seed, "out")["test"] if scores_in_split else []
         validation = self.splits["validation"] if len(self.splits["validation"]) else None
@@ -90,22 +89,35 @@ class Experiment:
             callbacks=[self.history],
             peft_config=lora_config(self.options),
         )
-        self.trainer.run_fields = recipe.run_fields | {"test_domain": read_provenance(self.splits["test"])["held_out"]}
-        self.trainer.pushes_after_training = False  # the card waits for the held-out scores
+        held_out = read_provenance(self.splits["test"])["held_out"]
+        resolved = {"test_domain": held_out, "independent_rows": self.options.independent_rows}
+        self.trainer.run_fields = recipe.run_fields | resolved
+        self.trainer.is_run_by_command = True
 
     def _check_folder(self, may_hold_a_run: bool) -> None:
         """Before the data is loaded. `train` looks again, once it holds the folder."""
-        self._folder.require_ours([self.output_dir / name for name in (*DESCRIPTIONS, *SCORES, REFERENCE_FILE)])
+        self._folder.require_ours([self.output_dir / name for name in (*DESCRIPTIONS, *SCORES, *FOR_NEW_SITES)])
         # Resuming moves a broken checkpoint aside, and deletes none.
         self._folder.require_ours(path for path in self._folder.earlier_run() if not (self.resume and path.is_dir()))
         if not may_hold_a_run:
             self._folder.require_no_earlier_run()
 
+    def _continues_a_row_by_row_split(self) -> bool:
+        """Such as any run's of the first releases."""
+        if self.resume is True and (path := self.output_dir / store.FILE_NAME).is_file():
+            return bool(store.read_result(path)["recipe"]["independent_rows"])
+        return any(
+            "normalize_by_domain" not in checkpoints.read_header(e)["signature"] for e in self._checkpoints()[:1]
+        )
+
+    def _checkpoints(self) -> list[Path]:
+        """Those that the run may resume from, the newest first."""
+        given = [Path(self.resume)] if isinstance(self.resume, str) else checkpoints.list_checkpoints(self.output_dir)
+        return [each for each in given if self.resume and checkpoints.find_fault(each) is None]
+
     def _known_classes(self) -> list[str]:
         """Of the base model, and of the checkpoints to resume from."""
-        given = [Path(self.resume)] if isinstance(self.resume, str) else checkpoints.list_checkpoints(self.output_dir)
-        whole = [each for each in given if self.resume and checkpoints.find_fault(each) is None]
-        stored = [load_config(str(each)) for each in whole if (each / "config.json").is_file()]
+        stored = [load_config(str(each)) for each in self._checkpoints() if (each / "config.json").is_file()]
         return [
             *learnt_classes(str(self.options.model_name_or_path)),
             *(n for each in stored for n in label_names(each) or ()),
@@ -139,14 +151,15 @@ class Experiment:
                 trainer.save_model(_internal_call=True)
                 raise UsageError(f"{error} The model is saved in {self.output_dir}, without scores.") from error
             if trainer.is_world_process_zero():
-                base_model = str(self.options.model_name_or_path)
                 adapts = self.options.score_adapted and len(self.splits["test"]) and batchnorm_layers(trainer.model)
-                reference = measure_sources(trainer, self.splits["train"], base_model) if keep_model or adapts else None
-                adapted = score_adapted(trainer, self.splits["test"], reference) if reference and adapts else None
-                with self._folder.publishing(guarded=True) as staging, explaining_failed_writes(self.output_dir):
+                reference = trainer.measure_sources() if keep_model or adapts else None
+                adapted = self._score_adapted(reference) if reference and adapts else None
+                with (
+                    self._folder.publishing(guarded=True, stale=()) as staging,
+                    explaining_failed_writes(self.output_dir),
+                ):
                     if reference and keep_model:
-                        trainer.export(staging)
-                        write_reference(staging, reference)
+                        trainer.export_for_new_sites(staging, reference)
                         write_text(staging / "README.md", str(trainer.model_card()))
                     self._write_files(staging, training.metrics, oracle, adapted)
             elif trainer.args.should_save:
@@ -168,6 +181,11 @@ class Experiment:
             require_finite(scores)
         return {"oracle": trainer.score(self._oracle_rows)} if len(self._oracle_rows) else {}
 
+    def _score_adapted(self, reference: Reference) -> AdaptedScores:
+        trainer = self.trainer
+        with trainer.evaluator(cached=False) as evaluator:
+            return score_adapted(trainer.model, evaluator, self.splits["test"], trainer.scores["test"], reference)
+
     def finished_before(self) -> dict[str, Any] | None:
         """The stored result, if this very run is asked to resume and has nothing left to do."""
         return self._on_first_rank(self._stored_result)
@@ -178,7 +196,8 @@ class Experiment:
             return None
         stored, now = store.read_result(path), self._identity()
         for record in (stored, now):
-            record["recipe"] = {key: value for key, value in record["recipe"].items() if key != "output_dir"}
+            recipe = with_added_settings(record["recipe"])
+            record["recipe"] = {key: value for key, value in recipe.items() if key != "output_dir"}
         is_same = all((now | {"base_weights": None} | stored)[key] == value for key, value in now.items())
         is_whole = self._folder.has_whole_model() or not self._folder.holds_a_model()  # a sweep keeps no weights
         return stored if is_same and is_whole and not self._folder.foreign(self._folder.earlier_run()) else None
@@ -197,6 +216,7 @@ class Experiment:
             "world_size": record.devices,
             # A folder's name does not say which model it holds.
             **({"base_weights": record.base_weights} if Path(str(record.base_model)).is_dir() else {}),
+            **({"base_settings": own} if (own := settings_digest(str(record.base_model))) else {}),
         }
 
     def _resume_or_start_afresh(self) -> bool | str:
@@ -214,7 +234,8 @@ class Experiment:
             logger.info(
                 "The run in %s was stopped as it finished, and has no checkpoint. Starting again.", self.output_dir
             )
-            self._folder.remove_earlier_run(self.options.model_name_or_path)
+            self._folder.require_not_the_start(self.options.model_name_or_path)
+            self._folder.remove_earlier_model()
         return False
 
     def _write_files(

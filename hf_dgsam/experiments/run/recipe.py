@@ -34,7 +34,7 @@ FIELD_TYPES = {each.name: each.type for kind in (DGConfig, RunOptions) for each 
 PLACE_TYPES = {"name": str, "trials": int, "seeds": list[int], "test_domains": list[str], "searched": dict}
 SPLIT_FIELDS = (
     *("validation_fraction", "group_column", "held_out_rows", "stratify"),
-    *("max_rows_per_domain", "max_held_out_rows", "skip_domain", "domain_ratio", "split_column"),
+    *("max_rows_per_domain", "max_held_out_rows", "skip_domain", "domain_ratio", "split_column", "independent_rows"),
 )
 ALWAYS_SAVED = {"method", "averaging", "seed", "per_domain_batch_size", "freeze_batchnorm"}
 REPLACED_BY = {"per_device_train_batch_size": "per_domain_batch_size", "num_train_epochs": "max_steps"}
@@ -144,7 +144,7 @@ def idle_options(recipe: Recipe) -> Iterator[str]:
             "held_out_rows score_checkpoints max_held_out_rows",
             "no domain is held out",
         ),
-        (not options.validation_fraction, "group_column stratify", "validation_fraction is 0"),
+        (not options.validation_fraction, "stratify", "validation_fraction is 0"),
         (not config.push_to_hub, "hub_model_id hub_private_repo hub_revision", "push_to_hub is off"),
     ]
     return no_effect(given, causes)

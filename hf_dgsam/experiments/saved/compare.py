@@ -6,24 +6,12 @@ from typing import Any
 
 import datasets
 
-from ...errors import first_few, require, unknown
+from ...errors import first_few, require
 from ...evaluation.differences import Difference, mean_difference, paired_difference
-from ...metrics.table import Metric, default_metric, metric_named
-from ...tables.columns import domains_or_one
-from ...tasks.base import Task
+from ...metrics.table import Metric, metric_named
 from .model import SavedModel
 
 FORMAT_VERSION = 1
-
-
-def metric_to_judge_by(task: Task, dataset: datasets.Dataset, classes: list[str], wanted: str | None) -> Metric:
-    """By default, as `fit` would."""
-    valid = [each.name for each in task.metrics_for(classes)]
-    if wanted is not None and wanted not in valid:
-        raise unknown(f"metric for {task.name}:", wanted, valid)
-    survey = task.survey(dataset, domains_or_one(dataset, "domain"))
-    has_one_class = sum(any(each.values()) for each in survey.counts.values()) == 1
-    return metric_named(wanted or (default_metric(valid) if has_one_class else task.metric_for(survey)))
 
 
 def compare(
@@ -42,16 +30,20 @@ def compare(
     require(
         len(data[0]) == len(data[1]), "The two models read different rows of this data. Remove the unreadable ones."
     )
-    metric = metric_to_judge_by(task, data[0], first.classes, metric_name)
+    metric = first.metric_for(data[0], metric_name)
     if task.has_one_class_per_row and len(first.classes) == len(second.classes) == 2:  # which may differ in order
         positive_class = first.classes[first.outputs(positive_class).positive]
     domains, differences = {}, []
     with first.evaluator(batch_size) as one, second.evaluator(batch_size) as other:
         runs = one.run(first.with_own_labels(data[0])), other.run(second.with_own_labels(data[1]))
         for pair in zip(*runs, strict=True):
-            sides = [(each.found, model.outputs(positive_class)) for each, model in zip(pair, models, strict=True)]
+            groups = next((each.found.group_ids for each in pair if each.found.group_ids is not None), None)
+            sides = [
+                (each.found._replace(group_ids=groups), model.outputs(positive_class))
+                for each, model in zip(pair, models, strict=True)
+            ]
             found, name = paired_difference(task, metric, *sides), pair[0].found.name
-            trained = [side for side, model in zip("AB", models, strict=True) if name in model.reference.domains]
+            trained = [side for side, model in zip("AB", models, strict=True) if model.has_trained_on([name])]
             domains[name] = {"rows": len(pair[0].found.rows), **_described(found, metric), "trained": trained}
             differences += [] if math.isnan(found.value) else [found]
     require(differences, f"{metric.name} is undefined at every site, as with a single class. Give another --metric.")

@@ -1,34 +1,17 @@
 """Gathering what the page of a saved model's evaluation shows."""
 
-from pathlib import Path
 from typing import Any
 
 import datasets
 
 from ...common.compat import selected_rows
-from ...common.files import read_json
-from ...common.names import spelling_key
 from ...metrics.summaries import Scores
 from ...modalities import require_modality
 from ...results.page import EvaluationPage
-from ...tables.columns import ONE_DOMAIN, undecoded
+from ...tables.columns import undecoded
 from ...tables.provenance import read_provenance
 from ...tasks.outputs import Outputs
-from ...training.output_dir import SCORES
-from .compare import metric_to_judge_by
 from .model import SavedModel
-
-
-def sites_trained_on(saved: SavedModel, sites: list[str]) -> list[str] | None:
-    """Those of `sites`. None if the model does not say, or if these rows or some that it learnt from name no site."""
-    known, results = saved.reference.domains, Path(saved.name, SCORES[1])
-    if not known and results.is_file():  # as an earlier release wrote it
-        rows = read_json(results, "Delete it.").get("rows", {})
-        known = [*rows.get("train", ()), *rows.get("validation", ())]
-    if not known or ONE_DOMAIN in (*known, *sites):
-        return None
-    keys = set(map(spelling_key, known))
-    return [site for site in sites if spelling_key(site) in keys]
 
 
 def evaluation_page(
@@ -54,8 +37,8 @@ def evaluation_page(
         scores,
         task,
         outputs,
-        metric_to_judge_by(task, dataset, saved.classes, None),
-        sites_trained_on(saved, list(scores)),
+        saved.metric_for(dataset, None),
+        saved.sites_trained_on(list(scores)),
         show_rows,
         None if kept is None else kept.to_pylist(),
         facts.get("source_columns", {}).get(task.column, task.column),

@@ -2,36 +2,34 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
+from functools import cached_property, partial
 from typing import Any
 
 import datasets
-import numpy as np
 import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
 from transformers import PreTrainedModel
 
-from ...common.names import match_name
+from ...common.names import spelling_key
 from ...config import DGConfig
-from ...errors import require
+from ...errors import require, unknown
 from ...evaluation.head_inputs import Seen, with_head_inputs
 from ...evaluation.loop import Evaluator
 from ...inputs.collate import InputPipeline, RowReader
 from ...metrics.summaries import Scores, require_finite
+from ...metrics.table import Metric, default_metric, metric_named
 from ...modalities import MODALITIES, require_modality
 from ...modalities.base import Encoder, Modality
 from ...models.forward import find_logits, forward_arguments
 from ...models.labels import label_names, stored_positive_class, stored_thresholds
 from ...models.loading import load_config, load_trained
 from ...models.processors import Processor
+from ...results.description import DataDescription, domains_trained_on, model_file, read_description
 from ...results.reference import REFERENCE_FILE, Reference, read_reference
-from ...tables.columns import read_domains
-from ...tasks import find_task, task_of_config, task_of_data
+from ...tables.columns import ONE_DOMAIN, domains_or_one, read_domains, undecoded
+from ...tasks import task_of_config, task_of_data
 from ...tasks.base import Task
 from ...tasks.outputs import Outputs
 from ...trainer.base import DGTrainer
@@ -49,7 +47,9 @@ class SavedModel:
     @classmethod
     def load(cls, name: str, dataset: datasets.Dataset) -> "SavedModel":
         """The data says what kind of input the model takes."""
-        modality, task = require_modality(dataset), task_of_config(load_config(name))
+        trained = [column for role, column in read_description(name).columns.items() if role in MODALITIES]
+        advice = f", as the model's own, {trained[0]!r}, is not there" if trained else ""
+        modality, task = require_modality(dataset, advice), task_of_config(load_config(name))
         require(
             modality.name in dataset.column_names,
             f"The data has no raw {modality.plural}. Set {modality.family}_column.",
@@ -75,6 +75,10 @@ class SavedModel:
     @cached_property
     def reference(self) -> Reference:
         return stored_reference(self.name)
+
+    @cached_property
+    def description(self) -> DataDescription:
+        return read_description(self.name)
 
     def outputs(self, positive_class: str | None = None) -> Outputs:
         return Outputs(self.classes, positive_class or stored_positive_class(self.model), stored_thresholds(self.model))
@@ -119,10 +123,13 @@ class SavedModel:
         with self.evaluator(batch_size, **settings) as evaluator:
             return require_finite(evaluator.score(self.with_own_labels(dataset)).scores)
 
+    def inputs_of(self, dataset: datasets.Dataset) -> datasets.Dataset:
+        return dataset.select_columns(self._input_columns)
+
     def run(self, dataset: datasets.Dataset, batch_size: int) -> Iterator[Seen]:
         """On the inputs alone."""
         with self.evaluator(batch_size) as evaluator:
-            yield from with_head_inputs(evaluator, self.model, dataset.select_columns(self._input_columns))
+            yield from with_head_inputs(evaluator, self.model, self.inputs_of(dataset))
 
     def predict(
         self,
@@ -131,45 +138,50 @@ class SavedModel:
         coverage: float | None = None,
         watch: Callable[[Seen], None] = lambda seen: None,
     ) -> Iterator[dict[str, Any]]:
-        """Row for row."""
-        inputs, outputs, cut = dataset.select_columns(self._input_columns), self.outputs(), self._cut_for(coverage)
+        """Row for row. A row with no input gets no prediction."""
+        inputs, outputs, cut = self.inputs_of(dataset), self.outputs(), self._cut_for(coverage, dataset)
+        stored = undecoded(inputs)
         for seen in self.run(dataset, batch_size):
             watch(seen)
             found = self.task.predictions(seen.logits, map(inputs.__getitem__, seen.rows), outputs, self.encoder)
             for place, each in enumerate(found):
-                own = {} if cut is None else self.task.prediction_set(find_logits(seen.logits)[place], cut, outputs)  # type: ignore[index]
-                yield each | own
+                each |= {} if cut is None else self.task.prediction_set(find_logits(seen.logits)[place], cut, outputs)  # type: ignore[index]
+                remarks = self.encoder.remarks_on(partial(stored.__getitem__, seen.rows[place]))
+                yield (dict.fromkeys(each) if remarks.pop("blank", False) else each) | remarks
 
-    def _cut_for(self, coverage: float | None) -> float | None:
+    def _cut_for(self, coverage: float | None, dataset: datasets.Dataset) -> float | None:
         if coverage is None:
             return None
         require(self.task.has_sets, f"There are no prediction sets for {self.task.name}. Leave out coverage.")
-        return self.reference.cut_for(coverage)
+        has_sites = hasattr(dataset.features.get("domain"), "names")
+        return self.reference.cut_for(
+            coverage, has_sites and self.has_trained_on(read_domains(dataset, "domain").names)
+        )
+
+    def sites_trained_on(self, sites: list[str]) -> list[str] | None:
+        """Those of `sites`. None if the model does not say, or if these rows or some that it learnt from name none."""
+        known = self.reference.domains
+        if not known or ONE_DOMAIN in (*known, *sites):
+            return None
+        keys = set(map(spelling_key, known))
+        return [site for site in sites if spelling_key(site) in keys]
+
+    def has_trained_on(self, sites: list[str]) -> bool:
+        return self.sites_trained_on(sites) == sites
+
+    def metric_for(self, dataset: datasets.Dataset, wanted: str | None) -> Metric:
+        """By default the model's own or, if it has none, what `fit` would judge these rows by."""
+        valid = [each.name for each in self.task.metrics_for(self.classes)]
+        if wanted is not None and wanted not in valid:
+            raise unknown(f"metric for {self.task.name}:", wanted, valid)
+        survey = self.task.survey(dataset, domains_or_one(dataset, "domain"))
+        if not wanted and sum(any(each.values()) for each in survey.counts.values()) == 1:  # a single class
+            return metric_named(default_metric(valid))
+        own = self.description.metric
+        return metric_named(wanted or (own if own and own in valid else self.task.metric_for(survey)))
 
 
 def stored_reference(name: str) -> Reference:
     """Of a folder, or of a Hub model whose weights have been fetched. Empty if it has none."""
-    if Path(name).is_dir():
-        return read_reference(Path(name)) or Reference()
-    try:
-        return read_reference(Path(hf_hub_download(name, REFERENCE_FILE)).parent) or Reference()
-    except (EntryNotFoundError, OSError):
-        return Reference()
-
-
-def reading_options(name: str, given_task: str | None, needs_labels: bool) -> dict[str, Any]:
-    """Those that a saved model's training implies."""
-    if given_task is not None:
-        find_task(given_task)  # a task of the user's must be known before the model names it
-    config = load_config(name)
-    own = task_of_config(config)
-    task = {"task": own.name} if needs_labels or own.shapes_unlabelled_rows else {}
-    return task | {name: value for each in MODALITIES.values() for name, value in each.reading_options(config).items()}
-
-
-def only_domains(dataset: datasets.Dataset, names: Sequence[str] | None) -> datasets.Dataset:
-    if not names:
-        return dataset
-    rows = read_domains(dataset, "domain").rows()
-    wanted = {match_name(name, list(rows), "domain") for name in names}
-    return dataset.select(np.sort(np.concatenate([rows[name] for name in wanted])), keep_in_memory=True)
+    path = model_file(name, REFERENCE_FILE)
+    return (path and read_reference(path.parent)) or Reference(domains=domains_trained_on(name))

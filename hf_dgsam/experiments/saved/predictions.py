@@ -3,8 +3,10 @@
 import csv
 import json
 import logging
+import math
 import re
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,9 @@ import datasets
 from PIL import Image
 
 from ...common.compat import selected_rows
-from ...common.files import replacing
 from ...common.formatting import csv_cell
+from ...common.outputs import writing
+from ...data.readers.folders import MARK_OF_OUTPUT
 from ...errors import require
 from ...tables.columns import named_values
 from ...tasks.label_cells import SEPARATOR
@@ -26,30 +29,27 @@ AS_JSON = ("objects", "prediction")
 """The columns whose mappings a CSV file holds as JSON, as it does lists of words and tags."""
 
 
-def checked_predictions(
-    saved: SavedModel, dataset: datasets.Dataset, batch_size: int, coverage: float | None
-) -> Iterator[dict[str, Any]]:
+def checked_predictions(check: NewDataCheck, batch_size: int, coverage: float | None) -> Iterator[dict[str, Any]]:
     """After the last row, it warns if the rows are unlike the model's source domains."""
-    check = NewDataCheck(saved.reference, dataset)
-    yield from saved.predict(dataset, batch_size, coverage, check.add)
+    yield from check.predict(batch_size, coverage)
     for warning in check.warnings():
         logger.warning(warning)
 
 
-def predict_rows(
-    saved: SavedModel, dataset: datasets.Dataset, batch_size: int, coverage: float | None = None
-) -> Iterator[dict[str, Any]]:
+def predict_rows(check: NewDataCheck, batch_size: int, coverage: float | None) -> Iterator[dict[str, Any]]:
     """With the data's own columns."""
-    known, kept = _known_columns(dataset, has_sets=coverage is not None), selected_rows(dataset)
+    known, kept = _known_columns(check.dataset, has_sets=coverage is not None), selected_rows(check.dataset)
     # A row keeps its place in the table, though others were skipped or are of other domains.
-    numbers = range(len(dataset)) if kept is None else kept.to_pylist()
-    for row, output in enumerate(checked_predictions(saved, dataset, batch_size, coverage)):
+    numbers = range(len(check.dataset)) if kept is None else kept.to_pylist()
+    for row, output in enumerate(checked_predictions(check, batch_size, coverage)):
         yield {"row": numbers[row], **{column: entries[row] for column, entries in known.items()}, **output}
 
 
 def least_certain_first(saved: SavedModel, records: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     outputs = saved.outputs()
-    ranked = [(saved.task.certainty(each, outputs), each) for each in records]  # a refusal comes at the first row
+    ranked = [  # a refusal comes at the first row
+        (-math.inf if each["prediction"] is None else saved.task.certainty(each, outputs), each) for each in records
+    ]
     yield from (each for _, each in sorted(ranked, key=lambda pair: pair[0]))
 
 
@@ -62,19 +62,22 @@ def _known_columns(dataset: datasets.Dataset, has_sets: bool) -> dict[str, list[
         if "binary" not in str(dataset.data.schema.field(column).type)
     ]
     values = {column: named_values(dataset, column, joined="words" not in plain) for column in plain}
-    taken = r"row$|(prediction|score)(_|$)" + r"|(lower|upper)$" * has_sets
+    taken = r"(row|truncated)$|(prediction|score)(_|$)" + r"|(lower|upper)$" * has_sets
     return {name + "_original" * bool(re.match(taken, name)): values[name] for name in plain}
 
 
-def write_predictions(records: Iterator[dict[str, Any]], path: Path) -> int:
+def writing_predictions(path: Path) -> AbstractContextManager[Path]:
     require(path.suffix in (".csv", ".jsonl"), f"Cannot write {path}. Give a name that ends in .csv or .jsonl.")
-    require(not path.exists(), f"{path} exists. Delete it, or give another --output.")
+    return writing(path, [f"{path.stem}_masks"], replaces=None)
+
+
+def write_predictions(records: Iterator[dict[str, Any]], path: Path) -> int:
     count = 0
-    with replacing(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+    with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         for count, record in enumerate(records, start=1):
             if isinstance(record.get("prediction"), Image.Image):
-                record["prediction"] = _save_mask(record, path, is_first=count == 1)
+                record["prediction"] = _save_mask(record, path)
             if path.suffix == ".jsonl":
                 file.write(json.dumps(record, ensure_ascii=False, default=str) + "\n")
                 continue
@@ -91,12 +94,12 @@ def _as_text(column: str, value: object, has_words: bool) -> object:
     return json.dumps(value, ensure_ascii=not has_words) if is_json else value
 
 
-def _save_mask(record: dict[str, Any], table: Path, is_first: bool) -> str:
+def _save_mask(record: dict[str, Any], table: Path) -> str:
     """In a folder beside the table, under its image's path if that stays inside. Returns its path from the table."""
     folder, image = table.with_name(f"{table.stem}_masks"), Path(record.get("path") or "/")
-    require(not (is_first and folder.exists()), f"{folder} exists. Delete it, or give another --output.")
     path = folder / image.with_suffix(".png") if not image.anchor and ".." not in image.parts else None
     path = folder / f"row_{record['row']}.png" if path is None or path.exists() else path
     path.parent.mkdir(parents=True, exist_ok=True)
+    (folder / MARK_OF_OUTPUT).touch()
     record["prediction"].save(path)
     return path.relative_to(table.parent).as_posix()

@@ -1,22 +1,19 @@
 """Predictions from Python."""
 
 import os
+import re
+from collections.abc import Mapping
 from typing import Any, Self
 
-import datasets
 import pandas as pd
 
 from ...common.compat import selected_rows
-from ...common.names import find_name
-from ...common.options import DataOptions
-from ...data.sources import Source, load_data
-from ...errors import unknown
+from ...data.sources import Source
 from ...models.loading import load_config
-from .model import SavedModel, reading_options, stored_reference
+from .model import SavedModel
+from .new_data import NewDataCheck
 from .predictions import checked_predictions, predict_rows
-
-ROLES = ("text", "text_pair", "image", "audio", "domain")
-"""Those whose columns are looked for under the names that they had in training."""
+from .reading import load_for_model
 
 
 class Predictor:
@@ -30,7 +27,7 @@ class Predictor:
 
     def __init__(self, name: str) -> None:
         load_config(name)  # so that a wrong name is refused at once
-        self._name, self._columns = name, stored_reference(name).columns
+        self._name = name
         self._loaded: SavedModel | None = None
 
     @classmethod
@@ -49,24 +46,35 @@ class Predictor:
             **reading: Options of `hf-dgsam predict` for reading the data, such as `text_column` or `data_dir`.
 
         Returns:
-            The predictions, with a DataFrame's own index, so that `frame.join` takes them. For another source they
-            come with its columns, as `hf-dgsam predict` writes them.
+            The predictions, of the type that the training labels had. They have a DataFrame's own index, so that
+            `frame.join` takes them. For another source they come with its columns, as `hf-dgsam predict` writes them.
         """
-        dataset = self._read(data, reading)
+        dataset = load_for_model(self._name, data, reading, needs_labels=False)
         saved = self._loaded = self._loaded.for_data(dataset) if self._loaded else SavedModel.load(self._name, dataset)
+        is_frame, values = isinstance(data, pd.DataFrame), _label_values(saved)
+        rows = (checked_predictions if is_frame else predict_rows)(NewDataCheck(saved, dataset), batch_size, coverage)
+        records = [_with_values(each, values) for each in rows]
         if not isinstance(data, pd.DataFrame):
-            return pd.DataFrame(predict_rows(saved, dataset, batch_size, coverage))
-        kept = selected_rows(dataset)
-        records = checked_predictions(saved, dataset, batch_size, coverage)
-        found = pd.DataFrame(records, index=None if kept is None else kept.to_pylist())
+            return pd.DataFrame(records)
+        found = pd.DataFrame(records, index=None if (kept := selected_rows(dataset)) is None else kept.to_pylist())
         return found.reindex(range(len(data))).set_axis(data.index)  # a skipped row stays, empty
 
-    def _read(self, data: Source, reading: dict[str, Any]) -> datasets.Dataset:
-        for name in reading.keys() - (valid := {*vars(DataOptions()), "domain_column"}):
-            raise unknown("option", name, sorted(valid))
-        present = list(map(str, data.columns if isinstance(data, pd.DataFrame) else getattr(data, "features", ())))
-        as_trained = {role: self._columns.get(role, role) for role in ROLES}
-        named = {f"{role}_column": own for role, own in as_trained.items() if own != role and find_name(own, present)}
-        options: dict[str, Any] = named | reading_options(self._name, reading.get("task"), needs_labels=False) | reading
-        domain_column = options.pop("domain_column", "domain")
-        return load_data(DataOptions(**options), domain_column, optional_columns=True, source=data)
+
+def _label_values(saved: SavedModel) -> dict[str, int | bool]:
+    """By class name, if the training labels were integers or booleans."""
+    if saved.description.labels_are_text or not saved.task.has_one_class_per_row:
+        return {}
+    if {name.lower() for name in saved.classes} == {"false", "true"}:
+        return {name: name.lower() == "true" for name in saved.classes}
+    are_integers = all(re.fullmatch(r"0|-?[1-9][0-9]*", name) for name in saved.classes)
+    return {name: int(name) for name in saved.classes} if are_integers else {}
+
+
+def _with_values(record: dict[str, Any], values: Mapping[str, int | bool]) -> dict[str, Any]:
+    if not values:
+        return record
+    own: dict[str, Any] = {
+        key: values.get(record[key], record[key]) for key in ("prediction", "label") if key in record
+    }
+    sets = {"prediction_set": [values[name] for name in names]} if (names := record.get("prediction_set")) else {}
+    return record | own | sets

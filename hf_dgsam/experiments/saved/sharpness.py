@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import datasets
 
-from ...common.files import require_replaceable, write_json, writing_output
+from ...common.files import write_json
+from ...common.outputs import writing
 from ...errors import require
 from ...sharpness.landscape import Landscape
 from ...sharpness.measure import measure_landscape
@@ -45,20 +47,22 @@ def measure_saved_models(
     require(output_dir or not plots, "Plots need a folder. Give --output_dir.")
     # Its plots may be from a release that left no receipts.
     is_ours = output_dir is not None and _is_stored_sharpness(output_dir / FILE_NAME)
-    for name in [FILE_NAME, *(f"{plot}.png" for plot in plots)] if output_dir and not is_ours else []:
-        require_replaceable(Path(output_dir or "", name))
-    for plot in plots if is_ours else []:
-        path = Path(output_dir or "", f"{plot}.png")
-        if path.is_file() and b"Matplotlib" not in path.read_bytes()[:200]:
-            require_replaceable(path)
-    records: Records = {}
-    for name, source in models.items():
-        records[name] = _measure(SavedModel.load(source, dataset), dataset, options, plots)
-        if output_dir:  # after each model, since a later one may fail
-            write_json(output_dir / FILE_NAME, {"format_version": FORMAT_VERSION, "models": records})
-    for plot in plots:
-        with writing_output(path := Path(output_dir or "", f"{plot}.png"), known_as_ours=True):
-            PLOTS[plot](records, path)
+
+    def is_earlier_output(path: Path) -> bool:
+        return is_ours and (path.name == FILE_NAME or b"Matplotlib" in path.read_bytes()[:200])
+
+    names = {plot: f"{plot}.png" for plot in plots}
+    target = output_dir and writing(output_dir / FILE_NAME, list(names.values()), replaces=is_earlier_output)
+    with target or nullcontext() as staged:
+        for source in list(models.values())[1:]:  # now, and not after hours with the first
+            SavedModel.load(source, dataset).with_own_labels(dataset)
+        records = {
+            name: _measure(SavedModel.load(own, dataset), dataset, options, plots) for name, own in models.items()
+        }
+        if staged:
+            write_json(staged, {"format_version": FORMAT_VERSION, "models": records})
+            for plot, name in names.items():
+                PLOTS[plot](records, staged.with_name(name))
     return records
 
 

@@ -1,6 +1,5 @@
 """Model soups: the mean of the weights of runs that share their start and their classes."""
 
-import logging
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,28 +7,33 @@ from pathlib import Path
 
 import datasets
 import numpy as np
-from safetensors import safe_open
 
 from ...callbacks.averaging import Mean
-from ...common.files import read_json, write_json, write_text
+from ...common.files import explaining_failed_writes, read_json, write_json, write_text
 from ...common.options import RunOptions
 from ...common.recipe_files import Fields, read_recipe
 from ...config import DGConfig
 from ...data.contents import digest_of_contents, fingerprint
-from ...data.source_labels import as_sources_define_it
+from ...data.groups import links_between_rows, with_groups
+from ...data.leaks import remove_seen_rows
+from ...data.source_labels import as_settled, as_sources_define_it
 from ...data.sources import load_data
 from ...data.splits import leave_one_domain_out
 from ...errors import require
 from ...hub.card import build_card
 from ...hub.redact import redact
+from ...inputs.loaders import scoring_batches
 from ...metrics.summaries import Scores, require_finite
+from ...models.batchnorm import batchnorm_layers, pool_statistics
 from ...models.channels import array_channels
 from ...models.families import class_layers
 from ...models.labels import label_names, mark_as_trained, store_thresholds, stored_thresholds
-from ...models.loading import load_config, load_trained
+from ...models.loading import learnt_classes, load_config, load_trained
 from ...results import store
 from ...results.criterion import Criterion
+from ...results.description import domains_trained_on, read_description, write_description
 from ...results.record import RunRecord
+from ...results.reference import write_reference
 from ...results.store import Result, read_result
 from ...tables.columns import arrow_column, read_domains
 from ...tables.provenance import read_provenance
@@ -37,14 +41,14 @@ from ...tables.raw import new_fingerprint
 from ...trainer import DGTrainer
 from ...training.calibration import calibrate
 from ...training.output_dir import RunFolder
+from ...training.profile import measure_sources
 from ...training.resume import claimed
 from ..run.recipe import SPLIT_FIELDS, check_fields
 from .model import SavedModel
 
-logger = logging.getLogger(__name__)
-
 CITATION = "Wortsman et al. Model Soups: Averaging Weights of Multiple Fine-Tuned Models Improves Accuracy. 2022."
 CALIBRATION = ("calibrate", "choose_thresholds", "min_sensitivity")
+BATCHNORM_ROWS, BATCHNORM_BATCH = 2048, 32
 ROW = "hf_dgsam_row"
 
 
@@ -70,6 +74,8 @@ class Ingredient:
             "start": start,
             "data": self.result["data"],
             "input size": sizes,
+            "architecture": [self.recipe.get(key) or None for key in ("center_crop", "drop_last_stage")],
+            "pooling": config.get("text_pooling"),
             "arrays' statistics": config.get("array_format"),
         }
 
@@ -83,6 +89,7 @@ def make_soup(
     target = RunFolder(output_dir)
     with claimed(str(output_dir), rank=0), tempfile.TemporaryDirectory() as scratch:
         target.require_no_earlier_run()
+        target.require_replaceable_run()
         options = RunOptions(
             **check_fields(
                 {key: value for key, value in (runs[0].recipe | data_fields).items() if hasattr(RunOptions, key)}
@@ -96,14 +103,15 @@ def make_soup(
         store_thresholds(saved.model, None)
         positive, *others = {getattr(load_config(str(run.folder)), "positive_class", None) for run in runs}
         mark_as_trained(saved.model, None if others else positive)
-        rows = _rows_for_soup(runs, as_sources_define_it(dataset, runs[0].recipe, lambda: saved.classes))
+        outside = runs[0].recipe | {"domain_column": "domain"}
+        rows = _rows_for_soup(runs, as_settled(as_sources_define_it(dataset, outside, lambda: saved.classes)))
         args = DGConfig(
             scratch, per_device_eval_batch_size=batch_size, worst_group_column=shared.get("worst_group_column")
         )
         scorer = DGTrainer(saved.model, args, processing_class=saved.processor, eval_dataset=rows["train"])
 
         def validate(chosen: list[Ingredient]) -> float:
-            _load_mean(saved, chosen)
+            _load_mean(saved, chosen, scorer, rows["train"])
             return Criterion.of(shared).score_of_domains(scorer.score(rows["validation"]))
 
         require(
@@ -111,7 +119,7 @@ def make_soup(
             "No row validates in all the runs, so nothing can choose among them. Give them one seed.",
         )
         chosen = _choose_greedily(runs, validate) if greedy else runs
-        _load_mean(saved, chosen)
+        _load_mean(saved, chosen, scorer, rows["train"])
         fitted = _calibrate(saved, chosen, scorer, rows["validation"])
         scores = {
             prefix: require_finite(scorer.score(rows[split]))
@@ -119,11 +127,17 @@ def make_soup(
             if len(rows[split])
         }
         record = replace(_record(runs, chosen, greedy, saved, rows, scores), chosen=fitted)
-        with target.publishing(guarded=True) as staging:
+        descriptions = [read_description(str(run.folder)) for run in runs]
+        hide_names = any(each.hide_names for each in descriptions)
+        with scorer.evaluator() as evaluator:
+            sources = read_domains(rows["train"], "domain")
+            reference = measure_sources(saved.model, evaluator, rows["train"], sources, scores.get("eval", {}))
+        known = [*reference.domains, *(name for run in chosen for name in domains_trained_on(str(run.folder)))]
+        with explaining_failed_writes(output_dir), target.publishing(guarded=True) as staging:
             scorer.export(staging)
-            write_text(
-                staging / "README.md", str(build_card(redact(record, hide_names=False), output_dir.absolute().name))
-            )
+            write_reference(staging, replace(reference, domains=list(dict.fromkeys(known))))
+            write_description(staging, replace(descriptions[0], hide_names=hide_names))
+            write_text(staging / "README.md", str(build_card(redact(record, hide_names), output_dir.absolute().name)))
             summary = {
                 "weights": record.weights,
                 "held_out": record.held_out,
@@ -142,19 +156,12 @@ def _require_alike(runs: list[Ingredient]) -> None:
                 value == first[name],
                 f"{run.folder} and {runs[0].folder} differ in their {name}, so their weights cannot be averaged.",
             )
-    if len({run.recipe["seed"] for run in runs}) > 1 and any(
-        run.recipe.get("head_init", "random") == "random" for run in runs
-    ):
-        logger.warning(
-            "Runs with other seeds start from other random heads, which average badly. Try head_init: probe."
-        )
-    if any(run.recipe.get("freeze_batchnorm") is False for run in runs) and _has_batchnorm(runs[0].folder):
-        logger.warning("BatchNorm was live in these runs. Its statistics are averaged too, and not estimated again.")
-
-
-def _has_batchnorm(folder: Path) -> bool:
-    with safe_open(next(folder.glob("*.safetensors")), "pt") as file:
-        return "num_batches_tracked" in " ".join(file.keys())  # a detector's frozen layers count none
+    heads = {(init := run.recipe.get("head_init", "random"), init == "random" and run.recipe["seed"]) for run in runs}
+    base, classes = str(runs[0].recipe["model_name_or_path"]), label_names(load_config(str(runs[0].folder)))
+    require(
+        len(heads) == 1 or ({init for init, _ in heads} == {"random"} and learnt_classes(base) == classes),
+        "The runs started from different heads, whose mean means nothing. Give them one seed, or head_init: probe.",
+    )
 
 
 def _rows_for_soup(runs: list[Ingredient], dataset: datasets.Dataset) -> dict[str, datasets.Dataset]:
@@ -173,16 +180,24 @@ def _rows_for_soup(runs: list[Ingredient], dataset: datasets.Dataset) -> dict[st
     domains = read_domains(dataset, "domain")
     in_source = np.isin(domains.ids, domains.ids[trained])
     masks = {"train": trained, "validation": validated | (in_source & used & ~trained), "test": tested}
+    dataset = with_groups(dataset, runs[0].recipe.get("group_column"))
+    if not all(run.recipe["independent_rows"] for run in runs):  # what one run left out may be a copy of another's rows
+        list(remove_seen_rows(masks, links_between_rows(dataset), domains))
     return {name: dataset.select(np.flatnonzero(mask), keep_in_memory=True) for name, mask in masks.items()}
 
 
-def _load_mean(saved: SavedModel, runs: list[Ingredient]) -> None:
+def _load_mean(saved: SavedModel, runs: list[Ingredient], scorer: DGTrainer, train: datasets.Dataset) -> None:
     mean = Mean()
     for run in runs:
         weights = load_trained(str(run.folder), saved.task.auto_class(saved.modality)).state_dict()
         averaged = {name: tensor for name, tensor in weights.items() if tensor.is_floating_point()}
         mean.add(list(averaged.values()))
     saved.model.load_state_dict(weights | dict(zip(averaged, mean.tensors, strict=True)))
+    if runs[1:] and any(run.recipe.get("freeze_batchnorm") is False for run in runs):
+        rows = np.random.default_rng(0).permutation(len(train))[:BATCHNORM_ROWS]
+        batches = [each.tolist() for each in np.array_split(rows, max(1, len(rows) // BATCHNORM_BATCH))]
+        inputs = scoring_batches(scorer.reader_for(train), batches, scorer.args)
+        pool_statistics(saved.model, batchnorm_layers(saved.model), lambda batch: saved.model(**batch), inputs)
 
 
 def _calibrate(
@@ -190,11 +205,12 @@ def _calibrate(
 ) -> dict[str, float]:
     """What was fitted to any of the runs is fitted again to their mean."""
     wanted: Fields = {name: max(run.recipe.get(name) or 0 for run in runs) for name in CALIBRATION}
+    given = [run.recipe.get("thresholds") for run in runs]
+    require(given.count(given[0]) == len(runs), "The runs were given different thresholds. Give them the same.")
+    store_thresholds(saved.model, given[0])
     if not any(wanted.values()):
         return {}
-    if not len(rows):
-        logger.warning("No row validates in all the runs, so the soup has no temperature or thresholds of its own.")
-        return {}
+    require(len(rows), "No row validates in all the runs, so the soup cannot be calibrated. Give them one seed.")
     head = saved.model.get_submodule(class_layers(saved.model, len(saved.classes))[-1])
     with scorer.evaluator() as evaluator:
         return calibrate(saved.model, head, saved.task, evaluator, rows, *wanted.values())

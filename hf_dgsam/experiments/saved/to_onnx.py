@@ -2,7 +2,6 @@
 
 import importlib.util
 import io
-import shutil
 import tempfile
 import warnings
 from contextlib import redirect_stderr
@@ -14,14 +13,15 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from ...common.files import replacing, write_json
-from ...common.options import DataOptions
-from ...data.sources import load_data
+from ...common.files import write_json
+from ...common.outputs import writing
 from ...errors import UsageError, require
 from ...modalities import modality_of_config
 from ...models.loading import load_config
+from ...models.thresholds import thresholds_in_bias
 from ...results.reference import COVERAGES
-from .model import SavedModel, reading_options
+from .model import SavedModel
+from .reading import load_for_model
 
 FORMAT_VERSION = 1
 BATCHES = ([1, 2], [3, 5, 8], [4])
@@ -47,28 +47,21 @@ def export_onnx(name: str, output: Path) -> tuple[list[Path], float]:
     missing = [each for each in ("onnx", "onnxscript", "onnxruntime") if importlib.util.find_spec(each) is None]
     require(not missing, f"export needs {', '.join(missing)}. Run: pip install 'hf_dgsam[onnx]'")
     require(output.suffix == ".onnx", f"Cannot write {output}. Give a name that ends in .onnx.")
-    for suffix in ("", ".json", ".tokenizer.json", ".data"):
-        path = output.with_name(output.name + suffix)
-        require(not path.exists(), f"{path} exists. Delete it, or give another --output.")
-    with tempfile.TemporaryDirectory() as scratch:
+    companions = [output.name + suffix for suffix in (".json", ".tokenizer.json", ".data")]
+    with writing(output, companions, replaces=None) as staged, tempfile.TemporaryDirectory() as scratch:
         saved, batches = _with_stand_ins(name, Path(scratch))
-        (folder := Path(scratch, "export")).mkdir()
         graph = _Graph(saved.model.cpu().float(), list(batches[0])).eval()
-        _trace(graph, batches, folder / output.name)
-        difference = _largest_difference(graph, batches, folder / output.name)
-        _write_description(saved, batches, folder / output.name)
-        files = sorted((output.with_name(each.name) for each in folder.iterdir()), reverse=True)  # the graph last
-        for path in files:
-            with replacing(path) as temporary:
-                shutil.copyfile(folder / path.name, temporary)
-    return files[::-1], difference
+        with thresholds_in_bias(saved.model) as offsets:
+            _trace(graph, batches, staged)
+            difference = _largest_difference(graph, batches, staged)
+            _write_description(saved, batches, offsets, staged)
+        return sorted(output.with_name(each.name) for each in staged.parent.iterdir()), difference
 
 
 def _with_stand_ins(name: str, folder: Path) -> tuple[SavedModel, list[Inputs]]:
     config, rng, sizes = load_config(name), np.random.default_rng(0), np.concatenate(BATCHES).tolist()
     rows = [modality_of_config(config).stand_in(config, folder / str(size), size, rng) for size in sizes]
-    options = DataOptions(**reading_options(name, None, needs_labels=False))
-    dataset = load_data(options, "domain", optional_columns=True, source=pd.DataFrame(rows))
+    dataset = load_for_model(name, pd.DataFrame(rows), {}, needs_labels=False)
     saved = SavedModel.load(name, dataset)
     read = (saved.reader_for(dataset).read_finished(list(map(sizes.index, batch))) for batch in BATCHES)
     return saved, [{key: value for key, value in each.items() if isinstance(value, Tensor)} for each in read]
@@ -124,8 +117,9 @@ def _largest_difference(graph: _Graph, batches: list[Inputs], path: Path) -> flo
     return largest
 
 
-def _write_description(saved: SavedModel, batches: list[Inputs], graph: Path) -> None:
+def _write_description(saved: SavedModel, batches: list[Inputs], offsets: list[float] | None, graph: Path) -> None:
     outputs, reference = saved.outputs(), saved.reference
+    cuts = [] if reference.calibrated_on == "validation" else reference.cuts  # which would cover too little elsewhere
     inputs = {
         name: {
             "dtype": str(example.numpy().dtype),
@@ -140,8 +134,9 @@ def _write_description(saved: SavedModel, batches: list[Inputs], graph: Path) ->
         "preprocessing": saved.modality.preprocessing(saved.model, saved.processor),
         "classes": saved.classes if saved.task.has_classes else None,
         "decision_thresholds": outputs.thresholds,
+        "logit_offsets": offsets,
         "calibrated_on": reference.calibrated_on,
-        "cuts_by_coverage": dict(zip(map(str, COVERAGES), reference.cuts, strict=False)),
+        "cuts_by_coverage": dict(zip(map(str, COVERAGES), cuts, strict=False)),
     }
     write_json(graph.with_name(f"{graph.name}.json"), description)
     if tokenizer := getattr(saved.processor, "backend_tokenizer", None):

@@ -15,6 +15,7 @@ from ...data.contents import digest_of_contents, fingerprint
 from ...data.sources import load_data
 from ...errors import UsageError, require, unknown
 from ...inputs.prepare import base_weights_of
+from ...models.loading import settings_digest
 from ...results.selection import SELECTION_RULES
 from ...results.store import FILE_NAME, read_result
 from ...tables.columns import read_domains
@@ -88,6 +89,8 @@ class JobInputs:
         dataset, data, contents = self.data(job.fields)
         if result["data"] != data or (result.get("contents") or contents) != contents:
             return "the data"
+        if (settings := settings_digest(model)) and result.get("base_settings", settings) != settings:
+            return "the base model"
         key = (model, data, job.fields.get("head_init") == "zero_shot")
         if "base_weights" in result and Path(model).is_dir() and key not in self._weights:
             self._weights[key] = base_weights_of(model, dataset, key[2])

@@ -1,6 +1,7 @@
 """Running a sweep's jobs, each in its own process, on this machine or through submitit."""
 
 import logging
+import math
 import os
 import queue
 import shutil
@@ -57,6 +58,7 @@ def run_job(
 def _train_in_new_process(environment: dict[str, str], timeout: float | None, job: Job, log: TextIO) -> None:
     command = [sys.executable, "-m", "hf_dgsam", "train", str(job.folder / JOB_FILE)]
     command += ["--resume_from_checkpoint", "true", "--disable_tqdm", "true"]
+    timeout = None if timeout == math.inf else timeout  # which Windows cannot turn into milliseconds
     code = subprocess.run(command, stdout=log, stderr=log, env=os.environ | environment, timeout=timeout).returncode
     if code in (-signal.SIGINT, 128 + signal.SIGINT):
         raise KeyboardInterrupt
@@ -89,6 +91,10 @@ class ResumableJob:
     """What submitit runs. At the time limit, or when preempted, it is queued again and resumes from its checkpoint."""
 
     def __call__(self, job: Job, keep_weights: bool, environment: dict[str, str] | None = None) -> bool:
+        if "SLURM_JOB_ID" in os.environ:
+            # Preemption starts with SIGTERM for every process. A job that ended at that would count as failed, and
+            # not be queued again. Unlike submitit's handler, ignoring it passes to the training process.
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
         return run_job(job, keep_weights, environment)
 
     def checkpoint(self, *arguments: Any) -> Any:

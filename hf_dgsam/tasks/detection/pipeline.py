@@ -78,7 +78,10 @@ class BoxPipeline(ImagePipeline):
         return {"labels": [row["labels"] for row in rows]}
 
     def idle_settings(self) -> dict[str, str]:
-        return {"random_turns": "boxes turn only with random_rotation", "center_crop": "a detector sees the whole image"}
+        return {
+            "random_turns": "boxes turn only with random_rotation",
+            "center_crop": "a detector sees the whole image",
+        }
 
     def boxes_found(self, outputs: Sequence[Any], labels: Sequence[Mapping[str, Tensor]]) -> list[ImageBoxes]:
         sizes = torch.stack([each["orig_size"] for each in labels]).cpu()

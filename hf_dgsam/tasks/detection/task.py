@@ -1,6 +1,7 @@
 """Boxes round the objects in each image."""
 
 from collections.abc import Iterable, Mapping
+from itertools import compress
 from typing import Any
 
 import datasets
@@ -51,6 +52,7 @@ class Detection(Task):
     reading_options = ("box_format",)
     is_named_by_folders = makes_tables = False
     has_classes = has_own_encoder = True
+    fewest_classes = 1
 
     def find_labels(self, raw: RawData, names: ColumnNames) -> str | None:
         wanted = self.column if names.label in ("label", None) else str(names.label)
@@ -123,15 +125,12 @@ class Detection(Task):
         return self.prepare(modality, model, dataset, MethodOptions(), processor, False).encoder
 
     def for_model(self, dataset: datasets.Dataset, outputs: list[str]) -> datasets.Dataset:
-        classes, objects = self.output_names(dataset), arrow_column(dataset, "objects")
-        numbering = numbering_in(outputs, classes, range(len(classes)))
-        numbers = [numbering[row].tolist() for row in objects.field("category").to_pylist()]
-        feature = dataset.features["objects"] | {"category": datasets.List(datasets.ClassLabel(names=outputs))}
-        fields = {key: objects.field(key) for key in feature} | {"category": pa.array(numbers, pa.list_(pa.int64()))}
-        cells = pa.StructArray.from_arrays(list(fields.values()), list(fields))
-        return dataset.remove_columns("objects").add_column(
-            "objects", cells, feature=feature, new_fingerprint=new_fingerprint()
-        )
+        classes = self.output_names(dataset)
+        return _renumbered(dataset, numbering_in(outputs, classes, range(len(classes))), outputs)
+
+    def with_only_classes(self, dataset: datasets.Dataset, is_kept: np.ndarray) -> datasets.Dataset:
+        names = np.array(self.classes(dataset))[is_kept].tolist()
+        return _renumbered(dataset, np.where(is_kept, is_kept.cumsum() - 1, -1), names)
 
     def suits(self, logits: Tensor, labels: Tensor) -> bool:
         return False
@@ -192,3 +191,16 @@ def _with_boxes(image: Image.Image, boxes: Mapping[str, Any], side: int = 280) -
             (max(0, left) + 5, max(0, top) + 4), name, "yellow", font_size=14, stroke_width=2, stroke_fill="black"
         )
     return data_url(small, "jpeg")
+
+
+def _renumbered(dataset: datasets.Dataset, numbering: np.ndarray, classes: list[str]) -> datasets.Dataset:
+    """Without the boxes whose new number is -1."""
+    cells = []
+    for cell in arrow_column(dataset, "objects").to_pylist():
+        cell["category"] = numbering[cell["category"]].tolist()
+        cells.append({key: list(compress(own, [n >= 0 for n in cell["category"]])) for key, own in cell.items()})
+    feature = dataset.features["objects"] | {"category": datasets.List(datasets.ClassLabel(names=classes))}
+    column = pa.array(cells, datasets.Features(objects=feature).arrow_schema.field(0).type)
+    return dataset.remove_columns("objects").add_column(
+        "objects", column, feature=feature, new_fingerprint=new_fingerprint()
+    )

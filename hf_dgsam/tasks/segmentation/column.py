@@ -72,11 +72,15 @@ def encode_masks(raw: RawData, column: str) -> Encoded:
     ]
     require(not faults, f"{len(faults)} of the masks in {raw.origin} cannot be used: {first_few(faults, 5)}. Fix them.")
     found = [json.loads(each.values) for each in verdicts]
-    by_colour = _are_colours(found)
+    known = {int(colour[1:], 16): name for name, colour in (raw.trained.mask_colours if raw.trained else {}).items()}
+    colours = {colour for pairs in found for _, colour in pairs}
+    # A model's colours keep their classes, however a file numbers them.
+    has_known_colours = colours <= known.keys() or (known and not any(name.isdecimal() for name in known.values()))
+    by_colour = bool(has_known_colours) or _are_colours(found)
     codes = [sorted({pair[by_colour] for pair in pairs}) for pairs in found]
     distinct = sorted(set().union(*codes))
     if by_colour:
-        names = {code: f"#{code:06x}" for code in distinct}
+        names = {code: known.get(code, f"#{code:06x}") for code in distinct}
     elif set(distinct) <= ON_AND_OFF:
         names = {0: "0", 255: "1"}
     else:
@@ -87,6 +91,9 @@ def encode_masks(raw: RawData, column: str) -> Encoded:
         "a value of its own, give all objects of a class the same one.",
     )
     numbers = {code: number for number, code in enumerate(names)}
+    shown = {names[pair[by_colour]]: pair[1] for pairs in found for pair in pairs if pair[by_colour] in names}
+    if any(colour % GREY for colour in shown.values()) and len(set(shown.values())) == len(shown):
+        raw.facts["mask_colours"] = {name: f"#{colour:06x}" for name, colour in shown.items()}
     for row, (cell, verdict, own) in enumerate(zip(cells, verdicts, codes, strict=True)):
         own = [code for code in own if code in numbers]
         require(own, f"{raw.where(row)}: every pixel of the mask is {IGNORED}, which is ignored. Remove the row.")

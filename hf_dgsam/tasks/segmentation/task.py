@@ -107,12 +107,16 @@ class Segmentation(ClassesOfParts):
             numbering = np.array(classes, dtype=int)
         else:
             numbering = numbering_in(outputs, classes, {number for cell in cells for number in cell["category"]})
-        column, feature = as_column(
-            [each | {"category": numbering[each["category"]].tolist()} for each in cells], outputs
-        )
-        return dataset.remove_columns("mask").add_column(
-            "mask", column, feature=feature, new_fingerprint=new_fingerprint()
-        )
+        return _with_masks(dataset, [e | {"category": numbering[e["category"]].tolist()} for e in cells], outputs)
+
+    def with_only_classes(self, dataset: datasets.Dataset, is_kept: np.ndarray) -> datasets.Dataset:
+        """The pixels of the other classes are ignored."""
+        cells, numbers = arrow_column(dataset, "mask").to_pylist(), (is_kept.cumsum() - 1).tolist()
+        for cell in cells:
+            pairs = [(code, own) for code, own in zip(cell["codes"], cell["category"], strict=True) if is_kept[own]]
+            require(pairs, f"The mask {cell['path'] or ''} shows no class of the source domains. Remove its row.")
+            cell |= {"codes": [code for code, _ in pairs], "category": [numbers[own] for _, own in pairs]}
+        return _with_masks(dataset, cells, np.array(self.classes(dataset))[is_kept].tolist())
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return functional.cross_entropy(enlarged(logits, labels.shape[1:]), labels, ignore_index=IGNORED)
@@ -165,3 +169,8 @@ class Segmentation(ClassesOfParts):
 
     def caption(self, mistake: Mistake) -> dict[str, str]:
         return {"IoU": f"{1 - mistake.confidence:.3f}"}
+
+
+def _with_masks(dataset: datasets.Dataset, cells: list[dict[str, Any]], classes: list[str]) -> datasets.Dataset:
+    column, feature = as_column(cells, classes)
+    return dataset.remove_columns("mask").add_column("mask", column, feature=feature, new_fingerprint=new_fingerprint())

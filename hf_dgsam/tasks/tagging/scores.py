@@ -13,6 +13,8 @@ from ..curves import LISTED_ROWS, frequent_confusions, largest
 from ..outputs import DomainOutputs
 
 PREFIXED = re.compile(r"([BIESLU])(?:[-_](.+))?")
+UNKNOWN_TAG = "S-?"
+"""For one that the model lacks: an entity that is never found."""
 
 
 class Tagged(NamedTuple):
@@ -45,14 +47,16 @@ def score_tags(found: DomainOutputs, names: list[str], details: Details) -> dict
     texts: Sequence[Tagged] = found.items
     predicted, true = (np.concatenate(each) for each in zip(*texts, strict=True))
     details.confusion = sorted(
-        (*cell, n) for cell, n in Counter(zip(true.tolist(), predicted.tolist(), strict=True)).items()
+        (*cell, n) for cell, n in Counter(zip(true.tolist(), predicted.tolist(), strict=True)).items() if cell[0] >= 0
     )
-    details.recall = {names[tag]: float(np.mean(predicted[true == tag] == tag)) for tag in np.unique(true)}
-    details.constant = {"accuracy": float(np.bincount(true).max() / len(true))}
+    details.recall = {names[tag]: float(np.mean(predicted[true == tag] == tag)) for tag in np.unique(true[true >= 0])}
+    details.constant = {"accuracy": float(np.unique(true, return_counts=True)[1].max() / len(true))}
     # Each score is a ratio of two sums over the texts.
     ratios = {"accuracy": np.array([[np.sum(each.predicted == each.true), len(each.true)] for each in texts])}
     if marks_entities(names):
-        spans = [[entities([names[tag] for tag in tags]) for tags in each] for each in texts]
+        spans = [
+            [entities([names[tag] if tag >= 0 else UNKNOWN_TAG for tag in tags]) for tags in each] for each in texts
+        ]
         ratios["entity_f1"] = np.array([[2 * len(own & real), len(own) + len(real)] for own, real in spans])
         details.constant["entity_f1"] = 0.0
     scores = {}

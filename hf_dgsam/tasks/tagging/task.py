@@ -36,7 +36,7 @@ from ..classes import lists_as_matrix, numbering_in, survey_of_classes, with_lab
 from ..outputs import DomainOutputs, Outputs, PageWording
 from ..parts import ClassesOfParts
 from .scores import Tagged, marks_entities, score_tags
-from .windows import WordEncoder
+from .windows import NO_LABEL, WordEncoder
 
 WORD_COLUMNS = ("words", "tokens", "text", "sentence")
 MOST_SHOWN_WORDS = 80
@@ -132,11 +132,13 @@ class Tagging(ClassesOfParts):
         return self.prepare(modality, model, dataset, MethodOptions(), padding_tokenizer(model, None, name), False)
 
     def for_model(self, dataset: datasets.Dataset, outputs: list[str]) -> datasets.Dataset:
-        lists = arrow_column(dataset, "label")
-        tags, starts = lists.flatten().to_numpy(), np.cumsum([0, *pc.list_value_length(lists).to_pylist()])
-        numbers = numbering_in(outputs, self.classes(dataset) or [], np.unique(tags))[tags]
-        feature = datasets.List(datasets.ClassLabel(names=outputs))
-        return with_labels(dataset, pa.ListArray.from_arrays(starts, numbers), feature)
+        present = np.unique(arrow_column(dataset, "label").flatten().to_numpy())
+        return _renumbered(dataset, numbering_in(outputs, self.classes(dataset) or [], present), outputs)
+
+    def with_only_classes(self, dataset: datasets.Dataset, is_kept: np.ndarray) -> datasets.Dataset:
+        """A word with another tag is always a mistake."""
+        names = np.array(self.classes(dataset))[is_kept].tolist()
+        return _renumbered(dataset, np.where(is_kept, is_kept.cumsum() - 1, NO_LABEL), names)
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
@@ -217,3 +219,10 @@ def _parsed(text: str) -> list[Any]:
         if re.search(r"""['"]\s+['"]""", text):  # NumPy writes no commas, and Python would join its items
             raise
         return ast.literal_eval(text)
+
+
+def _renumbered(dataset: datasets.Dataset, numbering: np.ndarray, classes: list[str]) -> datasets.Dataset:
+    lists = arrow_column(dataset, "label")
+    starts = np.cumsum([0, *pc.list_value_length(lists).to_pylist()])
+    numbers = pa.ListArray.from_arrays(starts, numbering[lists.flatten().to_numpy()])
+    return with_labels(dataset, numbers, datasets.List(datasets.ClassLabel(names=classes)))

@@ -1,6 +1,6 @@
 """Words as a model's input. A text that is too long for the model is read in windows that overlap."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -33,6 +33,10 @@ class WordEncoder(TextEncoder):
 
     def _tokenized(self, texts: list[list[str]], **options: Any) -> Any:
         return self.tokenizer(texts, is_split_into_words=True, **options)
+
+    def remarks_on(self, row: Callable[[], Row]) -> dict[str, bool]:
+        """Windows cover a text of any length."""
+        return {"blank": not "".join(row()["words"]).strip()}
 
     def windows(self, words: list[str]) -> list[Window]:
         owners = self._tokenized([words], add_special_tokens=False, verbose=False).word_ids(0)
