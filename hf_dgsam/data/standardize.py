@@ -97,7 +97,7 @@ def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> da
     facts |= {"further_columns": list(further)} if further or read_provenance(dataset).get("further_columns") else {}
     facts |= {"source_columns": found | read_provenance(dataset).get("source_columns", {})}
     reading: dict[str, object] = {"box_format": options.box_format} if options.box_format else {}
-    how = {"reading": reading if options.merge_names else reading | {"merge_names": False}}
+    how: dict[str, object] = {"reading": reading if options.merge_names else reading | {"merge_names": False}}
     how |= {"flag_columns": list(names.flag_columns), "labels_are_text": _holds_names(raw, columns.label)}
     facts |= {key: value for key, value in how.items() if key not in read_provenance(dataset)} | raw.facts
     facts |= {} if options.check_images else {"checked": ""}  # an earlier load's verdicts may be out of date

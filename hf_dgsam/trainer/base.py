@@ -305,7 +305,8 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
             stack.enter_context(nullcontext() if in_search else self.holding_output_dir())
             if resume_from_checkpoint:
                 find_kept = partial(settings_kept_on_resume, self.setup, resume_from_checkpoint)
-                vars(self.args).update(kept := on_first_rank(find_kept, self.args.process_index))
+                for name, value in (kept := on_first_rank(find_kept, self.args.process_index)).items():
+                    setattr(self.args, name, value)
                 self._plan_is_stale = bool(kept)
             checkpoint = None if in_search else choose_start(self.setup, resume_from_checkpoint, self.processor_to_save)
             folder = RunFolder(self.args.output_dir)

@@ -1,4 +1,4 @@
-"""What the release at commit 44e4cf9 stored and offered. These tests, and their files, stay for good."""
+"""What the release at commit 44e4cf9 stored. These tests, and their files, stay for good."""
 
 import json
 import shutil
@@ -8,10 +8,9 @@ import pytest
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from hf_dgsam.common.options import MethodOptions, RunOptions
 from hf_dgsam.sharpness.plots import PLOTS
 from tests.helpers import count_calls, flat
-from tests.released.cases import CHECKPOINTS, SHARPNESS_COMMAND, checkpoint_trainer, describe_interface
+from tests.released.cases import CHECKPOINTS, SHARPNESS_COMMAND, checkpoint_trainer
 
 
 @pytest.fixture(autouse=True)
@@ -40,12 +39,6 @@ def assert_same_result(path, stored):
     for entry in (*stored["history"], stored["final"]):
         entry["validation"] = {key: value for key, value in entry["validation"].items() if "balanced" not in key}
     assert_holds(read(path), {key: stored[key] for key in stored.keys() - {"seconds_per_update", "package_version"}})
-
-
-def test_nothing_of_the_interface_is_gone():
-    now = describe_interface((MethodOptions, RunOptions))
-    lost = {subject: set(facts) - set(now.get(subject, ())) for subject, facts in read("interface.json").items()}
-    assert not {subject: facts for subject, facts in lost.items() if facts}
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)

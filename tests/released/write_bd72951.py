@@ -17,9 +17,7 @@ import numpy as np
 from PIL import Image
 
 from hf_dgsam.cli.main import main
-from hf_dgsam.common.options import MethodOptions, RunOptions
 from tests import stand_ins
-from tests.released.cases import describe_interface
 
 TRAIN = "train --max_steps 3 --per_domain_batch_size 2 --learning_rate 0.003 --use_cpu --save_strategy no"
 PICTURES = "--dataset_name pictures.zip"
@@ -125,7 +123,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         os.environ["HF_DGSAM_CACHE"] = f"{scratch}/cache"
-        (folder / "interface.json").write_text(json.dumps(describe_interface((MethodOptions, RunOptions)), indent=1))
         os.chdir(folder)
         write_inputs(Path(scratch))
         write_models(Path(scratch))

@@ -3,7 +3,6 @@
 `format_1/` was written by the code of commit 44e4cf9. Never write it again: a new format gets a folder of its own.
 """
 
-import json
 import os
 import shutil
 import sys
@@ -18,7 +17,7 @@ from hf_dgsam.cli.main import main
 from hf_dgsam.common.options import MethodOptions, RunOptions
 from tests import stand_ins
 from tests.helpers import flat
-from tests.released.cases import CHECKPOINTS, SHARPNESS_COMMAND, checkpoint_trainer, describe_interface
+from tests.released.cases import CHECKPOINTS, SHARPNESS_COMMAND, checkpoint_trainer
 
 TRAIN = (
     "train --model_name_or_path base --dataset_name pictures.zip --test_domain photo --max_steps 4 --rho 0.1 "
@@ -96,7 +95,6 @@ if __name__ == "__main__":
         os.chdir(scratch)
         interface = describe_interface((MethodOptions, RunOptions))
         os.chdir(folder)
-    Path("interface.json").write_text(json.dumps(interface, indent=1) + "\n")
     write_inputs()
     write_checkpoints()
     write_run()

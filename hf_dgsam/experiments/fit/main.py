@@ -150,7 +150,7 @@ def fit(
             if hide_names:
                 hide_names_from_now_on(output_dir)
         else:
-            local = {each: own for each in (*steps.models, *steps.small_models) if (own := settings_digest(each))}
+            local = {each: d for each in (*steps.models, *steps.small_models) if (d := settings_digest(each))}
             state = _state_in(output_dir, State(data_digest, request, local), overwrite)
             flags = {key: value for key, value in given.items() if key not in NOT_FOR_CANDIDATES}
             (planner := Planner(problem, steps, flags, state, clock)).check_candidates()
