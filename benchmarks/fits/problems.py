@@ -26,6 +26,10 @@ DISASTERS = (
     *("2013_Singapore_haze", "2013_Spain_train_crash", "2013_Typhoon_Yolanda"),
 )
 PROBLEMS = {
+    **{
+        f"blood-{site}": Problem("blood", "balanced_accuracy", 5, (site,))
+        for site in ("bccd", "cellavision", "jtsc", "pbc")
+    },
     "ami_br": Problem("ami_br_whole.csv", "auroc", 10, ("midog21_c", "tupac16_c")),
     "crisislex": Problem("crisislex.csv", "accuracy", 6, DISASTERS),
     **{

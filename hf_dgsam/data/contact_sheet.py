@@ -40,9 +40,7 @@ def draw_contact_sheet(dataset: datasets.Dataset, recipes: Mapping[str, MethodOp
         free = iter(axes)
         for index in rng.permutation(rows)[:SAMPLES].tolist():
             row = {"image": modality.picture(stored[index])}
-            views = [
-                ("" if labels is None else str(labels[index]), seen_in_training(row, scored_as, None))
-            ]
+            views = [("" if labels is None else str(labels[index]), seen_in_training(row, scored_as, None))]
             views += [(caption, seen_in_training(row, own, index)) for caption, own in recipes.items()]
             for (caption, pixels), axis in zip(views, free, strict=False):
                 axis.imshow(pixels)

@@ -1,9 +1,10 @@
 """A model's outputs together with the features that its head got."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from ..models.facts import HeadCall, watching_for_head
@@ -43,3 +44,25 @@ def _by_row(head: HeadCall, logits: Tensor, rows: int) -> np.ndarray | None:
         kept = (head.output.cpu() - logits[:, None]).abs().sum(dim=2).argmin(dim=1)
         features = features[range(len(features)), kept]
     return features.cpu().double().numpy() if features.ndim == 2 and len(features) == rows else None
+
+
+class LinearHead(NamedTuple):
+    layer: nn.Linear
+    features: np.ndarray
+    logits: np.ndarray
+
+
+@torch.no_grad()
+def linear_head_of(evaluator: Evaluator, model: nn.Module, dataset: Rows) -> LinearHead | None:
+    """With what it takes and gives for each row. None unless the model's logits are its output."""
+    features, logits = [], []
+    for seen in list(with_head_inputs(evaluator, model, dataset)):
+        own, layer = find_logits(seen.logits), seen.head.layer if seen.head else None
+        if own is None or seen.features is None or not isinstance(layer, nn.Linear):
+            return None
+        given = layer(torch.from_numpy(seen.features).to(layer.weight)).to(own)
+        if given.shape != own.shape or not torch.allclose(given, own, rtol=0.05, atol=0.05):
+            return None
+        features.append(seen.features)
+        logits.append(own.double().numpy())
+    return LinearHead(cast(nn.Linear, layer), np.concatenate(features), np.concatenate(logits))

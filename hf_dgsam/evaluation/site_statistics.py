@@ -17,8 +17,11 @@ from torch import Tensor, nn
 
 from ..metrics.activations import FAR, Activations, BatchNormProfile
 from ..metrics.distance import FEWEST_IN_A_MEAN
+from ..metrics.site_classes import site_discriminant
 from ..models.batchnorm import batchnorm_layers, by_channel
 from ..models.forward import find_logits
+from ..models.labels import stored_thresholds
+from .head_inputs import LinearHead, linear_head_of
 from .loop import Evaluator
 
 FEWEST_ROWS, MOST_ROWS = 32, 256
@@ -43,6 +46,7 @@ class SiteStatistics(NamedTuple):
     distance: float | None = None
     diversity: float | None = None
     least_diversity: float | None = None
+    moved_classes: bool = False
 
 
 @dataclass(frozen=True)
@@ -79,12 +83,25 @@ class BatchNormModel:
         with restoring_statistics(self.model) as keep:
             self._match(rows, profile)
             if profile.directions:
-                diversity = profile.diversity(self._logits(rows))
+                head = linear_head_of(self.evaluator, self.model, rows)
+                diversity = profile.diversity(head.logits if head else self._logits(rows))
                 found = found._replace(diversity=diversity, least_diversity=profile.least_diversity)
                 if diversity < profile.least_diversity:
                     return found._replace(outcome="skewed")
+                found = found._replace(moved_classes=head is not None and self._move_classes(head))
             keep()
         return found._replace(outcome="adapted")
+
+    @torch.no_grad()
+    def _move_classes(self, head: LinearHead) -> bool:
+        """The head becomes the mean of itself and the site's discriminant, unless a threshold rests on its scale."""
+        layer = head.layer
+        if not self.evaluator.task.has_one_class_per_row or layer.bias is None or stored_thresholds(self.model):
+            return False
+        if (found := site_discriminant(head.features, head.logits)) is not None:
+            for own, other in zip((layer.weight, layer.bias), found, strict=True):
+                own.lerp_(torch.from_numpy(other).to(own), 0.5)
+        return found is not None
 
     def _logits(self, rows: datasets.Dataset) -> np.ndarray:
         """With no column, if a row has many."""
@@ -145,8 +162,10 @@ class _MomentMatcher:
 
 @contextmanager
 def restoring_statistics(model: nn.Module) -> Iterator[Callable[[], None]]:
-    """After the block, BatchNorm has its earlier statistics, unless the yielded function was called."""
-    saved = [(each, each.clone()) for layer in batchnorm_layers(model) for each in layer.buffers(recurse=False)]
+    """After the block, BatchNorm and the head are as they were, unless the yielded function was called."""
+    linear = [each.data for layer in model.modules() if isinstance(layer, nn.Linear) for each in layer.parameters()]
+    buffers = [each for layer in batchnorm_layers(model) for each in layer.buffers(recurse=False)]
+    saved = [(each, each.clone()) for each in ([*buffers, *linear] if buffers else [])]
     try:
         yield saved.clear
     finally:

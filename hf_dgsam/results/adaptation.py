@@ -49,6 +49,8 @@ def _describe_statistics(found: Mapping[str, Any]) -> Iterator[str]:
         )
     else:
         yield f"BatchNorm now has the site's statistics, from {rows} rows: {distance}."
+        if found["moved_classes"]:
+            yield "The head's classes were moved towards the clusters that these rows form."
 
 
 def describe_adaptation(found: Adaptation) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """The runs behind the files in `format_1/`. They use released names only."""
 
-
 from peft import LoraConfig
 
 import hf_dgsam

@@ -14,7 +14,6 @@ from safetensors.torch import save_file
 from transformers import ViTImageProcessor
 
 from hf_dgsam.cli.main import main
-from hf_dgsam.common.options import MethodOptions, RunOptions
 from tests import stand_ins
 from tests.helpers import flat
 from tests.released.cases import CHECKPOINTS, SHARPNESS_COMMAND, checkpoint_trainer
@@ -91,10 +90,7 @@ def write_half_finished_sweep():
 if __name__ == "__main__":
     folder = Path(sys.argv[1]).resolve()
     (folder / "expected").mkdir(parents=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        os.chdir(scratch)
-        interface = describe_interface((MethodOptions, RunOptions))
-        os.chdir(folder)
+    os.chdir(folder)
     write_inputs()
     write_checkpoints()
     write_run()

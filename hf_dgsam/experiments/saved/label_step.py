@@ -5,16 +5,15 @@ from dataclasses import replace
 
 import datasets
 import numpy as np
-import torch
 from torch import nn
 
 from ...data.groups import linked_rows
 from ...errors import UsageError, require
 from ...evaluation.differences import paired_difference
+from ...evaluation.head_inputs import linear_head_of
 from ...evaluation.rescoring import from_tables, part_of, rescore
 from ...metrics.coverage import weighted_cuts
 from ...metrics.table import ACCURACY, Metric
-from ...models.forward import find_logits
 from ...models.thresholds import logit_offsets
 from ...results.adaptation import Adaptation
 from ...results.estimate import score_interval
@@ -70,23 +69,13 @@ def local_rows(saved: SavedModel, dataset: datasets.Dataset, batch_size: int) ->
         f"{np.sum(~(weights > 0))} labelled rows have no {WEIGHT_COLUMN}, so the score cannot be weighted. Label only "
         "the rows that have one or, if you drew the rows at random, remove that column.",
     )
-    logits, features = [], []
-    for seen in saved.run(dataset, batch_size):
-        own, head = find_logits(seen.logits), seen.head.layer if seen.head else None
-        if own is None or seen.features is None or not _gives(head, seen.features, own):
-            raise UsageError("adapt needs a model whose logits are the output of a final nn.Linear. Train it further.")
-        logits.append(own.double().numpy())
-        features.append(seen.features)
-    tables = np.concatenate(logits), np.concatenate(features), labels.reshape(len(labels), -1)
+    with saved.evaluator(batch_size) as evaluator:
+        found = linear_head_of(evaluator, saved.model, saved.inputs_of(dataset))
+    if found is None:
+        raise UsageError("adapt needs a model whose logits are the output of a final nn.Linear. Train it further.")
+    head, tables = found.layer, (found.logits, found.features, labels.reshape(len(labels), -1))
     offsets = np.array(logit_offsets(saved.classes, saved.outputs().thresholds)) * saved.task.has_one_class_per_row
-    return LocalRows(saved.task, *tables, groups, weights, offsets, head.bias is not None), head  # type: ignore[union-attr, return-value]
-
-
-@torch.no_grad()
-def _gives(head: nn.Module | None, features: np.ndarray, logits: torch.Tensor) -> bool:
-    if not isinstance(head, nn.Linear) or head.out_features != logits.shape[1]:
-        return False
-    return torch.allclose(head(torch.from_numpy(features).to(head.weight)).to(logits), logits, rtol=1e-2, atol=1e-2)
+    return LocalRows(saved.task, *tables, groups, weights, offsets, head.bias is not None), head
 
 
 def find_correction(

@@ -9,8 +9,8 @@ from torch import nn
 from transformers import pipeline
 
 from hf_dgsam import Predictor
-from hf_dgsam.experiments.saved.adapt import find_correction
 from hf_dgsam.experiments.saved.correction import LocalRows
+from hf_dgsam.experiments.saved.label_step import find_correction
 from hf_dgsam.metrics.table import ACCURACY
 from hf_dgsam.tasks import TASKS
 from hf_dgsam.tasks.outputs import Outputs
@@ -20,7 +20,16 @@ from tests.stand_ins import reviews
 
 def local(task, logits, features, labels, groups=None):
     groups = np.arange(len(labels)) if groups is None else groups
-    return LocalRows(TASKS[task], logits, features, labels[:, None].astype(float), groups, False, True)
+    return LocalRows(
+        TASKS[task],
+        logits,
+        features,
+        labels[:, None].astype(float),
+        groups,
+        np.ones(len(labels)),
+        np.zeros(logits.shape[1]),
+        True,
+    )
 
 
 def design(features):
@@ -74,8 +83,8 @@ def test_copies_within_a_group_show_no_gain():
     rng, outputs = np.random.default_rng(0), Outputs(["a", "b"])
     groups = np.repeat(np.arange(20), 5)
     tables = np.zeros((100, 2)), rng.normal(size=(20, 200))[groups], groups % 2
-    assert find_correction(local("classification", *tables), outputs, ACCURACY)[0]["after"] == 1
-    assert find_correction(local("classification", *tables, groups), outputs, ACCURACY)[0]["after"] < 0.75
+    assert find_correction(local("classification", *tables), outputs, ACCURACY, tables[0])[0]["after"] == 1
+    assert find_correction(local("classification", *tables, groups), outputs, ACCURACY, tables[0])[0]["after"] < 0.75
 
 
 def test_a_shifted_site_gets_a_better_ordinary_model(fitted, adapt, cli):

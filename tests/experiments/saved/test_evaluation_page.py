@@ -3,7 +3,6 @@ from pathlib import Path
 import pytest
 
 from hf_dgsam import load_domain_dataset
-from hf_dgsam.experiments.saved.evaluation_page import sites_trained_on
 from hf_dgsam.experiments.saved.model import SavedModel
 from hf_dgsam.tables.columns import ONE_DOMAIN
 from tests.stand_ins import reviews
@@ -15,5 +14,5 @@ def test_no_site_is_called_new_that_the_model_may_have_learnt_from(is_earlier_re
     if is_earlier_release:
         Path("run/site_reference.json").unlink()
     saved = SavedModel.load("run", load_domain_dataset(reviews(["new"])))
-    assert sites_trained_on(saved, ["LEEDS", "York", "new", "Bath"]) == ["LEEDS", "Bath"]
-    assert sites_trained_on(saved, [ONE_DOMAIN]) is None
+    assert SavedModel.sites_trained_on(saved, ["LEEDS", "York", "new", "Bath"]) == ["LEEDS", "Bath"]
+    assert SavedModel.sites_trained_on(saved, [ONE_DOMAIN]) is None
