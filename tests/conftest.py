@@ -168,3 +168,20 @@ def hub(monkeypatch):
     yield server
     server.shutdown()
     server.server_close()
+
+
+@pytest.fixture
+def forget():
+    """Returns the registries to what a new process has, also when the test ends."""
+    from hf_dgsam.metrics.table import METRICS
+    from hf_dgsam.tasks import TASKS
+
+    before = [(registry, dict(registry)) for registry in (TASKS, METRICS)]
+
+    def restore():
+        for registry, entries in before:
+            registry.clear()
+            registry.update(entries)
+
+    yield restore
+    restore()

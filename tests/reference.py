@@ -1,6 +1,6 @@
 """The papers' formulas for `helpers.Net`, on one flat float64 vector. Nothing here uses the package's training code."""
 
-from itertools import combinations, count
+from itertools import combinations, count, groupby
 
 import numpy as np
 import torch
@@ -240,7 +240,7 @@ def micro_batches(data, size=4, **sampler_options):
     for epoch in range(1000):
         sampler.set_epoch(epoch)
         for batch in sampler:
-            blocks = [batch[start : start + size] for start in range(0, len(batch), size)]
+            blocks = [list(rows) for _, rows in groupby(batch, names.__getitem__)]
             yield {sorted(set(names)).index(names[rows[0]]): (x[rows], y[rows]) for rows in blocks}
 
 

@@ -28,14 +28,22 @@ def manual_page(name):
     return (REPOSITORY / f"docs/{name}.md").read_text(encoding="utf-8")
 
 
+def place_of(page):
+    return page.relative_to(REPOSITORY).as_posix()
+
+
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
 
 
-WITH_PYTHON = [page for page in PAGES if blocks(page, "python") and page.name != "new-site.md"]  # it has its own test
+RELEASED_PAGES = sorted((REPOSITORY / "tests/released").glob("*/manual/*.md"))
+"""The examples of each released manual, which must keep working."""
+WITH_PYTHON = [
+    page for page in PAGES + RELEASED_PAGES if blocks(page, "python") and page.name != "new-site.md"
+]  # it has its own test
 
 
-@pytest.mark.parametrize("page", WITH_PYTHON, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", WITH_PYTHON, ids=place_of)
 def test_python_snippets_run(page, models, image_folder, text_table, monkeypatch):
     shutil.copytree(image_folder, "pacs")
     Path("reviews.csv").write_text(text_table.read_text().replace(",toy\n", ",apparel\n"))
@@ -74,7 +82,7 @@ def test_python_snippets_run(page, models, image_folder, text_table, monkeypatch
     assert bool(pushed) == (page.name == "README.md")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + RELEASED_PAGES, ids=place_of)
 def test_commands_parse_and_links_lead_somewhere(page):
     for line in "".join(blocks(page, "bash")).replace("\\\n", "").splitlines():
         if command := re.search(r"(?:^hf-dgsam|-m hf_dgsam) (.*)", line):

@@ -37,9 +37,9 @@ def test_the_published_tables_follow_from_the_committed_results(capsys):
 
 
 def test_the_interval_is_the_paired_t_tests_over_domains():
-    drawn = dict(zip(("erm", "sdt"), np.random.default_rng(0).uniform(0.6, 0.9, (2, 6, 8)), strict=True))
+    drawn = dict(zip(("erm", "sam"), np.random.default_rng(0).uniform(0.6, 0.9, (2, 6, 8)), strict=True))
     results = made_up("dsads", lambda run, place: drawn.get(run.arm, drawn["erm"])[run.seed, place])
-    found, ours, theirs = verdict.compare("dsads", "sdt", results), 100 * drawn["sdt"], 100 * drawn["erm"]
+    found, ours, theirs = verdict.compare("dsads", "sam", results), 100 * drawn["sam"], 100 * drawn["erm"]
     mean, half_width = found.mean.mean, found.mean.half_width
     expected = stats.ttest_rel(ours.mean(axis=0), theirs.mean(axis=0)).confidence_interval()
     assert (mean - half_width, mean + half_width) == pytest.approx(tuple(expected))

@@ -81,7 +81,8 @@ def test_evaluating_changes_no_weight():
     [
         ({"num_train_epochs": 2}, 8, 4),  # 38 rows, 12 per update
         ({"num_train_epochs": 1.5, "gradient_accumulation_steps": 2}, 3, 4),
-        ({"num_train_epochs": 1, "method": "sdt"}, 10, 4),
+        ({"num_train_epochs": 1, "method": "sdt"}, 4, 4),
+        ({"num_train_epochs": 1, "method": "sdt", "method_kwargs": {"sampling": "paper"}}, 10, 4),
         ({"num_train_epochs": 1, "per_domain_batch_size": None}, 1, 16),
         ({"num_train_epochs": 1, "per_domain_batch_size": None, "per_device_train_batch_size": 8}, 7, 2),
     ],

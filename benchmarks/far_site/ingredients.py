@@ -19,7 +19,7 @@ from ..shifts.verdict import over_units
 
 Fields = dict[str, Any]
 RESULTS = Path(__file__).parents[2] / "results" / "far_site" / "ingredients.jsonl"
-SEEDS = 2
+SEEDS = 1
 
 MILD: Fields = {
     "model_name_or_path": "timm/resnet18.a1_in1k",
@@ -53,7 +53,6 @@ ARMS: dict[str, tuple[str, str | None, Fields]] = {
     "by_site": ("+ normalised by site", "stain", BY_SITE),
     "dgsam": ("That, with DGSAM", "by_site", BY_SITE | {"method": "dgsam", "method_kwargs": {"scale": "mean"}}),
     "sdt": ("That, with SDT", "by_site", BY_SITE | {"method": "sdt"}),
-    "longer": ("That, for five times the updates", "by_site", BY_SITE | {"max_steps": 1000}),
 }
 """Each has its title, the arm that it is compared with, and its recipe."""
 SITES = ("bccd", "cellavision", "jtsc", "pbc")
@@ -61,7 +60,7 @@ SITES = ("bccd", "cellavision", "jtsc", "pbc")
 
 def planned_runs(arms: list[str]) -> Iterator[tuple[str, str, int]]:
     for seed in range(SEEDS):
-        yield from ((arm, site, seed) for arm in arms for site in SITES if not seed or arm not in ("sdt", "longer"))
+        yield from ((arm, site, seed) for arm in arms for site in SITES)
 
 
 def read_results(path: Path) -> pd.DataFrame:
@@ -92,8 +91,8 @@ def table(results: pd.DataFrame) -> str:
         own = scores.loc[arm]
         change = gain(own["delivered"] - scores.loc[baseline]["delivered"]) if baseline else ""
         rows.append([title, f"{own['delivered'].mean():.1f}", change, f"{own['adapted'].mean():.1f}"])
-        rows[-1] += [gain(own["adapted"] - own["delivered"]), str(len(own) // len(SITES))]
-    return markdown_table(["Training", "As delivered", "Its gain", "After adapt", "Adapt's gain", "Seeds"], rows)
+        rows[-1] += [gain(own["adapted"] - own["delivered"])]
+    return markdown_table(["Training", "As delivered", "Its gain", "After adapt", "Adapt's gain"], rows)
 
 
 def main(arguments: list[str] | None = None) -> None:

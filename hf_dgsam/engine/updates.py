@@ -23,8 +23,10 @@ from .reduction import Ranks
 from .replay import Replayer
 from .weights import Weights, gradients_set_aside, should_pool_gradients
 
-# A scaler halves its scale on each overflow, so after this many in a row the scale is not the cause.
-MAX_OVERFLOWS_IN_A_ROW = 40
+# A scaler lowers its scale on each overflow, so after this many in a row the scale is not the cause.
+MAX_OVERFLOWS_IN_A_ROW = 30
+USUAL_OVERFLOWS = 3
+"""After these, the scale falls sixteenfold each time. Large targets need it to fall by up to 2^60."""
 
 
 @dataclass
@@ -192,6 +194,7 @@ class GradientEngine:
         self._overflows_in_a_row = self._overflows_in_a_row + 1 if is_bad else 0
         if scaled:
             self.log("skipped_fraction", is_bad)
+            self._accelerator.scaler.set_backoff_factor(1 / 16 if self._overflows_in_a_row > USUAL_OVERFLOWS else 0.5)
         if not is_bad:
             for action in update.if_finite:
                 action()

@@ -58,7 +58,7 @@ def build_card(run: RunRecord, repo_id: str, **user: Any) -> ModelCard:
     base = markdown_text(recipe.get("model_name_or_path", "A model"))
     dataset = markdown_text(recipe.get("dataset_name", "a data set that is not named here"))
     held_out = f", with {first_few(list(map(markdown_text, run.held_out)))} held out" if run.held_out else ""
-    return ModelCard.from_template(
+    card = ModelCard.from_template(
         data,
         template_path=str(TEMPLATE),
         title=markdown_text(title),
@@ -75,6 +75,8 @@ def build_card(run: RunRecord, repo_id: str, **user: Any) -> ModelCard:
         citations=map(markdown_text, run.citations),
         versions=f"hf_dgsam {VERSION}, Transformers {version('transformers')} and PyTorch {version('torch')}",
     )
+    card.data = data  # the card has parsed its own text into the stock class
+    return card
 
 
 def _split_name(run: RunRecord, prefix: str, domain: str) -> str:

@@ -14,6 +14,8 @@ from ..errors import require
 
 FOLDER_GROUP, GIVEN_SPLIT = "folder_group", "given_split"
 """Columns for what a source's layout says of a row: its patient's folder, and the split that it came in."""
+ARRAY_COLUMN = "array"
+"""It is found by its name, and is no `image_column`."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class ColumnNames:
             role: column
             for role in map(str, roles)
             if getattr(self, role) == getattr(usual, role) and (column := trained.find(role, present))
-            if (role, column) != ("image", "array")
+            if column != ARRAY_COLUMN
         }
         if self.label == usual.label and not self.optional:
             flags = tuple(name for name in trained.flag_columns if find_name(name, present))

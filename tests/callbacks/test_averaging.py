@@ -97,10 +97,10 @@ def test_live_score_stands_beside_the_averaged_one():
 
 @pytest.mark.parametrize("method", ["dgsam", "sdt"])
 def test_live_batchnorm_is_estimated_again_for_the_average(method):
-    data = vector_data([4, 4, 4])  # every batch is all of it
+    data = vector_data([4, 4, 4])  # every block is a whole domain
     model = trained(Net(batchnorm=True), data, method=method, averaging="swa", max_steps=6).model
     hidden = model.body(torch.tensor(data["x"][:]).double()).detach()
-    assert_close((model.norm.running_mean, model.norm.running_var), (hidden.mean(0), hidden.var(0)))
+    assert_close((model.norm.running_mean, model.norm.running_var), (hidden.mean(0), hidden.var(0, correction=0)))
 
 
 def test_swa_with_a_stock_trainer_averages_and_resumes():

@@ -65,7 +65,7 @@ def test_a_copy_in_another_format_is_a_leak(suffix, mode, caplog):
     root = stand_ins.write_images(Path("data"), ("a", "b"), count=2)
     Image.open(root / "a/dog/0.png").convert(mode).save(root / f"b/dog/copy{suffix}")
     leave_one_domain_out(load_domain_dataset(root), "b", validation_fraction=0)
-    assert "are also in a source domain" in caplog.text
+    assert "1 held-out rows are not scored" in caplog.text
 
 
 @pytest.mark.parametrize("copy", ["THE CAFÉ IS GOOD", " the  cafe\u0301 is good "])
@@ -73,7 +73,7 @@ def test_a_text_in_another_spelling_is_a_leak(copy, caplog):
     rows = ["text,label,domain", "the café is good,x,a", "bad,y,a", f"{copy},x,b", "poor,y,b"]
     Path("t.csv").write_text("\n".join(rows), encoding="utf-8")
     leave_one_domain_out(load_domain_dataset("t.csv"), "b", validation_fraction=0)
-    assert "are also in a source domain" in caplog.text
+    assert "1 held-out rows are not scored" in caplog.text
 
 
 def test_unchecked_files_are_not_known_by_an_earlier_check():

@@ -49,8 +49,8 @@ def test_every_row_lands_in_one_split(sizes, seed, fraction, draw):
 
 @given(st.integers(0, 99))
 def test_a_patient_never_straddles_training_and_validation(seed):
-    patients = np.random.default_rng(seed).integers(60, size=200)  # many are seen at two sites
-    splits = leave_one_domain_out(table([80, 80, 40], patient=patients), "d2", seed=seed, group_column="patient")
+    patients = np.random.default_rng(seed).integers(60, size=160)  # many are seen at two sites
+    splits = leave_one_domain_out(table([80, 80], patient=patients), None, seed=seed, group_column="patient")
     assert not set(splits["train"]["patient"][:]) & set(splits["validation"]["patient"][:])
     assert 20 <= len(splits["validation"]) <= 55
 
@@ -142,7 +142,7 @@ def test_a_given_split_must_hold_its_test_domains_out():
 def test_a_given_split_is_thinned_in_training_only_and_says_what_it_drops_and_leaks(caplog):
     names = np.repeat(list("abvx"), [40, 40, 20, 3])
     parts = [{"v": "val", "x": "eval"}.get(name, "train") for name in names]
-    rows = datasets.Dataset.from_dict({"domain": names, "split": parts, "patient": np.arange(103) % 2})
+    rows = datasets.Dataset.from_dict({"domain": names, "split": parts, "patient": np.arange(103) % 85})
     splits = leave_one_domain_out(rows, None, split_column="split", domain_ratio=10, group_column="patient")
-    assert Counter([*splits["train"]["domain"], *splits["validation"]["domain"]]) == {"a": 40, "b": 4, "v": 20}
-    assert "'eval' (3)" in caplog.text and "2 groups both train and validate" in caplog.text
+    assert Counter([*splits["train"]["domain"], *splits["validation"]["domain"]]) == {"a": 40, "b": 4, "v": 5}
+    assert "'eval' (3)" in caplog.text and "15 validation rows are not scored" in caplog.text

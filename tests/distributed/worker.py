@@ -63,7 +63,11 @@ def equals_one_process():
 
     # These two must equal one process that sees the global batch.
     sdt = trained(
-        data=DATA, method="sdt", method_kwargs={"intervals": 1}, averaging="none", gradient_accumulation_steps=2
+        data=DATA,
+        method="sdt",
+        method_kwargs={"intervals": 1, "sampling": "paper"},
+        averaging="none",
+        gradient_accumulation_steps=2,
     )
     expected = reference.descend(reference.sdt, DATA, size=16, intervals=1, load_other_domains=True)
     assert_close(flat(sdt.model), expected, rtol=0, atol=1e-11)
@@ -85,6 +89,16 @@ def equals_one_process():
     )
     first, second = gather_object([next(iter(coral.setup.sampler))])
     assert not set(first) & set(second)
+
+
+def normalizes_each_domain_by_itself():
+    settings = {"per_domain_batch_size": 8, "method": "erm", "max_steps": 1}
+    model, expected = trained(Net(batchnorm=True), DATA, **settings).model, Net(batchnorm=True)
+    for rank in (0, 1):
+        for x, y in next(reference.micro_batches(DATA, size=8, rank=rank, world_size=2)).values():
+            (expected(x, y)["loss"] / 6).backward()
+    assert_close(flat(model), torch.cat([(p - 0.1 * p.grad).flatten() for p in expected.parameters()]))
+    assert_ranks_agree(model)
 
 
 def resumes_exactly():
@@ -228,6 +242,7 @@ if __name__ == "__main__":
     gc.freeze()
     equals_one_process()
     ranks_may_pad_differently()
+    normalizes_each_domain_by_itself()
     resumes_exactly()
     reduces_once_per_update()
     an_overflow_on_one_rank_skips_on_both()

@@ -29,7 +29,7 @@ def test_sdt_joins_the_other_domains():
     calls = count_calls(trainer.model)
     trainer.train()
     assert calls == [False, True] * 3
-    expected = reference.descend(reference.sdt, vector_data(), intervals=1, load_other_domains=True)
+    expected = reference.descend(reference.sdt, vector_data(), intervals=1, load_other_domains=True, full_batches=True)
     assert_close(flat(trainer.model), expected, rtol=0, atol=1e-11)
 
 

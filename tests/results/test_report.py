@@ -97,7 +97,7 @@ def test_errors_and_paired_differences():
         for each in simple(name, row, seed)
     ]
     first, second = build_report(results)[0].lines
-    assert first.cells["a"].error == pytest.approx(math.sqrt(0.02 / 3) / math.sqrt(3))
+    assert first.cells["a"].error == pytest.approx(math.sqrt(0.02 / 2) / math.sqrt(3))
     low, high = stats.ttest_rel([x for row in sam for x in row], [x for row in erm for x in row]).confidence_interval()
     assert (second.difference.mean, second.difference.error) == pytest.approx(((low + high) / 2, (high - low) / 2))
 
@@ -135,7 +135,7 @@ def test_runs_that_ended_too_early_are_counted():
 def test_missing_runs_are_marked():
     results = simple("erm", [0.5, 0.7]) + simple("erm", [0.9], seed=1) + simple("sam", [0.6])
     erm, sam = cells(build_report(results)[0])[1]
-    assert erm[1:4] == ["70.0 ± 14.1", "70.0 [1/2]", "60.0 [1/2]"]
+    assert erm[1:4] == ["70.0 ± 20.0", "70.0 [1/2]", "60.0 [1/2]"]
     assert sam[2:6] == ["missing"] * 4
 
 

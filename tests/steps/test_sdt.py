@@ -10,12 +10,14 @@ from tests.helpers import Net, Trajectory, count_calls, flat, logged, make_train
 SDT = {"method": "sdt", "averaging": "none"}
 
 
-def test_update_equals_the_formula():
-    weights = flat(trained(**SDT, method_kwargs={"intervals": 2}, max_steps=8).model)
-    expected = reference.descend(reference.sdt, vector_data(), 8, intervals=2, load_other_domains=True)
+@pytest.mark.parametrize("sampling", ["full", "paper"])
+def test_update_equals_the_formula(sampling):
+    options, drawn = {"intervals": 2, "sampling": sampling}, {"intervals": 2, "full_batches": sampling == "full"}
+    weights = flat(trained(**SDT, method_kwargs=options, max_steps=8).model)
+    expected = reference.descend(reference.sdt, vector_data(), 8, load_other_domains=True, **drawn)
     assert_close(weights, expected, rtol=0, atol=1e-11)
-    unmasked = flat(trained(**SDT, method_kwargs={"intervals": 2, "masking": False}, max_steps=8).model)
-    assert_close(unmasked, reference.descend(reference.erm, vector_data(), 8, intervals=2), rtol=0, atol=1e-11)
+    unmasked = flat(trained(**SDT, method_kwargs=options | {"masking": False}, max_steps=8).model)
+    assert_close(unmasked, reference.descend(reference.erm, vector_data(), 8, **drawn), rtol=0, atol=1e-11)
     assert (weights - unmasked).abs().max() > 1e-3
 
 
@@ -29,7 +31,9 @@ def test_under_adam_spurious_weights_only_shrink_and_the_rest_step_as_unmasked()
 
     moments, path = [], Trajectory()
     settings = {"optim": "adamw_torch", "learning_rate": 0.05, "max_steps": 60, "logging_steps": 1}
-    trainer = make_trainer(trainer={"callbacks": [path, Moments()]}, **SDT, method_kwargs={"intervals": 5}, **settings)
+    trainer = make_trainer(
+        trainer={"callbacks": [path, Moments()]}, **SDT, method_kwargs={"intervals": 5, "sampling": "paper"}, **settings
+    )
     trainer.train()
 
     batches, would_have_grown = reference.micro_batches(vector_data(), intervals=5, load_other_domains=True), 0
@@ -65,6 +69,13 @@ def test_the_four_variants_of_table_6(masking, averaging):
     assert_close(flat(trainer.model), path.weights[-1] if averaging else torch.stack(path.weights[2:]).mean(0))
 
 
+def test_by_default_an_update_has_erms_rows_and_the_domains_take_turns():
+    trainer, rows = make_trainer(**SDT, max_steps=6, logging_steps=1), []
+    trainer.model.register_forward_hook(lambda own, _, out: rows.extend([len(out["logits"])] * own.training))
+    trainer.train()
+    assert rows == [3 * 4] * 6 and logged(trainer, "active_domain") == [0, 1, 2] * 2
+
+
 def test_other_domains_build_no_graph_through_the_backbone():
     trainer, graphs = make_trainer(**SDT), []
     trainer.model.body.register_forward_hook(lambda _, __, output: graphs.append(output.requires_grad))
@@ -76,8 +87,10 @@ def test_other_domains_build_no_graph_through_the_backbone():
     ("updates", "expected"),
     [(25000, [[0, 100], [1000, 200], [4000, 400]]), (800, [[0, 10], [100, 20], [400, 40]])],
 )
-def test_default_schedule_shrinks_with_a_short_run(updates, expected):
-    assert make_trainer(**SDT, max_steps=updates).setup.sampler.intervals == expected
+def test_the_papers_schedule_shrinks_with_a_short_run(updates, expected):
+    assert (
+        make_trainer(**SDT, method_kwargs={"sampling": "paper"}, max_steps=updates).setup.sampler.intervals == expected
+    )
 
 
 def test_diagnostics_equal_their_definitions():

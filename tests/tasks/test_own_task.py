@@ -10,26 +10,14 @@ import pytest
 from transformers import pipeline
 
 from hf_dgsam import load_domain_dataset
-from hf_dgsam.metrics.table import METRICS
 from hf_dgsam.results.criterion import Criterion
-from hf_dgsam.tasks import TASKS, Classification
+from hf_dgsam.tasks import Classification
 from tests.helpers import REPOSITORY, read_json, trained
 
 FILE = REPOSITORY / "examples/counts.py"
 
 
-@pytest.fixture(autouse=True)
-def forget():
-    """Returns the registries to what a new process has, also when the test ends."""
-    before = [(registry, dict(registry)) for registry in (TASKS, METRICS)]
-
-    def restore():
-        for registry, entries in before:
-            registry.clear()
-            registry.update(entries)
-
-    yield restore
-    restore()
+pytestmark = pytest.mark.usefixtures("forget")
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ def test_it_equals_erm_followed_by_the_rule(method):
 def test_sdt_trains_all_domains_first_and_then_takes_them_in_turn():
     settings = {"method_kwargs": {"intervals": 2}, "averaging": "none", "max_steps": 9, "logging_steps": 1}
     trainer = trained(method="sdt", method_start=1 / 3, **settings)
-    sampling = {"intervals": 2, "load_other_domains": True, "intervals_start": 3}
+    sampling = {"intervals": 2, "load_other_domains": True, "intervals_start": 3, "full_batches": True}
     expected = reference.descend(reference.late(reference.sdt, 3), vector_data(), 9, **sampling)
     assert_close(flat(trainer.model), expected, rtol=0, atol=1e-11)
     assert logged(trainer, "active_domain") == [0, 0, 1, 1, 2, 2] and len(logged(trainer, "masked_fraction")) == 6

@@ -12,6 +12,7 @@ from PIL import Image
 
 from ...common.names import loose_key
 from ...errors import first_few, require
+from ...modalities import IMAGES
 from ...modalities.pixels.images import is_image_name
 from ...tables.raw import new_fingerprint
 
@@ -62,11 +63,11 @@ def _opens_as_image(content: bytes | None) -> bool:
 
 def _plain(column: str, cell: object) -> object:
     if isinstance(cell, np.ndarray):
-        is_rgb = cell.ndim == 3 and cell.shape[2] in (3, 4)
-        if cell.dtype == np.uint8 and (is_rgb or (cell.ndim == 2 and loose_key(column) == "image")):
+        is_rgb, is_named = cell.ndim == 3 and cell.shape[2] in (3, 4), loose_key(column) == IMAGES.name
+        if cell.dtype == np.uint8 and (is_rgb or (cell.ndim == 2 and is_named)):
             return Image.fromarray(cell)
         require(
-            cell.ndim < 2 or loose_key(column) != "image",
+            cell.ndim < 2 or not is_named,
             f"{column!r} holds an array of {cell.dtype} of shape {cell.shape}. Give uint8, as height × width × 3.",
         )
         return cell.tolist()

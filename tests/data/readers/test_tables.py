@@ -97,7 +97,8 @@ def test_other_containers_give_the_clean_rows(kind):
         (datasets.DatasetDict(halves) if kind == "splits" else datasets.Dataset.from_list(expected())).save_to_disk(
             path
         )
-    assert decoded(load_domain_dataset(path)) == expected()
+    loaded = load_domain_dataset(path)
+    assert decoded(loaded.remove_columns(["given_split"] * (kind == "splits"))) == expected()
 
 
 def test_columns_can_be_named_and_none_is_lost():

@@ -138,3 +138,26 @@ def test_no_model_is_overwritten(fitted, adapt):
     assert "own folder" in adapt(fitted, reviews(["new"]), "--output_dir", fitted, status=2).err
     adapt(fitted, reviews(["new"]))
     assert "overwrite" in adapt(fitted, reviews(["new"]), status=2).err
+
+
+def rare_class_site(rng, rows):
+    """The model knows the rare third class well, and is biased between the others."""
+    labels = rng.choice(3, rows, p=[0.55, 0.38, 0.07])
+    features = rng.normal(size=(rows, 40)) + 2.5 * np.eye(40)[labels]
+    return 2.5 * features[:, :3] + [-3, 3, 3], features, labels
+
+
+def test_a_rare_class_keeps_its_recall_and_the_reported_score_is_true_on_average():
+    rng, outputs, found = np.random.default_rng(0), Outputs(["a", "b", "c"]), []
+    logits, features, labels = rare_class_site(rng, 3000)
+    for _ in range(20):
+        own, head = local("classification", *rare_class_site(rng, 30)), nn.Linear(40, 3, dtype=torch.float64)
+        head.load_state_dict({"weight": torch.zeros(3, 40), "bias": torch.zeros(3)})
+        report, _, correction = find_correction(own, outputs, ACCURACY, own.logits)
+        if correction is not None:
+            own.add_to_head(head, correction)
+        is_right = (logits + head(torch.from_numpy(features)).detach().numpy()).argmax(axis=1) == labels
+        found.append([report["after"], is_right.mean(), is_right[labels == 2].mean()])
+    (reported, true, recall), was_right = np.mean(found, axis=0), logits.argmax(axis=1) == labels
+    assert true > was_right.mean() + 0.05 and reported == pytest.approx(true, abs=0.04)
+    assert recall > was_right[labels == 2].mean() - 0.1

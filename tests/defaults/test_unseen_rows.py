@@ -1,0 +1,94 @@
+"""A score is of rows that the model has not seen, and the held-out site decides nothing."""
+
+import json
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+from hf_dgsam import leave_one_domain_out, load_domain_dataset
+from hf_dgsam.tasks import class_names
+from tests import stand_ins
+from tests.helpers import read_json
+from tests.stand_ins import reviews
+from tests.tasks.test_contract import INPUTS, mask, write_table
+
+
+def assert_apart(splits, key):
+    sides = [set(map(key, split)) for split in splits.values()]
+    assert all(sides) and not any(first & second for first, second in combinations(sides, 2))
+
+
+@pytest.mark.parametrize("stratify", [False, True])
+@pytest.mark.parametrize("modality", INPUTS)
+def test_copies_stay_on_one_side(modality, stratify):
+    write_table("classification", modality)
+    rows = [json.loads(line) | {"id": row} for row, line in enumerate(Path("table.jsonl").read_text().splitlines())]
+    rows += [rows[0] | {"domain": "site2"}, rows[1] | {"domain": "site0"}]
+    Path("table.jsonl").write_text("\n".join(map(json.dumps, 4 * rows)))
+    splits = leave_one_domain_out(load_domain_dataset("table.jsonl"), "site2", stratify=stratify)
+    assert_apart(splits, lambda row: row["id"])
+
+
+@pytest.mark.parametrize("column", ["patient_id", "Patient ID", "patient", "subject_id"])
+def test_a_patients_column_gives_the_groups(column):
+    frame = reviews("abc").assign(**{column: np.arange(180) // 6})
+    assert_apart(leave_one_domain_out(load_domain_dataset(frame), "c"), lambda row: row[column])
+
+
+def test_a_level_of_folders_below_the_class_gives_the_groups():
+    for path in list(stand_ins.write_images(Path("scans"), count=20).rglob("*.png")):
+        (folder := path.parent / f"{path.parts[1]}-{path.parts[2]}-{int(path.stem) // 4}").mkdir(exist_ok=True)
+        path.rename(folder / path.name)
+    assert_apart(leave_one_domain_out(load_domain_dataset("scans"), "sketch"), lambda row: Path(row["path"]).parent)
+
+
+def test_a_sites_test_folder_never_trains():
+    for path in list(stand_ins.write_images(Path("scans"), count=10).rglob("*.png")):
+        folder = path.parent.parent / ("test" if int(path.stem) > 6 else "train") / path.parent.name
+        folder.mkdir(parents=True, exist_ok=True)
+        path.rename(folder / path.name)
+    splits = leave_one_domain_out(load_domain_dataset("scans"), "sketch")
+    sources = [*splits["train"]["path"], *splits["validation"]["path"]]
+    assert len(sources) == 3 * 3 * 7 and not [path for path in sources if "/test/" in path]
+
+
+@pytest.mark.parametrize(
+    ("task", "modality", "label"),
+    [
+        ("classification", "text", "novel"),
+        ("multi_label", "text", "a|novel"),
+        ("token_classification", "text", ["B-novel", "O", "O", "O"]),
+        ("detection", "image", {"bbox": [[1, 2, 8, 9]], "category": ["novel"]}),
+        ("segmentation", "image", "novel.png"),
+    ],
+)
+def test_a_class_of_the_held_out_site_alone_is_no_output(task, modality, label):
+    write_table(task, modality)
+    Image.fromarray(np.asarray(Image.open(mask(0))) + 1).save("novel.png")
+    classes = [class_names(leave_one_domain_out(load_domain_dataset("table.jsonl", task=task), "site2")["train"])]
+    rows = list(map(json.loads, Path("table.jsonl").read_text().splitlines()))
+    rows[2]["label"] = label
+    Path("other.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    classes += [class_names(leave_one_domain_out(load_domain_dataset("other.jsonl", task=task), "site2")["train"])]
+    assert classes[0] == classes[1]
+
+
+@pytest.mark.slow
+def test_a_fits_folds_do_not_score_copies_of_their_training_rows(fit_probe):
+    rng, frame = np.random.default_rng(0), reviews("abc", 24)
+    frame["label"] = rng.permutation(frame.label)
+    shared = frame.head(10)
+    copies = [shared.assign(domain=site) for site in "abc" for _ in range(8)]
+    assert fit_probe(pd.concat([frame, *copies]), metric="accuracy").estimate["mean"] < 0.7
+
+
+def test_copies_among_the_labelled_rows_show_no_gain(probe, cli):
+    probe(reviews("abc"))
+    rows = reviews(["new"], 12, seed=3).assign(label=["sick", "healthy"] * 6)
+    rows.loc[rows.index.repeat(8)].to_csv("rows.csv", index=False)
+    cli("adapt", "--model_name_or_path", "run", "--dataset_name", "rows.csv", "--output_dir", "adapted")
+    assert read_json("adapted/adapt.json")["after"] < 0.8

@@ -1,0 +1,1 @@
+probes: {probe: {probe_penalty: 0.01}}

@@ -1,0 +1,62 @@
+"""What the release at commit cc39313 stored. These tests, and their files, stay for good."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from hf_dgsam import Predictor
+from tests.helpers import read_json
+from tests.released.test_bd72951 import lines
+from tests.released.test_format_1 import assert_holds
+from tests.released.write_bd72951 import set_times
+from tests.released.write_cc39313 import COMPARE, EXPORT, FIT, PREDICT
+
+
+@pytest.fixture(autouse=True)
+def stored_files(own_folder):
+    shutil.copytree(Path(__file__).with_name("cc39313"), ".", dirs_exist_ok=True)
+    set_times()
+
+
+@pytest.mark.parametrize("name", ["fit", "adapted"])
+def test_a_model_gives_its_releases_predictions_and_sets_and_knows_its_columns(name, cli):
+    cli(*PREDICT.split(), name, "--output", "now.jsonl")
+    assert_holds(lines("now.jsonl"), lines(f"{name}.jsonl"))
+    found = Predictor.from_pretrained(name).predict(pd.read_csv("new.csv").assign(text="a book"))
+    assert found.prediction.tolist() == [each["prediction"] for each in lines(f"{name}.jsonl")]
+
+
+def test_a_finished_fit_is_known_as_finished(cli):
+    assert "already finished" in cli(*FIT.split()).out
+
+
+def test_a_fits_kept_outputs_are_read(cli):
+    from hf_dgsam.results.kept_outputs import read_outputs
+
+    stored = read_json("fit/fit.json")["estimate"]
+    for site, (logits, labels) in read_outputs(Path("fit/left_out_outputs.npz")).items():
+        assert len(logits) == len(labels) == stored["rows"][site] and np.isfinite(logits).all()
+
+
+def test_a_comparison_is_repeated_in_its_own_file(cli):
+    stored = read_json("comparison.json")
+    cli(*COMPARE.split(), "comparison.json", "--metric", stored["metric"])
+    assert_holds(read_json("comparison.json"), stored)
+
+
+def test_an_adapted_model_is_replaced_by_a_new_one_whose_record_has_every_key(cli):
+    stored = read_json("adapted/adapt.json")
+    flags = ["--dataset_name", "new.csv", "--output_dir", "adapted", "--metric", stored["metric"]]
+    cli("adapt", "--model_name_or_path", "fit", *flags, "--overwrite_output_dir")
+    assert (now := read_json("adapted/adapt.json")).keys() >= stored.keys()
+    assert_holds(now, {key: stored[key] for key in ("format_version", "before", "rows", "changed")})
+
+
+def test_an_exports_description_keeps_its_keys(cli):
+    cli(*EXPORT.split(), "new.onnx")
+    now, stored = read_json("new.onnx.json"), read_json("model.onnx.json")
+    assert now.keys() >= stored.keys()
+    assert_holds(now, {key: stored[key] for key in ("format_version", "task", "inputs", "classes", "preprocessing")})
