@@ -33,7 +33,7 @@ from ..models.forward import ModelRunner
 from ..models.labels import label_names, stored_positive_class
 from ..tables.columns import Domains, domains_or_one, read_domains, read_groups, read_labels
 from ..tables.rows import Rows, RowsByDomain
-from ..tasks import TASKS, class_names
+from ..tasks import TASKS, class_names, task_of_data
 from ..tasks.base import Task
 from ..tasks.classes import RowClasses
 from ..tasks.classification import require_clear_positive
@@ -147,14 +147,15 @@ def plan_run(request: RunRequest, earlier: RunPlan | None) -> RunPlan:
 
 def _normalizes_by_domain(request: RunRequest, domains: Domains) -> bool:
     """By default, unless a block is too small for statistics, or they would remove its label with its domain."""
-    args, task, dataset = request.args, request.declared_task, request.train_dataset
+    args, dataset = request.args, request.train_dataset
     if args.normalize_by_domain is not None:
         return args.normalize_by_domain
     rows = args.rows_per_domain(args.domains_per_step or len(domains.names))
     if args.join_domains is True or rows < FEWEST_ROWS_TO_NORMALIZE or len(domains.names) == 1:
         return False
-    has_row_labels = task.row_losses and isinstance(dataset, datasets.Dataset)
-    return not has_row_labels or task.survey(dataset, domains).domain_explains < SHORTCUT_THRESHOLD
+    if not isinstance(dataset, datasets.Dataset) or not (task := task_of_data(dataset)).row_losses:
+        return True
+    return task.survey(dataset, domains).domain_explains < SHORTCUT_THRESHOLD
 
 
 def _wants_to_join(args: DGConfig, runner: ModelRunner) -> bool:

@@ -54,7 +54,7 @@ GREY, RED, GREEN, CASTS = (
     (200, 200, 200),
     (180, 40, 40),
     (40, 180, 40),
-    [(220, 220, 150), (200, 200, 200), (160, 200, 230)],
+    [(230, 220, 110), (200, 200, 200), (120, 180, 240)],
 )
 
 
@@ -76,8 +76,9 @@ def test_the_strength_follows_from_the_sites_and_spares_what_tells_the_label(dra
 
 def training_batch(base, task, label):
     (image := Image.new("RGB", (64, 64))).paste(Image.new("RGB", (24, 16), "white"), (26, 16), label("shape"))
-    image.save("0.png")
-    rows = pd.DataFrame({"image": "0.png", "label": [label("cell")] * 8, "domain": "a"})
+    for name in (names := [f"{row}.png" for row in range(8)]):
+        image.save(name)
+    rows = pd.DataFrame({"image": names, "label": [label("cell")] * 8, "domain": "a"})
     trainer, seen = (
         make_trainer(base, load_domain_dataset(rows, task=task), method="erm", max_steps=1, image_size=64, **STRONG),
         [],

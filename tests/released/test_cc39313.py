@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 from hf_dgsam import Predictor
+from hf_dgsam.results.kept_outputs import read_outputs
 from tests.helpers import read_json
 from tests.released.test_bd72951 import lines
 from tests.released.test_format_1 import assert_holds
@@ -33,25 +34,24 @@ def test_a_finished_fit_is_known_as_finished(cli):
     assert "already finished" in cli(*FIT.split()).out
 
 
-def test_a_fits_kept_outputs_are_read(cli):
-    from hf_dgsam.results.kept_outputs import read_outputs
-
+def test_a_fits_kept_outputs_are_read():
     stored = read_json("fit/fit.json")["estimate"]
     for site, (logits, labels) in read_outputs(Path("fit/left_out_outputs.npz")).items():
         assert len(logits) == len(labels) == stored["rows"][site] and np.isfinite(logits).all()
 
 
-def test_a_comparison_is_repeated_in_its_own_file(cli):
+def test_a_comparison_is_repeated(cli):
     stored = read_json("comparison.json")
-    cli(*COMPARE.split(), "comparison.json", "--metric", stored["metric"])
-    assert_holds(read_json("comparison.json"), stored)
+    cli(*COMPARE.split(), "now.json", "--metric", stored["metric"])
+    assert_holds(read_json("now.json"), stored)
 
 
 def test_an_adapted_model_is_replaced_by_a_new_one_whose_record_has_every_key(cli):
     stored = read_json("adapted/adapt.json")
     flags = ["--dataset_name", "new.csv", "--output_dir", "adapted", "--metric", stored["metric"]]
     cli("adapt", "--model_name_or_path", "fit", *flags, "--overwrite_output_dir")
-    assert (now := read_json("adapted/adapt.json")).keys() >= stored.keys()
+    now = read_json("adapted/adapt.json")
+    assert now.keys() >= stored.keys()
     assert_holds(now, {key: stored[key] for key in ("format_version", "before", "rows", "changed")})
 
 

@@ -24,7 +24,9 @@ WEIGHT_COLUMN = "sampling_weight"
 UNLABELLED_FOLDER = re.compile(r"(un|not?[ _\-]?)label.*|unknown", re.I)
 
 
-def with_rows_to_label(saved: SavedModel, records: Sequence[dict[str, Any]], count: int) -> list[dict[str, Any]]:
+def with_rows_to_label(
+    saved: SavedModel, records: Sequence[dict[str, Any]], count: int, column: str = "label"
+) -> list[dict[str, Any]]:
     """The chosen rows first. Each predicted class gets as many as the others, so that rare classes are among them."""
     rng, usable = np.random.default_rng(0), [row for row, each in enumerate(records) if each["prediction"] is not None]
     require(0 < count <= len(usable), f"to_label must be between 1 and the {len(usable)} rows, not {count}.")
@@ -40,7 +42,7 @@ def with_rows_to_label(saved: SavedModel, records: Sequence[dict[str, Any]], cou
         for place in rows[:size]
     }
     order = [*rng.permutation(list(weights)).tolist(), *(row for row in range(len(records)) if row not in weights)]
-    return [records[row] | {"label": records[row].get("label"), WEIGHT_COLUMN: weights.get(row)} for row in order]
+    return [records[row] | {column: records[row].get(column), WEIGHT_COLUMN: weights.get(row)} for row in order]
 
 
 def labelled_rows(

@@ -19,6 +19,7 @@ from ...common.outputs import writing
 from ...data.readers.folders import MARK_OF_OUTPUT
 from ...errors import require
 from ...tables.columns import named_values
+from ...tables.provenance import read_provenance
 from ...tasks.label_cells import SEPARATOR
 from .model import SavedModel
 from .new_data import NewDataCheck
@@ -63,7 +64,13 @@ def _known_columns(dataset: datasets.Dataset, has_sets: bool) -> dict[str, list[
     ]
     values = {column: named_values(dataset, column, joined="words" not in plain) for column in plain}
     taken = r"(row|truncated)$|(prediction|score)(_|$)" + r"|(lower|upper)$" * has_sets
-    return {name + "_original" * bool(re.match(taken, name)): values[name] for name in plain}
+    own = {name: name_in_output(dataset, name) for name in plain}
+    return {own[name] + "_original" * bool(re.match(taken, own[name])): values[name] for name in plain}
+
+
+def name_in_output(dataset: datasets.Dataset, column: str) -> str:
+    """A column that only the model knew as its label or domain keeps the user's name."""
+    return str(read_provenance(dataset).get("names_in_output", {}).get(column, column))
 
 
 def writing_predictions(path: Path) -> AbstractContextManager[Path]:

@@ -18,6 +18,7 @@ from ...models.labels import label_names
 from ...models.loading import load_config
 from ...results.description import read_description
 from ...tables.columns import read_domains
+from ...tables.provenance import read_provenance, with_provenance
 from ...tables.raw import AsTrained
 from ...tasks import find_task, task_of_config
 
@@ -51,6 +52,10 @@ def load_for_model(
         source=source,
         trained=trained,
     )
+    read_from = read_provenance(dataset).get("source_columns", {})
+    remembered = [role for role in ("domain", "label") if given.get(f"{role}_column") in (None, role)]
+    kept = {role: own for role in remembered if (own := read_from.get(role)) and trained.find(role, [own])}
+    dataset = with_provenance(dataset, names_in_output=kept)
     return only_domains(with_groups(dataset, group or trained.find("group", dataset.column_names)), domains)
 
 

@@ -109,7 +109,7 @@ def test_predict_shows_the_class_mix_and_names_adapt_only_at_a_far_site(model, c
 
 
 def test_chosen_rows_are_labelled_in_place_and_give_both_steps(model, cli):
-    rows = dim((70, 30, 20))
+    rows = dim((50, 40, 30))
     rows[["image"]].to_csv("rows.csv", index=False)
     cli("predict", "--model_name_or_path", model, "--dataset_name", "rows.csv", "--output", "p.csv", "--to_label", 30)
     table = pd.read_csv("p.csv")
@@ -134,10 +134,11 @@ def test_a_model_without_batchnorm_needs_labels(fitted):
 @pytest.mark.parametrize("task", ["segmentation", "regression", "multi_label"])
 def test_other_tasks_take_a_far_sites_statistics(task, train, models):
     write_table(task, "image")
-    labels = [json.loads(line)["label"] for line in Path("table.jsonl").read_text().splitlines()]
-    rows = pd.concat([site(".", name, (8, 8, 8)).assign(label=labels) for name in "abc"])
-    rows.to_json("table.jsonl", orient="records", lines=True)
-    train("--dataset_name", "table.jsonl", "--task", task, "--model_name_or_path", models["resnet"])
+    rows = pd.concat([site(".", name, (16, 16, 16)) for name in "abc"])
+    values = {"regression": [0.5, 1.5, 2.5], "multi_label": ["a", "a|b", "b"]}.get(task, ["m0.png", "m5.png", "m9.png"])
+    rows.assign(label=rows.label.map(dict(zip(TEXTURES, values, strict=True)))).to_csv("table.csv", index=False)
+    recipe = [word for key, value in RECIPE.items() for word in (f"--{key}", value)]
+    train("--dataset_name", "table.csv", "--task", task, "--model_name_or_path", models["resnet"], *recipe)
     assert adapt("run", (far := dim())[["image"]], "adapted")["statistics"]["outcome"] == "adapted"
     old, new = (load_file(Path(each, "model.safetensors")) for each in ("run", "adapted"))
     changed = {name.rpartition(".")[2] for name in old if not torch.equal(old[name], new[name])}

@@ -56,7 +56,8 @@ def test_the_notebook_runs_and_the_result_displays_itself(fit_probe, monkeypatch
     assert f"{100 * names['result'].estimate['mean']:.1f}%" in shown and "<b>a" not in shown
 
 
-def test_the_manual_goes_from_a_fit_to_a_running_site(cli, models):
+@pytest.mark.parametrize("manual", ["docs", "tests/released/cc39313/manual"])
+def test_the_manual_goes_from_a_fit_to_a_running_site(manual, cli, models):
     def write(name, frame):
         columns = {"domain": "hospital", "label": "diagnosis"}
         frame.rename(columns=columns).assign(patient=frame.index // 2).to_csv(name, index=False)
@@ -66,7 +67,10 @@ def test_the_manual_goes_from_a_fit_to_a_running_site(cli, models):
     write("labelled.csv", reviews(["new", "next"], seed=2))
     (new := reviews(["new"], 12, seed=3)[["text"]]).to_csv("new_site.csv", index=False)
     Path("ladder.yaml").write_text("probes: {probe: {probe_penalty: 0.001}}")
-    page, tiny = REPOSITORY / "docs/new-site.md", ["--models", models["text"], "--ladder", "ladder.yaml", "--use_cpu"]
+    page, tiny = (
+        REPOSITORY / manual / "new-site.md",
+        ["--models", models["text"], "--ladder", "ladder.yaml", "--use_cpu"],
+    )
     for line in "".join(blocks(page, "bash")).replace("\\\n", "").splitlines():
         words = shlex.split(line)[1:]
         cli(*words, *tiny * (words[0] == "fit"))
@@ -82,9 +86,11 @@ def test_the_manual_goes_from_a_fit_to_a_running_site(cli, models):
     inputs["token_type_ids"] = [each.type_ids for each in encoded]
     session = onnxruntime.InferenceSession("model.onnx")
     (logits,) = session.run(["logits"], {each.name: np.array(inputs[each.name]) for each in session.get_inputs()})
-    sick, expected = softmax(logits, axis=1)[:, about["classes"].index("sick")], names["predictions"]
+    place, expected = about["classes"].index("sick"), names["predictions"]
+    is_sick = softmax(logits, axis=1)[:, place] > about["decision_thresholds"]["sick"]
+    assert is_sick.tolist() == (logits.argmax(axis=1) == place).tolist() == (expected.prediction == "sick").tolist()
+    sick = softmax(logits - about["logit_offsets"], axis=1)[:, place]
     assert sick == pytest.approx(expected.score_sick.to_numpy(), abs=1e-5)
-    assert (sick > about["decision_thresholds"]["sick"]).tolist() == (expected.prediction == "sick").tolist()
     in_set = -np.log(sick) <= about["cuts_by_coverage"]["0.9"]
     assert in_set.tolist() == ["sick" in each for each in expected.prediction_set]
 

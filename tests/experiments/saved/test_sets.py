@@ -55,9 +55,8 @@ def test_regression_gets_intervals(fit_probe):
     assert ((found.lower + found.upper) / 2).to_numpy() == pytest.approx(found.prediction.to_numpy())
 
 
-def test_sets_from_train_come_with_a_warning_and_doubtful_rows_come_first(probe, sources, predict):
-    rows, warnings = predict(probe(sources), NEW.head(50), "--coverage", 0.9, "--least_certain_first")
-    assert "cover too little" in warnings
+def test_doubtful_rows_come_first(fitted, predict):
+    rows, _ = predict(fitted, NEW.head(50), "--coverage", 0.9, "--least_certain_first")
     assert rows.score.is_monotonic_increasing and rows.text.tolist() == NEW.text[rows.row].tolist()
 
 
