@@ -48,7 +48,8 @@ nav:
       - Measure sharpness: sharpness.md
   - Use it:
       - From a fitted model to a running site: new-site.md
-      - Share it: hub.md
+      - Push it, score it and predict: hub.md
+      - Sharing and privacy: privacy.md
   - Know what to expect:
       - Results: results.md
       - Time and memory: benchmarks.md

@@ -113,7 +113,7 @@ def stock_trainer(work: Workload, clock: Clock) -> None:
 def ours(
     method: str, work: Workload, clock: Clock, ready_tensors: bool = False, threads: bool = True, **settings: Any
 ) -> None:
-    """Default settings, but for the batch and for averaging, which is off."""
+    """Default settings, but for the batch, averaging, which is off, and SDT's sampling, which is the paper's."""
     if ready_tensors:
         pixels = torch.randn(3, work.image_size, work.image_size)
         rows = [{"pixel_values": pixels, "labels": row["label"], "domain": row["domain"]} for row in work.rows()]
@@ -122,4 +122,5 @@ def ours(
         rows = rows if threads else rows.with_transform(dict)  # a user's transform runs in the main thread
     settings |= {"per_domain_batch_size": work.rows_per_domain, "domains_per_step": work.domains_per_step}
     settings |= {"method": method, "averaging": "none", "freeze_batchnorm": True, "image_size": work.image_size}
+    settings |= {"method_kwargs": {"sampling": "paper"}} if method == "sdt" else {}
     train_timed(DGTrainer, DGConfig, work, clock, rows, **settings)

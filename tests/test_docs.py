@@ -21,7 +21,7 @@ from hf_dgsam.results.fit_page import render_fit_page
 from tests.helpers import REPOSITORY, flat, read_json
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md")), REPOSITORY / "model_cards/README.md"]
-PAGES += [REPOSITORY / "CONTRIBUTING.md", REPOSITORY / "benchmarks/shifts/README.md"]
+PAGES += [REPOSITORY / "CONTRIBUTING.md", REPOSITORY / "CHANGELOG.md", REPOSITORY / "benchmarks/shifts/README.md"]
 
 
 def manual_page(name):

@@ -2,8 +2,8 @@
 
 import inspect
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
 from transformers import TrainerCallback
@@ -28,6 +28,8 @@ class Plan:
     """The model's blocks from the lowest one that trains upward."""
     rule_start: int = 0
     """The number of ERM updates that `method_start` puts before the step rule's."""
+    domain_explains: Callable[[], float] = field(default=float, compare=False)
+    """Measures the share of the errors, or of the variance, that knowing a row's domain removes."""
 
 
 class Part:

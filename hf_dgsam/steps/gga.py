@@ -1,4 +1,3 @@
-import logging
 from dataclasses import dataclass
 from itertools import combinations
 
@@ -10,8 +9,6 @@ from ..engine.passes import Passes
 from ..engine.vectors import Vector
 from ..errors import require
 from .base import StepRule
-
-logger = logging.getLogger(__name__)
 
 LOSS_TOLERANCE = 0.1
 CITATION = "Ballas and Diou. Gradient-Guided Annealing for Domain Generalization. 2025."
@@ -35,16 +32,16 @@ class GGA(StepRule):
     tries: int = 250
 
     def __post_init__(self) -> None:
-        self._has_warned = False
         for key in ("radius", "start", "tries"):
             self.require_range(key)
         self.require_range("end", self.start)
 
     def check(self, plan: Plan) -> None:
         _require_two_domains(self.title, plan)
-        if plan.updates <= self.start and not self._has_warned:
-            self._has_warned = True
-            logger.warning("gga first searches at update %d, so this shorter run is ERM. Lower start.", self.start)
+        require(
+            not 0 < plan.updates <= self.start,
+            f"gga first searches at update {self.start}, so a run of {plan.updates} would be ERM. Lower start.",
+        )
 
     def step(self, passes: Passes) -> None:
         if self.start <= passes.update <= self.end and passes.is_first_micro_batch and self.radius and self.tries:

@@ -11,6 +11,7 @@ from .base import StepRule
 
 PAPER_UPDATES = 8000
 PAPER_INTERVALS = ((0, 100), (1000, 200), (4000, 400))
+MOST_EXPLAINED_BY_DOMAIN = 0.5
 
 
 @dataclass
@@ -47,6 +48,11 @@ class SDT(StepRule):
         require(
             not self.masking or plan.domains_per_step > 1 or len(plan.domains) == 1,
             "SDT's masking compares the active domain with others, so domains_per_step must be 2 or more.",
+        )
+        require(
+            self.sampling == "paper" or plan.domain_explains() < MOST_EXPLAINED_BY_DOMAIN,
+            "The domains' labels are mixed too differently for SDT, which would follow one domain's mix on each "
+            "update: knowing the domain removes half of the errors or more. Use method erm.",
         )
 
     def sampler_options(self, plan: Plan) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import cast
 
 import datasets
@@ -147,15 +148,19 @@ def plan_run(request: RunRequest, earlier: RunPlan | None) -> RunPlan:
 
 def _normalizes_by_domain(request: RunRequest, domains: Domains) -> bool:
     """By default, unless a block is too small for statistics, or they would remove its label with its domain."""
-    args, dataset = request.args, request.train_dataset
+    args = request.args
     if args.normalize_by_domain is not None:
         return args.normalize_by_domain
     rows = args.rows_per_domain(args.domains_per_step or len(domains.names))
     if args.join_domains is True or rows < FEWEST_ROWS_TO_NORMALIZE or len(domains.names) == 1:
         return False
+    return _domain_explains(request.train_dataset, domains) < SHORTCUT_THRESHOLD
+
+
+def _domain_explains(dataset: object, domains: Domains) -> float:
     if not isinstance(dataset, datasets.Dataset) or not (task := task_of_data(dataset)).row_losses:
-        return True
-    return task.survey(dataset, domains).domain_explains < SHORTCUT_THRESHOLD
+        return 0.0
+    return task.survey(dataset, domains).domain_explains
 
 
 def _wants_to_join(args: DGConfig, runner: ModelRunner) -> bool:
@@ -257,7 +262,8 @@ def _count_updates(request: RunRequest, domains: Domains, facts: ModelFacts) -> 
         rule_start < max(updates, 1),
         f"method_start={args.method_start} leaves none of the {updates} updates to the step rule. Lower it.",
     )
-    return Plan(domains.names, per_step, size, updates, facts, args.eval_strategy != "no", trained, blocks, rule_start)
+    evaluates, explains = args.eval_strategy != "no", partial(_domain_explains, request.train_dataset, domains)
+    return Plan(domains.names, per_step, size, updates, facts, evaluates, trained, blocks, rule_start, explains)
 
 
 def _require_rows_for_batchnorm(request: RunRequest, plan: Plan) -> None:

@@ -60,9 +60,9 @@ def test_ggas_search_raises_the_agreement_and_leaves_the_head():
     assert min(reference.cosines(moved, batches)) > min(reference.cosines(start, batches))
 
 
-def test_a_run_too_short_for_ggas_search_says_so(caplog):
-    trained(method="gga")
-    assert caplog.text.count("this shorter run is ERM") == 1
+def test_a_run_too_short_for_ggas_search_is_refused():
+    with pytest.raises(ValueError, match="would be ERM"):
+        trained(method="gga")
 
 
 def test_genie_approaches_sgd_on_a_constant_gradient():

@@ -122,3 +122,10 @@ def test_refusals(models):
     tokens = [{"input_ids": [5, 6, 7], "labels": [5, 6, 7], "domain": index % 2} for index in range(4)]
     with pytest.raises(ValueError, match="tied"):
         make_trainer(AutoModelForCausalLM.from_pretrained(models["gpt"]), tokens, **SDT)
+
+
+def test_sites_whose_classes_differ_are_refused_unless_the_papers_sampling_is_asked_for():
+    data = vector_data().map(lambda row: {"label": int(row["domain"][1])})
+    with pytest.raises(ValueError, match="mixed too differently"):
+        make_trainer(data=data, **SDT)
+    assert trained(data=data, **SDT, method_kwargs={"sampling": "paper"}).state.global_step == 3

@@ -10,8 +10,9 @@ from tests.helpers import LEARNING_RATE, Net, flat, make_trainer, trained, vecto
 @pytest.mark.parametrize("method", sorted(STEP_RULES.keys() - {"sdt"}))
 def test_no_step_rule_normalises_two_domains_together(method):
     data = vector_data([8, 8, 8])
+    options = {"start": 0, "tries": 2} if method == "gga" else {}
     domain_of = {tuple(row["x"]): row["domain"] for row in data}
-    trainer, batches = make_trainer(Net(batchnorm=True), data, method=method, max_steps=1), []
+    trainer, batches = make_trainer(Net(batchnorm=True), data, method=method, method_kwargs=options, max_steps=1), []
     trainer.model.body.register_forward_pre_hook(lambda own, inputs: batches.extend(inputs * own.training))
     trainer.train()
     assert batches and {len({domain_of[tuple(row)] for row in each.tolist()}) for each in batches} == {1}
