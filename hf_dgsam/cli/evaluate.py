@@ -25,6 +25,7 @@ def run(arguments: Namespace) -> None:
         output, html = (path and stack.enter_context(writing(path)) for path in (arguments.output, arguments.html))
         dataset = load_from_flags(arguments, arguments.model_name_or_path)
         saved = SavedModel.load(arguments.model_name_or_path, dataset)
+        dataset = saved.without_seen_rows(dataset)
         scores, outputs = _score(saved, dataset, arguments), saved.outputs(arguments.positive_class)
         parts = by_standing(scores, saved.sites_trained_on(list(scores)))
         if groups_of(scores):  # whose rows are pooled over the sites of one standing
@@ -50,10 +51,10 @@ def _score(saved: SavedModel, dataset: datasets.Dataset, arguments: Namespace) -
 
 
 def _flat(scores: Scores, parts: dict[str, Scores]) -> dict[str, Any]:
-    """Every site has its own keys. Beside a new site, those that the model trained on have their own summary."""
-    if not {NEW, TRAINED} <= parts.keys():
+    """Every site has its own keys. Those that the model trained on have their own summary."""
+    if TRAINED not in parts:
         return flatten(scores, "test")
     pooled = {f"test_{key}" for key in summarize(scores)}
     by_site = {key: value for key, value in flatten(dict(scores), "test").items() if key not in pooled}
     trained = {f"trained_{key}": value for key, value in summarize(parts[TRAINED]).items()}
-    return by_site | flatten(parts[NEW], "test") | trained
+    return by_site | (flatten(parts[NEW], "test") if NEW in parts else {}) | trained

@@ -47,4 +47,5 @@ def _adapt_command(arguments: Namespace, has_files: bool) -> list[str]:
     folder = arguments.data_dir or (source if os.path.isdir(source) else os.path.dirname(source) or ".")
     words = ["hf-dgsam", "adapt", "--model_name_or_path", arguments.model_name_or_path]
     words += ["--dataset_name", str(arguments.output), *["--data_dir", folder] * has_files]
+    words += ["--text_column", "text"] * bool(arguments.text_column)  # its name in the output
     return [*words, "--output_dir", "adapted"]

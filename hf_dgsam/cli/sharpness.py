@@ -1,6 +1,7 @@
 import os
 from argparse import Namespace
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 from ..common.formatting import number
@@ -17,9 +18,7 @@ def run(arguments: Namespace) -> None:
     models = dict(_named(entry) for entry in arguments.model_name_or_path)
     require(len(models) == len(arguments.model_name_or_path), "Two models have one name. Give each as NAME=PATH.")
     options = SharpnessOptions(**{each.name: getattr(arguments, each.name) for each in fields(SharpnessOptions)})
-    records = measure_saved_models(
-        models, load_from_flags(arguments, next(iter(models.values()))), options, plots, arguments.output_dir
-    )
+    records = measure_saved_models(models, partial(load_from_flags, arguments), options, plots, arguments.output_dir)
     print_table(
         ["model", "domain", "loss", "zeroth-order", "Hessian trace ± standard error", "top eigenvalue"],
         _rows(records),

@@ -22,7 +22,12 @@ def seen_rows(masks: Mapping[str, np.ndarray], split: str, ids: np.ndarray) -> n
     return masks[split] & np.isin(ids, ids[np.any([masks[each] for each in SEEN_IN[split]], axis=0)])
 
 
-def remove_seen_rows(masks: dict[str, np.ndarray], links: Mapping[str, np.ndarray], domains: Domains) -> Iterator[str]:
+def remove_seen_rows(
+    masks: dict[str, np.ndarray],
+    links: Mapping[str, np.ndarray],
+    domains: Domains,
+    way_out: str = "set independent_rows",
+) -> Iterator[str]:
     """`links` are each row's number as a `copy` and in a `group`. The scored side gives way, so it decides nothing."""
     for split, (kind, ids) in ((split, link) for split in SEEN_IN for link in links.items()):
         seen, sizes = seen_rows(masks, split, ids), np.bincount(domains.ids, masks[split], len(domains.names))
@@ -32,7 +37,7 @@ def remove_seen_rows(masks: dict[str, np.ndarray], links: Mapping[str, np.ndarra
         require(
             split != "test" or not lost,
             f"Most rows of the held-out {first_few(lost, 5)} have a {kind} in a source domain, so they cannot test "
-            f"the model. {CURES[kind]}; or set independent_rows.",
+            f"the model. {CURES[kind]}; or {way_out}.",
         )
         if seen.any():
             yield f"{seen.sum()} {SPLIT_NAMES[split]} rows are not scored, since each has a {kind} in training."

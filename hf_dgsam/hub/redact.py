@@ -36,7 +36,8 @@ def write_upload(
         _cut_paths(path, hide_names)
     if reference := read_reference(output_dir, weights=folder):
         features = reference.features if reference.features and reference.features.fewest_rows else None
-        write_reference(folder, replace(reference, features=features, domains=[] if hide_names else reference.domains))
+        reference = replace(reference, domains=[], local_sites=[]) if hide_names else reference
+        write_reference(folder, replace(reference, features=features))
     if reference or (output_dir / DESCRIPTION_FILE).is_file():
         description = read_description(str(output_dir))
         write_description(folder, description.without_names() if hide_names else description)

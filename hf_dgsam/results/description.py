@@ -12,8 +12,10 @@ from ..common.files import read_json, write_json
 from ..common.names import hidden_name
 from ..common.recipe_files import Fields, read_mapping
 from ..errors import UsageError
+from ..modalities import MODALITIES
 from ..tables.columns import domains_or_one
 from ..tables.provenance import read_provenance
+from ..tables.raw import AsTrained
 from ..tasks import task_of_data
 from ..tasks.multi_label import MultiLabel
 from .reference import REFERENCE_FILE, read_reference
@@ -58,6 +60,11 @@ class DataDescription:
             metric,
             hide_names,
         )
+
+    def for_further_training(self) -> AsTrained:
+        """The input and the groups stay. The labels may be new ones."""
+        inputs = next((role for role in self.columns if role in MODALITIES), None)
+        return AsTrained({role: own for role, own in self.columns.items() if role in (inputs, "group")}, (), {}, inputs)
 
     def without_names(self) -> "DataDescription":
         """A digest of a column's name still finds that column."""
@@ -108,7 +115,9 @@ def _derived(model: str) -> DataDescription:
 
 
 def domains_trained_on(model: str) -> list[str]:
-    """Of a folder. Empty if it does not say."""
+    """Of a folder or a Hub id. Empty if it does not say."""
+    if not Path(model).is_dir() and (path := model_file(model, REFERENCE_FILE)):
+        return list(read_json(path, "Use a copy of the model without it.", ["domains"])["domains"])
     if reference := read_reference(Path(model)):
         return reference.domains
     with suppress(UsageError):  # an earlier release wrote no reference

@@ -40,6 +40,8 @@ class Reference:
     """The mean over the source domains."""
     cuts_if_adapted: list[float | None] = field(default_factory=list)
     """Like `cuts`, of left-out sites after `adapt` without labels."""
+    local_sites: list[str] = field(default_factory=list)
+    """Those whose labels calibrated it, if the rows named them."""
     weights: str = ""
     """A digest. Beside other weights, the file counts as absent."""
 

@@ -16,7 +16,7 @@ SITES = ["Bath", "Hull", "Leeds"]
 SAVED = "--model_name_or_path run --dataset_name train.csv"
 SMALL = "--max_rows 2 --probes 2 --lanczos_steps 1 --ascent_steps 1"
 TRAIN = "train run/recipe.yaml --output_dir out --overwrite_output_dir"
-ADAPT = f"adapt {SAVED} --domains Bath --output_dir out --overwrite_output_dir"
+ADAPT = f"adapt {SAVED} --domains Leeds --output_dir out --overwrite_output_dir"
 WRITERS = {
     "predict": (f"predict {SAVED} --output out/p.csv", "p.csv"),
     "evaluate": (f"evaluate {SAVED} --output out/scores.json", "scores.json"),
@@ -133,3 +133,11 @@ def test_a_fit_notices_that_its_base_models_preprocessing_has_changed(fit_probe,
         fit_probe(image_folder, base="base")
     fit_probe(image_folder, base="base", overwrite_output_dir=True)
     assert read_json("model/preprocessor_config.json")["image_mean"] == [0.1, 0.2, 0.3]
+
+
+def test_another_tables_masks_are_never_replaced(train, models, cli):
+    write_table("segmentation", "image")
+    train("--dataset_name", "table.jsonl", "--task", "segmentation", "--model_name_or_path", models["resnet"])
+    words = ["predict", "--model_name_or_path", "run", "--dataset_name", "table.jsonl", "--output"]
+    cli(*words, "p.csv")
+    assert "belongs to p.csv" in cli(*words, "p.jsonl", status=2).err

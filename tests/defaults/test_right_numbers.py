@@ -86,3 +86,9 @@ def test_a_run_that_ends_before_averaging_starts_claims_none():
     trainer = trained(trainer={"callbacks": [Stop()]}, averaging="swa", max_steps=20, output_dir="run")
     trainer.create_model_card()
     assert "with SWA" not in (card := Path("run/README.md").read_text()) and "- swa" not in card
+
+
+def test_the_predicted_mix_of_classes_is_of_the_rows_that_have_a_prediction(probe, cli):
+    probe(reviews("abc"))
+    pd.DataFrame({"text": ["bad bad awful", " "], "id": [0, 1]}).to_csv("rows.csv", index=False)
+    assert "100.0" in cli("predict", "--model_name_or_path", "run", "--dataset_name", "rows.csv").out

@@ -92,3 +92,49 @@ def test_copies_among_the_labelled_rows_show_no_gain(probe, cli):
     rows.loc[rows.index.repeat(8)].to_csv("rows.csv", index=False)
     cli("adapt", "--model_name_or_path", "run", "--dataset_name", "rows.csv", "--output_dir", "adapted")
     assert read_json("adapted/adapt.json")["after"] < 0.8
+
+
+def test_adapt_scores_no_row_that_the_model_has_learnt_from_and_its_sets_stay_at_its_site(probe, cli):
+    probe(reviews("abc"))
+    reviews(["new"], seed=1).to_csv("new.csv", index=False)
+    reviews(["next"], seed=2).to_csv("next.csv", index=False)
+
+    def run(command, model, table, *flags, status=2):
+        return cli(command, "--model_name_or_path", model, "--dataset_name", table, *flags, status=status).err
+
+    assert "trained on a, b, c" in run("adapt", "run", "train.csv", "--output_dir", "once")
+    run("adapt", "run", "new.csv", "--output_dir", "once", status=0)
+    assert "already learnt" in run("adapt", "once", "new.csv", "--output_dir", "twice")
+    assert "calibrated for new" in run("predict", "once", "next.csv", "--coverage", 0.9)
+    run("predict", "once", "new.csv", "--coverage", 0.9, status=0)
+
+
+@pytest.mark.parametrize(("rows", "flags"), [(64, []), (60, ["--seed", 1]), (60, ["--stratify"])])
+def test_further_training_never_validates_on_the_bases_training_rows(rows, flags, probe):
+    probe(reviews("abc", 60))
+    further = ["--model_name_or_path", "run", *flags]
+    assert "would now validate" in probe(reviews("abc", rows), *further, output_dir="further", status=2).err
+    probe(reviews("abc", rows), *further, "--validation_fraction", 0, output_dir="further")
+
+
+def test_a_base_from_the_hub_is_not_tested_at_its_own_sites(probe, monkeypatch):
+    probe(reviews("abc"))
+    monkeypatch.setattr("hf_dgsam.results.description.hf_hub_download", lambda model, name: f"run/{name}")
+    refusal = probe(
+        reviews("abc"), "--model_name_or_path", "someone/run", "--test_domain", "a", output_dir="x", status=2
+    )
+    assert "trained on a" in refusal.err
+
+
+def test_evaluate_and_compare_count_only_unseen_rows_in_their_headline(probe, cli):
+    frame = reviews("abc", noise=0.3)
+    frame = pd.concat([frame, frame.head(20).assign(domain="c")])
+    probe(frame, "--test_domain", "c")
+    probe(frame, "--test_domain", "c", "--probe_penalty", 100, output_dir="firm")
+    data = ["--model_name_or_path", "run", "--dataset_name", "train.csv"]
+    cli("evaluate", *data, "--output", "all.json")
+    assert read_json("all.json")["test_loss"] == pytest.approx(read_json("run/all_results.json")["test_loss"], abs=1e-5)
+    cli("evaluate", *data, "--domains", "a", "b", "--output", "sources.json")
+    assert read_json("sources.json").keys() & {"test_accuracy", "trained_accuracy"} == {"trained_accuracy"}
+    cli("compare", "run", "firm", *data[2:], "--output", "c.json")
+    assert read_json("c.json")["mean"]["difference"] == read_json("c.json")["domains"]["c"]["difference"]

@@ -39,7 +39,8 @@ def model(request, probe, fit_probe, cli, models):
     else:
         probe(notes(), *flags, output_dir="run" if request.param in ("soup", "adapt") else "model")
     if request.param in ("soup", "adapt"):
-        data = ["--model_name_or_path", "run", "--dataset_name", "train.csv", *flags]
+        notes(["Ely"]).to_csv("local.csv", index=False)
+        data = ["--model_name_or_path", "run", "--dataset_name", "local.csv", *flags]
         cli(
             request.param,
             *(["run", shutil.copytree("run", "twin")] if request.param == "soup" else data),
@@ -72,7 +73,7 @@ def test_compare_and_adapt_keep_the_groups(probe, cli):
     for name, flags in {"default": [], "given": ["--group_column", "bed"]}.items():
         cli("compare", "run", "firm", "--dataset_name", "train.csv", "--metric", "ece", "--output", name, *flags)
     assert read_json("default") == read_json("given")
-    frame.head(16).to_csv("two_beds.csv", index=False)
+    frame.head(16).assign(domain="Ely").to_csv("two_beds.csv", index=False)
     data = ["--model_name_or_path", "run", "--dataset_name", "two_beds.csv", "--output_dir", "adapted"]
     assert "3 groups or more" in cli("adapt", *data, status=2).err
 
@@ -111,6 +112,7 @@ def test_pipeline_and_onnx_decide_as_predict_does(screening, fit_probe, predict,
     cli("export", "--model_name_or_path", "model")
     session, tokens = onnxruntime.InferenceSession("model.onnx"), served.tokenizer(texts, return_tensors="np")
     logits = session.run(None, {each.name: tokens[each.name] for each in session.get_inputs()})[0]
+    assert b"site-packages" not in Path("model.onnx").read_bytes()
     assert np.array(read_json("model.onnx.json")["classes"])[logits.argmax(1)].tolist() == ours.prediction.tolist()
 
 
@@ -139,7 +141,7 @@ def test_one_default_metric_sees_the_imbalance_within_each_site(fit_probe, cli):
     frame = reviews([*SITES, "York"], 120)
     is_common = (frame.label == "sick") == frame.domain.isin(SITES[:2])
     (frame := frame[is_common | (frame.index % 8 == 0)]).to_csv("rows.csv", index=False)
-    metric = fit_probe(frame).estimate["metric"]
+    metric = fit_probe(frame, test_domain="York").estimate["metric"]
     cli("compare", "model", "model", "--dataset_name", "rows.csv", "--output", "c.json")
     data = ["--model_name_or_path", "model", "--dataset_name", "rows.csv", "--domains", "York"]
     cli("adapt", *data, "--output_dir", "adapted")
@@ -150,7 +152,7 @@ def test_predict_keeps_the_users_cells_and_its_own_output_is_read_back(probe, cl
     frame = reviews(SITES, 30)
     probe(frame := frame.assign(label=frame.label.map({"sick": "+ve", "healthy": "-ve"})))
     codes = {"code": "250.10", "batch": "1E3", "phone": "+442071", "zip": "007"}
-    frame.assign(**codes).to_csv("rows.csv", index=False)
+    frame.assign(domain="Ely", **codes).to_csv("rows.csv", index=False)
     cli("predict", "--model_name_or_path", "run", "--dataset_name", "rows.csv", "--output", "p.csv")
     assert pd.read_csv("p.csv", dtype=str)[list(codes)].iloc[0].to_dict() == codes
     cli("adapt", "--model_name_or_path", "run", "--dataset_name", "p.csv", "--output_dir", "adapted")
@@ -168,3 +170,43 @@ def test_a_frames_unused_columns_and_forms_of_images_change_no_prediction(form, 
     }
     frame = pd.DataFrame({"image": [form(Image.open(path)) for path in paths], **unused})
     pd.testing.assert_frame_equal(predictor.predict(frame), predictor.predict(pd.DataFrame({"image": paths})))
+
+
+def test_further_training_and_sharpness_read_each_models_own_input(probe, cli):
+    frame = notes().rename(columns={"finding": "label", "ward": "domain"}).assign(text=lambda rows: rows.bed + " toy")
+    probe(frame, "--text_column", "note", "--group_column", "bed")
+    probe(frame, "--model_name_or_path", "run", output_dir="further")
+    assert read_json("further/data_description.json") == read_json("run/data_description.json")
+    probe(frame, output_dir="other")
+    small = ["--dataset_name", "train.csv", "--max_rows", 4, "--probes", 2, "--lanczos_steps", 1, "--ascent_steps", 1]
+    for folder, names in {"both": ["run", "other"], "one": ["other"]}.items():
+        cli("sharpness", "--model_name_or_path", *names, *small, "--output_dir", folder)
+    assert read_json("both/sharpness.json")["models"]["other"] == read_json("one/sharpness.json")["models"]["other"]
+
+
+@pytest.mark.parametrize("has_flags", [False, True])
+def test_the_printed_command_reads_back_the_rows_that_were_chosen_for_labelling(has_flags, probe, cli):
+    frame = notes().assign(
+        sick=lambda rows: 1 * (rows.finding == "sick"), toy=lambda rows: 1 * rows.note.str.contains("toy")
+    )
+    labels = ["sick,toy", "--task", "multi_label"] if has_flags else ["finding"]
+    probe(frame, "--text_column", "note", "--domain_column", "ward", "--label_column", *labels)
+    frame.assign(other=frame.note, note="a book", ward="Ely", finding="", sick="", toy="").to_csv(
+        "rows.csv", index=False
+    )
+    flags = ["--dataset_name", "rows.csv", "--text_column", "other", "--to_label", 40, "--output", "p.csv"]
+    command = cli("predict", "--model_name_or_path", "run", *flags).out.splitlines()[-1]
+    table = pd.read_csv("p.csv")
+    table["label" if has_flags else "finding"] = table.prediction.head(40)
+    table.to_csv("p.csv", index=False)
+    cli(*command.split()[1:])
+    assert [read_json("adapted/adapt.json")[key] for key in ("rows", "before")] == [40, 1]
+
+
+def test_adapt_does_not_take_blank_flags_for_unlabelled_rows(probe, cli):
+    frame = reviews(SITES, 30)
+    frame = frame.assign(sick=1 * (frame.pop("label") == "sick"), toy=1 * frame.text.str.contains("toy"))
+    probe(frame, "--task", "multi_label", "--label_column", "sick,toy")
+    frame.assign(domain="Ely", toy=frame.toy.map({1: "1", 0: ""})).to_csv("rows.csv", index=False)
+    words = ["adapt", "--model_name_or_path", "run", "--dataset_name", "rows.csv", "--output_dir", "adapted"]
+    assert "toy" in cli(*words, status=2).err

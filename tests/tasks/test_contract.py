@@ -103,8 +103,18 @@ def test_every_command(name, modality, models, cli, train, write_sweep, in_proce
 
     cli("compare", "run", "soup", *data, "--domains", "site2", "--output", "compared.json")
     assert read_json("compared.json")["mean"]["difference"] == pytest.approx(0, abs=1e-4)
-    cli("adapt", *saved, "--output_dir", "adapted", status=0 if task.row_losses else 2)
-    cli("predict", *saved, "--coverage", 0.5, "--output", "sets.jsonl", status=0 if task.has_sets else 2)
+    Path("new.jsonl").write_text(re.sub(r"site\d", "new", Path("table.jsonl").read_text()))
+    new = ["--dataset_name", "new.jsonl", "--task", name]
+    cli(
+        "adapt",
+        *saved[:2],
+        *new,
+        "--output_dir",
+        "adapted",
+        status=0 if task.row_losses or name == "segmentation" else 2,
+    )
+    sets = ["--model_name_or_path", "adapted" if task.row_losses else "run", *new, "--coverage", 0.5]
+    cli("predict", *sets, "--output", "sets.jsonl", status=0 if task.has_sets else 2)
     if task.has_one_class_per_row or task.has_own_encoder:  # the other tasks' graphs are a classifier's
         cli("export", *saved[:2])
         assert all(each["shape"][0] == "batch" for each in read_json("model.onnx.json")["inputs"].values())

@@ -5,24 +5,41 @@ from pathlib import Path
 import datasets
 from transformers import TrainingArguments
 
+from ...common.names import find_name
+from ...common.options import RunOptions
 from ...data.contents import fingerprint
-from ...errors import UsageError, require
+from ...data.groups import linked_rows
+from ...errors import UsageError, first_few, require
 from ...results import store
+from ...results.description import domains_trained_on
 from ...tables.columns import read_domains
 from ...training.held_out import require_new_to
+from .recipe import SPLIT_FIELDS
+
+SOURCE_SPLIT_FIELDS = set(SPLIT_FIELDS) - {"held_out_rows", "max_held_out_rows", "skip_domain", "independent_rows"}
 
 
-def require_unseen_by(base: str, data: datasets.Dataset, splits: datasets.DatasetDict, seed: int) -> None:
+def require_unseen_by(options: RunOptions, data: datasets.Dataset, splits: datasets.DatasetDict, seed: int) -> None:
+    base = str(options.model_name_or_path)
     require_new_to(base, read_domains(splits["test"], "domain").names)
-    try:
-        earlier = store.read_result(Path(base, store.FILE_NAME))
-    except UsageError:  # there is none, or it is another program's
-        return
-    sizes = read_domains(splits["validation"], "domain").counts()
-    is_same_seed = earlier["recipe"].get("seed", TrainingArguments.seed) == seed
-    is_same_split = is_same_seed and sizes.items() <= earlier["rows"]["validation"].items()
+    known = domains_trained_on(base)
+    shared = [name for name in read_domains(splits["validation"], "domain").counts() if find_name(name, known)]
     require(
-        not sizes or is_same_split or earlier["data"] != fingerprint(data, read_domains(data, "domain")),
-        "The base model trained on rows that would now validate. Give this run the same seed and split as that one, "
-        "or set validation_fraction to 0.",
+        not shared or _repeats_the_split(options, data, seed),
+        f"The base model trained on {first_few(shared)}, perhaps on rows that would now validate. Give this run the "
+        "same data, seed and split as that one, or set validation_fraction to 0.",
+    )
+
+
+def _repeats_the_split(options: RunOptions, data: datasets.Dataset, seed: int) -> bool:
+    try:
+        earlier = store.read_result(Path(str(options.model_name_or_path), store.FILE_NAME))
+    except UsageError:  # there is none, or it is another program's
+        return False
+    recipe = vars(RunOptions()) | {"seed": TrainingArguments.seed} | earlier["recipe"]
+    return (
+        earlier["data"] == fingerprint(data, read_domains(data, "domain"))
+        and recipe["seed"] == seed
+        and all((recipe[key] or None) == (getattr(options, key) or None) for key in SOURCE_SPLIT_FIELDS)
+        and (recipe["independent_rows"] == options.independent_rows or linked_rows(data).max() == len(data) - 1)
     )

@@ -25,6 +25,7 @@ from ...models.labels import label_names
 from ...models.loading import learnt_classes, load_config, settings_digest
 from ...results import store
 from ...results.criterion import Criterion
+from ...results.description import read_description
 from ...results.kept_outputs import ADAPTED_OUTPUTS, HELD_OUT_OUTPUTS, write_outputs
 from ...results.record import public_recipe
 from ...results.reference import Reference
@@ -58,15 +59,19 @@ class Experiment:
         for notice in idle_options(recipe):
             logger.warning(notice)
 
+        trained = read_description(str(self.options.model_name_or_path)).for_further_training()
         with config.main_process_first(desc="loading data"):
-            self.dataset = load_data(self.options, config.domain_column) if dataset is None else dataset
+            self.dataset = (
+                load_data(self.options, config.domain_column, trained=trained) if dataset is None else dataset
+            )
+        self.options.group_column = self.options.group_column or trained.find("group", self.dataset.column_names)
         fields = vars(self.options) | {"head_init": config.head_init}
         self._rows = as_settled(as_sources_define_it(self.dataset, fields, self._known_classes))
         independent = self.options.independent_rows
         independent = True if independent is None and self._continues_a_row_by_row_split() else independent
         self.options.independent_rows = splits_row_by_row(self._rows, independent, self.options.held_out_rows)
         self.splits = self._split(config.seed, self.options.held_out_rows)
-        require_unseen_by(str(self.options.model_name_or_path), self.dataset, self.splits, config.seed)
+        require_unseen_by(self.options, self.dataset, self.splits, config.seed)
         scores_in_split = self.options.held_out_rows == "in" and self.options.score_checkpoints != "none"
         self._oracle_rows = self._split(config.seed, "out")["test"] if scores_in_split else []
         validation = self.splits["validation"] if len(self.splits["validation"]) else None

@@ -33,7 +33,7 @@ def compare(
     metric = first.metric_for(data[0], metric_name)
     if task.has_one_class_per_row and len(first.classes) == len(second.classes) == 2:  # which may differ in order
         positive_class = first.classes[first.outputs(positive_class).positive]
-    domains, differences = {}, []
+    domains, differences = {}, {}
     with first.evaluator(batch_size) as one, second.evaluator(batch_size) as other:
         runs = one.run(first.with_own_labels(data[0])), other.run(second.with_own_labels(data[1]))
         for pair in zip(*runs, strict=True):
@@ -45,9 +45,10 @@ def compare(
             found, name = paired_difference(task, metric, *sides), pair[0].found.name
             trained = [side for side, model in zip("AB", models, strict=True) if model.has_trained_on([name])]
             domains[name] = {"rows": len(pair[0].found.rows), **_described(found, metric), "trained": trained}
-            differences += [] if math.isnan(found.value) else [found]
+            differences |= {} if math.isnan(found.value) else {name: found}
     require(differences, f"{metric.name} is undefined at every site, as with a single class. Give another --metric.")
-    mean = _described(mean_difference(differences), metric)
+    counted = [name for name in differences if not domains[name]["trained"]] or list(differences)
+    mean = _described(mean_difference([differences[name] for name in counted]), metric) | {"sites": counted}
     return {"format_version": FORMAT_VERSION, "metric": metric.name, "domains": domains, "mean": mean}
 
 
@@ -81,7 +82,13 @@ def comparison_table(comparison: dict[str, Any]) -> tuple[list[str], list[list[s
 def verdict(comparison: dict[str, Any], names: Sequence[str]) -> Iterator[str]:
     named, better, domains = dict(zip("AB", names, strict=True)), comparison["mean"]["better"], comparison["domains"]
     yield f"A is {named['A']}, and B is {named['B']}."
-    where = "on average over these sites" if len(domains) > 1 else "on these rows"
+    counted = comparison["mean"]["sites"]
+    where = (
+        "on average over these sites"
+        if len(counted) == len(domains)
+        else f"at {first_few(counted)}, which the mean is of"
+    )
+    where = where if len(domains) > 1 else "on these rows"
     if better:
         yield f"{named[better]} is better {where}."
     else:

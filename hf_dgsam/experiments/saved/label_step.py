@@ -8,7 +8,7 @@ import numpy as np
 from torch import nn
 
 from ...data.groups import linked_rows
-from ...errors import UsageError, require
+from ...errors import UsageError, first_few, require
 from ...evaluation.differences import paired_difference
 from ...evaluation.head_inputs import linear_head_of
 from ...evaluation.rescoring import from_tables, part_of, rescore
@@ -19,11 +19,12 @@ from ...results.adaptation import Adaptation
 from ...results.estimate import score_interval
 from ...results.reference import COVERAGES, Reference, stored_cuts
 from ...results.score_table import operating_points
-from ...tables.columns import arrow_column
+from ...tables.columns import ONE_DOMAIN, arrow_column
 from ...tasks.outputs import DomainOutputs, Outputs
 from .correction import FEW_ROWS, Correction, LocalRows
 from .local_labels import WEIGHT_COLUMN, sampling_weights
 from .model import SavedModel
+from .new_data import sites_of
 
 FEWEST_ROWS, MOST_ROWS, FEWEST_GROUPS = 10, 1000, 3
 COPIES_OF_A_ROW = 20
@@ -40,6 +41,17 @@ class LabelStep:
             f"adapt takes at most {MOST_ROWS:,} labelled rows, and has {len(rows):,}. With so many, add the site to "
             "the training data and run fit again.",
         )
+        require(
+            saved.reference.calibrated_on != "local",
+            "This model has already learnt from local labels, so they cannot score it again. Adapt the model that it "
+            "was made from, with all the labels.",
+        )
+        seen = saved.sites_trained_on(sites_of(rows).names)
+        require(
+            not seen,
+            f"The model trained on {first_few(seen or [])}, whose rows cannot score it or calibrate its sets. Choose "
+            "another site with --domains or, if these rows are new, give their site a new name.",
+        )
         self._saved, self._rows, self._batch_size = saved, rows, batch_size
         self._local, self._head = local_rows(saved, rows, batch_size)
         has_one_class = saved.task.has_one_class_per_row and len(np.unique(self._local.labels)) == 1
@@ -53,7 +65,9 @@ class LabelStep:
         if correction is not None:
             local.add_to_head(self._head, correction)
         cuts = local_cuts(local, logits, reference)
-        return found, replace(reference, cuts=cuts, calibrated_on="local", cuts_if_adapted=[]) if cuts else reference
+        sites = [name for name in sites_of(self._rows).names if name and name != ONE_DOMAIN]
+        calibrated = replace(reference, cuts=cuts, calibrated_on="local", cuts_if_adapted=[], local_sites=sites)
+        return found, calibrated if cuts else reference
 
 
 def local_rows(saved: SavedModel, dataset: datasets.Dataset, batch_size: int) -> tuple[LocalRows, nn.Linear]:

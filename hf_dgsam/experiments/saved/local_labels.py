@@ -52,12 +52,15 @@ def labelled_rows(
     labels, is_flags = _label_cells(saved, site, source, reading)
     if labels is None or not (given := [row for row, cell in enumerate(labels) if cell is not None]):
         return None
+    if saved.description.flag_columns and not is_flags:
+        reading = {"label_column": "label", **reading}
     if len(given) == len(site) and ("label" in site.column_names or is_flags):
         return load_for_model(saved.name, source, reading)
     kept = {key: reading[key] for key in ("merge_names", "decimal_mark", "group_column", "task") if key in reading}
-    if is_flags:
-        kept |= {"label_column": reading.get("label_column")}
-    else:
+    # The columns have their standard names by now, so those that the model knows must not be looked for again.
+    kept |= {f"{role}_column": role for role in ("domain", saved.modality.family) if role in site.column_names}
+    kept |= {"label_column": reading.get("label_column") if is_flags else "label"}
+    if not is_flags:
         site = site.remove_columns(["label"] * ("label" in site.column_names))
         site = site.add_column("label", labels, new_fingerprint=new_fingerprint())
     rows = site.select(given, keep_in_memory=True).flatten_indices(keep_in_memory=True)
@@ -70,10 +73,10 @@ def _label_cells(
     """Each row's label, or None where it has none; and whether the labels are in several 0/1 columns."""
     named = reading.get("label_column") or saved.description.flag_columns
     named = named.split(",") if isinstance(named, str) and saved.task.takes_several_columns else named
-    if not isinstance(named, str) and (
-        flags := [own for each in named[1:] if (own := find_name(each, site.column_names))]
-    ):
-        return [None if _is_blank(cell) else cell for cell in arrow_column(site, flags[0]).to_pylist()], True
+    flags = [] if isinstance(named, str) else [own for each in named if (own := find_name(each, site.column_names))]
+    filled = [not all(map(_is_blank, row)) or None for row in zip(*(named_values(site, e) for e in flags), strict=True)]
+    if any(filled):  # the reader refuses a row that has only some
+        return filled, True
     if "label" not in site.column_names:
         require(
             not reading.get("label_column"), f"The data has no column {named!r}. Set label_column, or leave it out."

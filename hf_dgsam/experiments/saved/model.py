@@ -1,5 +1,6 @@
 """Using a saved model on any data, through the model's own processor, as `pipeline` would."""
 
+import logging
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -9,12 +10,16 @@ from functools import cached_property, partial
 from typing import Any
 
 import datasets
+import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from ...common.names import spelling_key
+from ...common.names import find_name, spelling_key
 from ...config import DGConfig
-from ...errors import require, unknown
+from ...data.groups import links_between_rows
+from ...data.leaks import remove_seen_rows
+from ...data.splits import splits_row_by_row
+from ...errors import first_few, require, unknown
 from ...evaluation.head_inputs import Seen, with_head_inputs
 from ...evaluation.loop import Evaluator
 from ...inputs.collate import InputPipeline, RowReader
@@ -33,6 +38,8 @@ from ...tasks import task_of_config, task_of_data
 from ...tasks.base import Task
 from ...tasks.outputs import Outputs
 from ...trainer.base import DGTrainer
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -153,10 +160,15 @@ class SavedModel:
         if coverage is None:
             return None
         require(self.task.has_sets, f"There are no prediction sets for {self.task.name}. Leave out coverage.")
-        has_sites = hasattr(dataset.features.get("domain"), "names")
-        return self.reference.cut_for(
-            coverage, has_sites and self.has_trained_on(read_domains(dataset, "domain").names)
+        has_sites, local = hasattr(dataset.features.get("domain"), "names"), self.reference.local_sites
+        sites = read_domains(dataset, "domain").names if has_sites else [ONE_DOMAIN]
+        others = [site for site in sites if local and site != ONE_DOMAIN and not find_name(site, local)]
+        require(
+            not others,
+            f"The model's sets are calibrated for {first_few(local)}, and may cover too little at {first_few(others)}. "
+            "Adapt the original model to each site, or use that model itself.",
         )
+        return self.reference.cut_for(coverage, self.has_trained_on(sites))
 
     def sites_trained_on(self, sites: list[str]) -> list[str] | None:
         """Those of `sites`. None if the model does not say, or if these rows or some that it learnt from name none."""
@@ -168,6 +180,19 @@ class SavedModel:
 
     def has_trained_on(self, sites: list[str]) -> bool:
         return self.sites_trained_on(sites) == sites
+
+    def without_seen_rows(self, dataset: datasets.Dataset) -> datasets.Dataset:
+        """Without a new site's rows that have a copy, or their group, at a site here that the model trained on."""
+        sites = domains_or_one(dataset, "domain")
+        is_source = np.isin(sites.names, self.sites_trained_on(sites.names) or [])[sites.ids]
+        if is_source.all() or not is_source.any() or splits_row_by_row(dataset, None):
+            return dataset
+        masks = {"train": is_source, "validation": np.zeros_like(is_source), "test": ~is_source}
+        for remark in list(
+            remove_seen_rows(masks, links_between_rows(dataset), sites, "score them alone, with --domains")
+        ):
+            logger.warning(remark)
+        return dataset.select(np.flatnonzero(is_source | masks["test"]), keep_in_memory=True)
 
     def metric_for(self, dataset: datasets.Dataset, wanted: str | None) -> Metric:
         """By default the model's own or, if it has none, what `fit` would judge these rows by."""

@@ -37,6 +37,7 @@ class NewDataCheck:
             np.zeros((len(self._sites.names), len(each.mean) if each else 0)) for each in (features, self._batchnorm)
         )
         self._predicted: Counter[str] = Counter()
+        self._answered = 0
 
     def predict(self, batch_size: int, coverage: float | None) -> Iterator[dict[str, Any]]:
         saved = self.saved
@@ -52,12 +53,13 @@ class NewDataCheck:
             for record in saved.predict(self.dataset, batch_size, coverage, add):
                 if saved.task.has_row_classes and (name := record["prediction"]):
                     self._predicted.update([name] if saved.task.has_one_class_per_row else name.split(SEPARATOR))
+                self._answered += record["prediction"] is not None
                 yield record
 
     def class_mix(self) -> dict[str, tuple[float, float]]:
         """Each class's share of the predictions, and of an average source site's labels."""
         shares = self.saved.reference.class_shares
-        return {name: (self._predicted[name] / len(self.dataset), share) for name, share in shares.items()}
+        return {name: (self._predicted[name] / max(1, self._answered), share) for name, share in shares.items()}
 
     def warnings(self) -> Iterator[str]:
         reference, far, adaptable, plain = self.saved.reference, [], [], dict[str, list[str]]()

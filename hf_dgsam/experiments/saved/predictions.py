@@ -75,7 +75,11 @@ def name_in_output(dataset: datasets.Dataset, column: str) -> str:
 
 def writing_predictions(path: Path) -> AbstractContextManager[Path]:
     require(path.suffix in (".csv", ".jsonl"), f"Cannot write {path}. Give a name that ends in .csv or .jsonl.")
-    return writing(path, [f"{path.stem}_masks"], replaces=None)
+    masks, other = f"{path.stem}_masks", path.with_suffix(".jsonl" if path.suffix == ".csv" else ".csv")
+    require(
+        not (other.exists() and path.with_name(masks).exists()), f"{masks} belongs to {other}. Choose another name."
+    )
+    return writing(path, [masks], replaces=None)
 
 
 def write_predictions(records: Iterator[dict[str, Any]], path: Path) -> int:

@@ -41,7 +41,10 @@ def load_for_model(
     stored |= {"task": task.name} if needs_labels or task.shapes_unlabelled_rows else {}
     stored |= {key: own for key, own in description.reading.items() if needs_labels or key not in task.reading_options}
     colours = description.mask_colours or {each: each for each in label_names(config) or () if each.startswith("#")}
-    trained = AsTrained(description.columns, tuple(description.flag_columns), colours)
+    columns = {role: own for role, own in description.columns.items() if given.get(f"{role}_column") is None}
+    trained = AsTrained(
+        columns, () if given.get("label_column") == "label" else tuple(description.flag_columns), colours
+    )
     with suppress(UsageError):  # a model that does not show its kind of input
         trained = replace(trained, inputs=modality_of_config(config).family)
     dataset = load_data(
@@ -53,8 +56,7 @@ def load_for_model(
         trained=trained,
     )
     read_from = read_provenance(dataset).get("source_columns", {})
-    remembered = [role for role in ("domain", "label") if given.get(f"{role}_column") in (None, role)]
-    kept = {role: own for role in remembered if (own := read_from.get(role)) and trained.find(role, [own])}
+    kept = {role: own for role in ("domain", "label") if (own := read_from.get(role)) and trained.find(role, [own])}
     dataset = with_provenance(dataset, names_in_output=kept)
     return only_domains(with_groups(dataset, group or trained.find("group", dataset.column_names)), domains)
 

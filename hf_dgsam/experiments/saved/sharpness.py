@@ -1,7 +1,7 @@
 """Measuring the sharpness of saved models, and the file `sharpness.json`."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,7 +38,7 @@ class SharpnessOptions:
 
 def measure_saved_models(
     models: Mapping[str, str],
-    dataset: datasets.Dataset,
+    data_for: Callable[[str], datasets.Dataset],
     options: SharpnessOptions,
     plots: list[str],
     output_dir: Path | None,
@@ -54,10 +54,11 @@ def measure_saved_models(
     names = {plot: f"{plot}.png" for plot in plots}
     target = output_dir and writing(output_dir / FILE_NAME, list(names.values()), replaces=is_earlier_output)
     with target or nullcontext() as staged:
-        for source in list(models.values())[1:]:  # now, and not after hours with the first
-            SavedModel.load(source, dataset).with_own_labels(dataset)
+        data = {own: data_for(own) for own in models.values()}
+        for own in list(data)[1:]:  # now, and not after hours with the first
+            SavedModel.load(own, data[own]).with_own_labels(data[own])
         records = {
-            name: _measure(SavedModel.load(own, dataset), dataset, options, plots) for name, own in models.items()
+            name: _measure(SavedModel.load(own, data[own]), data[own], options, plots) for name, own in models.items()
         }
         if staged:
             write_json(staged, {"format_version": FORMAT_VERSION, "models": records})

@@ -5,6 +5,7 @@ import io
 import tempfile
 import warnings
 from contextlib import redirect_stderr
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -91,6 +92,8 @@ def _trace(graph: _Graph, batches: list[Inputs], path: Path) -> None:
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         raise UsageError(f"PyTorch cannot write this model as ONNX: {cause} Serve it with Predictor.") from error
+    for node in (*program.model.graph.all_nodes(), *chain.from_iterable(program.model.functions.values())):
+        node.metadata_props.clear()  # its stack trace names the user's folders
     program.save(path)
 
 
