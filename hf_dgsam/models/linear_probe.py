@@ -23,6 +23,7 @@ FLOAT64_UP_TO = 10**9
 """Of rows × features × outputs. Larger problems are computed in float32, at twice the speed."""
 COPY_UP_TO = 2**25
 """Of rows × features. So few are converted once, and not in each iteration."""
+LEAST_RELATIVE_SCALE = 1e-4
 BIAS_PENALTY = 1e-8
 """Keeps finite the bias of a class that has no row."""
 
@@ -63,9 +64,9 @@ class LinearProbe:
             for features, _, weights in self._chunks(examples)
         )
         variance = torch.as_tensor(variance, dtype=torch.float64)
-        self._scale = variance.clamp(
-            min=1e-6 * float(variance.mean()) + 1e-30
-        ).sqrt()  # a constant feature gets no weight
+        # A constant feature gets no weight. Nor may one get so much that float32's rounding of it moves the logits.
+        least = (LEAST_RELATIVE_SCALE * self._mean).square().clamp(min=1e-6 * float(variance.mean()) + 1e-30)
+        self._scale = variance.maximum(least).sqrt()
         self._solution = np.zeros((outputs, width + 1))
         # L-BFGS has absolute tolerances and steps, so extreme targets are solved for in another unit.
         size = abs(self.loss(examples, self._head(self._solution))) ** 0.5

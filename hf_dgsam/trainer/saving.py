@@ -1,6 +1,6 @@
 """The overrides of `Trainer` that save and publish a model."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ from transformers import Trainer
 
 from ..common.files import explaining_failed_writes, remove, write_text
 from ..common.randomness import forked_random
+from ..errors import NonFiniteError
 from ..evaluation.loop import Evaluator
 from ..hub import publish
 from ..hub.card import build_card
@@ -80,7 +81,8 @@ class SavingTrainer(Trainer):
             return Reference()
         reference = Reference(domains=(domains := self.setup.domains).names)
         if self.setup.reader.encoder and self.setup.reader.runs_only_our_code:
-            with self.evaluator(cached=not batchnorm_layers(self.model)) as evaluator, forked_random(self.args.device):
+            scoring = self.evaluator(cached=not batchnorm_layers(self.model))
+            with suppress(NonFiniteError), scoring as evaluator, forked_random(self.args.device):  # it is saved anyway
                 reference = measure_sources(self.model, evaluator, train, domains, self.scores.get("eval", {}))
         return replace(reference, domains=list(dict.fromkeys([*domains.names, *domains_trained_on(base or "?")])))
 

@@ -162,6 +162,7 @@ def test_text_regression_over_dozens_of_domains(cli, models):
         "shop",
     ]
     settings = ["--domains_per_step", 5, "--per_domain_batch_size", 3, "--max_steps", 90, "--learning_rate", 0.005]
+    settings += ["--independent_rows"]  # every shop has the same reviews
     assert (
         "regression"
         in cli(
@@ -177,7 +178,7 @@ def test_text_regression_over_dozens_of_domains(cli, models):
         ).err
     )
     assert results()["test_site 7_pearson"] > 0.9
-    cli("evaluate", "--model_name_or_path", "run", *columns, "--output", "scores.json")
+    cli("evaluate", "--model_name_or_path", "run", *columns, "--domains", "site 7", "--output", "scores.json")
     assert json.loads(Path("scores.json").read_text())["test_site 7_mse"] == pytest.approx(
         results()["test_mse"], rel=1e-3
     )

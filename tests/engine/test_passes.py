@@ -130,16 +130,17 @@ def test_bf16_passes_see_the_perturbed_weights():
     ("method", "updates_of_statistics"), [("dgsam", 3), ("erm", 1), ("sam", 1), ("gam", 1), ("sdt", 1)]
 )
 def test_live_batchnorm_moves_on_first_passes_only(method, updates_of_statistics):
-    model = trained(Net(batchnorm=True), method=method, averaging="none").model
+    model = trained(Net(batchnorm=True), method=method, averaging="none", normalize_by_domain=False).model
     assert model.norm.num_batches_tracked == 3 * updates_of_statistics
 
 
-def test_erm_with_live_batchnorm_normalises_the_joined_batch():
+def test_erm_with_pooled_batchnorm_normalises_the_joined_batch():
     expected = Net(batchnorm=True)
     x, y = (torch.cat(part) for part in zip(*next(reference.micro_batches(vector_data())).values(), strict=True))
     expected(x, y)["loss"].backward()
     torch.optim.SGD(expected.parameters(), lr=0.1).step()
-    assert_close(trained(Net(batchnorm=True), method="erm", max_steps=1).model.state_dict(), expected.state_dict())
+    model = trained(Net(batchnorm=True), method="erm", max_steps=1, normalize_by_domain=False).model
+    assert_close(model.state_dict(), expected.state_dict())
 
 
 def test_pretrained_statistics_are_frozen_but_scales_train():

@@ -44,9 +44,11 @@ def test_one_bad_row_leaves_its_domain_without_an_accuracy(caplog):
     assert "not finite for some rows" in caplog.text
 
 
-@pytest.mark.parametrize(("rate", "warns"), [(5.0, True), (0.01, False)])
-def test_a_model_that_only_guesses_is_called_so(rate, warns, train):
-    err = train("--learning_rate", rate, "--max_steps", 30, "--method", "erm").err
+@pytest.mark.parametrize("warns", [True, False])
+def test_a_model_that_only_guesses_is_called_so(warns, train):
+    erasing = ["--optim", "sgd", "--learning_rate", 1, "--weight_decay", 1, "--lr_scheduler_type", "constant"]
+    flags = [*erasing, "--max_grad_norm", 1e-30] if warns else ["--learning_rate", 0.01]
+    err = train(*flags, "--max_steps", 30, "--method", "erm").err
     told = [err, str(read_json("run/results.json").get("warnings")), Path("run/README.md").read_text()]
     assert ["no better than guessing" in text for text in told] == [warns] * 3
 

@@ -55,9 +55,11 @@ def test_a_push_holds_the_average_a_valid_card_and_nothing_private(hub, models, 
         "README.md",
         "all_results.json",
         "config.json",
+        "data_description.json",
         "model.safetensors",
         "preprocessor_config.json",
         "recipe.yaml",
+        "site_reference.json",
     }
     assert hub.created[0].get("private") or hub.created[0].get("visibility") == "private"
     assert f"Bearer {TOKEN}" in hub.tokens
@@ -254,7 +256,7 @@ def test_the_main_job_on_real_input(real_data, downloaded, request):
 
 @pytest.mark.parametrize("how", ["argument", "setting", "already open"])
 def test_a_private_push_never_goes_to_a_public_repository(how, hub):
-    hub.private = None if how == "already open" else False
+    hub.private = False
     with pytest.raises(OSError, match="is public, but a private push"):
         trainer = make_trainer(
             **PUSH | {"push_to_hub": how != "argument", "hub_private_repo": how == "setting" or None}

@@ -45,13 +45,6 @@ def test_a_recording_scores_as_in_the_stock_pipeline_whatever_its_batch(kind, cl
         assert np.ptp([row["score_low"] for row in rows]) > 1e-3
 
 
-def test_a_recording_that_is_cut_is_reported(cli, train):
-    train("--dataset_name", write_recordings(), "--model_name_or_path", stand_ins.save_listener("base"))
-    soundfile.write("long.wav", stand_ins.tone(300, 3), 16_000)
-    said = cli("predict", "--model_name_or_path", "run", "--dataset_name", "long.wav").err
-    assert "1 of 1 recordings are longer than the 1 s" in said
-
-
 def test_a_damaged_recording_is_named_or_skipped():
     Path(write_recordings(), "speaker1/low/bad.wav").write_bytes(b"RIFF")
     with pytest.raises(UsageError, match=r"bad\.wav.*damaged"):

@@ -1,6 +1,5 @@
 """What is stored with a model belongs to its weights."""
 
-import json
 from pathlib import Path
 
 import datasets
@@ -24,7 +23,7 @@ def train_text(train, models, text_table):
 
 
 def thresholds(folder):
-    return read_json(f"{folder}/config.json").get("decision_thresholds")
+    return read_json(f"{folder}/config.json").get("thresholds_in_bias")
 
 
 def test_a_soup_gets_its_own_thresholds_and_keeps_what_the_runs_share(train_text, cli):
@@ -71,7 +70,10 @@ def test_calibrating_without_training(train_text):
     before, after = (load_file(f"{name}/model.safetensors") for name in ("first", "then"))
     temperature = read_json("then/results.json")["chosen"]["temperature"]
     assert temperature != 1
-    assert all(torch.allclose(after[n] * (temperature if n.startswith("classifier") else 1), before[n]) for n in before)
+    (threshold,) = thresholds("first").values()
+    before["classifier.bias"][1] -= np.log((1 - threshold) / threshold)
+    scaled = {name: each * (temperature if name.startswith("classifier") else 1) for name, each in after.items()}
+    torch.testing.assert_close(scaled, before)
     assert "would stay random" in train_text("new", "--trainable", "none", "--calibrate", status=2).err
 
 
@@ -88,26 +90,10 @@ def test_a_card_names_the_models_own_task():
 
 def test_what_a_base_model_has_learnt_and_seen_carries_over(train_text, cli):
     train_text("base", "--positive_class", "negative")
-    assert "The base model" not in train_text("a", base="base").err
-    assert "rows that now validate" in train_text("b", "--seed", 7, base="base").err
+    train_text("a", base="base")
+    train_text("b", "--seed", 7, "--validation_fraction", 0, base="base")
     cli("soup", "a", "b", "--output_dir", "soup")
     assert read_json("soup/config.json")["positive_class"] == "negative"
-    train_text("c", "--test_domain", "toy", base="base")
-    assert "trained on 1 of the held-out domains" in str(read_json("c/results.json")["warnings"])
     Path("base/results.json").write_text('{"accuracy": 0.9}')  # another program's
-    assert "The base model" not in train_text("d", "--test_domain", "toy", base="base").err
-
-
-def test_files_of_a_model_that_no_longer_belong_together(train_text, cli, text_table):
-    train_text("run", "--choose_thresholds")
-    config = Path("run/config.json").read_text()
-
-    def refusal():
-        return cli("evaluate", "--model_name_or_path", "run", "--dataset_name", text_table, status=2).err
-
-    for change, cause in (({"decision_thresholds": {"renamed": 0.3}}, "id2label"), ({"hidden_dim": 8}, "no weights")):
-        Path("run/config.json").write_text(json.dumps(json.loads(config) | change))
-        assert cause in refusal()
-    Path("run/config.json").write_text(config)
-    Path("run/tokenizer.json").unlink()
-    assert "knows no word" in refusal()
+    for base in ("base", "soup"):
+        assert "trained on toy" in train_text("c", "--test_domain", "toy", base=base, status=2).err

@@ -77,6 +77,15 @@ def test_a_half_finished_sweep_continues(cli, in_process):
     assert "missing" not in cli("report", "sweep").out
 
 
+def test_a_method_that_joins_a_sweep_gets_that_releases_defaults(cli, in_process):
+    Path("sweep.yaml").write_text(
+        Path("sweep.yaml").read_text().replace("  coral: {method: erm, objective: coral}", "  sdt:")
+    )
+    cli("sweep", "sweep.yaml")
+    (recipe,) = (read(path)["recipe"] for path in Path("sweep/sdt").glob("*/results.json"))
+    assert recipe["independent_rows"] and recipe["method_kwargs"]["sampling"] == "paper"
+
+
 def test_stored_sharpness_is_drawn_and_measured_again(cli):
     stored = read("sharpness/sharpness.json")
     for name, draw in PLOTS.items():

@@ -123,7 +123,9 @@ def test_scores_and_written_masks_equal_those_of_the_stock_pipeline(models, cli,
     assert len(set(predicted)) == 3
     assert scores["test_iou"] == pytest.approx(jaccard_score(true, predicted, average="macro"), abs=2e-3)
     assert scores["test_dice"] == pytest.approx(f1_score(true, predicted, average="macro"), abs=2e-3)
-    assert "exists" in cli("predict", "--model_name_or_path", "run", *data, "--output", "p.csv", status=2).err
+    assert (
+        "belongs to p.jsonl" in cli("predict", "--model_name_or_path", "run", *data, "--output", "p.csv", status=2).err
+    )
 
 
 def test_the_models_own_loss_is_the_tasks(models):

@@ -4,13 +4,14 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass, fields, replace
+from functools import cache
 from pathlib import Path
 
 import datasets
 
 from ...common.names import match_name
 from ...common.options import DataOptions
-from ...common.recipe_files import Fields, convert_fields, read_mapping
+from ...common.recipe_files import Fields, convert_fields, read_mapping, with_added_options
 from ...data.contents import digest_of_contents, fingerprint
 from ...data.sources import load_data
 from ...errors import UsageError, require, unknown
@@ -48,9 +49,21 @@ class Job:
     def finished(self) -> bool:
         return (self.folder / FILE_NAME).is_file()
 
+    def fields_to_run(self) -> Fields:
+        """A sweep's jobs are averaged, so all keep the defaults of the release that began it."""
+        if not _was_begun_before_linked_splits(self.folder.parent.parent.resolve()):
+            return self.fields
+        options = with_added_options(self.fields.get("method"), self.fields.get("method_kwargs") or {})
+        return {"independent_rows": True, "normalize_by_domain": False, **self.fields, "method_kwargs": options}
+
     def describe(self) -> str:
         searched = "".join(f" {key}={value}" for key, value in self.fields["sweep_job"]["searched"].items())
         return f"{self.name} held out {'+'.join(self.fields['test_domain'])} seed {self.fields['seed']}{searched}"
+
+
+@cache
+def _was_begun_before_linked_splits(sweep: Path) -> bool:
+    return any(b'"independent_rows"' not in path.read_bytes() for path in sweep.glob(f"*/*/{FILE_NAME}"))
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ def run_job(
         if not job.finished:
             if checkpoints.newest_complete(job.folder, quiet=True)[0] is None:
                 remove(RunFolder(job.folder).earlier_run())  # the folder is this job's alone
-            write_text(job.folder / JOB_FILE, dump_yaml(job.fields))
+            write_text(job.folder / JOB_FILE, dump_yaml(job.fields_to_run()))
             (train or partial(_train_in_new_process, environment or {}, timeout))(job, log)
         if job.finished and not keep_weights:
             RunFolder(job.folder).remove_weights()

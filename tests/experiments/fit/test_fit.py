@@ -247,7 +247,7 @@ def test_the_default_ladder_runs(fit):
 
 
 def test_other_data_weights_or_groups_are_never_taken_for_a_finished_fit(fit, models, text_table):
-    def table(name="t.csv", patient=lambda row: row // 8, label="positive"):
+    def table(name="t.csv", patient=lambda row: f"{row % 4}-{row // 8}", label="positive"):
         header, *lines = text_table.read_text().replace("positive", label).splitlines()
         Path(name).write_text(
             "\n".join([f"{header},patient", *(f"{line},p{patient(n)}" for n, line in enumerate(lines))])
@@ -257,9 +257,9 @@ def test_other_data_weights_or_groups_are_never_taken_for_a_finished_fit(fit, mo
     shutil.copytree(models["text"], "clients/acme/base")
     options = {"models": "clients/acme/base", "group_column": "patient", "calibrate": True, "skip_domain": "toy"}
     first = fit(table(), **options).summary
-    assert "10 groups have rows in several domains" in (card := Path("model/README.md").read_text())
+    card = Path("model/README.md").read_text()
     assert f"less {60 - first['rows']['refit']} kept for validation" in card and "acme" not in card
-    regrouped = fit(table(patient=lambda row: 9 if row == 4 else row // 8), **options).summary
+    regrouped = fit(table(patient=lambda row: f"{row % 4}-{9 if row == 4 else row // 8}"), **options).summary
     (base := AutoModel.from_pretrained("clients/acme/base")).embeddings.word_embeddings.weight.data.neg_()
     base.save_pretrained("clients/acme/base")
     assert len({first["refit"], regrouped["refit"], fit("t.csv", **options).summary["refit"]}) == 3

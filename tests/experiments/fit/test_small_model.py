@@ -127,7 +127,7 @@ def test_the_temperature_and_the_threshold_come_from_left_out_sites_whose_output
     losses = [-log_softmax(logits / each, axis=1)[np.arange(len(labels)), labels].mean() for each in grid]
     assert recipe["temperature"] == pytest.approx(grid[np.argmin(losses)], rel=0.01) != 1
     scores = softmax(logits / recipe["temperature"], axis=1)[:, 1]
-    threshold = read_json("model/config.json")["decision_thresholds"]["b"]
+    threshold = read_json("model/config.json")["thresholds_in_bias"]["b"]
     best = max(balanced_accuracy_score(labels, scores >= each) for each in scores)
     assert balanced_accuracy_score(labels, scores > threshold) == pytest.approx(best)
     assert read_json("model/fit.json")["rows"]["refit"] == len(labels)
