@@ -12,10 +12,13 @@ from transformers import PrinterCallback, TrainerCallback
 
 from hf_dgsam import DGConfig, DGTrainer
 from hf_dgsam.metrics.details import Details
+from hf_dgsam.steps import STEP_RULES
 from hf_dgsam.tasks.outputs import DomainOutputs, Outputs
 
 REPOSITORY = Path(__file__).parent.parent
 LEARNING_RATE = 0.1
+RULES_FOR_SHORT_RUNS = [name for name in STEP_RULES if name != "gga"]
+"""At its defaults, GGA needs over 100 updates."""
 
 
 class Net(nn.Module):

@@ -12,6 +12,7 @@ import torch
 
 import hf_dgsam
 from benchmarks import new_site
+from benchmarks.far_site import adapting, ingredients
 from benchmarks.fits.tables import read_results, table
 from hf_dgsam.cli.arguments import parse
 from hf_dgsam.common.options import MethodOptions, RunOptions
@@ -136,6 +137,14 @@ def test_the_fits_tables_follow_from_the_committed_results(folder):
 def test_a_released_fit_still_gives_a_report():
     stored = read_json(REPOSITORY / "tests/released/bd72951/fit/fit.json")
     assert stored["chosen"] in render_fit_page("model", stored)
+
+
+def test_the_far_site_tables_follow_from_the_committed_results():
+    found = adapting.read_results(adapting.RESULTS)
+    assert ingredients.table(ingredients.read_results(ingredients.RESULTS)) in manual_page("results")
+    assert adapting.skew_table(found) in manual_page("new-site") and adapting.label_table(found) in manual_page(
+        "new-site"
+    )
 
 
 def test_the_new_site_table_follows_from_the_committed_results():

@@ -3,16 +3,15 @@ import torch
 from torch.testing import assert_close
 from transformers import TrainerCallback
 
-from hf_dgsam.steps import STEP_RULES
 from tests import reference
-from tests.helpers import Net, flat, logged, make_trainer, same_state, trained, vector_data
+from tests.helpers import RULES_FOR_SHORT_RUNS, Net, flat, logged, make_trainer, same_state, trained, vector_data
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
 ON_GPU = {"use_cpu": False}
 DRAW_ON_THE_DEVICE = ("gga_l", "genie")  # so their noise is not that of the formulas
 
 
-@pytest.mark.parametrize("method", [name for name in STEP_RULES if name not in ("sdt", *DRAW_ON_THE_DEVICE)])
+@pytest.mark.parametrize("method", [name for name in RULES_FOR_SHORT_RUNS if name not in ("sdt", *DRAW_ON_THE_DEVICE)])
 def test_updates_equal_the_formulas(method):
     model = trained(method=method, **ON_GPU).model
     assert model.head.weight.is_cuda
@@ -57,7 +56,7 @@ def test_tuning_changes_no_update(models, image_splits):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("method", [name for name in STEP_RULES if name not in ("sdt", *DRAW_ON_THE_DEVICE)])
+@pytest.mark.parametrize("method", [name for name in RULES_FOR_SHORT_RUNS if name not in ("sdt", *DRAW_ON_THE_DEVICE)])
 def test_replayed_updates_equal_the_formulas(method, compiled):
     torch.compiler.reset()
     model = trained(method=method, cuda_graphs=True, torch_compile=compiled, **ON_GPU).model

@@ -52,9 +52,11 @@ def without_labels(saved: SavedModel, site: datasets.Dataset) -> Iterator[Record
         yield {"mix": mix, "outcome": outcome, "before": before[rows].mean(), "after": after.mean()}
 
 
-def _recalls(local: LocalRows, logits: np.ndarray, rows: np.ndarray) -> pd.Series:
-    labels = local.labels[rows, 0]
-    return pd.Series((logits + local.offsets).argmax(axis=1) == labels).groupby(labels).mean()
+def _recalls(local: LocalRows, logits: np.ndarray, rows: np.ndarray, strata: np.ndarray) -> pd.Series:
+    """Each of `rows` also stands for the labelled rows of its stratum."""
+    labels, weights = local.labels[rows, 0], np.bincount(strata)[strata[rows]] / np.bincount(strata[rows])[strata[rows]]
+    found = pd.Series(weights * ((logits + local.offsets).argmax(axis=1) == labels)).groupby(labels).sum()
+    return found / pd.Series(weights).groupby(labels).sum()
 
 
 def with_labels(saved: SavedModel, site: datasets.Dataset) -> Iterator[Record]:
@@ -64,10 +66,8 @@ def with_labels(saved: SavedModel, site: datasets.Dataset) -> Iterator[Record]:
         take_site_statistics(saved, site, BATCH)
         adapted, adapted_head = local_rows(saved, site, BATCH)[0], (head.weight.clone(), head.bias.clone())
     rng, own_head = np.random.default_rng(0), (head.weight.clone(), head.bias.clone())
-    records = [
-        {"row": row, "prediction": str(each)}
-        for row, each in enumerate((delivered.logits + delivered.offsets).argmax(1))
-    ]
+    predicted = (delivered.logits + delivered.offsets).argmax(axis=1)
+    records = [{"row": row, "prediction": str(each)} for row, each in enumerate(predicted)]
     for draw in range(2 * LABEL_DRAWS):
         order, is_chosen = rng.permutation(len(site)), draw >= LABEL_DRAWS
         weights = np.ones(LABELS)
@@ -84,7 +84,9 @@ def with_labels(saved: SavedModel, site: datasets.Dataset) -> Iterator[Record]:
         if correction is not None:
             local.add_to_head(head, correction)
         logits = whole.features[rest] @ head.weight.detach().double().numpy().T + head.bias.detach().numpy()
-        before, after = _recalls(whole, delivered.logits[rest], rest), _recalls(whole, logits, rest)
+        before, after = (
+            _recalls(whole, each, rest, predicted * is_chosen) for each in (delivered.logits[rest], logits)
+        )
         yield {
             "rows": "chosen" if is_chosen else "random",
             **{"before": before.mean(), "true": after.mean(), "reported": found["after"]},

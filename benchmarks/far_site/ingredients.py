@@ -11,9 +11,13 @@ import numpy as np
 import pandas as pd
 from filelock import FileLock, Timeout
 
+from hf_dgsam import load_domain_dataset
 from hf_dgsam.common.formatting import markdown_table
 from hf_dgsam.experiments.run.experiment import Experiment
 from hf_dgsam.experiments.run.recipe import build_recipe
+from hf_dgsam.experiments.saved.adapt import take_site_statistics
+from hf_dgsam.experiments.saved.model import SavedModel
+from hf_dgsam.experiments.saved.reading import only_domains
 
 from ..shifts.verdict import over_units
 
@@ -65,7 +69,7 @@ def planned_runs(arms: list[str]) -> Iterator[tuple[str, str, int]]:
 
 def read_results(path: Path) -> pd.DataFrame:
     rows = map(json.loads, path.read_text().splitlines()) if path.is_file() else []
-    return pd.DataFrame(rows, columns=["arm", "site", "seed", "delivered", "adapted", "outcome"])
+    return pd.DataFrame(rows, columns=["arm", "site", "seed", "delivered", "adapted", "outcome", "all_classes"])
 
 
 def measure(arm: str, site: str, seed: int, data_dir: Path, folder: Path) -> Fields:
@@ -76,12 +80,19 @@ def measure(arm: str, site: str, seed: int, data_dir: Path, folder: Path) -> Fie
     ).run()
     final = json.loads((folder / "results.json").read_bytes())["final"]
     delivered, adapted = (round(final[key][site]["balanced_accuracy"], 4) for key in ("test", "test_adapted"))
-    return {"delivered": delivered, "adapted": adapted, "outcome": final["adapt_outcomes"][site]}
+    found = {"delivered": delivered, "adapted": adapted, "outcome": final["adapt_outcomes"][site]}
+    return found | {"all_classes": score_with_all_classes(folder, site, data_dir)}
+
+
+def score_with_all_classes(folder: Path, site: str, data_dir: Path) -> float:
+    rows = only_domains(load_domain_dataset(data_dir / "blood"), [site])
+    take_site_statistics(saved := SavedModel.load(str(folder), rows), rows, 32, has_all_classes=True)
+    return round(saved.score(rows, 32)[site]["balanced_accuracy"], 4)
 
 
 def table(results: pd.DataFrame) -> str:
     """Differences are paired by site and seed, and the site is the unit of their interval."""
-    scores = 100 * results.set_index(["arm", "site", "seed"])[["delivered", "adapted"]]
+    scores = 100 * results.set_index(["arm", "site", "seed"])[["delivered", "adapted", "all_classes"]]
 
     def gain(differences: pd.Series) -> str:
         return str(over_units(np.asarray(differences.dropna().groupby("site").mean())))
@@ -91,8 +102,10 @@ def table(results: pd.DataFrame) -> str:
         own = scores.loc[arm]
         change = gain(own["delivered"] - scores.loc[baseline]["delivered"]) if baseline else ""
         rows.append([title, f"{own['delivered'].mean():.1f}", change, f"{own['adapted'].mean():.1f}"])
-        rows[-1] += [gain(own["adapted"] - own["delivered"])]
-    return markdown_table(["Training", "As delivered", "Its gain", "After adapt", "Adapt's gain"], rows)
+        rows[-1] += [f"{own['all_classes'].mean():.1f}", gain(own["all_classes"] - own["delivered"])]
+    return markdown_table(
+        ["Training", "As delivered", "Its gain", "After adapt", "With all classes", "Their gain"], rows
+    )
 
 
 def main(arguments: list[str] | None = None) -> None:

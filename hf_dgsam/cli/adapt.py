@@ -9,7 +9,9 @@ from .printing import print_table, quiet_libraries
 
 def run(arguments: Namespace) -> None:
     quiet_libraries()
-    own = {name: getattr(arguments, name) for name in ("metric", "batch_size", "overwrite_output_dir")}
+    own = {
+        name: getattr(arguments, name) for name in ("metric", "has_all_classes", "batch_size", "overwrite_output_dir")
+    }
     model, output_dir = arguments.model_name_or_path, arguments.output_dir
     found = adapt(model, arguments.dataset_name, output_dir, **own, **reading_flags(arguments))
     print(*describe_adaptation(found), sep="\n")

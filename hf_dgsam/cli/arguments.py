@@ -127,6 +127,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_model_flags(adapt)
     adapt.add_argument("--output_dir", type=Path, required=True, help="A new folder, for the model and adapt.json.")
     adapt.add_argument("--metric", help="What the labelled rows are scored by. Default: the model's own.")
+    adapt.add_argument("--has_all_classes", action="store_true", help="Do not test the site's mix of classes.")
     adapt.add_argument("--group_column", help="A column such as the patient. Cross-validation keeps its groups whole.")
     adapt.add_argument("--overwrite_output_dir", action="store_true", help="Replace the model that the folder holds.")
 

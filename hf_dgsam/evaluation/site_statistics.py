@@ -28,7 +28,7 @@ FEWEST_ROWS, MOST_ROWS = 32, 256
 PASSES = 3
 """Over a site's rows: to measure them, to take their statistics, and to check the result."""
 ONE_CLASS_SITES, ONE_CLASS_ROWS = 6, 24
-NEARER_TO_ONE_CLASS = 0.35
+NEARER_TO_ONE_CLASS = 0.5
 """The share of the way from one class's diversity to a whole site's, within which a site counts as skewed."""
 EARLY_SHARE = 1 / 3
 """Of the layers. Their statistics hardly depend on the classes."""
@@ -68,7 +68,9 @@ class BatchNormModel:
         one_class = min(float(np.mean(narrow)), 1.0) if narrow else 0.5
         return replace(profile, least_diversity=round(one_class + NEARER_TO_ONE_CLASS * (1 - one_class), 3))
 
-    def adapt(self, site: datasets.Dataset, profile: BatchNormProfile | None) -> SiteStatistics:
+    def adapt(
+        self, site: datasets.Dataset, profile: BatchNormProfile | None, has_all_classes: bool = False
+    ) -> SiteStatistics:
         """Change the model's statistics, if the site is far, and its rows are enough and as diverse as a source's."""
         if not batchnorm_layers(self.model):
             return SiteStatistics("no_batchnorm", len(site))
@@ -86,7 +88,7 @@ class BatchNormModel:
                 head = linear_head_of(self.evaluator, self.model, rows)
                 diversity = profile.diversity(head.logits if head else self._logits(rows))
                 found = found._replace(diversity=diversity, least_diversity=profile.least_diversity)
-                if diversity < profile.least_diversity:
+                if diversity < profile.least_diversity and not has_all_classes:
                     return found._replace(outcome="skewed")
                 found = found._replace(moved_classes=head is not None and self._move_classes(head))
             keep()

@@ -19,8 +19,8 @@ Adaptation = dict[str, Any]
 
 NEEDS_LABELS = {
     "no_batchnorm": "This model has no BatchNorm, so adapting it needs labels.",
-    "no_profile": "This model has no measurements of its source sites, which a new `fit` or `train` would store. "
-    "Without them, adapting needs labels.",
+    "no_profile": "This model has no measurements of its source sites, which `fit` and `train` store if they have "
+    f"{FEWEST_ROWS} rows. Without them, adapting needs labels.",
     "several_sites": "The rows are of several sites, which share no statistics. Choose one with --domains.",
 }
 """The outcomes of `SiteStatistics` that say nothing about the site."""
@@ -45,7 +45,8 @@ def _describe_statistics(found: Mapping[str, Any]) -> Iterator[str]:
         yield (
             f"BatchNorm was left as it is. The site is far ({distance}), but its rows seem to be mostly of one class, "
             f"which its statistics would erase: they vary {found['diversity']:.2f} times as much as a source site's, "
-            f"and would need {found['least_diversity']:.2f}. Give rows of all classes, or label some."
+            f"and would need {found['least_diversity']:.2f}. Label some rows or, if you know that the classes are "
+            "mixed much as at the source sites, set has_all_classes."
         )
     else:
         yield f"BatchNorm now has the site's statistics, from {rows} rows: {distance}."

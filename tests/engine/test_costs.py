@@ -11,9 +11,8 @@ from transformers import Trainer, TrainerCallback, TrainingArguments, ViTConfig,
 from benchmarks.counts import Counts
 from hf_dgsam import StepRule
 from hf_dgsam.engine import buffers, updates
-from hf_dgsam.steps import STEP_RULES
 from tests import reference, stand_ins
-from tests.helpers import Net, flat, make_trainer, trained, vector_data
+from tests.helpers import RULES_FOR_SHORT_RUNS, Net, flat, make_trainer, trained, vector_data
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +25,7 @@ def storage(request, monkeypatch):
 
 
 # GENIE's draws go by a tensor's place in the optimizer, which the unused layer would shift.
-@pytest.mark.parametrize("method", [name for name in STEP_RULES if name not in ("sdt", "genie")])
+@pytest.mark.parametrize("method", [name for name in RULES_FOR_SHORT_RUNS if name not in ("sdt", "genie")])
 def test_either_storage_gives_the_formula(method):
     model = Net()
     model.unused = nn.Linear(2, 2, dtype=torch.float32)
@@ -70,7 +69,7 @@ def test_operator_calls_against_the_stock_trainer(method, most, image_splits):
 
 @pytest.mark.parametrize(
     "settings",
-    [*({"method": name} for name in STEP_RULES if name != "lookbehind"), {"log_head_gradients": True}],
+    [*({"method": name} for name in RULES_FOR_SHORT_RUNS if name != "lookbehind"), {"log_head_gradients": True}],
     ids=str,
 )
 def test_the_host_reads_nothing_but_when_logging(settings, image_splits):

@@ -6,14 +6,25 @@ from peft import LoraConfig
 from torch.testing import assert_close
 from transformers import TrainerCallback
 
-from hf_dgsam.steps import STEP_RULES
 from tests import reference
-from tests.helpers import Net, Trajectory, flat, logged, make_trainer, trained, use_scaler, vector_data
+from tests.helpers import (
+    RULES_FOR_SHORT_RUNS,
+    Net,
+    Trajectory,
+    flat,
+    logged,
+    make_trainer,
+    trained,
+    use_scaler,
+    vector_data,
+)
 
 pytestmark = pytest.mark.slow
 
 OBJECTIVES = ["coral", "mixup", "vrex", "groupdro", "irm", "rsc"]
-EVERY_METHOD = [{"method": name} for name in STEP_RULES] + [{"method": "sam", "objective": name} for name in OBJECTIVES]
+EVERY_METHOD = [{"method": name} for name in RULES_FOR_SHORT_RUNS] + [
+    {"method": "sam", "objective": name} for name in OBJECTIVES
+]
 
 
 def on_pass(trainer, number, action):
@@ -43,7 +54,7 @@ def test_weights_are_restored_bit_for_bit_when_a_pass_raises(method, passes):
     assert torch.equal(flat(trained(Net(dtype=torch.float32), method=method, rho=3.0, learning_rate=0).model), start)
 
 
-@pytest.mark.parametrize("method", [name for name in STEP_RULES if name != "gga_l"])  # whose noise stays
+@pytest.mark.parametrize("method", [name for name in RULES_FOR_SHORT_RUNS if name != "gga_l"])  # whose noise stays
 def test_a_zero_gradient_perturbs_nothing(method):
     trainer = make_trainer(method=method)
     trainer.model.head.register_forward_hook(lambda _, __, output: output * 0)
@@ -51,7 +62,7 @@ def test_a_zero_gradient_perturbs_nothing(method):
     assert torch.equal(flat(trainer.model), flat(Net()))
 
 
-@pytest.mark.parametrize("method", STEP_RULES)
+@pytest.mark.parametrize("method", RULES_FOR_SHORT_RUNS)
 def test_a_non_finite_loss_names_the_step_and_the_domain(method):
     rows = [row | {"x": [torch.nan] * 4} if row["domain"] == "d1" else row for row in vector_data()]
     trainer = make_trainer(data=rows, method=method)
@@ -191,7 +202,7 @@ def test_inductor_serves_every_rule_and_compiles_only_in_the_first_update():
             torch.compiler.set_stance("fail_on_recompile")
 
     extra = {"eval_dataset": vector_data(), "callbacks": [NoMoreCompiling()]}
-    for place, method in enumerate(STEP_RULES):
+    for place, method in enumerate(RULES_FOR_SHORT_RUNS):
         torch.compiler.reset()
         joined = place % 2 == 0
         settings = {"method": method, "join_domains": joined, "eval_strategy": "steps", "eval_steps": 2, "max_steps": 4}

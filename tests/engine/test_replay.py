@@ -9,10 +9,10 @@ from torch.testing import assert_close
 
 from hf_dgsam import load_domain_dataset
 from hf_dgsam.engine import cuda_graph
-from hf_dgsam.steps import STEP_RULES
 from tests import reference
 from tests.engine.stand_in_graph import StandInGraph
 from tests.helpers import (
+    RULES_FOR_SHORT_RUNS,
     Net,
     config,
     count_calls,
@@ -35,7 +35,7 @@ def graphs(monkeypatch):
 
 
 @pytest.mark.parametrize("joined", [False, True])
-@pytest.mark.parametrize("method", [name for name in STEP_RULES if name != "sdt"])
+@pytest.mark.parametrize("method", [name for name in RULES_FOR_SHORT_RUNS if name != "sdt"])
 def test_a_replayed_update_equals_the_formula(method, joined, graphs):
     trainer = trained(method=method, cuda_graphs=True, join_domains=joined, gradient_accumulation_steps=2)
     expected = reference.at_defaults(method, vector_data(), accumulation=2)

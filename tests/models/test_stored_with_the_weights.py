@@ -57,7 +57,8 @@ def test_further_training_keeps_a_class_that_the_data_lacks(task, train_text, te
     table.to_csv("all.csv", index=False)
     table[table["label"] != "a"].to_csv("fewer.csv", index=False)
     train_text("first", "--dataset_name", "all.csv", "--task", task)
-    printed = train_text("then", "--dataset_name", "fewer.csv", "--task", task, "--learning_rate", 1e-9, base="first")
+    flags = ["--task", task, "--learning_rate", 1e-9, "--validation_fraction", 0]
+    printed = train_text("then", "--dataset_name", "fewer.csv", *flags, base="first")
     assert "The data has no a" in printed.err and list(read_json("then/config.json")["label2id"].values()) == [2, 0, 1]
     before, after = (load_file(f"{name}/model.safetensors")["classifier.weight"] for name in ("first", "then"))
     assert torch.allclose(after, before[[1, 2, 0]], atol=1e-6)

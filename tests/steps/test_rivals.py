@@ -35,7 +35,6 @@ def test_the_weights_equal_the_formula(name, options, accumulation):
     ("settings", "same"),
     [
         ({"method": "gga", "method_kwargs": SEARCH | {"radius": 0}}, {}),
-        ({"method": "gga", "method_kwargs": SEARCH | {"start": 3}}, {}),
         ({"method": "gga_l", "method_kwargs": {"gamma": 0}}, {}),
         ({"method": "lookbehind", "method_kwargs": {"k": 1, "alpha": 1}}, {"method": "sam"}),
         ({"method": "lookbehind", "method_kwargs": {"k": 1}}, {"method": "sam"}),

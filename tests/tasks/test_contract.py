@@ -112,7 +112,7 @@ def test_every_command(name, modality, models, cli, train, write_sweep, in_proce
         *new,
         "--output_dir",
         "adapted",
-        status=0 if task.row_losses or name == "segmentation" else 2,
+        status=0 if task.row_losses else 2,
     )
     sets = ["--model_name_or_path", "adapted" if task.row_losses else "run", *new, "--coverage", 0.5]
     cli("predict", *sets, "--output", "sets.jsonl", status=0 if task.has_sets else 2)

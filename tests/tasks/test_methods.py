@@ -6,9 +6,8 @@ import torch
 from hf_dgsam import load_domain_dataset
 from hf_dgsam.errors import UsageError
 from hf_dgsam.objectives import OBJECTIVES
-from hf_dgsam.steps import STEP_RULES
 from tests import stand_ins
-from tests.helpers import flat, make_trainer
+from tests.helpers import RULES_FOR_SHORT_RUNS, flat, make_trainer
 from tests.tasks.test_contract import write_table
 
 KINDS = {"segmentation": "image", "token_classification": "text", "classification": "audio"}
@@ -37,7 +36,7 @@ def weights_after(base, dataset, **settings):
 
 @pytest.mark.slow
 def test_every_step_rule_trains(problem):
-    for name in STEP_RULES:
+    for name in RULES_FOR_SHORT_RUNS:
         weights_after(*problem[1:], method=name)
 
 

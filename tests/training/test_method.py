@@ -121,6 +121,7 @@ def test_miro_combines_with_every_rule_and_resumes_exactly(method):
     from tests.training.test_fine_tuning import Blocks
 
     settings = {"method": method, "averaging": "ema", "max_steps": 4, "save_strategy": "steps", "save_steps": 2}
+    settings |= {"method_kwargs": {"start": 1, "tries": 2}} if method == "gga" else {}
     model = trained(Blocks(), objective="miro", output_dir="run", gradient_accumulation_steps=2, **settings).model
     (
         resumed := make_trainer(Blocks(), objective="miro", output_dir="run", gradient_accumulation_steps=2, **settings)

@@ -36,6 +36,7 @@ def adapt(
     output_dir: str | os.PathLike[str],
     *,
     metric: str | None = None,
+    has_all_classes: bool = False,
     batch_size: int = 32,
     overwrite_output_dir: bool = False,
     **reading: Any,
@@ -47,6 +48,7 @@ def adapt(
         data: The site's rows, as a DataFrame or any source of `load_domain_dataset`. A label may be blank.
         output_dir: It gets an ordinary model, and `adapt.json`.
         metric: What the labelled rows are scored by. Default: the model's own.
+        has_all_classes: You know that the site mixes its classes much as the sources do, so that is not tested.
         batch_size: Rows per forward pass.
         overwrite_output_dir: Replace the model that the folder holds.
         **reading: Options of `hf-dgsam adapt` for reading the data, such as `label_column` or `group_column`.
@@ -70,7 +72,7 @@ def adapt(
         saved = SavedModel.load(name, site)
         labelled = labelled_rows(saved, site, data, reading) if saved.task.row_losses else None
         labels = None if labelled is None else LabelStep(saved, labelled, batch_size, metric)
-        statistics = take_site_statistics(saved, site, batch_size)
+        statistics = take_site_statistics(saved, site, batch_size, has_all_classes)
         if labels is None and (cause := NEEDS_LABELS.get(statistics.outcome)):
             cure = "Label 30 rows or more; `predict --to_label 30` chooses them" if saved.task.row_losses else None
             require(False, f"{cause} {cure or f'To learn from labels of {saved.task.name}, use `train`'}.")
@@ -93,12 +95,16 @@ def adapt(
     return found
 
 
-def take_site_statistics(saved: SavedModel, site: datasets.Dataset, batch_size: int) -> SiteStatistics:
+def take_site_statistics(
+    saved: SavedModel, site: datasets.Dataset, batch_size: int, has_all_classes: bool = False
+) -> SiteStatistics:
     """It changes the model if the outcome is `adapted`."""
     if saved.reference.batchnorm and len(sites_of(site).names) > 1:
         return SiteStatistics("several_sites", len(site))
     with saved.evaluator(batch_size) as evaluator:
-        return BatchNormModel(saved.model, evaluator).adapt(saved.inputs_of(site), saved.reference.batchnorm)
+        return BatchNormModel(saved.model, evaluator).adapt(
+            saved.inputs_of(site), saved.reference.batchnorm, has_all_classes
+        )
 
 
 def _after_statistics(reference: Reference) -> Reference:

@@ -15,7 +15,7 @@ PENALTIES = (3.0, 1.0, 0.1)
 """Each is the factor of half the squared weights, beside the sum of the rows' losses. The last needs many rows."""
 FOLDS, MOST_ITERATIONS = 5, 100
 FEW_ROWS = 5
-"""A class with fewer cannot hold its ground in the loss, so it is protected."""
+"""A class with fewer cannot hold its ground in the loss, so it is protected. At twice as many, that has faded out."""
 LIKELIEST_ROWS = 3
 """They stand in for a class that has none."""
 
@@ -105,12 +105,12 @@ class LocalRows:
     def _protecting_biases(self, rows: np.ndarray, changes: np.ndarray) -> np.ndarray:
         """They give a class with few rows, or with a threshold, back the mean margin that its rows have lost."""
         before, biases = self.logits[rows] + self.offsets, np.zeros(self.logits.shape[1])
-        is_protected = (self.class_sizes(rows) < FEW_ROWS) | (self.offsets != 0)
-        for each in np.flatnonzero(is_protected & self.task.has_one_class_per_row):
+        shares = np.maximum((2 - self.class_sizes(rows) / FEW_ROWS).clip(0, 1), self.offsets != 0)
+        for each in np.flatnonzero(shares * self.task.has_one_class_per_row):
             old, new = (own[:, each] - np.delete(own, each, axis=1).max(axis=1) for own in (before, before + changes))
             own = np.flatnonzero(self.labels[rows, 0] == each)
             biases[each] = max(0.0, (old - new)[own if len(own) else np.argsort(-old)[:LIKELIEST_ROWS]].mean())
-        return biases
+        return shares * biases
 
     def corrected(self, rows: np.ndarray, correction: Correction) -> np.ndarray:
         return self.logits[rows] + self._reduced[0][rows] @ correction.weights + correction.biases

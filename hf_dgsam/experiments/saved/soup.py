@@ -43,6 +43,7 @@ from ...training.calibration import calibrate
 from ...training.output_dir import RunFolder
 from ...training.profile import measure_sources
 from ...training.resume import claimed
+from ..run.earlier_training import split_of
 from ..run.recipe import SPLIT_FIELDS, check_fields
 from .model import SavedModel
 
@@ -132,6 +133,7 @@ def make_soup(
         with scorer.evaluator() as evaluator:
             sources = read_domains(rows["train"], "domain")
             reference = measure_sources(saved.model, evaluator, rows["train"], sources, scores.get("eval", {}))
+        splits = [split_of(run.result) for run in chosen]
         known = [*reference.domains, *(name for run in chosen for name in domains_trained_on(str(run.folder)))]
         with explaining_failed_writes(output_dir), target.publishing(guarded=True) as staging:
             scorer.export(staging)
@@ -142,6 +144,7 @@ def make_soup(
                 "weights": record.weights,
                 "held_out": record.held_out,
                 "runs": [run.folder.name for run in chosen],
+                "split": splits[0] if splits.count(splits[0]) == len(splits) else {},
             }
             write_json(staging / "all_results.json", record.flat_scores() | summary)
     return record

@@ -157,3 +157,8 @@ def test_with_sure_predictions_the_sites_discriminant_is_scikit_learns():
     )
     assert np.diff(features @ weights.T + biases) == pytest.approx(np.diff(expected) / 1.05, abs=1e-6)
     assert site_discriminant(features, 1e3 * np.eye(3)[labels.clip(max=1)]) is None
+
+
+def test_a_user_who_knows_the_class_mix_overrules_that_guard_alone(model):
+    for rows, outcome in ((dim((90, 0, 0)), "adapted"), (site(".", "near"), "near")):
+        assert adapt(model, rows[["image"]], outcome, has_all_classes=True)["statistics"]["outcome"] == outcome
