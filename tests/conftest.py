@@ -9,6 +9,7 @@ import json
 import subprocess
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from hypothesis import settings
 
@@ -185,3 +186,18 @@ def forget():
 
     yield restore
     restore()
+
+
+@pytest.fixture
+def predict(cli):
+    """Gives the rows that `hf-dgsam predict` wrote, and its warnings."""
+
+    def run(model, frame, *flags):
+        frame.to_csv("rows.csv", index=False)
+        Path("p.jsonl").unlink(missing_ok=True)
+        err = cli(
+            "predict", "--model_name_or_path", model, "--dataset_name", "rows.csv", "--output", "p.jsonl", *flags
+        ).err
+        return pd.read_json("p.jsonl", lines=True, precise_float=True, dtype=False), err
+
+    return run

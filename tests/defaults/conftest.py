@@ -32,14 +32,8 @@ def fit_probe(models):
 
 
 @pytest.fixture
-def predict(cli):
-    def run(model, frame, *flags):
-        frame.to_csv("rows.csv", index=False)
-        Path("p.jsonl").unlink(missing_ok=True)
-        cli("predict", "--model_name_or_path", model, "--dataset_name", "rows.csv", "--output", "p.jsonl", *flags)
-        return pd.read_json("p.jsonl", lines=True, precise_float=True, dtype=False)
-
-    return run
+def predict(predict):
+    return lambda *arguments: predict(*arguments)[0]
 
 
 @pytest.fixture

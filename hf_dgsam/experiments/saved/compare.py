@@ -33,7 +33,7 @@ def compare(
     metric = first.metric_for(data[0], metric_name)
     if task.has_one_class_per_row and len(first.classes) == len(second.classes) == 2:  # which may differ in order
         positive_class = first.classes[first.outputs(positive_class).positive]
-    domains, differences = {}, {}
+    domains, differences = {}, dict[str, Difference]()
     with first.evaluator(batch_size) as one, second.evaluator(batch_size) as other:
         runs = one.run(first.with_own_labels(data[0])), other.run(second.with_own_labels(data[1]))
         for pair in zip(*runs, strict=True):

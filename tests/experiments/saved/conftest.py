@@ -1,6 +1,3 @@
-from pathlib import Path
-
-import pandas as pd
 import pytest
 
 from hf_dgsam import fit
@@ -39,20 +36,5 @@ def probe(cli, models):
         data = ["--model_name_or_path", models["text"], "--dataset_name", "train.csv", "--output_dir", output_dir]
         cli("train", *data, "--head_init", "probe", "--trainable", "none", "--probe_penalty", 1e-3, *flags)
         return output_dir
-
-    return run
-
-
-@pytest.fixture
-def predict(cli):
-    """Gives the rows that `hf-dgsam predict` wrote, and its warnings."""
-
-    def run(model, frame, *flags):
-        frame.to_csv("rows.csv", index=False)
-        Path("p.jsonl").unlink(missing_ok=True)
-        err = cli(
-            "predict", "--model_name_or_path", model, "--dataset_name", "rows.csv", "--output", "p.jsonl", *flags
-        ).err
-        return pd.read_json("p.jsonl", lines=True, precise_float=True), err
 
     return run

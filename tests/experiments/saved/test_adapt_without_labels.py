@@ -38,7 +38,7 @@ def site(folder, name, counts=(40, 40, 40), contrast=1.0, level=128):
 
 
 def dim(counts=(40, 40, 40), folder="."):
-    return site(folder, "dim", counts, contrast=0.2, level=70)
+    return site(folder, "dim", counts, contrast=0.15, level=115)
 
 
 def accuracy(model, rows):

@@ -20,8 +20,11 @@ def test_each_sites_difference_is_paired(fitted, probe, cli):
     for site, differences in (b - a).groupby(ROWS.domain):
         half = stats.t.ppf(0.975, 39) * np.hypot(differences.sem(), 1 / 40)
         assert found["domains"][site]["interval"] == pytest.approx(differences.mean() + np.array([-half, half]))
-    assert found["mean"]["difference"] == pytest.approx((b - a).mean()) and found["mean"]["better"] == "A"
-    assert "is better on average" in printed and "has trained on rows of York." in printed
+    assert (
+        found["mean"]["difference"] == pytest.approx((b - a)[ROWS.domain != "York"].mean())
+        and found["mean"]["better"] == "A"
+    )
+    assert "which the mean is of" in printed and "has trained on rows of York." in printed
 
 
 def test_a_model_is_no_better_than_itself(fitted, cli):
