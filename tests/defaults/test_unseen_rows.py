@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from hf_dgsam import leave_one_domain_out, load_domain_dataset
-from hf_dgsam.tasks import class_names
+from hf_dgsam.tasks import TASKS
 from tests import stand_ins
 from tests.helpers import read_json
 from tests.stand_ins import reviews
@@ -69,12 +69,14 @@ def test_a_sites_test_folder_never_trains():
 def test_a_class_of_the_held_out_site_alone_is_no_output(task, modality, label):
     write_table(task, modality)
     Image.fromarray(np.asarray(Image.open(mask(0))) + 1).save("novel.png")
-    classes = [class_names(leave_one_domain_out(load_domain_dataset("table.jsonl", task=task), "site2")["train"])]
+
+    def outputs(table):
+        return TASKS[task].output_names(leave_one_domain_out(load_domain_dataset(table, task=task), "site2")["train"])
+
     rows = list(map(json.loads, Path("table.jsonl").read_text().splitlines()))
     rows[2]["label"] = label
     Path("other.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    classes += [class_names(leave_one_domain_out(load_domain_dataset("other.jsonl", task=task), "site2")["train"])]
-    assert classes[0] == classes[1]
+    assert outputs("other.jsonl") == outputs("table.jsonl") != []
 
 
 @pytest.mark.slow
