@@ -8,6 +8,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+from scipy.special import expit, logit
 from transformers import pipeline
 
 from hf_dgsam import DGConfig, DGTrainer, leave_one_domain_out, load_domain_dataset, measure_sharpness
@@ -67,10 +68,9 @@ def test_the_scoring_manual_goes_from_tables_to_served_models(real_data, downloa
         served = {
             each["label"]: each["score"] for each in pipeline("image-classification", f"runs/{name}")(row["path"])
         }
-        assert (
-            served[positive] == pytest.approx(float(row[f"score_{positive}"]), abs=1e-4)
-            and row["site"] == "art_painting"
-        )
+        threshold = read_json(f"runs/{name}/config.json").get("thresholds_in_bias", {}).get(positive, 0.5)
+        calibrated = expit(logit(served[positive]) + logit(threshold))
+        assert calibrated == pytest.approx(float(row[f"score_{positive}"]), abs=1e-4) and row["site"] == "art_painting"
 
 
 def test_detr_trains_and_pipeline_serves_it(downloaded, cli, tmp_path):

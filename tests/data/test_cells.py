@@ -139,4 +139,4 @@ def test_predict_and_evaluate_need_no_more_than_they_use(cli, train, models, tex
     table.drop(columns="domain").to_csv("one.csv", index=False)
     for source, output in ((text_table, "four.json"), ("one.csv", "one.json")):
         cli("evaluate", "--model_name_or_path", "run", "--dataset_name", source, "--output", output)
-    assert read_json("one.json")["test_all_loss"] == pytest.approx(read_json("four.json")["test_loss"], rel=1e-5)
+    assert read_json("one.json")["test_all_loss"] == pytest.approx(read_json("four.json")["trained_loss"], rel=1e-5)
