@@ -54,9 +54,10 @@ def next_steps(fit: Mapping[str, Any]) -> Iterator[Step]:
     is_known = not is_from_short_runs(estimate)
     found = mean_sensitivity(fit) if is_known else None
     if found is not None and found < LOW_RECALL and "min_sensitivity" not in call["flags"]:
+        positive = {key: value for key, value in estimate.items() if key == "positive_class"}
         yield Step(
             f"It finds {percent(found)}% of the positive rows. If a miss costs more than a false alarm, ask for more.",
-            fit_again(min_sensitivity=str(WANTED_SENSITIVITY)),
+            fit_again(min_sensitivity=str(WANTED_SENSITIVITY), **positive),
         )
     more_data = []
     if is_known and (weak := weak_class(fit)):

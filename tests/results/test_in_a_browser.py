@@ -181,8 +181,8 @@ def evaluated(cli, models):
 
 
 def test_an_evaluations_page_keeps_trained_sites_apart_and_leads_to_the_rows(show, evaluated):
-    frame = reviews(SITES, 120, noise=0.05)
-    scores, rows = evaluated(frame[(frame.label == "healthy") | (frame.index % 3 == 0)])
+    frame = reviews(SITES, 120, noise=0.05).drop_duplicates("text")
+    scores, rows = evaluated(frame[(frame.label == "healthy") | (frame.index % 4 == 0)])
     page, new = show("page.html"), SITES[2:]
     found, right = tables(page), rows.prediction == rows.label
     assert list(found["Sites that it trained on, the worst first"]) == ["York", "(best constant answer)"]

@@ -65,6 +65,7 @@ class LeftOut:
         # Without left-out predictions, the scores are at the compared runs' own thresholds.
         outputs = self._record.outputs() if self._found else replace(self._record.outputs(), thresholds=None)
         decisions = {"operating_points": points, "threshold": describe_threshold(outputs)} if points else {}
+        decisions |= {"positive_class": outputs.names(2)[outputs.positive]} if points else {}
         return decisions | ({"sets": self._sets()} if len(self._misfits) > 1 and self._is_telling else {})
 
     def _sets(self) -> dict[str, dict[str, float | None]]:
