@@ -146,6 +146,7 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=RESULTS)
     parser.add_argument("--runs", type=Path, default=Path("runs/fits"), help="the folder that holds the models")
     given = parser.parse_args()
+    given.results.mkdir(parents=True, exist_ok=True)
     for name in given.fits:
         if not (path := given.results / f"adapting-{name}.json").exists():
             path.write_text(json.dumps(list(measure(name, given.data_dir, given.runs)), indent=1) + "\n")
