@@ -12,7 +12,7 @@ from hf_dgsam import fit, load_domain_dataset
 from hf_dgsam.common.formatting import markdown_table
 from hf_dgsam.experiments.saved.model import SavedModel
 from hf_dgsam.experiments.saved.new_data import NewDataCheck
-from hf_dgsam.tables.columns import read_domains
+from hf_dgsam.experiments.saved.reading import only_domains
 
 from .fits.problems import DISASTERS
 
@@ -55,7 +55,7 @@ def measure(name: str, data_dir: Path, folder: Path) -> dict[str, Any]:
     dataset = load_domain_dataset(data_dir / source)
     saved, sites = SavedModel.load(str(folder), dataset), {}
     for site in fields["test_domain"]:
-        rows = dataset.select(read_domains(dataset, "domain").rows()[site]).shuffle(seed=0)
+        rows = only_domains(dataset, [site]).shuffle(seed=0)
         rows = rows.select(range(min(len(rows), fields.get("max_held_out_rows", len(rows)))))
         sites[site] = sets_and_check(saved, rows)
     return {"chosen": result.chosen, "left_out": result.estimate.get("sets", {}), "sites": sites}

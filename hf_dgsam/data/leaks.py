@@ -27,8 +27,9 @@ def remove_seen_rows(
     links: Mapping[str, np.ndarray],
     domains: Domains,
     way_out: str = "set independent_rows",
-) -> Iterator[str]:
+) -> list[str]:
     """`links` are each row's number as a `copy` and in a `group`. The scored side gives way, so it decides nothing."""
+    remarks = []
     for split, (kind, ids) in ((split, link) for split in SEEN_IN for link in links.items()):
         seen, sizes = seen_rows(masks, split, ids), np.bincount(domains.ids, masks[split], len(domains.names))
         shares = np.bincount(domains.ids, seen, len(sizes)) / sizes.clip(min=1)
@@ -40,8 +41,9 @@ def remove_seen_rows(
             f"the model. {CURES[kind]}; or {way_out}.",
         )
         if seen.any():
-            yield f"{seen.sum()} {SPLIT_NAMES[split]} rows are not scored, since each has a {kind} in training."
+            remarks += [f"{seen.sum()} {SPLIT_NAMES[split]} rows are not scored, since each has a {kind} in training."]
         masks[split] = masks[split] & ~seen
+    return remarks
 
 
 def describe_seen_rows(masks: Mapping[str, np.ndarray], links: Mapping[str, np.ndarray]) -> Iterator[str]:

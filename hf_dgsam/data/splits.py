@@ -110,7 +110,7 @@ def leave_one_domain_out(
             size = max_held_out_rows if split == "test" else max_rows_per_domain
             kept = _sampled(own, size, domain_ratio if split == "train" else None).values()
             masks[split] = np.isin(np.arange(len(dataset)), np.concatenate([[], *kept]))
-    for remark in [] if is_independent else list(remove_seen_rows(masks, links, domains)):
+    for remark in [] if is_independent else remove_seen_rows(masks, links, domains):
         logger.warning(remark)
     outside = {"test_domain": sorted(held_out), "skip_domain": sorted(skipped), "split_column": split_column}
     dataset = as_sources_define_it(dataset, outside | {"domain_column": domain_column})

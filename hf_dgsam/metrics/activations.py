@@ -45,8 +45,9 @@ class BatchNormProfile:
         by_site = [sites == each for each in np.unique(sites)]
         mean, variance = np.mean([seen.moments(rows) for rows in by_site], axis=0)
         deep, common = seen.means[:, deep_channels(len(mean))], common_classes(classes)
-        means = [deep[classes == each].mean(axis=0) for each in common] or [deep.mean(axis=0)]
-        within = deep - np.stack([deep[classes == each].mean(axis=0) for each in classes])
+        by_class = {each: deep[classes == each].mean(axis=0) for each in np.unique(classes)}
+        means = [by_class[each] for each in common] or [deep.mean(axis=0)]
+        within = deep - np.stack([by_class[each] for each in classes])
         directions = [] if seen.logits is None else _directions(seen.logits, by_site, softmax)
         scale = rounded(steady_scale(within if common else deep))
         return cls(rounded(mean), rounded(variance), list(map(rounded, means)), scale, len(deep), directions)

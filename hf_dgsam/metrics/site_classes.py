@@ -4,7 +4,6 @@ import numpy as np
 
 ROWS_PER_CLASS, FEWEST_PREDICTED, DIMENSIONS_PER_CLASS = 30, 5, 4
 ROUNDS, SHRINKAGE = 3, 0.05
-"""More rounds would let the clusters drift away from what the model knows."""
 
 
 def site_discriminant(features: np.ndarray, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:

@@ -98,12 +98,12 @@ def test_every_command(name, modality, models, cli, train, write_sweep, in_proce
     assert [each["row"] for each in predictions] == list(range(ROWS)) and all("prediction" in p for p in predictions)
 
     train(*flags, "--output_dir", "twin")
-    tolerance = 0.05 if name == "segmentation" else 1e-4  # whose live BatchNorm is measured again
+    renewed = 0.05 * (name == "segmentation")  # whose live BatchNorm is measured again
     cli("soup", "run", "twin", "--output_dir", "soup", "--batch_size", 8)
-    assert read_json("soup/all_results.json")["test_loss"] == pytest.approx(reported["test_loss"], rel=tolerance)
+    assert read_json("soup/all_results.json")["test_loss"] == pytest.approx(reported["test_loss"], rel=renewed or 1e-5)
 
     cli("compare", "run", "soup", *data, "--domains", "site2", "--output", "compared.json")
-    assert read_json("compared.json")["mean"]["difference"] == pytest.approx(0, abs=tolerance)
+    assert read_json("compared.json")["mean"]["difference"] == pytest.approx(0, abs=renewed or 1e-4)
     Path("new.jsonl").write_text(re.sub(r"site\d", "new", Path("table.jsonl").read_text()))
     new = ["--dataset_name", "new.jsonl", "--task", name]
     cli(

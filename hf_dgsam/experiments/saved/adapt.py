@@ -11,7 +11,7 @@ import numpy as np
 from ...common.files import explaining_failed_writes, write_json, write_text
 from ...common.names import find_name
 from ...data.sources import Source
-from ...errors import require
+from ...errors import UsageError, require
 from ...evaluation.site_statistics import BatchNormModel, SiteStatistics
 from ...metrics.distance import FEWEST_IN_A_MEAN, FeatureProfile
 from ...models.export import export_model
@@ -75,7 +75,7 @@ def adapt(
         statistics = take_site_statistics(saved, site, batch_size, has_all_classes)
         if labels is None and (cause := NEEDS_LABELS.get(statistics.outcome)):
             cure = "Label 30 rows or more; `predict --to_label 30` chooses them" if saved.task.row_losses else None
-            require(False, f"{cause} {cure or f'To learn from labels of {saved.task.name}, use `train`'}.")
+            raise UsageError(f"{cause} {cure or f'To learn from labels of {saved.task.name}, use `train`'}.")
         is_adapted = statistics.outcome == "adapted"
         reference = _after_statistics(saved.reference) if is_adapted else saved.reference
         found = without_labels(statistics._asdict())

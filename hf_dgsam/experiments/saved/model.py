@@ -188,9 +188,7 @@ class SavedModel:
         if is_source.all() or not is_source.any() or splits_row_by_row(dataset, None):
             return dataset
         masks = {"train": is_source, "validation": np.zeros_like(is_source), "test": ~is_source}
-        for remark in list(
-            remove_seen_rows(masks, links_between_rows(dataset), sites, "score them alone, with --domains")
-        ):
+        for remark in remove_seen_rows(masks, links_between_rows(dataset), sites, "score them alone, with --domains"):
             logger.warning(remark)
         return dataset.select(np.flatnonzero(is_source | masks["test"]), keep_in_memory=True)
 

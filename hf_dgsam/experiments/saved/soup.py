@@ -185,7 +185,7 @@ def _rows_for_soup(runs: list[Ingredient], dataset: datasets.Dataset) -> dict[st
     masks = {"train": trained, "validation": validated | (in_source & used & ~trained), "test": tested}
     dataset = with_groups(dataset, runs[0].recipe.get("group_column"))
     if not all(run.recipe["independent_rows"] for run in runs):  # what one run left out may be a copy of another's rows
-        list(remove_seen_rows(masks, links_between_rows(dataset), domains))
+        remove_seen_rows(masks, links_between_rows(dataset), domains)
     return {name: dataset.select(np.flatnonzero(mask), keep_in_memory=True) for name, mask in masks.items()}
 
 
