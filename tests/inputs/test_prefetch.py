@@ -36,7 +36,8 @@ def test_threads_give_the_same_batches_bit_for_bit(
         run.sampler.set_epoch(epoch)
         reading_threads.clear()
         batches = list(loader)
-        assert reading_threads and "MainThread" not in reading_threads
+        assert "MainThread" not in reading_threads
+        assert reading_threads or epoch == 1  # which follows in turn, and so may have been read already
         expected = [TrainingRows(run.reader, run.sampler.seed).__getitems__(batch) for batch in run.sampler]
         assert_close(batches, expected, rtol=0, atol=0)
     loader.dataset.close()
