@@ -10,10 +10,10 @@ if TYPE_CHECKING:
     from .config import DGConfig
     from .data.sources import load_domain_dataset
     from .data.splits import leave_one_domain_out
-    from .experiments.fit.main import fit
-    from .experiments.fit.result import FitResult
     from .experiments.saved.adapt import adapt
     from .experiments.saved.predictor import Predictor
+    from .fitting.main import fit
+    from .fitting.result import FitResult
     from .inputs.sampler import DomainGroupedBatchSampler
     from .objectives import Objective
     from .sharpness.measure import measure_sharpness
@@ -47,7 +47,7 @@ _HOMES = {
     "DGConfig": "config",
     "DGTrainer": "trainer",
     "DomainGroupedBatchSampler": "inputs.sampler",
-    "FitResult": "experiments.fit.result",
+    "FitResult": "fitting.result",
     "GradientMaskingCallback": "callbacks",
     "Objective": "objectives",
     "Predictor": "experiments.saved.predictor",
@@ -57,7 +57,7 @@ _HOMES = {
     "Seq2SeqDGTrainer": "trainer.seq2seq",
     "StepRule": "steps",
     "adapt": "experiments.saved.adapt",
-    "fit": "experiments.fit.main",
+    "fit": "fitting.main",
     "leave_one_domain_out": "data.splits",
     "load_domain_dataset": "data.sources",
     "measure_sharpness": "sharpness.measure",

@@ -142,7 +142,7 @@ class DGConfig(MethodOptions, TrainingArguments):
     def _check_fine_tuning(self) -> None:
         if isinstance(self.rho, str) and self.rho != "auto":
             self.rho = convert("rho", self.rho, float)  # as `HfArgumentParser` leaves it
-        if self.head_init not in (heads := ["random", "probe", "zero_shot"]):
+        if self.head_init not in (heads := ["random", "zeros", "probe", "zero_shot"]):
             raise unknown("head_init", self.head_init, heads)
         require("{}" in self.class_prompt, "class_prompt must hold {} where the class's name goes.")
         if not re.fullmatch(r"all|none|head|norms|attention|last:[1-9][0-9]{0,4}", str(self.trainable)):
@@ -168,8 +168,10 @@ class DGConfig(MethodOptions, TrainingArguments):
         for name in ("layer_decay", "interpolate", "center_crop"):
             require((getattr(self, name) or 0) <= 1, f"{name} must be between 0 and 1, not {getattr(self, name)}.")
         require(
-            self.trainable != "none" or self.head_init != "random" or self.calibrating_fields,
-            "With trainable=none, a random head would stay random. Set head_init to probe or zero_shot.",
+            self.trainable != "none"
+            or self.head_init in ("probe", "zero_shot")
+            or (self.head_init == "random" and self.calibrating_fields),
+            "With trainable=none, the head would stay as it starts. Set head_init to probe or zero_shot.",
         )
 
     def _check_ranges(self) -> None:

@@ -14,7 +14,7 @@ from .tables import draw_scores, read_results, table
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.fits", description=__doc__)
     parser.add_argument("data_dir", type=Path, help="the folder that the converters of benchmarks/shifts wrote")
-    parser.add_argument("--data", nargs="*", choices=PROBLEMS, default=["ami_br", "crisislex"])
+    parser.add_argument("--data", nargs="*", choices=PROBLEMS, default=list(PROBLEMS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--minutes", nargs="+", type=float, default=[None], help="default: each data set's own limit")
     parser.add_argument("--autogluon", default=sys.executable, help="the Python of AutoGluon's environment")

@@ -22,16 +22,32 @@ class Problem:
 
 
 DISASTERS = (
-    *("2012_Italy_earthquakes", "2013_Alberta_floods", "2013_Boston_bombings"),
-    *("2013_Singapore_haze", "2013_Spain_train_crash", "2013_Typhoon_Yolanda"),
+    (
+        *("2012_Italy_earthquakes", "2013_Alberta_floods", "2013_Boston_bombings"),
+        *("2013_Singapore_haze", "2013_Spain_train_crash", "2013_Typhoon_Yolanda"),
+    ),
+    (
+        *("2012_Colorado_wildfires", "2012_Philipinnes_floods", "2013_Australia_bushfire"),
+        *("2013_Colorado_floods", "2013_Lac_Megantic_train_crash", "2013_Queensland_floods"),
+        *("2013_Savar_building_collapse",),
+    ),
+    (
+        *("2012_Costa_Rica_earthquake", "2012_Typhoon_Pablo", "2013_Bohol_earthquake"),
+        *("2013_Glasgow_helicopter_crash", "2013_Manila_floods", "2013_Russia_meteor"),
+        *("2013_West_Texas_explosion",),
+    ),
+    (
+        *("2012_Guatemala_earthquake", "2012_Venezuela_refinery", "2013_Brazil_nightclub_fire"),
+        *("2013_LA_airport_shootings", "2013_NY_train_crash", "2013_Sardinia_floods"),
+    ),
 )
 PROBLEMS = {
     **{
         f"blood-{site}": Problem("blood", "balanced_accuracy", 5, (site,))
         for site in ("bccd", "cellavision", "jtsc", "pbc")
     },
-    "ami_br": Problem("ami_br_whole.csv", "auroc", 10, ("midog21_c", "tupac16_c")),
-    "crisislex": Problem("crisislex.csv", "accuracy", 6, DISASTERS),
+    **{f"ami_br-{x}": Problem("ami_br_whole.csv", "auroc", 10, (f"midog21_{x}", f"tupac16_{x}")) for x in "abc"},
+    **{f"crisislex-{n}": Problem("crisislex.csv", "accuracy", 6, own) for n, own in enumerate(DISASTERS, start=1)},
     **{
         f"pacs-{domain}": Problem("PACS", "accuracy", 10, (domain,))
         for domain in ("art_painting", "cartoon", "photo", "sketch")

@@ -10,6 +10,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from hf_dgsam.results.kept_outputs import HELD_OUT_OUTPUTS, read_outputs
+from hf_dgsam.results.reference import read_reference
+from hf_dgsam.tasks import CLASSIFICATION
+
 from .problems import PROBLEMS
 
 CONTENDERS = ("fit", "plain", "autogluon")
@@ -20,8 +24,16 @@ def command_for(contender: str, name: str, data_dir: Path, seconds: float, folde
         python, module = (autogluon, "with_autogluon") if contender == "autogluon" else (sys.executable, "plain")
         return [python, "-m", f"benchmarks.fits.{module}", name, data_dir, seconds, folder]
     problem = PROBLEMS[name]
-    flags = ["--metric", problem.metric, "--time_limit", seconds, "--test_domain", *problem.held_out]
+    flags = ["--metric", problem.metric, "--time_limit", seconds, "--keep_outputs", "--test_domain", *problem.held_out]
     return [sys.executable, "-m", "hf_dgsam", "fit", data_dir / problem.source, "--output_dir", folder, *flags]
+
+
+def coverage_of_sets(folder: Path) -> dict[str, float] | None:
+    """At each held-out site, of the 90% sets that `predict` would give."""
+    if not (reference := read_reference(folder)) or not reference.cuts:
+        return None
+    cut, outputs = reference.cut_for(0.9, at_source_sites=False), read_outputs(folder / HELD_OUT_OUTPUTS)
+    return {site: float((CLASSIFICATION.misfits(*own) <= cut).mean()) for site, own in outputs.items()}
 
 
 def measure(contender: str, name: str, minutes: float, data_dir: Path, folder: Path, autogluon: str) -> dict[str, Any]:
@@ -45,5 +57,5 @@ def measure(contender: str, name: str, minutes: float, data_dir: Path, folder: P
         "cores": len(os.sched_getaffinity(0)),
         "score": fmean(held_out.values()),
         "held_out": held_out,
-        **({"fit": stored} if contender == "fit" else {}),
+        **({"coverage": coverage_of_sets(folder), "fit": stored} if contender == "fit" else {}),
     }

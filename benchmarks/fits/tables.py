@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from hf_dgsam.common.formatting import markdown_table
+from hf_dgsam.common.formatting import markdown_table, percent
 
 from .problems import PROBLEMS
 
@@ -30,7 +30,7 @@ def _about_the_fit(summary: Result) -> list[str]:
     adapted = (summary.get("adapted") or {}).get("held_out")
     return [
         f"{100 * fmean(adapted.values()):.1f}" if adapted else "",
-        f"{100 * summary['estimate']['mean']:.1f}",
+        percent(summary["estimate"]["mean"]),
         f"{summary['chosen'].partition('/')[2]}, {length}",
     ]
 

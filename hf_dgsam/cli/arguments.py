@@ -1,4 +1,5 @@
 import argparse
+import json
 import textwrap
 from dataclasses import fields
 from pathlib import Path
@@ -78,17 +79,20 @@ def build_parser() -> argparse.ArgumentParser:
         usage="hf-dgsam fit SOURCE --output_dir FOLDER [options] [--field value ...]",
         epilog="SOURCE is a folder, zip, table, Hub id or benchmark. To read it:\n"
         f"{_describe(DataOptions, but='dataset_name')}"
-        "\n\nAny other field of `train` applies to every candidate:\n"
+        "\n\nAny other field of `train` wins over the rules. --max_steps is a budget: the updates of each run.\n"
         "--domain_column, --group_column, --test_domain, --seed, --push_to_hub, --hub_model_id, ...",
     )
-    fit.add_argument("--time_limit", default="30m", help="Such as 90s, 30m (the default) or 1h30m.")
-    fit.add_argument("--metric", help="What to choose by. Default: by the task and the class balance.")
+    fit.add_argument("--time_limit", help="Such as 90s or 1h30m. Default: 30m or, with --max_steps, none.")
+    fit.add_argument("--metric", help="What to judge by. Default: by the task and the class balance.")
     fit.add_argument("--models", nargs="+", metavar="MODEL", help="Hub ids or folders to try, the cheapest first.")
-    fit.add_argument("--ladder", type=Path, help="A YAML file of candidates, in the place of the default one.")
+    fit.add_argument("--recipe", type=Path, help="A YAML file of fields that win over the rules.")
+    fit.add_argument("--launcher", choices=["local", "slurm"], default="local", help="Where the runs go.")
+    fit.add_argument("--workers", type=int, help="Runs at a time. Default: one for each local GPU.")
+    fit.add_argument("--slurm", type=json.loads, metavar="JSON", help="submitit's settings, such as slurm_partition.")
 
     demo = command("demo", "Run `fit` on rotated digits, with no download.")
     demo.add_argument("--output_dir", type=Path, help="Default: runs/demo, or runs/demo-2 if that exists, and so on.")
-    demo.add_argument("--max_steps", type=int, default=500, help="The most updates of any run.")
+    demo.add_argument("--max_steps", type=int, default=500, help="The updates of each run.")
 
     command(
         "train",

@@ -3,19 +3,20 @@ from pathlib import Path
 
 from ..common.formatting import duration
 from ..errors import require, unknown
-from ..experiments.fit.main import fit
-from ..experiments.fit.result import FitResult
 from ..experiments.run.recipe import FIELD_TYPES, check_fields
-from ..results.fit_answers import fit_answers
+from ..fitting.answers import fit_answers
+from ..fitting.main import REFUSED, fit
+from ..fitting.result import FitResult
 from ..results.render import Printed
 from .printing import print_tables, quiet_libraries
 
-OPTIONS = ("time_limit", "metric", "models", "ladder")
+OPTIONS = ("time_limit", "metric", "models", "recipe", "launcher", "workers", "slurm")
 
 
 def run(arguments: Namespace) -> None:
     quiet_libraries()
     for name in arguments.fields.keys() - FIELD_TYPES.keys():
+        require(name not in REFUSED, f"fit does not take {name}. {REFUSED.get(name)}.")
         raise unknown("field", name, [*OPTIONS, *FIELD_TYPES])
     fields = check_fields(arguments.fields)
     source, output_dir = arguments.source or fields.pop("dataset_name", None), fields.pop("output_dir", None)

@@ -11,8 +11,8 @@ from ..data.contact_sheet import draw_contact_sheet
 from ..data.site_spread import SiteSpread, measure_spread
 from ..data.sources import load_data
 from ..errors import first_few, require
-from ..experiments.fit.ladder import DEFAULT_LADDER, read_ladder
 from ..experiments.run.recipe import check_fields
+from ..fitting.rules import parts_for
 from ..modalities import IMAGES, modality_of
 from ..results.score_table import MOST_DOMAINS
 from ..tasks import task_of_data
@@ -79,8 +79,8 @@ def _recipes(arguments: Namespace, dataset: datasets.Dataset, spread: SiteSpread
     if arguments.recipe:
         recipes = {"augmented": check_fields(read_recipe(arguments.recipe))}
     else:
-        ladder = read_ladder(DEFAULT_LADDER, IMAGES.family, False, None, task_of_data(dataset).name)
-        recipes = {"in train": {}, "in fit": ladder.training | (spread.augmentation() if spread else {})}
+        fixed = check_fields(parts_for(task_of_data(dataset).name, IMAGES.family)["recipe"])
+        recipes = {"in train": {}, "in fit": fixed | (spread.augmentation() if spread else {})}
     size = {"image_size": arguments.image_size}
     return {
         caption: MethodOptions(**size | {key: own for key, own in fields.items() if hasattr(MethodOptions, key)})

@@ -5,10 +5,11 @@ from contextlib import ExitStack
 from ..common.files import write_text
 from ..common.outputs import writing
 from ..errors import require
+from ..fitting.report import fit_as_csv, fit_tables
+from ..fitting.summary import open_summary
 from ..results import render
-from ..results.fit_page import fit_as_csv, fit_tables
 from ..results.report import build_report
-from ..results.store import FIT_FILE, read_fit, read_results
+from ..results.store import FIT_FILE, read_results
 from .printing import print_tables
 
 WRITERS = {"markdown": render.to_markdown, "latex": render.to_latex}
@@ -30,7 +31,7 @@ def _report(arguments: Namespace) -> None:
             and (arguments.selection, arguments.baseline) == ("validation", "erm"),
             f"{path.parent} holds a fit, whose tables are fixed. Give only --format or --output.",
         )
-        fit = read_fit(path)
+        fit = open_summary(path)
         _write(arguments, fit_tables(fit), lambda: fit_as_csv(fit))
         return
     tables = build_report(read_results(arguments.results), arguments.selection, arguments.metric, arguments.baseline)

@@ -41,6 +41,11 @@ def with_feature(dataset: datasets.Dataset, column: str, feature: object) -> dat
     return dataset
 
 
+def cpu_has_bf16() -> bool:
+    """Without instructions for it, bf16 is several times slower than float32."""
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
 def is_compiled(model: object) -> bool:
     return hasattr(model, "_orig_mod")
 

@@ -86,7 +86,7 @@ class MethodOptions:
     )
     cuda_graphs: bool = option(False, "Replay each pass as a CUDA graph. It has not yet run on a GPU.", BOOKKEEPING)
     head_init: str = option(
-        "random", "random; probe, a linear model of the frozen features; or zero_shot.", FIXED | PREPARES
+        "random", "random; zeros; probe, a linear model of the frozen features; or zero_shot.", FIXED | PREPARES
     )
     class_prompt: str = option("a photo of a {}.", "For zero_shot: the text around a class's name.", FIXED | PREPARES)
     trainable: str = option("all", "all, none, head, norms, attention or last:N blocks.", FIXED | PREPARES)
@@ -146,7 +146,7 @@ class MethodOptions:
         None, "For two classes: store the highest threshold that finds this share of the positive rows.", low=0
     )
     keep_outputs: bool = option(
-        False, "Also write the held-out rows' logits and labels to held_out_outputs.npz.", BOOKKEEPING
+        False, "Write the held-out, or else validation, rows' logits and labels to held_out_outputs.npz.", BOOKKEEPING
     )
     max_seconds: int | None = option(
         None,
@@ -167,6 +167,9 @@ class MethodOptions:
     )
     normalize_by_domain: bool | None = option(
         None, "Give each domain's block its own statistics in live BatchNorm. Default: if the blocks allow it."
+    )
+    model_dropout: float | None = option(
+        None, "The rate of the model's own dropout layers. Default: as they are.", FIXED, low=0, below=1
     )
 
 
@@ -273,6 +276,9 @@ class RunOptions(DataOptions):
     )
     score_adapted: bool = option(
         False, "Also score each held-out domain as `adapt` without labels would leave the model.", BOOKKEEPING
+    )
+    max_train_seconds: float | None = option(
+        None, "End training after this time, on one device. The recipe then has the updates made.", UNRECORDED, low=0
     )
 
 

@@ -46,3 +46,11 @@ def sizes_with_ratio(sizes: dict[str, int], ratio: float) -> dict[str, int]:
         largest >= ratio, f"domain_ratio={ratio:g} would leave a domain no row. Lower it to {counts.max()} or less."
     )
     return dict(zip(names, np.rint(largest * ratio**-places).astype(int).tolist(), strict=True))
+
+
+def rare_classes_first(rows: np.ndarray, classes: np.ndarray | None) -> np.ndarray:
+    """The rows in an order of which every beginning has the classes as evenly as it can."""
+    if classes is None:
+        return rows
+    place_in_class = np.where(classes[rows], classes[rows].cumsum(axis=0), len(rows)).min(axis=1)
+    return rows[place_in_class.argsort(kind="stable")]

@@ -10,6 +10,7 @@ from PIL import Image
 from ..modalities import modality_of
 from ..tables.columns import read_domains, read_labels, undecoded
 from ..tasks import task_of_data
+from .sampling import rare_classes_first
 
 MOST_ROWS, MOST_SITES, MOST_CLASSES, FEWEST_ROWS = 480, 12, 20, 10
 SIDE = 32
@@ -71,22 +72,15 @@ def measure_spread(sources: datasets.Dataset) -> SiteSpread | None:
         return None
     by_site = [by_site[place] for place in rng.permutation(len(by_site))[:MOST_SITES]]
     classes, stored = task.label_matrix(sources), undecoded(sources)
-    parts = [_rare_classes_first(rng.permutation(rows), classes)[: MOST_ROWS // len(by_site)] for rows in by_site]
+    parts = [rare_classes_first(rng.permutation(rows), classes)[: MOST_ROWS // len(by_site)] for rows in by_site]
     rows, sites = np.concatenate(parts), np.repeat(np.arange(len(parts)), list(map(len, parts)))
     labels = np.asarray(read_labels(sources))[rows, None] if classes is None else classes[rows]
     labels = labels[:, np.argsort(-labels.sum(axis=0), kind="stable")[:MOST_CLASSES]].astype(float)
-    measured = zip(*(_colour_and_size(modality.picture(stored[row])) for row in rows.tolist()), strict=True)
+    measured = zip(*(colour_and_size(modality.picture(stored[row])) for row in rows.tolist()), strict=True)
     return SiteSpread(*(_trait(np.array(values), sites, labels, task.has_one_class_per_row) for values in measured))
 
 
-def _rare_classes_first(rows: np.ndarray, classes: np.ndarray | None) -> np.ndarray:
-    if classes is None:
-        return rows
-    place_in_class = np.where(classes[rows], classes[rows].cumsum(axis=0), len(rows)).min(axis=1)
-    return rows[place_in_class.argsort(kind="stable")]
-
-
-def _colour_and_size(picture: Image.Image) -> tuple[np.ndarray, np.ndarray]:
+def colour_and_size(picture: Image.Image) -> tuple[np.ndarray, np.ndarray]:
     """The colours of the background and of what stands out from it; and the latter's extent and coarseness."""
     pixels = np.asarray(picture.resize((SIDE, SIDE), Image.Resampling.BILINEAR)) / 255
     edge = np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])

@@ -21,7 +21,7 @@ from ..data.groups import recorded_groups
 from ..errors import UsageError, not_finite_outputs, require
 from ..inputs.collate import RowReader
 from ..inputs.loaders import chunks, scoring_batches, unfinished_batches
-from ..metrics.details import Details, DomainScores
+from ..metrics.details import DomainScores
 from ..metrics.summaries import Scores, ScoresWithGroups
 from ..models.forward import find_logits
 from ..models.labels import require_same_numbering
@@ -110,7 +110,7 @@ class Evaluator:
 
     def _task_scores(self, domain: Domain) -> DomainScores:
         values = DomainScores()
-        values.details = details = Details(len(domain.found.rows))
+        values.details = details = domain.found.new_details()
         require(
             domain.task or not self.modules.modules, "evaluate_modules needs a task with predictions. Leave it out."
         )

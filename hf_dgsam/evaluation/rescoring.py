@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..metrics.details import Details, DomainScores
+from ..metrics.details import DomainScores
 from ..tasks.base import Task
 from ..tasks.outputs import DomainOutputs, Outputs
 
@@ -22,7 +22,7 @@ def part_of(found: DomainOutputs, places: np.ndarray) -> DomainOutputs:
 
 def rescore(task: Task, found: DomainOutputs, outputs: Outputs) -> DomainScores:
     """It leaves the logits as they are."""
-    details = Details(len(found.rows))
+    details = found.new_details()
     values = DomainScores(task.score(found._replace(logits=found.logits.copy()), outputs, details))
     values.details = details
     return values

@@ -15,7 +15,6 @@ from ..errors import first_few
 from ..metrics.summaries import Scores, headline_metrics, summarize
 from ..metrics.table import RECALL
 from ..modalities import MODALITIES
-from ..results.fit_answers import fit_answers, terms_of
 from ..results.record import RunRecord
 from ..results.score_table import MOST_DOMAINS, describe_threshold, operating_points, operating_table, score_table
 from ..tasks import LOSS_ONLY, TASKS
@@ -32,8 +31,8 @@ class CardData(ModelCardData):
         return dump_yaml(self.to_dict()).strip()
 
 
-def build_card(run: RunRecord, repo_id: str, **user: Any) -> ModelCard:
-    """The card of a redacted record. `user` takes the arguments of `Trainer.create_model_card`."""
+def build_card(run: RunRecord, repo_id: str, answers: str = "", **user: Any) -> ModelCard:
+    """The card of a redacted record, with a fit's `answers`. `user` is as for `Trainer.create_model_card`."""
     recipe = run.recipe
     parts = [recipe[key] for key in ("method", "objective", "averaging") if recipe.get(key) not in (None, "none")]
     parts = parts[:-1] if run.averaging and not run.averaging["applied"] else parts
@@ -66,7 +65,7 @@ def build_card(run: RunRecord, repo_id: str, **user: Any) -> ModelCard:
             f"{base}, trained with {' + '.join(markdown_text(part.upper()) for part in parts)} on {dataset}{held_out}."
         ),
         results=_results_table(run),
-        answers=_answers(run),
+        answers=answers,
         usage=_usage(run, repo_id),
         training=_training_table(run),
         weights=markdown_text(run.weights),
@@ -129,20 +128,6 @@ def _results_table(run: RunRecord) -> str:
             parts += [f"**Operating point, {_split_name(run, prefix, '')}.** {threshold}"]
             parts += [markdown_table(*operating_table(points, MOST_DOMAINS))]
     return "\n\n".join(parts)
-
-
-def _answers(run: RunRecord) -> str:
-    if run.fit is None:
-        return ""
-    parts, answers = [], fit_answers(run.fit)
-    for answer in answers:
-        parts += [f"## {answer.question}", markdown_text(answer.lead)]
-        for grid in answer.tables:
-            parts += [f"### {markdown_text(grid.title)}", markdown_table(grid.header, grid.rows)]
-            parts.append(" ".join(map(markdown_text, grid.notes)))
-        parts += [f"{markdown_text(step.text)}\n\n```bash\n{step.command}\n```" for step in answer.steps]
-    terms = (f"**{markdown_text(term)}:** {meaning}" for term, meaning in terms_of(run.fit, answers).items())
-    return "\n\n".join(filter(None, [*parts, "## Words", " ".join(terms)]))
 
 
 def _training_table(run: RunRecord) -> str:

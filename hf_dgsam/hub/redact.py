@@ -114,11 +114,15 @@ def _fit_without_names(fit: dict[str, Any], alias: Mapping[str, str]) -> dict[st
     fit = fit | {
         "estimate": estimate(fit["estimate"]),
         "adapted": fit.get("adapted") and estimate(fit["adapted"]),
+        "held_out_estimate": fit["held_out_estimate"] and estimate(fit["held_out_estimate"]),
+        "relabelled": [each | {"domain": alias.get(each["domain"])} for each in fit["relabelled"]],
+        "verdict": None,
         "held_out": renamed(fit["held_out"]),
         "leaderboard": [each | {"domains": renamed(each["domains"]), "recipe": {}} for each in fit["leaderboard"]],
     }
     # A candidate is named after its model, which is a Hub id or a folder.
-    models = dict.fromkeys(each["name"].rpartition(": ")[0] for each in fit["leaderboard"])
+    names = [*(each["name"] for each in fit["leaderboard"]), *fit["not_tried"]]
+    models = dict.fromkeys(name.rpartition(": ")[0] for name in names if ": " in name)
     text = json.dumps(fit)
     for number, folder in enumerate((each for each in models if "/" not in each), start=1):
         text = text.replace(json.dumps(f"{folder}: ")[1:-1], f"{LOCAL_MODEL}_{number}: ")

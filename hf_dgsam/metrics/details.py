@@ -40,6 +40,8 @@ class Details:
     """With `keep_outputs`, each row's logits and labels."""
     group_ids: np.ndarray | None = None
     """Of those rows."""
+    groups: int = 0
+    """Their number, if the rows come in groups."""
     misfits: np.ndarray | None = None
     """From `Task.misfits`, to calibrate prediction sets."""
     scatter: list[tuple[float, float]] = field(default_factory=list)
@@ -57,7 +59,7 @@ class Details:
         """Nothing that is about a single row."""
         return {
             key: value
-            for key in ("rows", "intervals", "recall", "confusion", "label_counts", "constant")
+            for key in ("rows", "intervals", "recall", "confusion", "label_counts", "constant", "groups")
             if (value := getattr(self, key))
         }
 

@@ -73,11 +73,16 @@ class Metric:
         """The factor that makes higher better."""
         return -1 if self.lower_is_better else 1
 
+    @property
+    def words(self) -> str:
+        """Its name in a sentence."""
+        return self.title or self.name.replace("_", " ").replace("f1", "F1")
+
     def show(self, value: float | None) -> str:
         """The value with its unit."""
-        return (
-            f"{percent(value)}%" if self.is_percent and value is not None and not math.isnan(value) else number(value)
-        )
+        if value is None or math.isnan(value) or (self.scale is Scale.POSITIVE and not self.is_percent):
+            return number(value)
+        return f"{percent(value)}%" if self.is_percent else f"{value:.3f}"
 
     def show_change(self, value: float) -> str:
         """A difference, with its sign. For a percentage, in points."""

@@ -134,7 +134,7 @@ class Modality:
     name: ClassVar[str]
     plural: ClassVar[str]
     family: ClassVar[str]
-    """The name under which a ladder lists the models that take it."""
+    """The name under which `fit` keeps its recipe."""
     main_input: ClassVar[str]
     """The model's argument for it."""
     other_inputs: ClassVar[tuple[str, ...]] = ()
@@ -229,10 +229,14 @@ class Modality:
         """A stored row in RGB."""
         raise NotImplementedError
 
+    def texts(self, dataset: datasets.Dataset, rows: Sequence[int]) -> list[str]:
+        """These rows' words, if it has any."""
+        return []
+
     # Models
 
     def fit_fields(self, sources: datasets.Dataset) -> dict[str, Any]:
-        """What every candidate of `fit` gets."""
+        """What every model of `fit` gets."""
         return {}
 
     def prepare(

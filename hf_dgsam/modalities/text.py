@@ -138,6 +138,10 @@ class Texts(Modality):
         shown = (text[:LONGEST_SHOWN] + "…" * (len(text) > LONGEST_SHOWN) for text in texts)
         return {"image": None, "caption": " ‖ ".join(shown)}
 
+    def texts(self, dataset: datasets.Dataset, rows: Sequence[int]) -> list[str]:
+        columns = [arrow_column(dataset, name).take(rows) for name in PairEncoder.columns if name in dataset.features]
+        return [" ".join(filter(None, own)) for own in zip(*(each.to_pylist() for each in columns), strict=True)]
+
     def fit_fields(self, sources: datasets.Dataset) -> dict[str, Any]:
         return {"pooling": "auto", "sort_by_length": True}
 

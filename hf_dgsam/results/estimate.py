@@ -1,8 +1,8 @@
 """What to expect in a new domain, from the scores of domains that were left out."""
 
 import math
-from collections.abc import Mapping
-from statistics import fmean, variance
+from collections.abc import Collection, Mapping
+from statistics import fmean, stdev, variance
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,9 @@ from ..metrics.details import Details, Z, constant_scores, details_of, wilson_in
 from ..metrics.summaries import Scores
 from ..metrics.table import Scale, metric_named
 
-FEWEST_FOR_INTERVAL, FEWEST_FOR_FIRM_INTERVAL = 4, 10
-FEWEST_TELLING_UPDATES, MUCH_LONGER = 100, 2
+FEWEST_FOR_INTERVAL, FEWEST_FOR_FIRM_INTERVAL = 3, 10
+COMPARABLE_LENGTH = 1.5
+"""The most by which the runs that were scored and the delivered one may differ in their updates."""
 REPORTED_COVERAGE = 0.9
 
 Estimate = dict[str, Any]
@@ -38,20 +39,15 @@ def score_interval(values: Mapping[str, Any], metric: str) -> tuple[float, float
 
 
 def _effective_rows(details: Details, metric: str) -> int:
-    """For a mean over classes: the number of rows in equal classes that would give the same variance."""
+    """For a mean over classes: the rows in equal classes that would give the same variance. At most the groups."""
     sizes = [missed + found for _, _, missed, found in details.label_counts.values()]
     if details.confusion:
         true_classes, _, counts = zip(*details.confusion, strict=True)
         sizes = np.bincount(true_classes, counts).tolist()
-    sizes = [size for size in sizes if size]
+    sizes, units = [size for size in sizes if size], details.groups or details.rows
     if sizes and metric_named(metric).averages_classes:
-        return max(1, min(details.rows, round(len(sizes) ** 2 / sum(1 / size for size in sizes))))
-    return max(1, details.rows)
-
-
-def standard_error(values: Mapping[str, Any], metric: str) -> float:
-    low, high = score_interval(values, metric)
-    return (high - low) / (2 * Z)
+        return max(1, min(units, round(len(sizes) ** 2 / sum(1 / size for size in sizes))))
+    return max(1, units)
 
 
 def _transformed(score: float, rows: int, metric: str) -> tuple[float, float]:
@@ -81,35 +77,45 @@ def new_domain_interval(scores: Scores, metric: str) -> list[float] | None:
     return ((special.expit(ends) * (size + 1) - 0.5) / size).clip(0, 1).tolist()
 
 
-def make_estimate(scores: Scores, metric: str, *, left_out: bool, nested: bool) -> Estimate:
-    """`left_out` says whether the scores are of domains that their models never saw, or of source validation."""
-    known = defined(scores, metric)
+def make_estimate(scores: Scores, metric: str, *, left_out: bool) -> Estimate:
+    """`left_out` says whether the sites stand for a new one, which then gets an interval."""
+    known, details = defined(scores, metric), {site: details_of(scores[site]) or Details(0) for site in sorted(scores)}
     values = [each[metric] for each in known.values()]
     return {
         "metric": metric,
-        "domains": {domain: known[domain][metric] if domain in known else None for domain in sorted(scores)},
-        "mean": fmean(values),
-        "worst": (max if metric_named(metric).lower_is_better else min)(values),
+        "domains": {site: known[site][metric] if site in known else None for site in details},
+        "mean": fmean(values) if values else None,
+        "worst": (max if metric_named(metric).lower_is_better else min)(values, default=None),
         "constant": constant_scores(known).get(metric),
         "interval": new_domain_interval(known, metric) if left_out else None,
-        "nested": nested,
         "left_out": left_out,
-        "rows": {domain: (details_of(scores[domain]) or Details(0)).rows for domain in sorted(scores)},
-        "domain_intervals": {domain: list(score_interval(known[domain], metric)) for domain in sorted(known)},
+        "rows": {site: own.rows for site, own in details.items()},
+        "domain_intervals": {site: list(score_interval(known[site], metric)) for site in sorted(known)},
+        "domain_constants": {site: details[site].constant.get(metric) for site in sorted(known)},
     }
 
 
-def with_updates(estimate: Estimate, compared: int, delivered: int) -> Estimate:
-    """For a delivered model that trained for longer than the runs that were scored."""
-    return (
-        estimate | {"updates": [compared, delivered]} | ({} if is_telling(compared, delivered) else {"interval": None})
-    )
+def is_of_the_model(estimate: Estimate) -> bool:
+    """Whether it has a figure, from runs about as long as the delivered model's."""
+    lengths = estimate.get("updates") or [1]
+    return estimate["mean"] is not None and max(lengths) <= COMPARABLE_LENGTH * min(lengths)
 
 
-def is_from_short_runs(estimate: Estimate) -> bool:
-    return not is_telling(*estimate.get("updates") or (1, 1))
+def standard_error(estimate: Estimate, sites: Collection[str]) -> float:
+    """Of the mean over these sites, from their rows."""
+    widths = [high - low for site in sites for low, high in [estimate["domain_intervals"][site]]]
+    return math.hypot(*widths) / (2 * Z) / len(sites)
 
 
-def is_telling(compared: int, delivered: int) -> bool:
-    """Whether runs of so many updates say what to expect of the delivered model."""
-    return compared >= FEWEST_TELLING_UPDATES or delivered <= MUCH_LONGER * compared
+def lead_over(estimate: Estimate, others: Mapping[str, float | None]) -> tuple[float, float]:
+    """By how much its sites' scores beat the others, and the standard error: between sites, or from rows if larger."""
+    sites = [site for site in estimate["domain_intervals"] if math.isfinite(_or_nan(others.get(site)))]
+    if not sites:
+        return 0.0, 0.0
+    gains = [metric_named(estimate["metric"]).sign * (estimate["domains"][site] - others[site]) for site in sites]
+    between = stdev(gains) / math.sqrt(len(gains)) if gains[1:] else 0.0
+    return fmean(gains), max(between, standard_error(estimate, sites))
+
+
+def _or_nan(value: float | None) -> float:
+    return math.nan if value is None else value

@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ..common.formatting import number, percent
-from ..metrics.details import Details, constant_scores, details_of
+from ..metrics.details import Details, details_of
 from ..metrics.summaries import Scores, groups_of, has_operating_point, headline_metrics, remarks_on, summarize
 from ..metrics.table import MSE, OPERATING_POINT, SENSITIVITY, SPECIFICITY, Metric, metric_named
 from ..tasks.base import Task
 from ..tasks.outputs import Outputs
+from .estimate import make_estimate
 from .grid import Grid, render_template
-from .score_table import CONSTANT, describe_threshold, operating_points, operating_table
+from .score_table import describe_threshold, operating_points, operating_table
 from .site_details import ShowRows, SiteDetails
 from .terms import terms_in
+from .verdict import site_table, verdict, worst_first
 
 MOST_OPENED = 3
 NEW, TRAINED, UNKNOWN = "new sites", "sites that it trained on", "sites"
@@ -83,27 +85,21 @@ class EvaluationPage:
         )
 
     def _worst_first(self, scores: Scores) -> Scores:
-        merits = {name: self.metric.sign * values[self.metric.name] for name, values in scores.items()}
-        return dict(
-            sorted(scores.items(), key=lambda item: math.inf if math.isnan(merits[item[0]]) else merits[item[0]])
-        )
+        return {name: scores[name] for name in worst_first(make_estimate(scores, self.metric.name, left_out=False))}
 
     def _headline(self, values: Mapping[str, Any], kind: str) -> str:
         rows, standing = (details_of(values) or Details(0)).rows, {NEW: "new, ", TRAINED: "trained on, "}.get(kind, "")
-        return f"{standing}{rows:,} rows, {self.metric.name} {self.metric.show(values[self.metric.name])}"
+        return f"{standing}{rows:,} rows, {self.metric.words} {self.metric.show(values[self.metric.name])}"
 
     def _lead(self, kind: str, scores: Scores) -> Iterator[str]:
-        summary, name, show, (worst, *others) = summarize(scores), self.metric.name, self.metric.show, scores
+        summary, name, (worst, *others) = summarize(scores), self.metric.name, scores
+        where = {NEW: f"At {worst}, a new site", TRAINED: f"At {worst}, a site that it trained on"}
+        where_all = f"At {len(scores)} {kind}" if others else where.get(kind, "On these rows")
+        yield verdict(make_estimate(scores, name, left_out=False), where_all)
         if others:
-            yield f"At {len(scores)} {kind}, {name} is {show(summary[name])} on average."
-            yield f"The worst is {worst}, with {show(summary[f'worst_{name}'])}."
-        else:
-            where = {NEW: f"At {worst}, a new site", TRAINED: f"At {worst}, a site that it trained on"}
-            yield f"{where.get(kind, 'On these rows')}, {name} is {show(summary[name])}."
-        if (constant := constant_scores(scores).get(name)) is not None:
-            yield f"As a baseline, the best constant answer scores {show(constant)}."
+            yield f"The worst is {worst}, with {self.metric.show(summary[f'worst_{name}'])}."
         if self.metric is MSE:
-            yield f"A typical error, the root of that mse, is {number(math.sqrt(summary[name]))} {self._unit}."
+            yield f"A typical error, the root of that, is {number(math.sqrt(summary[name]))} {self._unit}."
         if has_operating_point(summary) and not math.isnan(summary[SENSITIVITY.name] + summary[SPECIFICITY.name]):
             found, spared = summary[SENSITIVITY.name], summary[SPECIFICITY.name]
             positive = self.outputs.names(2)[self.outputs.positive]
@@ -119,25 +115,9 @@ class EvaluationPage:
         return f"in the unit of “{self.label_column}”"
 
     def _tables(self, kind: str, scores: Scores, anchors: Mapping[str, str]) -> list[Grid]:
-        metric, lines = self.metric, []
-        for name, values in scores.items():
-            details, score = details_of(values) or Details(0), values[metric.name]
-            lines.append((name, f"{details.rows:,}", score, details.intervals.get(metric.name, ())))
-        marked = [len(lines)] * (len(scores) > 1)
-        lines += [("(mean)", "", summarize(scores)[metric.name], ())] * len(marked)
-        if (constant := constant_scores(scores).get(metric.name)) is not None:
-            lines.append((CONSTANT, "", constant, ()))
-        rows = [
-            [name, count, metric.show(score), " to ".join(map(metric.show, ends))] for name, count, score, ends in lines
-        ]
-        if metric is MSE:
-            rows = [[*cells, number(math.sqrt(line[2]))] for cells, line in zip(rows, lines, strict=True)]
-        header = ["Site", "Rows", metric.name, "95% interval", *[f"Typical error, {self._unit}"] * (metric is MSE)]
-        if not any(ends for *_, ends in lines):  # the metric has no interval
-            header, *rows = ([*cells[:3], *cells[4:]] for cells in (header, *rows))
-        spans = [None if math.isnan(score) else [score, *ends] for _, _, score, ends in lines]
-        links = [anchors[name] for name in scores]
-        tables = [Grid(f"{kind.capitalize()}, the worst first", header, rows, (), marked, links, spans, metric.show)]
+        estimate = make_estimate(scores, self.metric.name, left_out=False)
+        table = site_table(estimate, f"{kind.capitalize()}, the worst first")
+        tables, marked = [replace(table, links=[anchors[name] for name in worst_first(estimate)])], table.marked
         if points := operating_points(scores):
             tables.append(Grid(f"Operating point at {kind}", *operating_table(points), marked=marked))
         return tables

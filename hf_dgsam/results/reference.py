@@ -54,7 +54,7 @@ class Reference:
         require(
             self.cuts,
             f"The model has no calibration for prediction sets: {REFERENCE_FILE} is missing, is of other weights, or "
-            "was made without validation rows. Make the model with `hf-dgsam fit`, or calibrate it on "
+            "was made with no rows to calibrate on. Give `hf-dgsam fit` time for an estimate, or calibrate on "
             "labelled rows with `hf-dgsam adapt`.",
         )
         require(
@@ -63,7 +63,9 @@ class Reference:
             "`hf-dgsam fit` calibrates on left-out sites, and `hf-dgsam adapt` on local labels.",
         )
         if self.calibrated_on == "short_runs":
-            logger.info("The fit's trial runs were short, so these sets are widened. A longer time_limit narrows them.")
+            logger.warning(
+                "An earlier release calibrated these sets on short runs. They may cover too little: fit anew."
+            )
         cut = self.cuts[int(np.searchsorted(COVERAGES, coverage - 1e-9))]
         if cut is None:
             logger.warning("Too few rows calibrated the model for a coverage of %g, so nothing is ruled out.", coverage)

@@ -7,18 +7,16 @@ from ..metrics.table import METRICS
 
 TERMS = {
     ("Site", r"sites?|domains?"): "A source of data, such as a hospital, a camera or a style. Also called a domain.",
-    ("Left out", r"left.out|leaving out"): "A trial run trained without the site, and was then scored on it.",
+    ("Left out", r"left.out|leaving out"): "A copy of the model trained without the site, and was then scored on it.",
     ("Held out", r"held.out"): "The site took no part in anything, and the delivered model was scored on it.",
+    ("TF-IDF", r"tf-idf"): "A simple rule that weighs a text's words, with no network.",
     ("Probe", r"probes?"): "A pretrained model stays as it is, and only a last linear layer learns your labels.",
     ("Fine-tuned", r"fine-tuned"): "The pretrained model's own weights train on your data.",
     ("Update", r"updates"): "One step of training, on one batch of rows.",
     ("ERM", r"erm"): "Ordinary training.",
-    ("SWA", r"swa|averaging"): "The weights of the later part of training are averaged, which steadies the result.",
+    ("Averaging", r"averaging"): "The weights of the later part of training are averaged, which steadies the result.",
     ("DGSAM", r"dgsam"): "Slower training that seeks weights whose small changes do little harm at any one site.",
     ("SDT", r"sdt"): "Training on one site at a time, which damps changes that other sites speak against.",
-    ("Interpolation", r"interpolat\w+"): "A mix of the weights from before and after fine-tuning.",
-    ("Noise", r"noise"): "How far a difference between two candidates varies by chance: its standard error.",
-    ("Nested", r"nested"): "The choice is made again without each site, so that the site cannot have favoured it.",
     ("Temperature", r"temperature"): "One number that makes the probabilities more or less confident, to match how "
     "often the model is right.",
     ("Prediction set", r"prediction sets?"): "All labels that are plausible for a row or, for a number, an interval.",

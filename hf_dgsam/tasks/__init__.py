@@ -149,6 +149,14 @@ def usual_loss(declared: Task, outputs: Any, labels: Tensor, label_smoothing: fl
     return declared.smoothed_loss(logits, labels, label_smoothing)
 
 
+def label_table(dataset: Rows) -> np.ndarray | None:
+    """Each row's label, or its 0 or 1 for each of several, as `Task.score` takes them. None for masks and the like."""
+    task = task_of_data(dataset)
+    if task.has_row_classes and not task.has_one_class_per_row:
+        return np.asarray(task.label_matrix(dataset), float)
+    return labels[:, None].astype(float) if task.makes_tables and (labels := read_labels(dataset)) is not None else None
+
+
 def class_names(dataset: Rows) -> list[str] | None:
     """Of the classes that the `label` column numbers."""
     return declared_task(dataset).row_classes(dataset)

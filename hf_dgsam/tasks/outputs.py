@@ -8,6 +8,7 @@ import numpy as np
 
 from ..common.names import match_name
 from ..errors import require
+from ..metrics.details import Details
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,9 @@ class DomainOutputs(NamedTuple):
     """From `Task.row_outputs`, in the place of the two tables."""
     group_ids: np.ndarray | None = None
     """Each row's number in the `group_column`. Intervals are then over the groups."""
+
+    def new_details(self) -> Details:
+        return Details(len(self.rows), groups=0 if self.group_ids is None else len(np.unique(self.group_ids)))
 
 
 class PageWording(NamedTuple):

@@ -38,6 +38,7 @@ ADDED_SETTINGS = {
     "zoom_strength": 0,
     "stain_strength": 0,
     "drop_last_stage": False,
+    "model_dropout": None,
 } | dict.fromkeys(("random_turns", "random_stain", "sort_by_length", "random_rotation", "normalize_by_domain"), False)
 """What the runs of earlier releases did, whose checkpoints do not name these settings."""
 

@@ -82,6 +82,13 @@ class TrainingHooks(TrainerCallback):
         mark_as_trained(runner.model, positive)
         if self._checkpoint is None and args.head_init == "probe":
             self.chosen |= fit_probe(run)
+        if self._checkpoint is None and args.head_init == "zeros":
+            for parameter in runner.head.parameters():
+                nn.init.zeros_(parameter)
+        for layer in runner.model.modules() if args.model_dropout is not None else ():
+            if isinstance(layer, nn.Dropout):
+                self._stack.callback(setattr, layer, "p", layer.p)
+                layer.p = args.model_dropout
         if self._checkpoint is None and run.prepared.zero_shot is not None:
             set_zero_shot_head(run, run.prepared.zero_shot)
         if run.method.rule.repeats_rows and not (
@@ -180,14 +187,13 @@ class TrainingHooks(TrainerCallback):
                 torch.distributed.broadcast(received := tensor.contiguous(), src=0)
                 tensor.copy_(received)
         self.data_wait.advise(args.dataloader_num_workers)
-        if run.runner.normalizes_by_domain and run.plan.updates:  # the running ones are of the latest few blocks
-            self._renew_statistics()
+        averaging = run.method.averaging
+        scores_live = (averaging or run.method.interpolation) and run.eval_dataset is not None and len(run.eval_dataset)
+        keeps_live = not (averaging and averaging.result()[0].count)
+        if run.runner.normalizes_by_domain and run.plan.updates and (scores_live or keeps_live):
+            self._renew_statistics()  # the running ones are of the latest few blocks
         synchronize_statistics(run.runner.live_batchnorm)
-        if (
-            (run.method.averaging or run.method.interpolation)
-            and run.eval_dataset is not None
-            and len(run.eval_dataset)
-        ):
+        if scores_live:
             self.live_scores = self._score(run.eval_dataset)
 
     def _renew_statistics(self) -> None:

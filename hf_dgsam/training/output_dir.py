@@ -30,7 +30,7 @@ WEIGHTS = (
 )
 SCORES = ("results.json", "all_results.json")
 DESCRIPTIONS = ("README.md", "recipe.yaml")
-FIT_FILES = ("fit.json", "report.html")
+FIT_FILES = ("fit.json", "report.html", "suspect_labels.csv")
 KEPT_OUTPUTS, ADAPT_FILE = "*_out_outputs.npz", "adapt.json"
 FOR_NEW_SITES = (REFERENCE_FILE, DESCRIPTION_FILE)
 ABOUT_THE_WEIGHTS = (SCORES[0], "*_results.json", *DESCRIPTIONS, *FIT_FILES, KEPT_OUTPUTS, *FOR_NEW_SITES, ADAPT_FILE)
@@ -119,7 +119,7 @@ class RunFolder:
 
     def has_whole_model(self) -> bool:
         """Whether the weights are as we wrote them, and no other file of the model has been lost or emptied."""
-        names = [name for name in self._manifest() if name not in (*DESCRIPTIONS, FIT_FILES[1])]
+        names = [name for name in self._manifest() if name not in (*DESCRIPTIONS, *FIT_FILES[1:])]
         files = [self.path / name for name in names if not fnmatch(name, KEPT_OUTPUTS)]
         weights = self._matching(WEIGHTS)
         return (

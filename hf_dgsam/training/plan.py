@@ -182,6 +182,7 @@ def _check_fine_tuning(args: DGConfig, runner: ModelRunner, task: Task, trial: T
         args.head_learning_rate is None or runner.stack.head,
         "head_learning_rate needs a model that ends in an nn.Linear.",
     )
+    require(args.head_init != "zeros" or runner.head, "head_init=zeros needs a model that ends in an nn.Linear.")
     if args.head_init == "probe":
         facts.require_own_head("head_init=probe", "leave head_init out")
         is_decoder = (

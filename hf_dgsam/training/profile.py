@@ -9,6 +9,7 @@ import datasets
 import numpy as np
 from torch import nn
 
+from ..evaluation import site_statistics
 from ..evaluation.head_inputs import with_head_inputs
 from ..evaluation.loop import Evaluator
 from ..evaluation.site_statistics import BatchNormModel, restoring_statistics
@@ -32,6 +33,12 @@ class AdaptedScores(NamedTuple):
 
     scores: Scores
     outcomes: dict[str, str]
+
+
+def rows_run_to_score(sites: list[int], adapts: bool, keeps_model: bool) -> int:
+    """About how many rows go through a trained model, if it is scored at sites of these sizes."""
+    adapted = sum(size + site_statistics.PASSES * min(size, site_statistics.MOST_ROWS) for size in sites)
+    return sum(sites) + (MOST_ROWS + ROWS_RUN_FOR_BATCHNORM + adapted if adapts else MOST_ROWS * keeps_model)
 
 
 def evenly_spaced(count: int, most: int) -> list[int]:

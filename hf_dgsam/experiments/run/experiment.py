@@ -41,6 +41,7 @@ from ...training.resume import on_first_rank
 from .earlier_training import require_unseen_by
 from .history import HistoryCallback
 from .recipe import SPLIT_FIELDS, Recipe, idle_options, lora_config
+from .time_limit import TimeLimit
 
 logger = logging.getLogger(__name__)
 
@@ -97,6 +98,9 @@ class Experiment:
         held_out = read_provenance(self.splits["test"])["held_out"]
         resolved = {"test_domain": held_out, "independent_rows": self.options.independent_rows}
         self.trainer.run_fields = recipe.run_fields | resolved
+        if (seconds := self.trainer.run_fields.pop("max_train_seconds", None)) is not None:
+            require(config.world_size == 1, "max_train_seconds works on one device. Set max_steps.")
+            self.trainer.add_callback(TimeLimit(seconds, self.trainer.run_fields))
         self.trainer.is_run_by_command = True
 
     def _check_folder(self, may_hold_a_run: bool) -> None:
@@ -286,7 +290,7 @@ class Experiment:
             },
         }
         write_json(folder / store.FILE_NAME, result)
-        _write_kept_outputs(folder / HELD_OUT_OUTPUTS, record.scores.get("test", {}))
+        _write_kept_outputs(folder / HELD_OUT_OUTPUTS, record.scores.get("test") or validation or {})
         _write_kept_outputs(folder / ADAPTED_OUTPUTS, adapted.scores if adapted else {})
 
 

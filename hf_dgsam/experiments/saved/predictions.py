@@ -39,7 +39,7 @@ def checked_predictions(check: NewDataCheck, batch_size: int, coverage: float | 
 
 def predict_rows(check: NewDataCheck, batch_size: int, coverage: float | None) -> Iterator[dict[str, Any]]:
     """With the data's own columns."""
-    known, kept = _known_columns(check.dataset, has_sets=coverage is not None), selected_rows(check.dataset)
+    known, kept = known_columns(check.dataset, has_sets=coverage is not None), selected_rows(check.dataset)
     # A row keeps its place in the table, though others were skipped or are of other domains.
     numbers = range(len(check.dataset)) if kept is None else kept.to_pylist()
     for row, output in enumerate(checked_predictions(check, batch_size, coverage)):
@@ -54,7 +54,7 @@ def least_certain_first(saved: SavedModel, records: Iterator[dict[str, Any]]) ->
     yield from (each for _, each in sorted(ranked, key=lambda pair: pair[0]))
 
 
-def _known_columns(dataset: datasets.Dataset, has_sets: bool) -> dict[str, list[Any]]:
+def known_columns(dataset: datasets.Dataset, has_sets: bool = False) -> dict[str, list[Any]]:
     """Every column that a table can hold. One with the name of an output gets the suffix `_original`."""
     first = [column for column in ("path", "image_path", "text", "domain", "label") if column in dataset.column_names]
     plain = [

@@ -25,6 +25,7 @@ from .jobs import JOB_FILE, MAX_JOBS, Job, Sweep
 
 logger = logging.getLogger(__name__)
 
+LAUNCHERS = ("local", "slurm", "submitit-local")
 LOG_NAME = "log.txt"
 MAX_ARRAY = 1000
 """Slurm's usual MaxArraySize is 1001."""

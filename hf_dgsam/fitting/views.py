@@ -3,14 +3,21 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...common.recipe_files import Fields
-from ...models.linear_probe import Examples, LinearProbe
-from ...tasks import CLASSIFICATION
-from ...tasks.base import Task
+from ..common.allocator import keeping_freed_memory
+from ..common.recipe_files import Fields
+from ..data.sampling import rare_classes_first
+from ..inputs.loaders import chunks, to_device
+from ..models.batchnorm import evaluation_mode
+from ..models.linear_probe import Examples, LinearProbe
+from ..tasks import CLASSIFICATION
+from ..tasks.base import Task
+from .devices import build_trainer
+from .problem import Problem
 
 CLOSER_CROPS = (0.7, 0.5)
 PENALTY, PARTS = 1.0, 4
@@ -20,7 +27,7 @@ HARMFUL_RISE = 0.1
 """In a probe's loss."""
 RECOGNISED_TURNS = 0.6
 """The accuracy in telling turned images from others above which they have an up."""
-PASSES = 3 + len(CLOSER_CROPS)
+FEWEST_ROWS, MOST_ROWS = 200, 512
 
 View = Callable[[Tensor], Tensor]
 FeaturesOf = Callable[[View], Tensor]
@@ -82,3 +89,26 @@ def choose_view(features_of: FeaturesOf, labels: Tensor, task: Task, outputs: in
     has_up = (guesses == is_turned).float().mean() > RECOGNISED_TURNS
     chosen: Fields = {"random_turns": not (has_up or turns_harm), "random_flip": not flips_harm}
     return chosen | ({"center_crop": share} if share < 1 else {})
+
+
+def find_view(recipe: Fields, problem: Problem, size: int, crops: bool) -> Fields:
+    """As `choose_view`, on a sample in which rare classes are as frequent as they can be."""
+    if not problem.task.row_losses or problem.rows() < FEWEST_ROWS:
+        return {}
+    rows = rare_classes_first(np.array(problem.shuffled(10 * MOST_ROWS)), problem.task.label_matrix(problem.dataset))
+    rows = np.random.default_rng(0).permutation(rows[:MOST_ROWS])
+    trainer = build_trainer(recipe | {"image_size": 2 * size, "center_crop": None, "drop_last_stage": False}, problem)
+    args, runner, reader = trainer.args, trainer.setup.runner, trainer.reader_for(problem.dataset)
+    batches = [reader.read(batch) for batch in chunks(rows, 2 * args.per_device_eval_batch_size)]
+
+    def features_of(view: View) -> Tensor:
+        seen: list[Tensor] = []
+        hook = runner.head.register_forward_pre_hook(lambda _, given: seen.append(given[0].float().cpu()))
+        with hook, torch.no_grad(), evaluation_mode(runner.model), keeping_freed_memory():
+            for batch in batches:
+                inputs = trainer.preparation.finish(to_device(batch, args))
+                runner.forward(runner.model, inputs | {"pixel_values": view(inputs["pixel_values"])})
+        return torch.cat(seen)
+
+    labels = torch.cat([batch[runner.label_key] for batch in batches]).float()
+    return choose_view(features_of, labels, problem.task, runner.head.out_features, size, crops)

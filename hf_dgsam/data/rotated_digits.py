@@ -9,11 +9,9 @@ from PIL import Image
 from sklearn.datasets import load_digits
 from transformers import ViTConfig, ViTForImageClassification, ViTImageProcessor, set_seed
 
-from ...common.cache import use_entry
-from ...common.files import write_text
-from ...common.recipe_files import dump_yaml
-from ...data.sources import load_domain_dataset
-from ...tables.provenance import with_provenance
+from ..common.cache import use_entry
+from ..tables.provenance import with_provenance
+from .sources import load_domain_dataset
 
 ANGLES = tuple(range(0, 31, 3))
 HELD_OUT = "30_degrees"
@@ -34,8 +32,8 @@ def rotated_digits() -> datasets.Dataset:
     return with_provenance(load_domain_dataset(dataset, task="classification"), source="rotated digits")
 
 
-def write_ladder(updates: int) -> Path:
-    """A small ViT with random weights stands in for a pretrained one, so it needs a ladder with a higher rate."""
+def untrained_vit() -> Path:
+    """A small ViT with random weights, which stands in for a pretrained one."""
     set_seed(0)
     sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 128}
     model = use_entry("demo", "untrained-vit")
@@ -43,12 +41,4 @@ def write_ladder(updates: int) -> Path:
         model
     )
     ViTImageProcessor(size={"height": SIZE, "width": SIZE}).save_pretrained(model)
-    recipe = {"method": "erm", "max_steps": updates, "learning_rate": 3e-3, "per_device_train_batch_size": 48}
-    ladder = {
-        "models": [str(model)],
-        "probes": {"probe": {"probe_penalty": 0.1}},
-        "training": {"image": recipe | {"averaging": "swa", "averaging_kwargs": {"start": 0.5}}},
-        "variations": {"dgsam": {"method": "dgsam", "method_start": 0.5}, "sdt": {"method": "sdt"}},
-    }
-    write_text(path := use_entry("demo", "ladder.yaml"), dump_yaml(ladder))
-    return path
+    return model

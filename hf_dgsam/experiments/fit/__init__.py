@@ -1,1 +1,0 @@
-"""`fit`: from labelled domains to one model and an estimate, within a time limit."""

@@ -1,0 +1,1 @@
+"""`fit`: from labelled sites to one model, and to what it will score at the next site."""

@@ -1,0 +1,98 @@
+"""A linear probe as a contender. Its features are computed once, and serve every fold and the delivered model."""
+
+import time
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from ..common.allocator import keeping_freed_memory
+from ..common.recipe_files import Fields
+from ..inputs.collate import RowReader
+from ..models.linear_probe import Examples, LinearProbe
+from ..tables.columns import read_domains
+from ..training.features import FeatureCache, cache_name, extract_features
+from ..training.head_init import row_weights
+from .calibration import scores_of
+from .clock import LONGEST_LOAD, Clock
+from .devices import Pace, build_trainer, time_scoring, with_fallbacks
+from .problem import Problem
+from .schedule import Contender, Costs
+
+PENALTIES = (0.01, 1.0)
+"""The range of the penalty, which is the number of features over that of rows."""
+STEP_SECONDS, MOST_PER_STEP = 5, 8192
+"""Features are saved, and the clock is read, after each step."""
+FINISHING_SECONDS = 1.5
+
+
+class Probe:
+    def __init__(self, name: str, fields: Fields, problem: Problem, clock: Clock) -> None:
+        self._name, self._fields, self._problem, self._clock = name, dict(fields), problem, clock
+        self._rows: list[int] = []
+        self._features: list[torch.Tensor] = []
+        self._solving = 0.0
+        """Seconds for a row, in all folds together."""
+        self.per_site = 0
+        self.pace = with_fallbacks(self._load, self._fields)
+
+    def _load(self, fields: Fields) -> Pace:
+        with self._clock.downloading():
+            started, self._trainer = time.monotonic(), build_trainer(fields, self._problem)
+        return Pace(min(time.monotonic() - started, LONGEST_LOAD), 0, *time_scoring(self._trainer, self._problem))
+
+    def final_seconds(self, per_site: int, held_out: int | None = None) -> float:
+        """To deliver the probe of a sample whose features are at hand, after scoring its folds if it has grown."""
+        rows = self._problem.rows(per_site)
+        held_out = sum(self._problem.held_out.values()) if held_out is None else held_out
+        per_row = 2 * self.pace.read + 1.5 * self._solving  # the baseline reads the rows too
+        return FINISHING_SECONDS + 2 * self.pace.start + rows * per_row + held_out * (self.pace.row + self.pace.read)
+
+    def grow(self, per_site: int, by_the_clock: bool = False) -> None:
+        """Extend the sample to so many rows of each site or, `by_the_clock`, while it could still be delivered."""
+        problem, clock, trainer = self._problem, self._clock, self._trainer
+        run = trainer.setup
+        cache = FeatureCache(cache_name(run.runner, run.pipeline, trainer.args.mixed_precision))
+        while self.per_site < per_site:
+            step = min(MOST_PER_STEP, min(STEP_SECONDS, clock.limit / 30) / self.pace.row)
+            end = min(per_site, max(self.per_site + 1, problem.sample_of(len(self._rows) + step)))
+            rows = problem.sample(self.per_site, end)
+            if by_the_clock and len(rows) * self.pace.row + self.final_seconds(end) > clock.left:
+                return
+            clock.show(f"features for {self._name}, {problem.rows(end):,} rows")
+            reader = RowReader(problem.dataset.select(rows, keep_in_memory=True), run.pipeline)
+            with trainer.accelerator.autocast(), keeping_freed_memory():
+                self._features.append(extract_features(run.runner, run.task, reader, trainer.args, cache)[0])
+            self._rows, self.per_site = self._rows + rows, end
+
+    def contender(self) -> Contender:
+        """With its scores at left-out sites, on the sample as it is."""
+        problem, started, head = self._problem, time.monotonic(), self._trainer.setup.runner.head
+        features, places = torch.cat(self._features), np.zeros(len(problem.dataset), int)
+        places[self._rows], sites = np.arange(len(self._rows)), read_domains(problem.dataset, "domain").ids
+        penalty = float(f"{np.clip(features.shape[1] / len(features), *PENALTIES):.2g}")
+        found = Contender(self._name, {"probe_penalty": penalty} | self._fields, Costs(0, 0, 0), 1 / self.pace.row)
+        for fold in problem.folds(problem.fold_counts[-1]):
+            found.splits.append(problem.split_fields(fold, self.per_site, self.per_site))
+            trained, scored = problem.split(found.splits[-1])
+            labels = torch.from_numpy(np.asarray(problem.labels)[trained]).float().squeeze(1)
+            classes = labels.long().numpy() if self._fields.get("class_balanced") else None
+            weights = row_weights(sites[trained], np.ones(len(trained), bool), classes)
+            examples, kind = Examples(features[places[trained]], labels, weights), problem.task
+            probe = LinearProbe(
+                examples,
+                head.out_features,
+                kind.row_losses,
+                has_classes=kind.has_classes,
+                has_bias=head.bias is not None,
+            )
+            weights_and_bias = probe.fit(found.fields["probe_penalty"])
+            for site, rows in scored.items():
+                rows = rows[np.isin(rows, self._rows)]  # a site's given test rows are in no sample
+                logits = functional.linear(features[places[rows]].double(), *weights_and_bias).float().numpy()
+                found.predicted |= {site: problem.predicted(site, rows, logits)} if len(rows) else {}
+        found.scores = scores_of(problem, found.predicted)
+        self._solving = (time.monotonic() - started) / len(self._rows)
+        found.costs = Costs(0, 0, self.final_seconds(self.per_site))
+        found.seconds = len(self._rows) * (self.pace.row + self._solving)
+        return found

@@ -1,0 +1,210 @@
+"""`fit.json`. Its texts go on the card, so they name no site."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from ..common.formatting import duration
+from ..common.recipe_files import Fields
+from ..data.baselines import Baseline
+from ..evaluation.suspect_labels import relabelled_classes
+from ..metrics.details import Details, details_of
+from ..metrics.summaries import Scores
+from ..metrics.table import ECE, LOSS, metric_named
+from ..results.estimate import Estimate, is_of_the_model, make_estimate
+from ..results.record import RunRecord, public_recipe
+from ..results.score_table import describe_threshold, operating_points
+from ..results.store import FIT_FILE, FORMAT_VERSION, read_fit
+from ..results.verdict import baselines_of
+from ..training.output_dir import SCORES, RunFolder
+from .calibration import coverage_by_site, scores_of, tempered
+from .problem import Predicted, Problem
+from .rules import describe_recipe
+from .schedule import Contender
+from .search import Search
+
+Summary = dict[str, Any]
+"""The content of `fit.json`."""
+NO_NESTING = {"nested": False, "chosen_by_domain": None, "nested_mean": None}
+
+
+def read_summary(output_dir: Path) -> Summary | None:
+    """Of the fit whose model the folder holds. None also if a file of the model is damaged."""
+    is_whole = (output_dir / FIT_FILE).is_file() and (output_dir / SCORES[0]).is_file()
+    return open_summary(output_dir / FIT_FILE) if is_whole and RunFolder(output_dir).has_whole_model() else None
+
+
+def open_summary(path: Path) -> Summary:
+    """An earlier release's gets the keys that it lacks."""
+    fit = read_fit(path)
+    estimate, held_out = fit["estimate"], {site: own for site, own in fit["held_out"].items() if own is not None}
+    estimate.setdefault("domain_constants", {})
+    if held_out and "held_out_estimate" not in fit:
+        fit["held_out_estimate"] = make_estimate({}, estimate["metric"], left_out=False)
+        fit["held_out_estimate"] |= {"domains": held_out, "mean": fmean(held_out.values())}
+    absent = {"why": "", "classes": [], "call": None, "adapted": None, "held_out_estimate": None, "relabelled": []}
+    return absent | {"task": None, "max_steps": None} | fit
+
+
+def baseline_scores(problem: Problem, chosen: Contender, with_held_out: bool) -> tuple[str | None, dict[str, float]]:
+    """Its name, and its score at each site, on the rows that the choice is scored on."""
+    baseline, predicted = Baseline(problem.dataset, bool(chosen.fields.get("class_balanced"))), Predicted()
+    if baseline.name is None or problem.metric in (LOSS.name, ECE.name):  # it gives no probabilities
+        return None, {}
+    for split in [*chosen.splits, *[problem.split_fields(None)] * (with_held_out and bool(problem.held_out))]:
+        all_rows = {"max_rows_per_domain": problem.given.get("max_rows_per_domain")} if "test_domain" in split else {}
+        trained, scored = problem.split(split | all_rows)
+        predict = baseline.fit(trained)
+        for site, rows in scored.items():
+            rows = chosen.predicted[site].rows if site in chosen.predicted else rows
+            predicted[site] = problem.predicted(site, rows, predict(rows))
+    found = {site: own[problem.metric] for site, own in scores_of(problem, predicted).items()}
+    return baseline.name, {site: score for site, score in found.items() if not math.isnan(score)}
+
+
+@dataclass
+class Findings:
+    """What is known of a delivered model."""
+
+    search: Search
+    chosen: Contender
+    calibration: Fields
+    baseline: tuple[str | None, dict[str, float]]
+    record: RunRecord
+    adapted: dict[str, tuple[str, float | None]]
+    """As `Contender.adapted`, of the held-out sites."""
+
+    @property
+    def _lengths(self) -> dict[str, list[int]]:
+        return {"updates": [round(fmean(self.chosen.updates)), self.record.updates]} if self.chosen.updates else {}
+
+    @cached_property
+    def has_estimate(self) -> bool:
+        return bool(self.chosen.scores) and is_of_the_model({"mean": 0} | self._lengths)
+
+    def left_out(self, if_adapted: bool = False) -> Predicted:
+        """The folds' outputs at the delivered model's temperature. Empty unless they are of that model."""
+        predicted = self.chosen.predicted_if_adapted if if_adapted else self.chosen.predicted
+        return tempered(predicted, self.calibration.get("temperature", 1)) if self.has_estimate else {}
+
+    def _estimate(self, scores: Scores, left_out: bool) -> Estimate:
+        name, by_site = self.baseline
+        estimate = make_estimate(scores, self.search.problem.metric, left_out=left_out)
+        estimate |= {"baseline": name, "baseline_domains": {site: by_site.get(site) for site in estimate["domains"]}}
+        if points := operating_points(scores):
+            outputs = self.record.outputs()
+            estimate |= {"operating_points": points, "threshold": describe_threshold(outputs)}
+            estimate["positive_class"] = outputs.names(2)[outputs.positive]
+        return estimate
+
+    def _classes(self, scores: Scores, with_own_rows: bool) -> list[dict[str, Any]]:
+        """For each class, the mean recall over the sites that have it. The lowest comes first."""
+        recalls, rows = dict[str, list[float]](), {} if with_own_rows else dict(self.search.problem.class_rows)
+        for details in (details_of(own) or Details(0) for own in scores.values()):
+            for name, recall in details.recall.items():
+                recalls.setdefault(name, []).append(recall)
+            counts = [(name, missed + found) for name, (_, _, missed, found) in details.label_counts.items()]
+            counts = counts or [((self.record.labels or [])[true], count) for true, _, count in details.confusion]
+            for name, count in counts * with_own_rows:
+                rows[name] = rows.get(name, 0) + count
+        found = [{"name": name, "recall": fmean(own), "rows": rows.get(name)} for name, own in recalls.items()]
+        return sorted(found, key=lambda each: each["recall"])
+
+    def summary(self, finished: bool) -> Summary:
+        problem, clock, chosen, record = self.search.problem, self.search.clock, self.chosen, self.record
+        predicted, tested = self.left_out(), record.scores.get("test", {})
+        scores = chosen.scores if self.has_estimate else {}
+        scores = scores_of(problem, predicted, record.thresholds) if predicted and problem.task.row_losses else scores
+        estimate = self._estimate(scores, len(problem.order) > 1) | NO_NESTING | self._lengths
+        estimate |= {"sets": sets} if (sets := coverage_by_site(problem, predicted)) else {}
+        if not self.has_estimate and (plan := self.search.state.plan):
+            estimate["seconds_needed"] = round(max(plan.seconds_for_an_estimate, clock.spent) * 1.2)
+        held_out = self._estimate(tested, False) | {"classes": self._classes(tested, True)} if tested else None
+        sited = predicted if problem.task.has_one_class_per_row else {}
+        return {
+            "format_version": FORMAT_VERSION,
+            "task": problem.task.name,
+            "chosen": chosen.name,
+            "why": self.search.why,
+            "estimate": estimate,
+            "classes": self._classes(scores, False),
+            "held_out": held_out["domains"] if held_out else {},
+            "held_out_estimate": held_out,
+            "adapted": self._adapted(),
+            "relabelled": list(relabelled_classes(sited, record.labels or [])),
+            "leaderboard": self._leaderboard(estimate),
+            "not_tried": dict(self.search.not_tried),
+            "findings": list(self._findings(finished)),
+            "notices": list(dict.fromkeys([*problem.notices, *record.warnings])),
+            "rows": {
+                "source": len(problem.sources),
+                "compared": sum(estimate["rows"].values()),
+                "refit": sum(record.source_rows.values()),
+            },
+            "seconds": round(clock.spent, 1),
+            "time_limit": self.search.state.time_limit,
+            "max_steps": problem.given.get("max_steps"),
+            "finished": finished,
+        }
+
+    def _adapted(self) -> Summary | None:
+        left_out = self.chosen.adapted if self.has_estimate else {}
+        if not (left_out or self.adapted):
+            return None
+        known = [score for _, score in left_out.values() if score is not None]
+        return {
+            "mean": fmean(known) if known else None,
+            "domains": {site: score for site, (_, score) in sorted(left_out.items())},
+            "held_out": {site: score for site, (_, score) in self.adapted.items()},
+            "outcomes": {site: outcome for site, (outcome, _) in (left_out | self.adapted).items()},
+        }
+
+    def _leaderboard(self, estimate: Estimate) -> list[dict[str, Any]]:
+        metric, entries = metric_named(estimate["metric"]), []
+
+        def add(name: str, by_site: Any, seconds: float = 0, rate: float | None = None, recipe: Any = None) -> None:
+            known = sorted((score for score in by_site.values() if score is not None), key=lambda s: metric.sign * s)
+            scores = {"mean": fmean(known) if known else None, "worst": known[0] if known else None, "domains": by_site}
+            entries.append(
+                {"name": name, **scores, "seconds": seconds, "rows_per_second": rate, "recipe": recipe or {}}
+            )
+
+        for each in (self.search.board | {self.chosen.name: self.chosen}).values():
+            own = estimate if each is self.chosen else make_estimate(each.scores, metric.name, left_out=False)
+            add(
+                each.name,
+                own["domains"],
+                round(each.seconds, 1),
+                round(each.rows_per_second, 1),
+                public_recipe(each.fields),
+            )
+        for name, by_site in baselines_of(estimate).items():
+            add(name.removeprefix("the "), by_site)
+        return sorted(entries, key=lambda each: -np.inf if each["mean"] is None else -metric.sign * each["mean"])
+
+    def _findings(self, finished: bool) -> Iterator[str]:
+        problem, chosen, clock = self.search.problem, self.chosen, self.search.clock
+        total, trained = len(problem.sources), sum(self.record.source_rows.values())
+        used = f"all {total:,} rows" if trained == total else f"{trained:,} of the {total:,} rows"
+        length = "" if chosen.is_probe else f", for {self.record.updates:,} updates"
+        yield f"The model learnt from {used} of the source sites{length}."
+        if not chosen.is_probe:
+            yield from [describe_recipe(chosen.fields)] if "image_size" in chosen.fields else ()
+            yield from self.search.recipes.reasons
+        if self.has_estimate and len(problem.order) > 1:
+            length = f" and about as many updates ({self._lengths['updates'][0]:,})" if chosen.updates else ""
+            yield f"The estimate is from {len(chosen.splits)} runs with its recipe{length}, which each left sites out."
+        if "validation_fraction" in self.calibration:
+            yield "It was calibrated on validation rows of the source sites. At a new site that may not hold."
+        elif problem.task.has_row_classes and "temperature" not in self.calibration:
+            yield "Its probabilities are not calibrated."
+        if not finished:
+            yield "The fit has not finished, and this is its choice so far. The same command continues it."
+        elif clock.left > clock.spent and clock.limit < math.inf:
+            yield f"The fit ended with {duration(clock.left)} left, since more time was not expected to help."
