@@ -10,21 +10,20 @@ import datasets
 
 from hf_dgsam import fit, load_domain_dataset
 from hf_dgsam.common.formatting import markdown_table
-from hf_dgsam.experiments.saved.model import SavedModel
-from hf_dgsam.experiments.saved.new_data import NewDataCheck
-from hf_dgsam.experiments.saved.reading import only_domains
+from hf_dgsam.serving.model import SavedModel
+from hf_dgsam.serving.new_data import NewDataCheck
+from hf_dgsam.serving.reading import only_domains
 
 from .fits.problems import DISASTERS
 
 COVERAGE = 0.9
-PROBES = Path(__file__).with_name("probes.yaml")
-PROBED = {"ladder": PROBES, "max_rows_per_domain": 200, "max_held_out_rows": 500}
-MITOSIS = {"ladder": PROBES, "models": ["facebook/dinov2-small"], "center_crop": 0.5, "image_size": 112}
+PROBED = {"trainable": "none", "max_rows_per_domain": 200, "max_held_out_rows": 500}
+MITOSIS = {"trainable": "none", "models": ["facebook/dinov2-small"], "center_crop": 0.5, "image_size": 112}
 FITS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "crisislex": (
         "crisislex.csv",
         "2h",
-        {"test_domain": DISASTERS, "models": ["intfloat/e5-small-v2"], "metric": "accuracy", **PROBED},
+        {"test_domain": DISASTERS[0], "models": ["intfloat/e5-small-v2"], "metric": "accuracy", **PROBED},
     ),
     **{
         f"ami_br-{each}": (

@@ -10,12 +10,12 @@ if TYPE_CHECKING:
     from .config import DGConfig
     from .data.sources import load_domain_dataset
     from .data.splits import leave_one_domain_out
-    from .experiments.saved.adapt import adapt
-    from .experiments.saved.predictor import Predictor
     from .fitting.main import fit
     from .fitting.result import FitResult
     from .inputs.sampler import DomainGroupedBatchSampler
     from .objectives import Objective
+    from .serving.adapt import adapt
+    from .serving.predictor import Predictor
     from .sharpness.measure import measure_sharpness
     from .steps import StepRule
     from .trainer import DGTrainer
@@ -50,13 +50,13 @@ _HOMES = {
     "FitResult": "fitting.result",
     "GradientMaskingCallback": "callbacks",
     "Objective": "objectives",
-    "Predictor": "experiments.saved.predictor",
+    "Predictor": "serving.predictor",
     "SWACallback": "callbacks",
     "SWADCallback": "callbacks",
     "Seq2SeqDGConfig": "trainer.seq2seq",
     "Seq2SeqDGTrainer": "trainer.seq2seq",
     "StepRule": "steps",
-    "adapt": "experiments.saved.adapt",
+    "adapt": "serving.adapt",
     "fit": "fitting.main",
     "leave_one_domain_out": "data.splits",
     "load_domain_dataset": "data.sources",

@@ -13,12 +13,14 @@ import torch
 import hf_dgsam
 from benchmarks import new_site
 from benchmarks.far_site import adapting, ingredients
-from benchmarks.fits.tables import read_results, table
+from benchmarks.fits import designs
+from benchmarks.fits.tables import estimate_table, read_results, table
 from hf_dgsam.cli.arguments import parse
 from hf_dgsam.common.options import MethodOptions, RunOptions
-from hf_dgsam.experiments.run.recipe import check_fields
-from hf_dgsam.experiments.sweeps.jobs import read_sweep
-from hf_dgsam.results.fit_page import render_fit_page
+from hf_dgsam.fitting.report import render_fit_page
+from hf_dgsam.fitting.summary import open_summary
+from hf_dgsam.runs.recipe import check_fields
+from hf_dgsam.sweeps.jobs import read_sweep
 from tests.helpers import REPOSITORY, flat, read_json
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md")), REPOSITORY / "model_cards/README.md"]
@@ -52,14 +54,13 @@ def test_python_snippets_run(page, models, image_folder, text_table, monkeypatch
     sites = ["Leeds", "York", "Bath", "Hull"]
     rows = [f"{path},{path.parent.name},{sites[number // 15]},{number // 3}" for number, path in enumerate(files)]
     Path("scans.csv").write_text("\n".join(["file,diagnosis,hospital,patient", *rows]))
-    Path("ladder.yaml").write_text("probes: {probe: {probe_penalty: 0.1}}")
     pushed = []
     monkeypatch.setattr(hf_dgsam.DGTrainer, "push_to_hub", lambda trainer: pushed.append(trainer))
     stand_ins = {
         "google/vit-base-patch16-224": models["vit"],
         "timm/resnet18.a1_in1k": models["timm"],
         "distilbert/distilbert-base-uncased": models["text"],
-        'time_limit="30m"': f'time_limit=600, models=[{models["vit"]!r}], ladder="ladder.yaml"',
+        'time_limit="30m"': f'time_limit=600, models=[{models["vit"]!r}], trainable="none", probe_penalty=0.1',
         "max_steps=200": "max_steps=2",
         "rho=0.05, max_rows=128": "rho=0.05, max_rows=2, probes=2, lanczos_steps=2, ascent_steps=1",
     }
@@ -126,17 +127,21 @@ def test_the_vit_table_follows_from_the_committed_results(cli):
         assert f"| {' | '.join([*cells[:6], cells[-1]])}".strip() in page
 
 
-@pytest.mark.parametrize("folder", ["fits", "fit_limits"])
-def test_the_fits_tables_follow_from_the_committed_results(folder):
-    results = read_results(REPOSITORY / "results" / folder)
-    assert table(results) in manual_page("results")
-    stored = [each["fit"] for each in results if "fit" in each]
-    assert all(each["chosen"] in render_fit_page("model", each) for each in stored)
+def test_the_fits_tables_follow_from_the_committed_results():
+    results = read_results(REPOSITORY / "results/fits")
+    assert table(results) in manual_page("results") and estimate_table(results) in manual_page("results")
+    assert designs.table(designs.RESULTS) in manual_page("results")
 
 
-def test_a_released_fit_still_gives_a_report():
-    stored = read_json(REPOSITORY / "tests/released/bd72951/fit/fit.json")
-    assert stored["chosen"] in render_fit_page("model", stored)
+@pytest.mark.parametrize("release", ["bd72951", "cc39313"])
+def test_a_released_fit_still_gives_a_report(release):
+    stored = open_summary(REPOSITORY / "tests/released" / release / "fit/fit.json")
+    page, (held_out,) = render_fit_page("model", stored), stored["held_out"].values()
+    assert (
+        stored["chosen"] in page
+        and f"{100 * held_out:.1f}%" in page
+        and f"{100 * stored['estimate']['mean']:.1f}%" in page
+    )
 
 
 def test_the_far_site_tables_follow_from_the_committed_results():

@@ -3,7 +3,7 @@ import ast
 from tests.helpers import REPOSITORY
 
 HEAVY = {"cv2", "timm", "sklearn", "scipy", "evaluate"}
-LOADED_ON_FIRST_USE = {"pixel_operations", "task_metrics", "domain_scores", "demo"}
+LOADED_ON_FIRST_USE = {"pixel_operations", "demo"}
 
 
 def imported_at_start(path):
@@ -14,6 +14,8 @@ def imported_at_start(path):
 
 
 def test_heavy_libraries_are_imported_on_first_use():
-    for path in (REPOSITORY / "hf_dgsam").rglob("*.py"):
+    paths = list((REPOSITORY / "hf_dgsam").rglob("*.py"))
+    assert {path.stem for path in paths} >= LOADED_ON_FIRST_USE
+    for path in paths:
         if path.stem not in LOADED_ON_FIRST_USE:
             assert not (HEAVY | LOADED_ON_FIRST_USE) & set(imported_at_start(path)), path

@@ -1,6 +1,5 @@
 """The paths that only a GPU takes, on a stand-in for one."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -73,31 +72,33 @@ def test_running_out_of_memory_is_explained(gpu, train):
     assert "Lower per_domain_batch_size" in train("--per_domain_batch_size", 6, status=2).err
 
 
-def fit(models, image_folder, kinds=("vit",), **tuning):
-    Path("ladder.yaml").write_text(json.dumps({"probes": {"probe": {"probe_penalty": 0.1}}, "tuning": tuning}))
-    own = {"models": [models[kind] for kind in kinds], "ladder": "ladder.yaml", "skip_domain": ["photo", "sketch"]}
-    return hf_dgsam.fit(image_folder, "model", "10m", **own)
+def fit(models, image_folder, kinds=("vit",), **more):
+    own = {"models": [models[kind] for kind in kinds], "skip_domain": ["photo", "sketch"], "max_steps": 2}
+    return hf_dgsam.fit(image_folder, "model", **own | more)
 
 
-def test_fit_takes_smaller_batches_and_says_so(gpu, models, image_folder):
+def tuned(result):
+    return next(each["recipe"] for each in result.leaderboard if each["name"].endswith("fine-tuned"))
+
+
+def test_fit_takes_smaller_batches(gpu, models, image_folder):
     gpu.has_room = lambda rows, layer: rows <= 4
-    result = fit(models, image_folder, tuned=TUNING)
-    assert len(result.leaderboard) == 2 and read_json("model/fit.json")["finished"]
-    assert "per_domain_batch_size=4, gradient_accumulation_steps=2" in " ".join(result.summary["findings"])
+    recipe = tuned(fit(models, image_folder, per_domain_batch_size=8, domains_per_step=1, metric="loss"))
+    assert (recipe["per_domain_batch_size"], recipe["gradient_accumulation_steps"]) == (4, 2)
 
 
 def test_fit_passes_over_a_model_that_never_fits(gpu, models, image_folder):
     gpu.has_room = lambda rows, layer: layer != "batch_norm"
     result = fit(models, image_folder, kinds=("resnet", "vit"))
-    assert "vit" in result.chosen and "out of memory" in result.summary["not_tried"]["resnet"]
+    assert "vit" in result.chosen and "out of memory" in result.summary["not_tried"]["resnet: fine-tuned"]
     gpu.has_room = lambda rows, layer: False
     with pytest.raises(UsageError, match=r"No model could be used.*out of memory"):
         fit(models, image_folder, kinds=("dinov2",))
 
 
-def test_fit_delivers_the_next_candidate_if_the_refit_runs_out_of_memory(gpu, models, image_folder, monkeypatch):
-    from hf_dgsam.experiments.fit import board
-    from hf_dgsam.experiments.run.experiment import Experiment
+def test_fit_delivers_the_probe_if_the_last_run_is_out_of_memory(gpu, models, image_folder, monkeypatch):
+    from hf_dgsam.fitting.schedule import Contender
+    from hf_dgsam.runs.experiment import Experiment
 
     def run(experiment, keep_model, real=Experiment.run):
         if keep_model and experiment.trainer.args.trainable == "all":
@@ -105,7 +106,7 @@ def test_fit_delivers_the_next_candidate_if_the_refit_runs_out_of_memory(gpu, mo
         return real(experiment, keep_model)
 
     monkeypatch.setattr(Experiment, "run", run)
-    monkeypatch.setattr(board, "choose", lambda candidates, *_: candidates[-1])
-    result = fit(models, image_folder, tuned=TUNING | {"per_domain_batch_size": 1})
+    monkeypatch.setattr(Contender, "lead_over", lambda *_: (0, 1))
+    result = fit(models, image_folder, per_domain_batch_size=1)
     assert result.chosen.endswith("probe") and "out of memory" in str(result.summary["not_tried"])
     assert "trainable: none" in Path("model/recipe.yaml").read_text()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .problems import PROBLEMS
 from .running import CONTENDERS, measure
-from .tables import draw_scores, read_results, table
+from .tables import draw_estimates, estimate_table, read_results, table
 
 
 def main() -> None:
@@ -20,7 +20,7 @@ def main() -> None:
     parser.add_argument("--autogluon", default=sys.executable, help="the Python of AutoGluon's environment")
     parser.add_argument("--results", type=Path, default=Path("results/fits"))
     parser.add_argument("--runs", type=Path, default=Path("runs/fits"), help="the folder for models and logs")
-    parser.add_argument("--plot", type=Path, help="a file for the plot of ami_br's score against the limit")
+    parser.add_argument("--plot", type=Path, help="a file for the plot of the estimates")
     given = parser.parse_args()
     given.results.mkdir(parents=True, exist_ok=True)
     for name, contender, minutes in product(given.data, given.contenders, given.minutes):
@@ -29,9 +29,9 @@ def main() -> None:
         if not (path := given.results / f"{stem}.json").exists():
             result = measure(contender, name, minutes, given.data_dir.absolute(), given.runs / stem, given.autogluon)
             path.write_text(json.dumps(result, indent=1) + "\n")
-    print(table(results := read_results(given.results)))
+    print(table(results := read_results(given.results)), estimate_table(results), sep="\n\n")
     if given.plot:
-        draw_scores(results, "ami_br", given.plot)
+        draw_estimates(results, given.plot)
 
 
 if __name__ == "__main__":

@@ -27,8 +27,8 @@ def progress(seconds: float) -> Iterator[float]:
 
 def tune_resnet(sources: pd.DataFrame, labels: Tensor, held_out: pd.DataFrame, seconds: float) -> Tensor:
     def decoded(table: pd.DataFrame) -> Tensor:
-        pixels = torch.from_numpy(np.stack([np.asarray(Image.open(path).convert("RGB")) for path in table["image"]]))
-        return pixels.movedim(3, 1) / 255
+        images = (Image.open(path).convert("RGB").resize((side, side)) for path in table["image"])
+        return torch.from_numpy(np.stack(list(map(np.asarray, images)))).movedim(3, 1) / 255
 
     def normalized(pixels: Tensor) -> Tensor:
         mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
@@ -43,12 +43,14 @@ def tune_resnet(sources: pd.DataFrame, labels: Tensor, held_out: pd.DataFrame, s
         view = view.flip(2) if rng.random() < 0.5 else view
         return view * (1 + 0.1 * torch.randn(3, 1, 1)) + 0.05 * torch.randn(3, 1, 1)
 
+    counts = labels.bincount()
+    side = 2 * SIDE if len(counts) == 2 else SIDE + 2 * SHIFT  # a mitosis fills half its patch, and a cell all of it
     images, rng = decoded(sources), np.random.default_rng(0)
     domains = list(sources.groupby("domain").indices.values())
-    model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=2).to(memory_format=torch.channels_last)
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=len(counts))
+    model = model.to(memory_format=torch.channels_last)
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05, fused=True)
-    average, weights = AveragedModel(model, use_buffers=True), torch.ones(2)
-    weights[labels.bincount().argmin()] = 3.5
+    average, weights = AveragedModel(model, use_buffers=True), counts.max() / counts
     for update, share in enumerate(progress(seconds), start=1):
         optimizer.param_groups[0]["lr"] = 1e-3 * min(1, update / 30)
         rows = np.concatenate([rng.choice(each, 8, replace=False) for each in domains])

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
-from sklearn.metrics import accuracy_score, roc_auc_score
+from sklearn.metrics import accuracy_score, balanced_accuracy_score, roc_auc_score
 
 POSITIVE_CLASS = "atypical"
+OF_CLASSES = {"accuracy": accuracy_score, "balanced_accuracy": balanced_accuracy_score}
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,18 @@ Contender = Callable[[pd.DataFrame, pd.DataFrame, float, Path], pd.DataFrame]
 """From the source rows, the held-out rows without labels, the seconds and a folder, to each class's probability."""
 
 
+def _read(source: Path) -> pd.DataFrame:
+    if source.is_file():
+        return pd.read_csv(source)
+    rows = [(path, path.parts[-3], path.parts[-2]) for path in sorted(source.glob("*/*/*.*"))]
+    return pd.DataFrame(rows, columns=["image", "domain", "label"])
+
+
 def run_from_command_line(contender: Contender) -> None:
     """Writes each held-out domain's score to `held_out.json` in the folder."""
     name, data_dir, seconds, folder = sys.argv[1:]
     problem = PROBLEMS[name]
-    table = pd.read_csv(Path(data_dir, problem.source))
+    table = _read(Path(data_dir, problem.source))
     if "image" in table:
         table["image"] = [str(Path(data_dir, each)) for each in table["image"]]
     is_held_out = table["domain"].isin(problem.held_out)
@@ -71,7 +79,7 @@ def run_from_command_line(contender: Contender) -> None:
     scores = {
         domain: roc_auc_score(rows["label"] == POSITIVE_CLASS, probabilities.loc[rows.index, POSITIVE_CLASS])
         if problem.metric == "auroc"
-        else accuracy_score(rows["label"], probabilities.loc[rows.index].idxmax(axis=1))
+        else OF_CLASSES[problem.metric](rows["label"], probabilities.loc[rows.index].idxmax(axis=1))
         for domain, rows in held_out.groupby("domain")
     }
     Path(folder, "held_out.json").write_text(json.dumps(scores))

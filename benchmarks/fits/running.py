@@ -33,7 +33,7 @@ def coverage_of_sets(folder: Path) -> dict[str, float] | None:
     if not (reference := read_reference(folder)) or not reference.cuts:
         return None
     cut, outputs = reference.cut_for(0.9, at_source_sites=False), read_outputs(folder / HELD_OUT_OUTPUTS)
-    return {site: float((CLASSIFICATION.misfits(*own) <= cut).mean()) for site, own in outputs.items()}
+    return {site: float((CLASSIFICATION.nonconformity_scores(*own) <= cut).mean()) for site, own in outputs.items()}
 
 
 def measure(contender: str, name: str, minutes: float, data_dir: Path, folder: Path, autogluon: str) -> dict[str, Any]:

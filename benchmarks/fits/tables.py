@@ -1,4 +1,4 @@
-"""The stored results as Markdown tables, and as a plot of the score against the limit."""
+"""The stored results as Markdown tables, and as a plot of each estimate beside the held-out scores."""
 
 import json
 from pathlib import Path
@@ -48,18 +48,41 @@ def table(results: list[Result]) -> str:
     return markdown_table(header, rows, 2)
 
 
-def draw_scores(results: list[Result], data: str, path: Path) -> None:
-    figure = Figure(figsize=(6, 3.4), layout="constrained")
-    axes = figure.subplots()
-    own = [each for each in results if each["data"] == data]
-    for (contender, title), marker in zip(TITLES.items(), "os^", strict=True):
-        if points := [(each["limit_minutes"], 100 * each["score"]) for each in own if each["contender"] == contender]:
-            axes.plot(*zip(*points, strict=True), marker=marker, label=title)
-    estimates = [(each["limit_minutes"], 100 * each["fit"]["estimate"]["mean"]) for each in own if "fit" in each]
-    axes.plot(*zip(*estimates, strict=True), "C0o:", markerfacecolor="white", label="fit's own estimate")
-    limits = sorted({each["limit_minutes"] for each in own})
-    axes.set(xscale="log", xlabel="Limit in minutes", ylabel=f"Held-out {PROBLEMS[data].metric} × 100", title=data)
-    axes.set_xticks(limits, [f"{each:g}" for each in limits])
-    axes.minorticks_off()
-    axes.legend(frameon=False)
+def _fits_by_data(results: list[Result]) -> dict[str, list[Result]]:
+    """Those with an estimate, at the data's own limit, on two cores."""
+    found: dict[str, list[Result]] = {}
+    for each in results:
+        is_usual = each["limit_minutes"] == PROBLEMS[each["data"]].minutes and each["cores"] == 2
+        if is_usual and "coverage" in each and each["fit"]["estimate"]["mean"] is not None:
+            found.setdefault(each["data"].partition("-")[0], []).append(each)
+    return found
+
+
+def estimate_table(results: list[Result]) -> str:
+    rows = []
+    for data, fits in _fits_by_data(results).items():
+        sites = [(each["fit"]["estimate"], score) for each in fits for score in each["held_out"].values()]
+        inside = sum(own["interval"][0] <= score <= own["interval"][1] for own, score in sites)
+        means = fmean(own["mean"] for own, _ in sites), fmean(score for _, score in sites)
+        coverage = fmean(share for each in fits for share in each["coverage"].values())
+        figures = [*map(percent, means), f"{100 * (means[0] - means[1]):+.1f}", f"{inside} of {len(sites)}"]
+        rows.append([data, str(len(fits)), *figures, percent(coverage)])
+    return markdown_table(
+        ["Data", "Fits", "Estimate", "Held out", "Error", "Sites in the range", "90% sets cover"], rows
+    )
+
+
+def draw_estimates(results: list[Result], path: Path) -> None:
+    by_data = _fits_by_data(results)
+    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    for axes, (data, fits) in zip(figure.subplots(1, len(by_data), squeeze=False)[0], by_data.items(), strict=True):
+        for place, each in enumerate(fits):
+            estimate, scores = each["fit"]["estimate"], [100 * score for score in each["held_out"].values()]
+            axes.vlines(place, *(100 * end for end in estimate["interval"]), color="0.85", linewidth=16, label="Range")
+            axes.plot(place, 100 * estimate["mean"], "k_", markersize=16, label="Estimate")
+            axes.plot([place] * len(scores), scores, "C0o", markersize=4, label="Held-out site")
+        axes.set(title=data, ylabel=PROBLEMS[fits[0]["data"]].metric.replace("_", " "), xlim=(-0.6, len(fits) - 0.4))
+        axes.set_xticks(range(len(fits)), [each["data"].partition("-")[2] for each in fits], fontsize="small")
+    handles, labels = axes.get_legend_handles_labels()
+    figure.legend(handles[:3], labels[:3], loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path, dpi=100)

@@ -1,8 +1,8 @@
 from argparse import Namespace
 
-from ..experiments.saved.adapt import adapt
 from ..results.adaptation import describe_adaptation, recall_table
 from ..results.score_table import operating_table
+from ..serving.adapt import adapt
 from .data_flags import reading_flags
 from .printing import print_table, quiet_libraries
 

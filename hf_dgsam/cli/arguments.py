@@ -1,10 +1,12 @@
 import argparse
 import json
 import textwrap
+from collections.abc import Iterable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from ..common.field_groups import FIELD_GROUPS
 from ..common.options import DataOptions, MethodOptions, RunOptions
 from ..common.version import VERSION
 from ..errors import UsageError
@@ -14,9 +16,9 @@ TAKE_FIELDS = ("train", "sweep", "fit")
 GROUP_HELP = "A column such as the patient, whose rows are not independent. Intervals are then over its groups."
 
 
-def _describe(*kinds: type, but: str = "") -> str:
-    lines = []
-    for each in (each for kind in kinds for each in fields(kind) if each.name != but):
+def _describe(names: Iterable[str]) -> str:
+    lines, known = [], {each.name: each for kind in (RunOptions, MethodOptions) for each in fields(kind)}
+    for each in map(known.__getitem__, names):
         default = "" if each.default is None else f" Default: {str(each.default).lower()}."
         text = textwrap.fill(each.metadata["help"] + default, 100, initial_indent=" " * 26, subsequent_indent=" " * 26)
         lines.append(f"  --{each.name:<22}{text.lstrip()}")
@@ -43,8 +45,9 @@ def _add_data_flags(parser: argparse.ArgumentParser, *, positional: bool = False
     group.add_argument(
         "--domain_column",
         default="domain" if positional else None,
+        nargs="+",
         metavar="TEXT",
-        help="The column that holds the domain.",
+        help="The column that holds the site. Several make one site together.",
     )
 
 
@@ -78,7 +81,7 @@ def build_parser() -> argparse.ArgumentParser:
         "From labelled domains to one model, and an estimate for a new domain. Run it again to continue.",
         usage="hf-dgsam fit SOURCE --output_dir FOLDER [options] [--field value ...]",
         epilog="SOURCE is a folder, zip, table, Hub id or benchmark. To read it:\n"
-        f"{_describe(DataOptions, but='dataset_name')}"
+        f"{_describe(each.name for each in fields(DataOptions) if each.name != 'dataset_name')}"
         "\n\nAny other field of `train` wins over the rules. --max_steps is a budget: the updates of each run.\n"
         "--domain_column, --group_column, --test_domain, --seed, --push_to_hub, --hub_model_id, ...",
     )
@@ -98,8 +101,8 @@ def build_parser() -> argparse.ArgumentParser:
         "train",
         "Train one model from a recipe, from flags, or from both. Flags win.",
         usage="hf-dgsam train [RECIPE.yaml] [--field value ...]",
-        epilog=f"fields:\n{_describe(RunOptions, MethodOptions)}\n\n"
-        "Every field of transformers.TrainingArguments works too:\n"
+        epilog="".join(f"{title}:\n{_describe(names)}\n\n" for title, names in FIELD_GROUPS.items())
+        + "Every field of transformers.TrainingArguments works too:\n"
         "--output_dir, --max_steps, --learning_rate, --bf16, --push_to_hub, ...\n"
         "--resume_from_checkpoint true continues a run, or starts it if there is nothing to resume.",
     )
@@ -147,6 +150,16 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument("--model_name_or_path", required=True, metavar="MODEL", help="A saved model or a Hub id.")
     export.add_argument("--output", type=Path, default=Path("model.onnx"), help="A new .onnx file.")
 
+    serve = command("serve", "Answer predictions over HTTP, with a page to try the model on.")
+    serve.add_argument("--model_name_or_path", required=True, metavar="MODEL", help="A saved model or a Hub id.")
+    serve.add_argument("--host", default="127.0.0.1", help="Default: this machine alone. There is no login.")
+    serve.add_argument("--port", type=int, default=8000)
+    serve.add_argument(
+        "--coverage", type=float, help="Such as 0.9: add prediction sets, unless a request says otherwise."
+    )
+    serve.add_argument("--max_mib", type=float, default=32, help="The largest body of a request. Default: 32.")
+    serve.add_argument("--task", help="The .py file of a task of your own.")
+
     inspect = command("inspect", "Show what is in a data set, and what is wrong with it.")
     _add_data_flags(inspect, positional=True)
     inspect.add_argument(
@@ -161,7 +174,7 @@ def build_parser() -> argparse.ArgumentParser:
         usage="hf-dgsam sweep SWEEP.yaml [options] [--field value ...]",
         epilog="Any other --field of `train` applies to every job. --output_dir moves the sweep.",
     )
-    sweep.add_argument("--dry_run", "--dry-run", action="store_true", help="List the jobs, and run none.")
+    sweep.add_argument("--dry_run", action="store_true", help="List the jobs, and run none.")
     sweep.add_argument("--launcher", choices=["local", "slurm", "submitit-local"], default="local")
     sweep.add_argument("--workers", type=int, help="Jobs at a time. Default: one per local GPU, or as Slurm allows.")
 

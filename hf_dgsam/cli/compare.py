@@ -3,8 +3,8 @@ from contextlib import nullcontext
 
 from ..common.files import write_json
 from ..common.outputs import writing
-from ..experiments.saved.compare import compare, comparison_table, verdict
-from ..experiments.saved.model import SavedModel
+from ..serving.compare import compare, comparison_table, verdict
+from ..serving.model import SavedModel
 from .data_flags import load_from_flags
 from .printing import print_table
 

@@ -3,7 +3,7 @@ from typing import Any
 
 import datasets
 
-from ..experiments.saved.reading import READING_OPTIONS, load_for_model
+from ..serving.reading import READING_OPTIONS, load_for_model
 from .printing import quiet_libraries
 
 

@@ -1,6 +1,6 @@
 from argparse import Namespace
 
-from ..experiments.saved.to_onnx import export_onnx
+from ..serving.to_onnx import export_onnx
 from .printing import quiet_libraries
 
 

@@ -3,11 +3,11 @@ from pathlib import Path
 
 from ..common.formatting import duration
 from ..errors import require, unknown
-from ..experiments.run.recipe import FIELD_TYPES, check_fields
 from ..fitting.answers import fit_answers
 from ..fitting.main import REFUSED, fit
 from ..fitting.result import FitResult
 from ..results.render import Printed
+from ..runs.recipe import FIELD_TYPES, check_fields
 from .printing import print_tables, quiet_libraries
 
 OPTIONS = ("time_limit", "metric", "models", "recipe", "launcher", "workers", "slurm")

@@ -3,18 +3,21 @@ from argparse import Namespace
 import datasets
 
 from ..common.formatting import number
+from ..common.names import comma_joined
 from ..common.options import DataOptions, MethodOptions
 from ..common.outputs import writing
 from ..common.recipe_files import read_recipe
 from ..data.audit import SHORTCUT_THRESHOLD, audit, describe_rows
-from ..data.contact_sheet import draw_contact_sheet
+from ..data.contact_sheet import draw_contact_sheet, draw_labels, shown_rows
+from ..data.shortcuts import find_shortcuts
 from ..data.site_spread import SiteSpread, measure_spread
 from ..data.sources import load_data
 from ..errors import first_few, require
-from ..experiments.run.recipe import check_fields
 from ..fitting.rules import parts_for
-from ..modalities import IMAGES, modality_of
+from ..modalities import IMAGES, Modality, modality_of
 from ..results.score_table import MOST_DOMAINS
+from ..runs.recipe import check_fields
+from ..tables.provenance import read_provenance
 from ..tasks import task_of_data
 from .printing import print_table, quiet_libraries
 
@@ -26,9 +29,11 @@ def run(arguments: Namespace) -> None:
     arguments.skip_unreadable = True  # they are to be listed, not refused
     quiet_libraries()
     options = DataOptions(**{name: getattr(arguments, name) for name in vars(DataOptions())})
-    dataset = load_data(options, arguments.domain_column)
+    dataset = load_data(options, comma_joined(arguments.domain_column))
     found = audit(dataset)
     print(f"{len(dataset)} rows in {len(found.rows)} domains. Columns: {', '.join(dataset.column_names)}.")
+    for reason in read_provenance(dataset).get("reasons", ()):
+        print(reason)
     if len(found.rows) > MOST_DOMAINS:
         sizes = sorted(found.rows.values())
         print(
@@ -67,7 +72,20 @@ def run(arguments: Namespace) -> None:
         )
     if spread := measure_spread(dataset):
         print(f"\n{spread.describe()}")
-    if (modality := modality_of(dataset)) and modality.has_pictures and modality.name in dataset.column_names:
+    for shortcut in find_shortcuts(dataset):
+        print(f"\nWarning: {shortcut}")
+    if (modality := modality_of(dataset)) and modality.name in dataset.column_names:
+        _show_rows(arguments, dataset, modality, spread)
+
+
+def _show_rows(arguments: Namespace, dataset: datasets.Dataset, modality: Modality, spread: SiteSpread | None) -> None:
+    if not modality.has_pictures:
+        _section("Rows as they were read", [f"{site}: {row['caption']}" for site, row in shown_rows(dataset, 1)])
+    elif task_of_data(dataset).has_own_encoder and not arguments.recipe:
+        with writing(arguments.contact_sheet) as path:
+            draw_labels(dataset, path)
+        print(f"\nThe labels as they were read: {arguments.contact_sheet}")
+    else:
         with writing(arguments.contact_sheet) as path:
             draw_contact_sheet(dataset, _recipes(arguments, dataset, spread), path)
         print(f"\nWhat the model will see: {arguments.contact_sheet}")

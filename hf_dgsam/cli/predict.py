@@ -4,17 +4,17 @@ from argparse import Namespace
 
 from ..common.formatting import percent
 from ..errors import require
-from ..experiments.saved.local_labels import WEIGHT_COLUMN, with_rows_to_label
-from ..experiments.saved.model import SavedModel
-from ..experiments.saved.new_data import NewDataCheck
-from ..experiments.saved.predictions import (
+from ..results.reference import require_coverage
+from ..serving.local_labels import WEIGHT_COLUMN, with_rows_to_label
+from ..serving.model import SavedModel
+from ..serving.new_data import NewDataCheck
+from ..serving.predictions import (
     least_certain_first,
     name_in_output,
     predict_rows,
     write_predictions,
     writing_predictions,
 )
-from ..results.reference import require_coverage
 from .data_flags import load_from_flags
 from .printing import print_table
 

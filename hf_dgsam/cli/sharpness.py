@@ -6,7 +6,7 @@ from typing import Any
 
 from ..common.formatting import number
 from ..errors import require
-from ..experiments.saved.sharpness import SharpnessOptions, measure_saved_models
+from ..serving.sharpness import SharpnessOptions, measure_saved_models
 from ..sharpness.measure import MEASURES
 from ..sharpness.plots import PLOTS
 from .data_flags import load_from_flags

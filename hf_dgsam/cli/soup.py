@@ -1,6 +1,6 @@
 from argparse import Namespace
 
-from ..experiments.saved.soup import make_soup
+from ..serving.soup import make_soup
 from .printing import SPLIT_NAMES, print_scores, quiet_libraries
 
 

@@ -1,9 +1,9 @@
 from argparse import Namespace
 
 from ..errors import require
-from ..experiments.sweeps.jobs import Job, read_sweep
-from ..experiments.sweeps.launching import LOG_NAME, run_sweep
-from ..experiments.sweeps.progress import SweepProgress
+from ..sweeps.jobs import Job, read_sweep
+from ..sweeps.launching import LOG_NAME, run_sweep
+from ..sweeps.progress import SweepProgress
 
 
 def run(arguments: Namespace) -> int:

@@ -2,10 +2,10 @@ from argparse import Namespace
 
 from ..common.recipe_files import read_recipe
 from ..errors import first_few
-from ..experiments.run.experiment import Experiment
-from ..experiments.run.recipe import build_recipe, override
 from ..metrics.details import restored_scores
 from ..metrics.summaries import Scores
+from ..runs.experiment import Experiment
+from ..runs.recipe import build_recipe, override
 from ..training.method import Method
 from .printing import SPLIT_NAMES, print_scores, quiet_libraries
 from .progress import shorten_progress

@@ -27,14 +27,14 @@ class Section(NamedTuple):
 
 SECTIONS = {
     "features": Section("features-v2", "Features for probes"),
-    "checked": Section("checked-v3", "Checks of image files"),
+    "checked": Section("checked-v4", "Checks of image files"),
     "converted": Section("converted-v2", "RGB copies of unusual images"),
     "unpacked": Section("unpacked", "Unpacked archives"),
     "written": Section("written", "Receipts, by which a command may replace its own output"),
     "fit-data": Section("fit-data", "Data sets that earlier releases' fits were given as objects", True),
     "demo": Section("demo", "The demo's model", True),
 }
-OUTDATED = ("features-v1", "checked-v1", "checked-v2", "converted-v1")
+OUTDATED = ("features-v1", "checked-v1", "checked-v2", "checked-v3", "converted-v1")
 IN_USE, NEEDS = "in-use", ".needs"
 
 

@@ -49,3 +49,8 @@ def match_name(given: object, names: Sequence[str], kind: str) -> str:
     if found is None:
         raise unknown(kind, given, names)
     return found
+
+
+def comma_joined(columns: str | Sequence[str]) -> str:
+    """Several columns as one setting."""
+    return ",".join(map(str, columns)) if isinstance(columns, list | tuple) else columns  # type: ignore[return-value]

@@ -38,7 +38,9 @@ class MethodOptions:
     objective_kwargs: dict | str | None = option(None, "The objective's options.")
     averaging: str | None = option(None, "none, swa, swad or ema. Default: swa for sdt, otherwise none.")
     averaging_kwargs: dict | str | None = option(None, "The averaging's options.")
-    domain_column: str = option("domain", "The column that holds each row's domain.", PREPARES | VERBATIM | NAMES_DATA)
+    domain_column: str = option(
+        "domain", "The column of each row's site; or several, as a,b.", PREPARES | VERBATIM | NAMES_DATA
+    )
     per_domain_batch_size: int | None = option(
         None,
         "Rows per domain, device and micro-batch. Default: per_device_train_batch_size split, if set, else 16.",

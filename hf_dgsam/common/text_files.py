@@ -11,9 +11,14 @@ from ..errors import require
 
 logger = logging.getLogger(__name__)
 
+MAX_BYTES = 4 * 2**30
+OTHER_SCRIPT = re.compile(r"[\xc0-\xff]{4}|(?<![A-Za-z])[\xc0-\xff]{2,}(?![A-Za-z\xc0-\xff])")
+"""No Western language has such words, which are what Cyrillic or Greek looks like in Windows-1252."""
+
 
 def read_text(path: Path, encoding: str | None = None) -> str:
     """The text of a file in `encoding` or, without one, in UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    require(path.stat().st_size <= MAX_BYTES, f"{path} is above the limit of 4 GiB. Split it, or save it as Parquet.")
     content = path.read_bytes()
     # A byte order mark comes before these. The first is for UTF-16 without one, and is otherwise UTF-8.
     decoded = UnicodeDammit(
@@ -29,6 +34,11 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     )
     text = (decoded.unicode_markup or "").rstrip("\x1a")
     if not encoding and used == "cp1252" and (word := re.search(r"\w{0,20}[^\0-\x7f]+\w{0,20}", text)):
+        require(
+            not OTHER_SCRIPT.search(text),
+            f"{path} is not UTF-8, and as Windows-1252 it gives {word[0][:40]!r}. Save it as UTF-8 or, for a table, "
+            "set encoding, such as to cp1251 for Russian.",
+        )
         logger.warning(
             "%s is not UTF-8, so it is read as Windows-1252, which gives %r. If that is wrong, set encoding.",
             path.name,

@@ -1,10 +1,15 @@
 """A picture of a few rows of each site, as they are scored and as training sees them."""
 
-from collections.abc import Mapping
+import base64
+import io
+import math
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import datasets
 import numpy as np
+from PIL import Image
 
 from ..common.options import MethodOptions
 from ..common.plotting import new_figure, plot_text, save_figure
@@ -13,6 +18,8 @@ from ..modalities.base import StoredBatch
 from ..modalities.pixels.transforms import ImagePipeline, augmentations
 from ..models.vision import ImageFormat
 from ..tables.columns import read_domains, undecoded
+from ..tasks import task_of_data
+from ..tasks.outputs import Outputs
 from .audit import row_labels
 
 MOST_SITES, SAMPLES = 12, 3
@@ -45,4 +52,23 @@ def draw_contact_sheet(dataset: datasets.Dataset, recipes: Mapping[str, MethodOp
             for (caption, pixels), axis in zip(views, free, strict=False):
                 axis.imshow(pixels)
                 axis.set_title(plot_text(caption)[:24], fontsize=9)
+    save_figure(figure, path)
+
+
+def shown_rows(dataset: datasets.Dataset, most: int) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The first rows of each site, each with its masks, boxes or tags as they were read."""
+    task, modality, stored = task_of_data(dataset), require_modality(dataset), undecoded(dataset)
+    for site, rows in list(read_domains(dataset, "domain").rows().items())[:MOST_SITES]:
+        for row in rows[:most].tolist():
+            yield site, task.show(modality, stored[row], None, Outputs(task.classes(dataset)))
+
+
+def draw_labels(dataset: datasets.Dataset, path: Path) -> None:
+    """Masks or boxes over their images."""
+    shown = list(shown_rows(dataset, SAMPLES))
+    figure = new_figure(2.6 * SAMPLES, 2.6 * (lines := math.ceil(len(shown) / SAMPLES)))
+    for place, (site, row) in enumerate(shown, start=1):
+        axis = figure.add_subplot(lines, SAMPLES, place, xticks=[], yticks=[], frame_on=False)
+        axis.imshow(Image.open(io.BytesIO(base64.b64decode(row["images"]["true"].partition(",")[2]))))
+        axis.set_title(plot_text(site)[:24], fontsize=9)
     save_figure(figure, path)

@@ -1,6 +1,7 @@
-"""What a folder holds: images by domain and class, a table that lists them, or a table for each domain."""
+"""Deciding what a folder holds, and so its task. Where two readings fit, it is refused with the option for each."""
 
 import logging
+import os
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -8,14 +9,16 @@ from pathlib import Path
 from ..common.names import find_name
 from ..common.text_files import read_text
 from ..errors import UsageError, first_few, require
+from ..modalities.pixels.image_files import image_paths
+from ..modalities.pixels.images import is_image_name
 from ..tables.raw import ColumnNames, RawData, ReadingOptions
 from ..tasks import DETECTION, SEGMENTATION, TAGGING, find_task
 from ..tasks.base import Task
 from .readers.conll import CONLL_SUFFIXES
 from .readers.folders import list_classes, list_folder, list_images, pictures_among, suffix_of, walk
-from .readers.layout import Parts
+from .readers.layout import Parts, is_split_name
 from .readers.list_files import read_list
-from .readers.paired import Pairs
+from .readers.paired import Pairs, folders_of_masks, masks_among_images, require_no_lost_site
 from .readers.tables import SUFFIXES, read_sheet, read_tables
 
 logger = logging.getLogger(__name__)
@@ -56,28 +59,69 @@ def _read_annotated(
         return read_tables([root.joinpath(*parts) for parts in tagged], names, options)
     if task not in (DETECTION, SEGMENTATION) and (task or names.optional):
         return None
-    pairs = Pairs(root, files)
+    pairs, pictures = Pairs(root, files), [parts for parts in files if is_image_name(parts[-1])]
     if has_tables and (names.chosen() or not pairs.task()):
         return None
-    may_be_boxes = task is DETECTION or (task is None and pairs.has_no_class_folders())
-    if may_be_boxes and not pairs.task() and (coco := _coco_files(root, files)):
-        return read_tables(coco, names, options)
+    coco = [] if task is SEGMENTATION or pairs.task() else _coco_files(root, files)
+    if coco and (task or pairs.has_no_class_folders() or _lie_as_exported(pictures, coco)):
+        return _read_coco(root, coco, pictures, names, options)
+    if task is not DETECTION and not pairs.task() and not names.optional:
+        if mask := masks_among_images(pictures):
+            raise UsageError(
+                f"{root} holds masks beside their images, such as {'/'.join(mask)}. For segmentation, arrange it as "
+                "<site>/images and <site>/masks. To classify the images, move the masks away."
+            )
+        if folders := folders_of_masks(root, pictures):
+            require(
+                task,
+                f"In {root}, the files of {folders[1]!r} look like masks of those of {folders[0]!r}. If so, set task "
+                "to segmentation. If the folders are classes, set task to classification.",
+            )
+            pairs = Pairs(root, files, folders)
     if (task := task or pairs.task()) is None or names.chosen():
         return None
     options.require_only("a folder of images with their labels", "split")
     return pairs.read(task, needs_labels=not names.optional)
 
 
-def _coco_files(root: Path, files: list[Parts]) -> list[Path]:
-    paths = [root.joinpath(*parts) for parts in files if suffix_of(parts[-1]) == ".json" and len(parts) <= 3]
-    return [path for path in paths if re.search(r'"categories"\s*:', read_text(path))]
+def _coco_files(root: Path, files: list[Parts]) -> list[Parts]:
+    near = (parts for parts in files if suffix_of(parts[-1]) == ".json" and len(parts) <= 4)
+    return [parts for parts in near if _is_coco(read_text(root.joinpath(*parts)))]
+
+
+def _is_coco(text: str) -> bool:
+    """Label Studio puts a list of categories alone beside its YOLO files."""
+    return all(re.search(rf'"{key}"\s*:', text) for key in ("categories", "images"))
+
+
+def _lie_as_exported(pictures: list[Parts], coco: list[Parts]) -> bool:
+    """Beside their COCO file, or in the folder of a subset. Images in a folder for each class are classified."""
+    folders, subsets = {each[:-1] for each in coco}, {Path(each[-1]).stem.rpartition("_")[2] for each in coco}
+    return any(
+        parts[:-1] in folders or parts[-2] in {*subsets, "data"} or is_split_name(parts[-2])
+        for parts in pictures
+        if len(parts) > 1 or () in folders
+    )
+
+
+def _read_coco(
+    root: Path, coco: list[Parts], pictures: list[Parts], names: ColumnNames, options: ReadingOptions
+) -> RawData:
+    raw = read_tables([root.joinpath(*parts) for parts in coco], names, options)
+    if options.data_dir is None and "image" in raw.dataset.column_names:
+        listed = {os.path.abspath(Path(raw.folder or "", path)) for path in image_paths(raw, "image") or ()}
+        is_listed = {parts: os.path.abspath(root.joinpath(*parts)) in listed for parts in pictures}
+        read, unread = ([parts for parts in pictures if is_listed[parts] == side] for side in (True, False))
+        require_no_lost_site(root, read, unread, "are in no COCO file")
+        raw.excluded += [{"path": "/".join(parts), "reason": "in no COCO file"} for parts in unread]
+    return raw
 
 
 def _read_images(
     root: Path, files: list[Parts], images: int, tables: list[Path], names: ColumnNames, options: ReadingOptions
 ) -> RawData:
     raw, failure = None, None
-    if not (names.needs_domain or options.layout or tables) and (raw := list_classes(root, files, options.as_arrays)):
+    if not (names.optional or options.layout or tables) and (raw := list_classes(root, files, options.as_arrays)):
         options.require_only("a folder of classes")
         return raw
     try:
@@ -128,8 +172,10 @@ def _has_domains(table: Path, names: ColumnNames) -> bool:
 
 
 def _read_found(tables: list[Path], names: ColumnNames, options: ReadingOptions, reason: str) -> RawData:
-    logger.info("Reading %s, since %s.", first_few([path.name for path in tables]), reason)
-    return read_tables(tables, names, options)
+    logger.info(reason := f"Reading {first_few([path.name for path in tables])}, since {reason}.")
+    raw = read_tables(tables, names, options)
+    raw.reasons.insert(0, reason)
+    return raw
 
 
 def unread_tables(root: Path, read: Collection[Path]) -> list[dict[str, str]]:

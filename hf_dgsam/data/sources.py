@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
 
-from ..common.names import find_name, loose_key, match_name
+from ..common.names import comma_joined, find_name, loose_key, match_name
 from ..common.options import DataOptions
 from ..errors import UsageError, first_few, require, unknown
 from ..tables.categories import read_values
@@ -44,7 +44,7 @@ Source: TypeAlias = (
 def load_domain_dataset(
     source: Source,
     *,
-    domain_column: str = "domain",
+    domain_column: str | Sequence[str] = "domain",
     label_column: str | Sequence[str] | None = "label",
     task: str | Task | None = None,
     text_column: str | None = None,
@@ -69,7 +69,8 @@ def load_domain_dataset(
     Args:
         source: A benchmark's name, a folder or zip of `<domain>/<class>/<file>`, a table, several tables (as
             a folder, list or glob), a `save_to_disk` folder, a Hub id, a data set, or a pandas DataFrame.
-        domain_column: The column that holds each row's site, camera or other domain.
+        domain_column: The column that holds each row's site, camera or other domain. Several make one site
+            together. With no such column, all rows are one site.
         text_column: The column of the texts, if it is not `text`.
         image_column: The column of the images or their paths, if there are several.
         label_column: None if the task has no label column. For multi-label data, it may be several 0/1 columns.
@@ -100,9 +101,8 @@ def load_domain_dataset(
         ```
     """
     shared = {name: value for name, value in locals().items() if hasattr(DataOptions, name)}
-    return load_data(
-        DataOptions(**shared, dataset_config_name=config_name, dataset_split=split), domain_column, source=source
-    )
+    options = DataOptions(**shared, dataset_config_name=config_name, dataset_split=split)
+    return load_data(options, comma_joined(domain_column), source=source)
 
 
 def load_data(
@@ -110,7 +110,6 @@ def load_data(
     domain_column: str,
     *,
     optional_columns: bool = False,
-    needs_domain: bool = True,
     source: Source | None = None,
     trained: AsTrained | None = None,
 ) -> datasets.Dataset:
@@ -120,7 +119,7 @@ def load_data(
     for other in TASKS.values():
         for name in set(other.reading_options) - set(task.reading_options):
             require(not getattr(options, name), f"{name} needs task={other.name}. Set that too.")
-    names = ColumnNames(domain_column, None, options.text_column, options.image_column, optional_columns, needs_domain)
+    names = ColumnNames(domain_column, None, options.text_column, options.image_column, optional_columns)
     names = replace(names, audio=options.audio_column, text_pair=options.text_pair_column, trained=trained)
     shared = {name: value for name, value in vars(options).items() if hasattr(ReadingOptions, name)}
     shared |= {"task": task.name or None, "data_dir": None if options.data_dir is None else Path(options.data_dir)}

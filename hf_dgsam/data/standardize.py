@@ -2,6 +2,8 @@
 
 import logging
 import os
+import re
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +11,9 @@ from typing import Any
 import datasets
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from ..common.names import find_name
 from ..errors import UsageError, first_few, require
 from ..modalities import MODALITIES, SEARCH_ORDER
 from ..modalities.base import StoredInputs
@@ -22,6 +26,12 @@ from ..tasks import LOSS_ONLY, find_task, task_of_labels
 from ..tasks.base import Task, require_pair
 
 logger = logging.getLogger(__name__)
+
+SITE_COLUMN = re.compile(
+    r"(\b|_)(site|domain|hospital|clinic|cent(er|re)|institut\w+|lab|laboratory|scanner|camera|device|source|speaker|"
+    r"country|region|location|cohort|study|vendor|manufacturer)(\b|_|id|name)",
+    re.I,
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,7 @@ def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> da
     options = replace(options, task=options.task or raw.task)
     task = find_task(options.task) if options.task else LOSS_ONLY
     raw.trained = names.trained
+    _join_domain_columns(raw, names)
     names = task.arrange(raw, names.as_trained(raw.dataset.column_names))
     columns = _resolve_columns(raw, names, task, options)
     found = {role: column for role, column in (("domain", columns.domain), (task.column, columns.label)) if column}
@@ -48,6 +59,7 @@ def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> da
     with suppress(*[UsageError] * names.optional):
         if columns.domain:
             encoded["domain"] = encode_domains(raw, columns.domain, options.merge_names)
+            raw.site_numbers = encoded["domain"][0].to_numpy()
     has_given_classes = columns.label and _has_class_names(raw.dataset.features[columns.label])
     with suppress(*[UsageError] * names.optional):
         if columns.label and task.can_encode(raw, columns.label):
@@ -73,12 +85,13 @@ def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> da
     encoded |= {inputs.name: inputs.encoded} if inputs.encoded else {}
     if inputs.paths:
         if task.column in encoded and not names.optional:
-            _check_repeated_files(raw, inputs.paths, task, encoded[task.column][0])
+            _check_repeated_files(raw, inputs.paths, inputs.files or inputs.paths, task, encoded[task.column][0])
         encoded |= {} if inputs.keeps_source else {"path": (pa.array(inputs.paths), datasets.Value("string"))}
     is_relocated = options.data_dir is None or inputs.paths or raw.allows_truncated
     require(is_relocated, f"data_dir is set, but {raw.origin} holds no image paths to start there. Leave it out.")
 
-    if not (columns.domain or names.needs_domain or names.optional):
+    if not (columns.domain or names.optional):
+        _say_that_it_is_one_site(raw, found.values())
         encoded["domain"] = (pa.array(np.zeros(len(raw.dataset), int)), datasets.ClassLabel(names=[ONE_DOMAIN]))
     dataset = _assemble(raw.dataset, found, encoded)
     kept = np.arange(len(dataset)) if inputs.readable is None else np.flatnonzero(inputs.readable)
@@ -92,7 +105,7 @@ def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> da
     if task.column in encoded and not names.optional:
         task.check_loaded(raw, dataset, kept)
     facts = {"checked": check_key(raw.origin), "excluded": raw.excluded, "allows_truncated": raw.allows_truncated}
-    facts |= {"task_is_given": bool(options.task), "classes_are_given": bool(has_given_classes)}
+    facts |= {"reasons": raw.reasons, "task_is_given": bool(options.task), "classes_are_given": bool(has_given_classes)}
     facts |= inputs.facts | {"task": task.name if task.column in encoded else None}
     facts |= {"further_columns": list(further)} if further or read_provenance(dataset).get("further_columns") else {}
     facts |= {"source_columns": found | read_provenance(dataset).get("source_columns", {})}
@@ -102,6 +115,26 @@ def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> da
     facts |= {key: value for key, value in how.items() if key not in read_provenance(dataset)} | raw.facts
     facts |= {} if options.check_images else {"checked": ""}  # an earlier load's verdicts may be out of date
     return with_provenance(dataset, domain_column=names.domain, is_held_out=False, held_out=[], warnings=[], **facts)
+
+
+def _join_domain_columns(raw: RawData, names: ColumnNames) -> None:
+    """Several columns, named as `hospital,scanner`, make one of that name."""
+    present = raw.dataset.column_names
+    for name in names.domain_parts():
+        parts = [find_name(part, present) for part in name.split(",")]
+        if parts[1:] and all(parts) and not find_name(name, present):
+            encoded = [encode_domains(raw, str(part), merge=True) for part in parts]
+            values = [pa.array(feature.names).take(numbers) for numbers, feature in encoded]
+            joined = pc.binary_join_element_wise(*values, " / ")
+            raw.dataset = raw.dataset.add_column(name, joined, new_fingerprint=new_fingerprint())
+
+
+def _say_that_it_is_one_site(raw: RawData, used: Collection[str]) -> None:
+    likely = [name for name in raw.dataset.column_names if name not in used and SITE_COLUMN.search(name)]
+    raw.reasons.append("No column or folder names a site, so all rows are one site.")
+    if likely and not (raw.trained and raw.trained.inputs):
+        raw.reasons[-1] += f" If {likely[0]!r} does, set domain_column to it."
+        logger.warning(raw.reasons[-1])
 
 
 def _resolve_columns(raw: RawData, names: ColumnNames, task: Task, options: ReadingOptions) -> Columns:
@@ -129,10 +162,10 @@ def _has_class_names(feature: Any) -> bool:
     return hasattr(getattr(feature, "feature", feature), "names")
 
 
-def _check_repeated_files(raw: RawData, paths: list[str], task: Task, labels: pa.Array) -> None:
+def _check_repeated_files(raw: RawData, paths: list[str], files: list[str], task: Task, labels: pa.Array) -> None:
     first: dict[str, int] = {}
     for row, path in enumerate(paths):
-        if (earlier := first.setdefault(os.path.normpath(path), row)) != row:
+        if (earlier := first.setdefault(os.path.normpath(files[row]), row)) != row:
             task.check_repeated_file(raw, path, (earlier, row), labels)
 
 

@@ -119,7 +119,7 @@ class Evaluator:
             details.outputs = domain.found.logits[order], domain.found.labels[order]
             details.group_ids = None if domain.found.group_ids is None else domain.found.group_ids[order]
         if domain.task is not None:
-            details.misfits = domain.task.misfits(domain.found.logits, domain.found.labels)
+            details.nonconformity = domain.task.nonconformity_scores(domain.found.logits, domain.found.labels)
             of_modules = self.modules.compute(domain.task, domain.found, self.outputs)
             values.update(domain.task.score(domain.found, self.outputs, details) | of_modules)
             details.forget(of_modules)

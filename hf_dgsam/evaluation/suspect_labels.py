@@ -29,7 +29,7 @@ def rank_labels(task: Task, predicted: Mapping[str, DomainOutputs]) -> Suspects 
         logits = (
             _corrected(found.logits, found.labels[:, 0].astype(int)) if task.has_one_class_per_row else found.logits
         )
-        if (doubts := task.misfits(logits, found.labels)) is None:
+        if (doubts := task.nonconformity_scores(logits, found.labels)) is None:
             return None
         parts.append((found.rows, logits, doubts.reshape(len(logits), -1).max(axis=1)))
     rows, logits, doubts = map(np.concatenate, zip(*parts, strict=True))

@@ -134,7 +134,7 @@ def _operating(fit: Fit, most: int | None) -> Grid | None:
 
 
 def _classes(fit: Fit) -> Grid | None:
-    estimate = leading_estimate(fit) or {"classes": []}
+    estimate: Estimate = leading_estimate(fit) or {"classes": []}
     if len(classes := estimate.get("classes", fit["classes"])) < 2 or "operating_points" in estimate:
         return None
     rows = [[each["name"], f"{percent(each['recall'])}%", f"{each['rows'] or 0:,}"] for each in classes[:MOST_CLASSES]]

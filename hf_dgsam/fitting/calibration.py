@@ -25,7 +25,7 @@ FEWEST_CALIBRATING_ROWS = 100
 
 
 def scores_of(problem: Problem, predicted: Predicted, thresholds: dict[str, float] | None = None) -> Scores:
-    task, scores = problem.task, {}
+    task, scores = problem.task, Scores()
     outputs = Outputs(task.classes(problem.dataset), problem.positive_class, thresholds)
     for site, found in sorted(predicted.items()):
         scores[site] = rescore(task, found, outputs)
@@ -62,14 +62,18 @@ def calibration_fields(problem: Problem, predicted: Predicted) -> Fields:
     return fields
 
 
-def _misfits(problem: Problem, predicted: Predicted) -> dict[str, np.ndarray]:
-    found = {site: problem.task.misfits(each.logits, each.labels) for site, each in predicted.items()}
+def _nonconformity_by_site(problem: Problem, predicted: Predicted) -> dict[str, np.ndarray]:
+    found = {site: problem.task.nonconformity_scores(each.logits, each.labels) for site, each in predicted.items()}
     return {site: each for site, each in found.items() if each is not None and len(each)}
 
 
 def with_sets(reference: Reference, problem: Problem, predicted: Predicted, if_adapted: Predicted) -> Reference:
     def cuts(outputs: Predicted) -> list[float | None]:
-        return stored_cuts(covering_cuts(own, COVERAGES)) if (own := list(_misfits(problem, outputs).values())) else []
+        return (
+            stored_cuts(covering_cuts(own, COVERAGES))
+            if (own := list(_nonconformity_by_site(problem, outputs).values()))
+            else []
+        )
 
     if not (own_cuts := cuts(predicted)):
         return reference
@@ -80,9 +84,9 @@ def with_sets(reference: Reference, problem: Problem, predicted: Predicted, if_a
 
 def coverage_by_site(problem: Problem, predicted: Predicted) -> dict[str, dict[str, float | None]]:
     """And the mean size of a set, with a cut from the other sites alone."""
-    misfits, found = _misfits(problem, predicted), {}
-    for site, own in misfits.items() if len(misfits) > 1 else ():
-        (cut,) = covering_cuts([each for other, each in misfits.items() if other != site], [REPORTED_COVERAGE])
+    nonconformity, found = _nonconformity_by_site(problem, predicted), {}
+    for site, own in nonconformity.items() if len(nonconformity) > 1 else ():
+        (cut,) = covering_cuts([each for other, each in nonconformity.items() if other != site], [REPORTED_COVERAGE])
         size = float(problem.task.set_sizes(predicted[site].logits, cut).mean())
         found[site] = {"coverage": float(np.mean(own <= cut)), "size": size if math.isfinite(size) else None}
     return found

@@ -12,9 +12,6 @@ from huggingface_hub import ModelCard
 
 from ..common.files import explaining_failed_writes, read_json, write_json, write_text
 from ..common.recipe_files import Fields
-from ..experiments.run.experiment import Experiment, write_recipe
-from ..experiments.sweeps.jobs import JOB_FILE, Job
-from ..experiments.sweeps.launching import LOG_NAME
 from ..hub import publish
 from ..hub.card import build_card
 from ..hub.publish import Destination
@@ -26,6 +23,9 @@ from ..results.kept_outputs import LEFT_OUT_OUTPUTS, write_outputs
 from ..results.record import RunRecord
 from ..results.reference import read_reference, write_reference
 from ..results.store import FILE_NAME, WORK_FOLDER, read_result
+from ..runs.experiment import Experiment, write_recipe
+from ..sweeps.jobs import JOB_FILE, Job
+from ..sweeps.launching import LOG_NAME
 from ..training.output_dir import DESCRIPTIONS, FIT_FILES, FOR_NEW_SITES, KEPT_OUTPUTS, SCORES, RunFolder
 from .answers import verdict_of
 from .calibration import calibration_fields, with_sets

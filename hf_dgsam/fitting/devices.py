@@ -19,7 +19,7 @@ from ..common.memory import as_out_of_memory
 from ..common.printing import logging_to
 from ..common.recipe_files import Fields
 from ..errors import NonFiniteError
-from ..experiments.run.recipe import build_recipe, lora_config
+from ..runs.recipe import build_recipe, lora_config
 from ..trainer import DGTrainer
 from .problem import Problem
 

@@ -22,13 +22,13 @@ from ..common.settings import Setting
 from ..data.contents import digest_of_contents, fingerprint
 from ..data.source_labels import as_sources_define_it
 from ..data.sources import Source, load_data
-from ..errors import UsageError, require, unknown
-from ..experiments.run.recipe import build_recipe, check_fields
-from ..experiments.sweeps.launching import LAUNCHERS, worker_slots
+from ..errors import NonFiniteError, UsageError, require, unknown
 from ..hub.publish import Destination, open_repository
 from ..modalities.pixels.decoded import keeping_decoded_images
 from ..results.description import read_description
 from ..results.store import WORK_FOLDER
+from ..runs.recipe import build_recipe, check_fields
+from ..sweeps.launching import LAUNCHERS, worker_slots
 from ..tables.columns import read_domains
 from ..tables.provenance import read_provenance
 from ..training.output_dir import RunFolder
@@ -283,7 +283,7 @@ def _search(
     clock.say(f"The task is {problem.modality.name} {problem.task.name}, judged by {problem.metric}, on {device}.")
     with clock.downloading():
         recipes = derive_recipes(problem, models)
-    require(recipes.sizes or recipes.probes, "This data has no probes. Leave trainable out.")
+    require(recipes.sizes or recipes.probes or recipes.failures, "This data has no probes. Leave trainable out.")
     data = Path(runs.data_fields["dataset_name"])
     if overwrite:
         remove(path for path in work.glob("*") if path.name != STATE_FILE and path.absolute() != data.absolute())
@@ -300,6 +300,13 @@ def _search(
         _describe_plan(search, recipe, work / RECIPE_FILE)
     chosen = search.choose(recipe)
     clock.say(f"Training {chosen.name} on all source sites.")
-    summary = deliver(search, chosen, to, finished=True)
+    try:
+        summary = deliver(search, chosen, to, finished=True)
+    except (torch.OutOfMemoryError, NonFiniteError) as error:
+        if chosen.is_probe or probe is None:
+            raise
+        search.give_up(chosen.name, chosen.fields["model_name_or_path"], error)
+        search.why = "The last run of the better model failed."
+        summary = deliver(search, search.choose(None), to, finished=True)
     save()
     return summary

@@ -4,6 +4,7 @@ import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import datasets
 import numpy as np
@@ -119,7 +120,7 @@ class Problem:
     def split(self, fields: Fields) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The rows that train in a run with these `split_fields`, and each site's rows that are scored."""
         with logging_to(io.StringIO()):
-            splits = leave_one_domain_out(self._numbered, **{"test_domain": None} | fields)
+            splits = leave_one_domain_out(self._numbered, **dict[str, Any](test_domain=None) | fields)
         scored = splits["test" if "test_domain" in fields else "validation"]
         trained, rows = (np.array(each.with_format("arrow")[ROW_NUMBER][:]) for each in (splits["train"], scored))
         return trained, {name: rows[own] for name, own in read_domains(scored, "domain").rows().items() if len(own)}

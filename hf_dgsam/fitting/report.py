@@ -42,7 +42,7 @@ def fit_as_markdown(fit: Fit) -> str:
 
 def fit_tables(fit: Fit) -> list[Printed]:
     """An answer's words come with the first table that follows them."""
-    tables, said = [], []
+    tables, said = [], list[str]()
     for answer in fit_answers(fit):
         said += filter(None, [answer.lead, *(f"Warning: {each}" for each in answer.warnings)])
         for grid in answer.tables:

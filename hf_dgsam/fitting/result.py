@@ -10,8 +10,8 @@ import pandas as pd
 
 from ..data.sources import Source
 from ..errors import require
-from ..experiments.saved.predictor import Predictor
 from ..results.estimate import Estimate
+from ..serving.predictor import Predictor
 from .answers import verdict_of
 from .report import render_fit_page
 from .summary import Summary, read_summary

@@ -8,13 +8,15 @@ from statistics import median
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from ..common.recipe_files import Fields, read_mapping
 from ..data.site_spread import measure_spread
-from ..experiments.run.recipe import check_fields, override
+from ..errors import UsageError
 from ..metrics.table import BALANCED_ACCURACY, MACRO_F1
 from ..models.last_stage import is_timm_resnet
+from ..runs.recipe import check_fields, override
 from ..tables.columns import undecoded
 from ..tables.provenance import read_provenance
 from .devices import accelerator, build_trainer, precision, with_batch_for, with_fallbacks
@@ -41,6 +43,8 @@ class Recipes:
     """For fine-tuning, from the cheapest."""
     probes: list[Fields] = field(default_factory=list)
     reasons: list[str] = field(default_factory=list)
+    failures: dict[str, Exception] = field(default_factory=dict)
+    """By model."""
 
 
 @cache
@@ -60,19 +64,12 @@ def derive_recipes(problem: Problem, models: list[str]) -> Recipes:
     """`models` take the place of the default ones. The user's fields win over every rule."""
     parts, given, found = parts_for(problem.task.name, problem.modality.family), users_fields(problem), Recipes()
     shared, view = _for_every_model(problem), dict[str, Any]()
-    if given.get("trainable") != "none":
-        recipe, larger = check_fields(fixed_parts()["shared"] | parts["recipe"]), parts.get("larger", [])
-        if models:
-            recipe = {key: value for key, value in recipe.items() if key not in OF_THE_DEFAULT_MODEL}
-            recipe |= check_fields(fixed_parts()["given_model"]) | {"model_name_or_path": models[0]}
-            larger = [{"image_size": each["image_size"]} for each in larger if "image_size" in each]
-        recipe |= shared | _for_training(problem, override(recipe, given))
-        if "image_size" in recipe:
-            view, larger = _suit_images(problem, recipe, larger, found.reasons)
-        for changes in [{}, *larger]:
-            recipe |= check_fields(changes)
-            if (own := override(recipe, given)) not in found.sizes:
-                found.sizes.append(own)
+    for model in [] if given.get("trainable") == "none" else models or [""]:
+        try:
+            view = _add_sizes(found, problem, parts, shared, model)
+            break
+        except (UsageError, torch.OutOfMemoryError) as error:
+            found.failures[model or parts["recipe"]["model_name_or_path"]] = error
     if problem.task.row_losses and problem.modality.has_backbones:
         probe = shared | {"head_init": "probe"} | _view_of_probes(problem, view, is_default=not models)
         # A recipe that names its model says nothing of the probes' size.
@@ -81,6 +78,26 @@ def derive_recipes(problem: Problem, models: list[str]) -> Recipes:
         names = models or parts.get("probes", [])
         found.probes = [probe | kept | {"model_name_or_path": name, "trainable": "none"} for name in names]
     return found
+
+
+def _add_sizes(found: Recipes, problem: Problem, parts: dict[str, Any], shared: Fields, model: str) -> Fields:
+    """Of a given model, or of the default one. Returns the view of images."""
+    recipe, larger = check_fields(fixed_parts()["shared"] | parts["recipe"]), parts.get("larger", [])
+    given, view = users_fields(problem), dict[str, Any]()
+    if model:
+        recipe = {key: value for key, value in recipe.items() if key not in OF_THE_DEFAULT_MODEL}
+        recipe |= check_fields(fixed_parts()["given_model"]) | {"model_name_or_path": model}
+        larger = [{"image_size": each["image_size"]} for each in larger if "image_size" in each]
+    recipe |= shared | _for_training(problem, override(recipe, given))
+    if "image_size" in recipe:
+        view, larger = _suit_images(problem, recipe, larger, found.reasons)
+    elif model:
+        build_trainer(override(recipe, given), problem)  # so that the next takes the place of one that does not load
+    for changes in [Fields(), *larger]:
+        recipe |= check_fields(changes)
+        if (own := override(recipe, given)) not in found.sizes:
+            found.sizes.append(own)
+    return view
 
 
 def _for_every_model(problem: Problem) -> Fields:
@@ -109,7 +126,8 @@ def _suit_images(
 ) -> tuple[Fields, list[Fields]]:
     """It changes `recipe`. Returns the view, and the larger recipes that the images have the pixels for."""
     smallest, given = recipe.pop("image_size"), users_fields(problem)
-    native = build_trainer(override(recipe, given) | {"drop_last_stage": False, "image_size": None}, problem)
+    as_made = override(recipe, given) | {"drop_last_stage": False, "image_size": None, "head_init": "random"}
+    native = with_fallbacks(lambda own: build_trainer(own, problem), as_made)
     if not (is_timm_resnet(native.model) and problem.task.row_losses):
         recipe.pop("drop_last_stage", None)
     if not native.setup.runner.head:

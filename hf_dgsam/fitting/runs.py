@@ -16,13 +16,13 @@ from transformers import ProgressCallback, TrainerCallback
 from ..common.printing import logging_to
 from ..common.recipe_files import Fields
 from ..errors import require
-from ..experiments.run.experiment import Experiment
-from ..experiments.run.recipe import build_recipe
-from ..experiments.sweeps.jobs import Job, Sweep, file_name
-from ..experiments.sweeps.launching import run_job, run_locally, run_on_slurm
 from ..metrics.details import restored_scores
 from ..results.kept_outputs import ADAPTED_OUTPUTS, HELD_OUT_OUTPUTS, read_outputs
 from ..results.store import FILE_NAME, Result, read_result
+from ..runs.experiment import Experiment
+from ..runs.recipe import build_recipe
+from ..sweeps.jobs import Job, Sweep, file_name
+from ..sweeps.launching import run_job, run_locally, run_on_slurm
 from ..training.checkpoints import newest_complete
 from ..training.output_dir import RunFolder
 from .clock import Clock
@@ -146,7 +146,7 @@ class Runs:
         """The end of its run on all sites, and the updates until then."""
         owner, job = self.trained_on_all or (None, None)
         checkpoint = newest_complete(job.folder, quiet=True)[0] if job and owner is contender and job.finished else None
-        return checkpoint and (checkpoint, read_result(checkpoint.with_name(FILE_NAME))["updates"])
+        return (checkpoint, read_result(checkpoint.with_name(FILE_NAME))["updates"]) if checkpoint else None
 
     def _add_outcome(self, contender: Contender, job: Job, split: Fields) -> Result:
         result, metric = read_result(job.folder / FILE_NAME), self.problem.metric

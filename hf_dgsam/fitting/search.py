@@ -13,9 +13,9 @@ from ..common.files import without_local_paths
 from ..common.formatting import duration
 from ..common.recipe_files import Fields
 from ..errors import NonFiniteError, UsageError, require
-from ..experiments.run.recipe import check_fields, override
 from ..metrics.table import metric_named
 from ..results.estimate import COMPARABLE_LENGTH, make_estimate
+from ..runs.recipe import check_fields, override
 from ..training.profile import rows_run_to_score
 from .clock import LONGEST_LOAD
 from .devices import Pace, accelerator, time_training, with_fallbacks
@@ -69,6 +69,8 @@ class Search:
         self.board: dict[str, Contender] = {}
         self.not_tried: dict[str, str] = {}
         self.why = "It was the only model that was tried."
+        for model, error in recipes.failures.items():
+            self.give_up(self._name({"model_name_or_path": model}, "fine-tuned"), model, error)
 
     @property
     def _has_accelerator(self) -> bool:
@@ -76,18 +78,23 @@ class Search:
 
     def _name(self, fields: Fields, kind: str) -> str:
         """Folders can share their last part, and their whole paths must not reach a card."""
-        models = list(dict.fromkeys(each["model_name_or_path"] for each in (*self.recipes.probes, *self.recipes.sizes)))
+        named = (each["model_name_or_path"] for each in (*self.recipes.probes, *self.recipes.sizes))
+        models = list(dict.fromkeys([*named, *self.recipes.failures]))
         shown = [Path(each).resolve().name if os.path.exists(each) else without_local_paths(each) for each in models]
         place = models.index(fields["model_name_or_path"])
         return f"{shown[place]}{f' ({place + 1})' * (shown.count(shown[place]) > 1)}: {kind}"
+
+    def give_up(self, name: str, model: str, error: Exception) -> None:
+        logger.warning("Skipping %s. %s", name, error)
+        self.board.pop(name, None)
+        self.not_tried[name] = f"It failed. {str(error).replace(model, name.rpartition(': ')[0])}"
 
     @contextmanager
     def _trying(self, name: str, model: str) -> Iterator[None]:
         try:
             yield
         except FAILURES as error:
-            logger.warning("Skipping %s. %s", name, error)
-            self.not_tried[name] = f"It failed. {str(error).replace(model, name.rpartition(': ')[0])}"
+            self.give_up(name, model, error)
         self._save()
 
     def _enter(self, contender: Contender) -> None:

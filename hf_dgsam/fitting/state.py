@@ -46,4 +46,5 @@ class State:
         stored = read_json(path, START_AGAIN, ("data", "request"), FORMAT_VERSION)
         if stored["format_version"] == 1:
             return cls(stored["data"], stored["request"], format_version=1)
-        return cls(**stored | {"plan": stored["plan"] and Plan(**stored["plan"])})
+        stored["plan"] = stored["plan"] and Plan(**stored["plan"])
+        return cls(**stored)

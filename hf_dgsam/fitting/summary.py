@@ -48,7 +48,14 @@ def open_summary(path: Path) -> Summary:
     if held_out and "held_out_estimate" not in fit:
         fit["held_out_estimate"] = make_estimate({}, estimate["metric"], left_out=False)
         fit["held_out_estimate"] |= {"domains": held_out, "mean": fmean(held_out.values())}
-    absent = {"why": "", "classes": [], "call": None, "adapted": None, "held_out_estimate": None, "relabelled": []}
+    absent: Summary = {
+        "why": "",
+        "classes": [],
+        "call": None,
+        "adapted": None,
+        "held_out_estimate": None,
+        "relabelled": [],
+    }
     return absent | {"task": None, "max_steps": None} | fit
 
 
@@ -121,7 +128,7 @@ class Findings:
         predicted, tested = self.left_out(), record.scores.get("test", {})
         scores = chosen.scores if self.has_estimate else {}
         scores = scores_of(problem, predicted, record.thresholds) if predicted and problem.task.row_losses else scores
-        estimate = self._estimate(scores, len(problem.order) > 1) | NO_NESTING | self._lengths
+        estimate: Estimate = self._estimate(scores, len(problem.order) > 1) | NO_NESTING | self._lengths
         estimate |= {"sets": sets} if (sets := coverage_by_site(problem, predicted)) else {}
         if not self.has_estimate and (plan := self.search.state.plan):
             estimate["seconds_needed"] = round(max(plan.seconds_for_an_estimate, clock.spent) * 1.2)

@@ -7,7 +7,7 @@ import torch
 
 from ..common.compat import selected_rows
 from ..evaluation.suspect_labels import rank_labels
-from ..experiments.saved.predictions import known_columns, write_predictions
+from ..serving.predictions import known_columns, write_predictions
 from ..tables.columns import named_values, undecoded
 from ..tables.provenance import read_provenance, with_provenance
 from ..tasks.outputs import Outputs

@@ -42,8 +42,8 @@ class Details:
     """Of those rows."""
     groups: int = 0
     """Their number, if the rows come in groups."""
-    misfits: np.ndarray | None = None
-    """From `Task.misfits`, to calibrate prediction sets."""
+    nonconformity: np.ndarray | None = None
+    """From `Task.nonconformity_scores`, to calibrate prediction sets."""
     scatter: list[tuple[float, float]] = field(default_factory=list)
     """A sample of true and predicted values."""
     confused: dict[tuple[int, int], list[Mistake]] = field(default_factory=dict)

@@ -3,13 +3,14 @@
 import transformers
 from transformers import PreTrainedConfig
 
-from ..errors import UsageError
+from ..errors import UsageError, require
 from ..tables.columns import first_row
 from ..tables.rows import Rows
 from .array import Arrays
 from .audio import Audio
 from .base import Encoder, Modality
 from .image import Images
+from .pixels.images import require_no_scans
 from .text import Texts
 
 IMAGES, ARRAYS, AUDIO, TEXTS = Images(), Arrays(), Audio(), Texts()
@@ -32,6 +33,13 @@ def modality_of(dataset: Rows) -> Modality | None:
 
 def require_modality(dataset: Rows, advice: str = "") -> Modality:
     if (modality := modality_of(dataset)) is None:
+        cells = [value for name, value in first_row(dataset).items() if name not in ("label", "domain")]
+        require_no_scans((each for each in cells if isinstance(each, str)), "The data")
+        require(
+            not (cells and all(isinstance(each, int | float | None) for each in cells)),
+            "The data has only columns of numbers, which no pretrained model reads. Use scikit-learn or XGBoost for "
+            "such a table, or give DGTrainer a network of your own.",
+        )
         raise UsageError(
             f"The data has no column of inputs. Name it with image_column, text_column or audio_column{advice}."
         )

@@ -176,6 +176,16 @@ class Arrays(Images):
         np.save(file := path.with_suffix(".npy"), values.transpose(2, 0, 1))
         return {self.name: str(file)}
 
+    def row_from(self, value: Any, model: str, scratch: Path) -> dict[str, Any]:
+        if isinstance(value, np.ndarray):
+            np.save(path := scratch.with_suffix(".npy"), value, allow_pickle=False)
+        elif isinstance(value, bytes):
+            suffix = {b"\x93N": ".npy", b"PK": ".npz"}.get(value[:2], ".tif")
+            (path := scratch.with_suffix(suffix)).write_bytes(value)
+        else:
+            path = Path(value).absolute()
+        return {self.name: str(path)}
+
     def preprocessing(self, model: PreTrainedModel, processor: Any) -> dict[str, Any]:
         return {"array_format": model.config.array_format}
 

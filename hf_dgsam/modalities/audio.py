@@ -1,6 +1,5 @@
 """Recordings, as one channel at the model's own rate."""
 
-import logging
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -30,9 +29,17 @@ from ..tables.rows import Rows
 from .base import Architecture, Collator, Encoder, Modality, Prepared, StoredBatch, StoredInputs
 from .pixels.image_files import accept_verdicts, file_digests, holds_files, image_paths
 from .pixels.verify import check_key, content_digest, verify_images
-from .sound.recordings import Cell, audio_bytes, check_recording, decode, is_audio_name, resampled, seconds_of
-
-logger = logging.getLogger(__name__)
+from .sound.parts import cut_parts, declared_parts
+from .sound.recordings import (
+    Cell,
+    audio_bytes,
+    check_recording,
+    decode,
+    is_audio_name,
+    resampled,
+    seconds_of,
+    write_wav,
+)
 
 AS_AUDIO = " as audio"
 HEARD_WHOLE = 0.99
@@ -132,13 +139,16 @@ class Audio(Modality):
             return StoredInputs(self.name, readable=readable, facts=facts)
         paths: Any = image_paths(raw, column)
         files = [os.path.join(os.path.abspath(raw.folder or "."), path) for path in paths]
+        files = files if (parts := declared_parts(raw, files)) is None else cut_parts(raw, files, parts)
         verdicts = verify_images(files, raw.origin + AS_AUDIO, False, check_recording) if options.check_images else []
         readable = accept_verdicts(raw, paths, verdicts, options, self.plural)
-        return StoredInputs(self.name, (pa.array(files), datasets.Value("string")), paths, readable, facts)
+        return StoredInputs(self.name, (pa.array(files), datasets.Value("string")), paths, readable, facts, files=files)
 
     def passed_over(self, raw: RawData, used: str | None, names: ColumnNames, options: ReadingOptions) -> None:
-        if used and not (names.text or names.image) and (column := find_name("audio", raw.dataset.column_names)):
-            logger.warning("The input is the column %r. To use the recordings, set audio_column to %s.", used, column)
+        is_chosen = names.text or names.image or raw.from_folders or (raw.trained and raw.trained.inputs)
+        if used and not is_chosen and (column := self.find_column(raw, raw.dataset.column_names, options)):
+            flag = "text_column" if find_name("text", [used]) else "image_column"
+            raise UsageError(f"{raw.origin} has two inputs. Set audio_column to {column}, or {flag} to {used}.")
 
     def holds(self, row: Mapping[str, Any], dataset: Rows) -> bool:
         """Only if `load_domain_dataset` has taken recordings for the input."""
@@ -189,10 +199,25 @@ class Audio(Modality):
         return Prepared(AudioEncoder(extractor, math.inf), extractor)
 
     def stand_in(self, config: PreTrainedConfig, path: Path, size: int, rng: np.random.Generator) -> dict[str, str]:
-        import soundfile
-
-        soundfile.write(file := path.with_suffix(".wav"), rng.uniform(-0.5, 0.5, 4000 + 1000 * size), 16_000)
+        write_wav(file := path.with_suffix(".wav"), rng.uniform(-0.5, 0.5, 4000 + 1000 * size), 16_000)
         return {self.name: str(file)}
+
+    def row_from(self, value: Any, model: str, scratch: Path) -> dict[str, Any]:
+        """Bare samples are at the model's own rate."""
+        path = scratch.with_suffix(".wav")
+        if isinstance(value, np.ndarray):
+            value = {
+                "raw": value,
+                "sampling_rate": load_processor(model, transformers.AutoFeatureExtractor).sampling_rate,
+            }
+        if isinstance(value, Mapping):
+            samples = np.asarray(value["raw" if "raw" in value else "array"])
+            if samples.ndim != 1 or samples.dtype.kind != "f":
+                raise TypeError("samples are one channel of floats")
+            write_wav(path, samples, int(value["sampling_rate"]))
+        else:
+            write_wav(path, *decode(value if isinstance(value, bytes) else Path(value).read_bytes()))
+        return {self.name: str(path)}
 
 
 def _cells(dataset: Any, column: str) -> Any:

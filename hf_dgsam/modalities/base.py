@@ -44,6 +44,8 @@ class StoredInputs:
     """For the provenance."""
     keeps_source: bool = False
     """Whether the source's column stays beside the new one."""
+    files: list[str] | None = None
+    """What the rows really read, if a path alone does not say."""
 
 
 class StoredBatch(NamedTuple):
@@ -263,6 +265,10 @@ class Modality:
 
     def stand_in(self, config: PreTrainedConfig, path: Path, size: int, rng: np.random.Generator) -> dict[str, str]:
         """A table's row with a made-up input, which grows with `size` from 1. A file is `path` with a suffix."""
+        raise NotImplementedError
+
+    def row_from(self, value: Any, model: str, scratch: Path) -> dict[str, Any]:
+        """A table's row for one input as `pipeline` takes it. Any file that it needs is `scratch` with a suffix."""
         raise NotImplementedError
 
     def preprocessing(self, model: PreTrainedModel, processor: Any) -> dict[str, Any]:

@@ -37,7 +37,7 @@ from .pixels.image_files import (
     readable_stored_images,
     stored_pixel_digests,
 )
-from .pixels.images import OurImage, data_url, is_image_name, read_image
+from .pixels.images import OurImage, data_url, is_image_name, open_image, read_image
 from .pixels.transforms import ImagePipeline, augmentations, naming_the_row
 from .pixels.verify import content_digest
 
@@ -171,6 +171,15 @@ class Images(Modality):
         blocks = Image.fromarray(rng.integers(256, size=(6, 6, 3), dtype=np.uint8))
         blocks.resize((64 + 8 * size, 96)).save(file := path.with_suffix(".png"))
         return {self.name: str(file)}
+
+    def row_from(self, value: Any, model: str, scratch: Path) -> dict[str, Any]:
+        if isinstance(value, np.ndarray):
+            if value.dtype != np.uint8 or value.shape[2:] not in ((), (3,), (4,)) or value.ndim < 2:
+                raise TypeError(f"it is {value.dtype} of shape {value.shape}, and not uint8 of height × width × 3")
+            value = Image.fromarray(value)
+        if not isinstance(value, Image.Image):
+            value = open_image(value if isinstance(value, bytes) else Path(value).read_bytes())
+        return {self.name: Image.fromarray(np.asarray(read_image(value)))}  # or it would be stored as a JPEG again
 
 
 def _require_rgb_model(model: PreTrainedModel) -> None:

@@ -180,6 +180,13 @@ class Texts(Modality):
         columns = (PairEncoder if getattr(config, PAIRS_KEY, False) else TextEncoder).columns
         return {column: " ".join(rng.choice(STAND_IN_WORDS, 1 + size)) for column in columns}
 
+    def row_from(self, value: Any, model: str, scratch: Path) -> dict[str, Any]:
+        row = dict(value) if isinstance(value, Mapping) else {"text": value}
+        row = {key: own.decode("utf-8-sig") if isinstance(own, bytes) else own for key, own in row.items()}
+        if "text" not in row or not all(isinstance(row.get(key), str | None) for key in PairEncoder.columns):
+            raise TypeError(f"a text is a string, or a mapping with text and {PAIR}")
+        return {key: (row[key] or "").encode().decode() for key in PairEncoder.columns if key in row}
+
     def preprocessing(self, model: PreTrainedModel, processor: Any) -> dict[str, Any]:
         names = ("model_max_length", "padding_side", "pad_token", "pad_token_id")
         return {name: getattr(processor, name) for name in names}

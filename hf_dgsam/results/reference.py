@@ -28,7 +28,7 @@ Basis = Literal["left_out", "short_runs", "validation", "local"]
 @dataclass(frozen=True)
 class Reference:
     cuts: list[float | None] = field(default_factory=list)
-    """For each of `COVERAGES`, the largest misfit that a set takes in. None where the rows were too few."""
+    """For each of `COVERAGES`, the largest nonconformity score that a set takes in. None if the rows were too few."""
     calibrated_on: Basis | None = None
     features: FeatureProfile | None = None
     traits: dict[str, list[float]] = field(default_factory=dict)
@@ -45,9 +45,9 @@ class Reference:
     weights: str = ""
     """A digest. Beside other weights, the file counts as absent."""
 
-    def calibrated(self, misfits: Sequence[np.ndarray], basis: Basis) -> "Reference":
-        """`misfits` are by domain."""
-        return replace(self, cuts=stored_cuts(covering_cuts(misfits, COVERAGES)), calibrated_on=basis)
+    def calibrated(self, nonconformity: Sequence[np.ndarray], basis: Basis) -> "Reference":
+        """`nonconformity` are by domain."""
+        return replace(self, cuts=stored_cuts(covering_cuts(nonconformity, COVERAGES)), calibrated_on=basis)
 
     def cut_for(self, coverage: float, at_source_sites: bool) -> float:
         require_coverage(coverage)

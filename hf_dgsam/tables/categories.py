@@ -18,6 +18,8 @@ from .raw import RawData
 
 logger = logging.getLogger(__name__)
 
+FEWEST_OF_A_NAME, FREQUENT = 3, 0.2
+
 Encoded = tuple[pa.Array, Any]
 
 
@@ -54,8 +56,27 @@ def read_values(raw: RawData, column: str) -> Values:
     return values
 
 
-def encode_names(values: Values, kind: str, merge: bool, order: Callable[[str], Any]) -> Encoded:
-    """Number the names. With `merge`, spellings of one name become one, under the most frequent spelling."""
+def _require_one_meaning(values: Values, places: list[int], sites: np.ndarray, kind: str) -> None:
+    """A slip is rare, and a habit is one site's. Two spellings that every site often uses may be two names."""
+    names = sorted({tidy(values.texts[place]) for place in places})
+    marks = [np.isin(values.ids, [each for each in places if tidy(values.texts[each]) == name]) for name in names]
+    counts = np.array([np.bincount(sites[each], minlength=sites.max() + 1) for each in marks])
+    counts = counts[:, counts.any(axis=0)]
+    frequent = np.array(names)[(counts >= np.maximum(FEWEST_OF_A_NAME, FREQUENT * counts.sum(axis=0))).all(axis=1)]
+    require(
+        len(frequent) < 2,
+        f"Every site often has both {' and '.join(map(repr, frequent.tolist()))} as a {kind}. If they differ, set "
+        "merge_names to false. If they are the same, spell them alike.",
+    )
+
+
+def encode_names(
+    values: Values, kind: str, merge: bool, order: Callable[[str], Any], sites: np.ndarray | None = None
+) -> Encoded:
+    """Number the names. With `merge`, spellings of one name become one, under the most frequent spelling.
+
+    `sites` has a number for each of the values' ids.
+    """
     counts = np.bincount(values.ids, minlength=len(values.texts))
     spellings: dict[str, list[int]] = defaultdict(list)
     for place, text in enumerate(values.texts):
@@ -66,6 +87,8 @@ def encode_names(values: Values, kind: str, merge: bool, order: Callable[[str], 
         name = tidy(commonest) if merge else commonest
         if len(variants := sorted({values.texts[place] for place in places})) > 1:
             merged.append(f"{variants} as {name!r}")
+            if sites is not None:
+                _require_one_meaning(values, places, sites, kind)
         for place in places:
             final[place] = name
     if merged:

@@ -73,6 +73,8 @@ def read_domains(dataset: Rows, column: str) -> Domains:
     if len(dataset) == 0:
         return Domains([], np.zeros(0, dtype=int))
     class_names = None
+    if isinstance(dataset, datasets.Dataset) and column == "domain" and column not in dataset.column_names:
+        return Domains([ONE_DOMAIN], np.zeros(len(dataset), dtype=np.int32))
     if isinstance(dataset, datasets.Dataset):
         column = domain_column_of(dataset, column)
         values = arrow_column(dataset, column)

@@ -1,25 +1,26 @@
 """Reading a column with one label to a row, as classes or as numbers."""
 
-import logging
 import re
 from contextlib import suppress
+from typing import NoReturn
 
 import datasets
 import numpy as np
 import pyarrow as pa
 
-from ..common.names import natural_key
+from ..common.names import natural_key, spelling_key
 from ..errors import UsageError, require
 from .categories import Encoded, Values, encode_names, read_values
 from .numbers import MISSING, DoubtfulNumber, is_number, parse_column
 from .raw import RawData, ReadingOptions
 
-logger = logging.getLogger(__name__)
-
 MOST_GRADES = 20
 """More distinct numbers than this are measurements, among which a word is a mistake."""
 PLACEHOLDER = re.compile(r"#(n/a|name\?|(ref|value|div/0|num|null)!)|<na>|\\n")
 """As spreadsheets, pandas and databases write a cell that has no value, in lower case."""
+LIST = re.compile(r"\||^(c\(|[\[{]).*[\])}]$")
+CLASS_COLUMN = re.compile(r"label|class|categ|intent|target|species|(\b|_)(id|y)$", re.I)
+NO_LABEL, FEW = ("-1", "-99", "-100", "-999", "-9999"), 0.15
 AMOUNT = re.compile(r"[$€£]? ?\d+[.,]\d+ ?[%€]?")
 
 
@@ -67,29 +68,35 @@ def _require_no_placeholder(raw: RawData, values: Values) -> None:
 
 
 def _require_classes(raw: RawData, column: str, values: Values, are_numbers: bool) -> None:
-    """Prices, years and identifiers are whole numbers or words too, but they are no classes."""
-    if (count := len(values.texts)) <= MOST_GRADES:
-        if not are_numbers and all(map(AMOUNT.fullmatch, values.texts)):
-            logger.warning("%r is read as classes. If it holds amounts, write them as plain numbers.", column)
-        return
-    require(
-        2 * (np.bincount(values.ids) == 1).sum() <= count,
-        f"{raw.origin}: {column!r} has {count:,} different values in {len(values.ids):,} rows, such as "
-        f"{values.texts[0][:40]!r}. If they are amounts, write them as plain numbers and set task to regression. "
-        "If they are classes, set task to classification.",
-    )
-    if are_numbers and not {"0", "1"} & {text.strip().removesuffix(".0") for text in values.texts}:
-        logger.warning("%r is read as %d classes. If its numbers are amounts, set task to regression.", column, count)
+    """Ages, prices, identifiers and lists are whole numbers or words too, but they are no classes."""
+    texts, sizes = [text.strip().removesuffix(".0") for text in values.texts], np.bincount(values.ids)
+    known, count = set(map(spelling_key, texts)), len(texts)
+
+    def ask(place: int, finding: str, other: str) -> NoReturn:
+        where, classes = raw.where(values.first_row(place)), "If each value is a class, set task to classification."
+        raise UsageError(f"{where}: {column!r} holds {values.texts[place][:40]!r}, {finding}. {other} {classes}")
+
+    for place, text in enumerate(texts):
+        parts = [] if are_numbers else re.split("[;,]", text)
+        if LIST.search(text) or (parts[1:] and known >= set(map(spelling_key, parts))):
+            ask(place, "which looks like several labels", "If so, set task to multi_label.")
+        is_lone = are_numbers and count > 2 and sum(each.startswith("-") for each in texts) == 1
+        if is_lone and text in NO_LABEL and sizes[place] < FEW * sizes.sum():
+            ask(place, f"in only {sizes[place]} rows, which often stands for no label", "If so, remove those rows.")
+    amounts = "If they are amounts, write them as plain numbers and set task to regression."
+    if not are_numbers and all(map(AMOUNT.fullmatch, texts)):
+        ask(0, "and more like it", amounts)
+    numbers_classes = CLASS_COLUMN.search(column) and known & {"0", "1"}
+    if count > MOST_GRADES and (2 * (sizes == 1).sum() > count or (are_numbers and not numbers_classes)):
+        ask(0, f"one of {count:,} different values in {sizes.sum():,} rows", amounts)
 
 
 def encode_classes(raw: RawData, column: str, options: ReadingOptions) -> Encoded:
     values = read_values(raw, column)
-    if joined := [text for text in values.texts if re.search(r"\||^(c\(|[\[{]).*[\])}]$", text)]:
-        logger.warning("%r is read as one class. If it is several labels, set task to multi_label.", joined[0])
     with suppress(UsageError):  # doubtful numbers are still names
         if _words(values) is not None and not _has_fractions(numbers := _numbers(raw, values, options)):
             values.texts = _one_spelling_per_number(values.texts, numbers)
-    return encode_names(values, "class", options.merge_names, natural_key)
+    return encode_names(values, "class", options.merge_names, natural_key, raw.sites())
 
 
 def encode_numbers(raw: RawData, column: str, options: ReadingOptions) -> Encoded:

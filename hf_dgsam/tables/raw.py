@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import numpy as np
 import pyarrow as pa
 
 from ..common.names import find_name, hidden_name
@@ -45,8 +46,6 @@ class ColumnNames:
     image: str | None = None
     optional: bool = False
     """Whether the domain and the label may be absent, as for prediction."""
-    needs_domain: bool = True
-    """If not, rows with no domain column are one domain."""
     flag_columns: tuple[str, ...] = ()
     """The 0/1 columns of multi-label data. `label` is then the first."""
     audio: str | None = None
@@ -70,6 +69,11 @@ class ColumnNames:
             flags = tuple(name for name in trained.flag_columns if find_name(name, present))
             found |= {"label": flags[0], "flag_columns": flags} if flags else {}
         return replace(self, **found)
+
+    def domain_parts(self) -> list[str]:
+        """The column of the domain, and those that it names with commas between them."""
+        own = self.trained.columns.get("domain") if self.trained and self.domain == "domain" else None
+        return [part for name in filter(None, (self.domain, own)) for part in (name, *name.split(","))]
 
     def with_labels(self, given: str | Sequence[str] | None, may_be_several: bool) -> "ColumnNames":
         if isinstance(given, str) and may_be_several:
@@ -133,6 +137,12 @@ class RawData:
     trained: AsTrained | None = None
     facts: dict[str, Any] = field(default_factory=dict)
     """For the provenance."""
+    reasons: list[str] = field(default_factory=list)
+    """What was decided about it, and why."""
+    site_numbers: np.ndarray | None = None
+
+    def sites(self) -> np.ndarray:
+        return np.zeros(len(self.dataset), int) if self.site_numbers is None else self.site_numbers
 
     def where(self, row: int) -> str:
         return f"{self.origin}, {self.locate(int(row))}"
@@ -144,9 +154,7 @@ class RawData:
         column, present = find_name(given, self.dataset.column_names), self.dataset.column_names
         boxes = " For boxes, set task to detection." * (role == "label" and "objects" in present)
         require(
-            column
-            or (names.optional and role in ("domain", "label"))
-            or (given == role == "domain" and not names.needs_domain),
+            column or (names.optional and role in ("domain", "label")) or given == role == "domain",
             f"{self.origin} has no column {given!r}, only {present}. Set {role}_column to the right one.{boxes}",
         )
         return column

@@ -105,7 +105,8 @@ def task_of_labels(raw: RawData, column: str, options: ReadingOptions) -> Task:
     is_regression = holds_fractions(raw, column, options)
     task = REGRESSION if is_regression else CLASSIFICATION
     reason = "has fractional values" if is_regression else "holds names or whole numbers"
-    logger.info("%r %s, so the task is %s. Set task to choose otherwise.", column, reason, task.name)
+    raw.reasons.append(f"{column!r} {reason}, so the task is {task.name}.")
+    logger.info("%s Set task to choose otherwise.", raw.reasons[-1])
     return task
 
 

@@ -77,7 +77,7 @@ class Task:
     shapes_unlabelled_rows: ClassVar[bool] = False
     """Whether rows that are to be predicted must also be loaded for this task."""
     has_sets: ClassVar[bool] = False
-    """Whether it has `misfits`, and so prediction sets."""
+    """Whether it has `nonconformity_scores`, and so prediction sets."""
     has_label_files: ClassVar[bool] = False
     makes_tables: ClassVar[bool] = True
     """Whether a domain's logits and labels are kept whole for `score`. If not, `row_outputs` gives what it needs."""
@@ -274,12 +274,12 @@ class Task:
         """For each of a batch's `rows`, which are read only on demand."""
         return [self.describe(each, outputs) for each in (logits if isinstance(logits, Tensor) else logits[0])]
 
-    def misfits(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
+    def nonconformity_scores(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
         """How badly each row's label fits its logits, for a task that has prediction sets."""
         return None
 
     def prediction_set(self, logits: Tensor, cut: float, outputs: Outputs) -> dict[str, Any]:
-        """The columns that give one row's labels whose misfit is at most `cut`."""
+        """The columns that give one row's labels whose nonconformity score is at most `cut`."""
         raise NotImplementedError
 
     def set_sizes(self, logits: np.ndarray, cut: float) -> np.ndarray:
@@ -299,7 +299,7 @@ class Task:
         return False
 
     def show(self, modality: Modality, row: Mapping[str, Any], prediction: Any, outputs: Outputs) -> dict[str, Any]:
-        """A wrong row for a page. Only a task that `makes_tables` is given no prediction."""
+        """A row for a page. Without a prediction, with its labels as they were read."""
         return modality.show(row)
 
     def page_wording(self, outputs: Outputs) -> PageWording:

@@ -47,17 +47,21 @@ class RowClasses(Task):
     ) -> dict[str, float]:
         raise NotImplementedError
 
-    def class_misfits(self, logits: np.ndarray) -> np.ndarray:
+    def class_nonconformity(self, logits: np.ndarray) -> np.ndarray:
         """Minus the logarithm of each class's probability, which keeps apart those that would round to 0 or 1."""
         raise NotImplementedError
 
     def prediction_set(self, logits: Tensor, cut: float, outputs: Outputs) -> dict[str, Any]:
         """The likeliest class first."""
-        misfits, names = self.class_misfits(logits.numpy()[None])[0], outputs.names(len(logits))
-        return {"prediction_set": [names[each] for each in misfits.argsort(kind="stable") if misfits[each] <= cut]}
+        nonconformity, names = self.class_nonconformity(logits.numpy()[None])[0], outputs.names(len(logits))
+        return {
+            "prediction_set": [
+                names[each] for each in nonconformity.argsort(kind="stable") if nonconformity[each] <= cut
+            ]
+        }
 
     def set_sizes(self, logits: np.ndarray, cut: float) -> np.ndarray:
-        return (self.class_misfits(logits) <= cut).sum(axis=1)
+        return (self.class_nonconformity(logits) <= cut).sum(axis=1)
 
     def output_names(self, dataset: Rows) -> list[str]:
         labels: Any = read_labels(dataset)

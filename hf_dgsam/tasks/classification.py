@@ -184,17 +184,20 @@ class Classification(RowClasses):
         (best,) = _decisions(np.array([int(logits.argmax())]), np.array([scores]), outputs)
         return with_scores(names[best], scores[best], dict(zip(names, scores, strict=True)))
 
-    def class_misfits(self, logits: np.ndarray) -> np.ndarray:
+    def class_nonconformity(self, logits: np.ndarray) -> np.ndarray:
         from scipy.special import log_softmax
 
         return np.asarray(-log_softmax(logits.astype(float), axis=1))
 
-    def misfits(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    def nonconformity_scores(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """No set holds a class that the model lacks, so such rows cannot help to choose a cut."""
         rows = np.flatnonzero(labels[:, 0] >= 0)
         pieces = np.array_split(rows, 1 + len(rows) // 8192)
         return np.concatenate(
-            [self.class_misfits(logits[each])[np.arange(len(each)), labels[each, 0].astype(int)] for each in pieces]
+            [
+                self.class_nonconformity(logits[each])[np.arange(len(each)), labels[each, 0].astype(int)]
+                for each in pieces
+            ]
         )
 
     def certainty(self, prediction: Mapping[str, Any], outputs: Outputs) -> float:

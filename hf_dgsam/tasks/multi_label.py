@@ -166,12 +166,12 @@ class MultiLabel(RowClasses):
         prediction = SEPARATOR.join(np.array(names)[_decisions(np.array(scores), outputs)])
         return with_scores(prediction, max(scores), dict(zip(names, scores, strict=True)))
 
-    def class_misfits(self, logits: np.ndarray) -> np.ndarray:
+    def class_nonconformity(self, logits: np.ndarray) -> np.ndarray:
         return np.logaddexp(0, -logits.astype(float))
 
-    def misfits(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    def nonconformity_scores(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Of the least likely of a row's labels, since a set must hold them all."""
-        return self.class_misfits(logits.min(axis=1, where=labels > 0.5, initial=np.inf))
+        return self.class_nonconformity(logits.min(axis=1, where=labels > 0.5, initial=np.inf))
 
     def certainty(self, prediction: Mapping[str, Any], outputs: Outputs) -> float:
         """Of the label whose odds are nearest to its threshold."""

@@ -17,6 +17,8 @@ class Outputs:
     positive_class: str | None = None
     thresholds: dict[str, float] | None = None
     chosen_metric: str | None = None
+    mask_colours: dict[str, str] | None = None
+    """By class, as the training masks had them."""
 
     def __post_init__(self) -> None:
         if self.positive_class is not None:

@@ -80,7 +80,7 @@ class Regression(Task):
         keys = [f"prediction_{name}" for name in outputs.names(len(logits))] if len(logits) > 1 else ["prediction"]
         return dict(zip(keys, logits.tolist(), strict=True))
 
-    def misfits(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    def nonconformity_scores(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return np.abs(logits[:, 0].astype(float) - labels[:, 0])
 
     def prediction_set(self, logits: Tensor, cut: float, outputs: Outputs) -> dict[str, Any]:

@@ -193,7 +193,7 @@ class TrainingHooks(TrainerCallback):
         if run.runner.normalizes_by_domain and run.plan.updates and (scores_live or keeps_live):
             self._renew_statistics()  # the running ones are of the latest few blocks
         synchronize_statistics(run.runner.live_batchnorm)
-        if scores_live:
+        if scores_live and run.eval_dataset is not None:
             self.live_scores = self._score(run.eval_dataset)
 
     def _renew_statistics(self) -> None:

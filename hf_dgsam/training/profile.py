@@ -56,11 +56,11 @@ def measure_sources(
     model: nn.Module, evaluator: Evaluator, train: datasets.Dataset, domains: Domains, validation: Scores
 ) -> Reference:
     """With sets that are calibrated on the `validation` scores, if there are any."""
-    task, rows, misfits = task_of_data(train), domains.rows(), _misfits(validation)
+    task, rows, nonconformity = task_of_data(train), domains.rows(), _nonconformity_by_site(validation)
     counts = task.survey(train, domains).counts if task.has_row_classes else {}
     shares = {name: round(fmean(own[each] / len(rows[each]) for each in rows), 3) for name, own in counts.items()}
     reference = Reference(domains=domains.names, class_shares=shares)
-    reference = reference.calibrated(misfits, "validation") if misfits else reference
+    reference = reference.calibrated(nonconformity, "validation") if nonconformity else reference
     # No statistic may be of a handful of rows, so small domains count only together.
     large = [own for own in rows.values() if len(own) >= FEWEST_IN_A_MEAN] or [np.arange(len(train))]
     if len(large[0]) < FEWEST_IN_A_MEAN:
@@ -95,8 +95,10 @@ def score_adapted(
     return AdaptedScores(scores, outcomes)
 
 
-def _misfits(scores: Mapping[str, Mapping[str, float]]) -> list[np.ndarray]:
-    return [own.misfits for values in scores.values() if (own := details_of(values)) and own.misfits is not None]
+def _nonconformity_by_site(scores: Mapping[str, Mapping[str, float]]) -> list[np.ndarray]:
+    return [
+        own.nonconformity for values in scores.values() if (own := details_of(values)) and own.nonconformity is not None
+    ]
 
 
 def _feature_profile(

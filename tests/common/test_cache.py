@@ -23,8 +23,18 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def fit(cli, models, text_table):
-    Path("ladder.yaml").write_text("probes: {probe: {probe_penalty: 0.1}}")
-    words = [text_table, "--models", models["text"], "--ladder", "ladder.yaml", "--skip_domain", "toy", "lamp"]
+    words = [
+        text_table,
+        "--models",
+        models["text"],
+        "--trainable",
+        "none",
+        "--probe_penalty",
+        0.1,
+        "--skip_domain",
+        "toy",
+        "lamp",
+    ]
     return lambda *more, status=0: cli("fit", *words, "--use_cpu", "--output_dir", "model", *more, status=status)
 
 
@@ -126,6 +136,5 @@ def test_no_open_file_is_replaced(models, text_table, monkeypatch):
         real(source, target)
 
     monkeypatch.setattr(os, "replace", replace)
-    Path("ladder.yaml").write_text("probes: {probe: {probe_penalty: 0.1}}")
-    options = {"models": [models["text"]], "ladder": "ladder.yaml", "skip_domain": ["toy", "lamp"], "use_cpu": True}
+    options = {"models": [models["text"]], "trainable": "none", "skip_domain": ["toy", "lamp"], "use_cpu": True}
     assert hf_dgsam.fit(load_domain_dataset(text_table), "model", **options).summary["finished"]

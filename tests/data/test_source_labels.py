@@ -59,8 +59,7 @@ def test_a_folder_of_a_class_that_no_source_has(train):
 
 
 def test_a_fit_is_the_same(table, models):
-    Path("ladder.yaml").write_text("probes: {probe: {probe_penalty: 0.1}}")
-    options = {"models": [models["text"]], "ladder": "ladder.yaml", "test_domain": "lamp", "use_cpu": True}
+    options = {"models": [models["text"]], "trainable": "none", "test_domain": "lamp", "use_cpu": True}
     plain, changed = (hf_dgsam.fit(table("123", label), str(label), **options) for label in (None, "2.5"))
     assert plain.estimate == changed.estimate
     assert Path("None/model.safetensors").read_bytes() == Path("2.5/model.safetensors").read_bytes()

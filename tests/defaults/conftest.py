@@ -1,7 +1,5 @@
 """What must hold with default settings, checked from outside, as a user would see it."""
 
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -23,10 +21,8 @@ def probe(cli, models):
 
 @pytest.fixture
 def fit_probe(models):
-    Path("ladder.yaml").write_text("probes: {probe: {probe_penalty: 0.001}}")
-
     def run(data, output_dir="model", base=models["text"], **more):
-        return fit(data, output_dir, "10m", models=[base], ladder="ladder.yaml", use_cpu=True, **more)
+        return fit(data, output_dir, "10m", models=[base], trainable="none", probe_penalty=0.001, use_cpu=True, **more)
 
     return run
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from hf_dgsam.experiments.saved.model import SavedModel
+from hf_dgsam.serving.model import SavedModel
 from tests.helpers import read_json
 from tests.stand_ins import reviews
 from tests.tasks.test_contract import write_table

@@ -27,7 +27,6 @@ def base(models):
     frame = reviews(SITES, 40).assign(group=[f"{WORD}{row // 2}" for row in range(120)])
     Path(TABLE).parent.mkdir()
     frame.assign(text=frame.text + f" {WORD}").add_prefix(f"{WORD}_").to_csv(TABLE, index=False)
-    Path("ladder.yaml").write_text("probes: {probe: {probe_penalty: 0.1}}")
     return str(shutil.copytree(models["text"], Path(f"{WORD}_folder/{WORD}_base")))
 
 
@@ -42,7 +41,7 @@ def by_train(cli, base, *flags):
 
 
 def by_fit(cli, base, *flags):
-    cli("fit", TABLE, *READING, "--models", base, "--ladder", "ladder.yaml", "--output_dir", "run", *flags)
+    cli("fit", TABLE, *READING, "--models", base, "--max_steps", 2, "--output_dir", "run", *flags)
 
 
 def by_adapter(cli, base, *flags):

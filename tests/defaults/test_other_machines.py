@@ -16,8 +16,8 @@ from torch import nn
 from hf_dgsam import load_domain_dataset
 from hf_dgsam.cli.main import main
 from hf_dgsam.engine.finiteness import Readback
-from hf_dgsam.experiments.sweeps import launching
-from hf_dgsam.experiments.sweeps.jobs import read_sweep
+from hf_dgsam.sweeps import launching
+from hf_dgsam.sweeps.jobs import read_sweep
 from tests import stand_ins
 from tests.helpers import Net, flat, logged, make_trainer, use_scaler
 from tests.stand_ins import reviews

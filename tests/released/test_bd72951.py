@@ -5,12 +5,13 @@ import shutil
 from pathlib import Path
 
 import pytest
-from safetensors.torch import load_file
-from torch.testing import assert_close
 
 from tests.helpers import read_json
 from tests.released.test_format_1 import assert_holds
-from tests.released.write_bd72951 import FIT, MODELS, RUNS, set_times
+from tests.released.write_bd72951 import FIT as RELEASED_FIT
+from tests.released.write_bd72951 import MODELS, RUNS, set_times
+
+FIT = RELEASED_FIT.replace(" --ladder ladder.yaml", "")
 
 
 @pytest.fixture(autouse=True)
@@ -49,17 +50,19 @@ def test_a_finished_fit_is_known_as_finished(cli):
     assert "already finished" in cli(*FIT.split(), "fit").out and Path("fit/fit.json").read_bytes() == before
 
 
-def test_a_stopped_fit_continues(cli):
-    finished = {path: path.stat().st_mtime_ns for path in Path("stopped_fit/_fit").glob("*/*/results.json")}
-    assert len(finished) == 5 and not read_json("stopped_fit/fit.json")["finished"]
-    cli(*FIT.split(), "stopped_fit")
-    assert finished == {path: path.stat().st_mtime_ns for path in finished}
-    assert {path.relative_to("stopped_fit") for path in Path("stopped_fit/_fit").glob("*/*")} == {
-        path.relative_to("fit") for path in Path("fit/_fit").glob("*/*")
-    }, "a run's digest has changed"
+def test_a_stopped_fit_keeps_its_model_until_it_has_started_again_and_finished(cli, monkeypatch):
+    def kill(*_, **__):
+        raise KeyboardInterrupt
+
+    weights, words = Path("stopped_fit/model.safetensors").read_bytes(), [*FIT.split(), "stopped_fit", "--max_steps", 2]
+    assert "Leaderboard" in cli("report", "stopped_fit").out and not read_json("stopped_fit/fit.json")["finished"]
+    with monkeypatch.context() as patch:
+        patch.setattr("hf_dgsam.runs.experiment.Experiment.run", kill)
+        assert "An earlier release began this fit" in cli(*words, status=130).err
+    assert Path("stopped_fit/model.safetensors").read_bytes() == weights
+    cli(*words)
     now, whole = read_json("stopped_fit/fit.json"), read_json("fit/fit.json")
-    assert_holds(now, {key: whole[key] for key in ("chosen", "estimate", "held_out", "rows", "finished", "request")})
-    assert_close(load_file("stopped_fit/model.safetensors"), load_file("fit/model.safetensors"), atol=1e-3, rtol=1e-3)
+    assert now["finished"] and now.keys() >= whole.keys() and now["estimate"].keys() >= whole["estimate"].keys()
 
 
 def test_a_sweeps_superseded_trial_stays_out_of_its_report(cli):

@@ -31,7 +31,11 @@ def test_a_model_gives_its_releases_predictions_and_sets_and_knows_its_columns(n
 
 
 def test_a_finished_fit_is_known_as_finished(cli):
-    assert "already finished" in cli(*FIT.split()).out
+    assert "trainable=none" in cli(*FIT.split(), status=2).err
+    upgraded = FIT.replace(" --ladder ladder.yaml", "")
+    assert "already finished" in cli(*upgraded.split()).out
+    assert "already finished" not in cli(*upgraded.replace("0.9", "0.8").split(), "--trainable", "none").out
+    assert read_json("fit/fit.json").keys() >= read_json(Path(__file__).with_name("cc39313") / "fit/fit.json").keys()
 
 
 def test_a_fits_kept_outputs_are_read():

@@ -93,7 +93,7 @@ def write_models(scratch):
 
 def write_fits():
     """One is finished. The other was stopped when one of its three tuning runs had ended."""
-    from hf_dgsam.experiments.fit.runs import Runs
+    from hf_dgsam.fitting.runs import Runs
 
     Path("ladder.yaml").write_text(LADDER)
     set_times()

@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
+from hf_dgsam.fitting.report import render_fit_page
+from hf_dgsam.fitting.summary import open_summary
 from hf_dgsam.metrics.details import restored_scores
 from hf_dgsam.results.estimate import (
     make_estimate,
     new_domain_interval,
     score_interval,
-    with_updates,
 )
-from hf_dgsam.results.fit_answers import fit_answers
-from hf_dgsam.results.fit_page import render_fit_page
-from tests.helpers import REPOSITORY, read_json
+from hf_dgsam.results.verdict import range_of_mean, verdict
+from tests.helpers import REPOSITORY
 
 
 def sites(metric, values, rows=500):
@@ -40,7 +40,7 @@ def simulated(metric, rng, count, spread, rows):
 
 
 @pytest.mark.parametrize("metric", ["accuracy", "mse", "pearson"])
-@pytest.mark.parametrize(("count", "spread"), [(4, 0.5), (10, 0.5), (5, 0.1), (30, 0.3)])
+@pytest.mark.parametrize(("count", "spread"), [(3, 0.5), (4, 0.5), (10, 0.5), (5, 0.1), (30, 0.3)])
 def test_the_interval_covers_a_new_site_at_its_stated_rate(metric, count, spread):
     rng, covered = np.random.default_rng(0), []
     for _ in range(800):
@@ -57,35 +57,8 @@ def test_perfect_sites_give_an_interval_with_some_width_that_holds_them():
     assert low < 0.9 and high == 1
 
 
-def in_words(estimate):
-    fit = read_json(REPOSITORY / "tests/released/bd72951/fit/fit.json") | {"estimate": estimate}
-    answer = fit_answers(fit)[0]
-    return " ".join([answer.lead, *answer.tables[0].notes])
-
-
-def test_several_held_out_sites_get_a_table_and_their_mean_leaves_out_an_undefined_one():
-    fit = read_json(REPOSITORY / "tests/released/bd72951/fit/fit.json")
-    answer = fit_answers(fit | {"held_out": {"a": 0.5, "b": None, "c": 0.8}})[0]
-    assert answer.lead.startswith("At 2 sites that were held out") and "is 65.0% on average." in answer.lead
-    assert answer.tables[1].rows == [["a", "50.0%"], ["b", "n/a"], ["c", "80.0%"]]
-
-
-def test_three_sites_get_no_interval_and_an_undefined_one_does_not_count():
-    estimate = make_estimate(sites("auroc", [0.7, 0.9, math.nan, 0.8]), "auroc", left_out=True, nested=False)
-    assert (estimate["interval"], estimate["domains"]["s2"], estimate["worst"]) == (None, None, 0.7)
-    assert estimate["mean"] == pytest.approx(0.8)
-    assert all(words in in_words(estimate) for words in ("too few", "may flatter it", "undefined in 1"))
-
-
-@pytest.mark.parametrize(("compared", "delivered", "bounded"), [(50, 100, True), (50, 101, False), (100, 900, True)])
-def test_short_runs_give_no_interval_for_a_much_longer_one(compared, delivered, bounded):
-    estimate = make_estimate(sites("accuracy", [0.7, 0.9, 0.6, 0.8]), "accuracy", left_out=True, nested=False)
-    estimate = with_updates(estimate, compared, delivered)
-    assert bool(estimate["interval"]) == bounded != ("too short to bound" in in_words(estimate))
-
-
 def test_the_worst_error_is_the_largest():
-    assert make_estimate(sites("mse", [1, 3]), "mse", left_out=True, nested=False)["worst"] == 3
+    assert make_estimate(sites("mse", [1, 3]), "mse", left_out=True)["worst"] == 3
 
 
 def test_a_rare_class_widens_the_interval_of_balanced_accuracy():
@@ -95,16 +68,50 @@ def test_a_rare_class_widens_the_interval_of_balanced_accuracy():
     assert (high - low) / 2 == pytest.approx(1.96 * math.sqrt(0.16 / 990 + 0.16 / 10) / 2, rel=0.05)
 
 
-@pytest.mark.parametrize(("updates", "is_named"), [([7, 166], False), ([120, 900], True)])
-def test_a_weak_class_of_very_short_runs_is_not_said_to_be_the_models(updates, is_named):
-    fit = read_json(REPOSITORY / "tests/released/bd72951/fit/fit.json")
+def test_two_sites_get_no_interval_and_an_undefined_one_does_not_count():
+    estimate = make_estimate(sites("auroc", [0.7, 0.9, math.nan]), "auroc", left_out=True)
+    assert (estimate["interval"], estimate["domains"]["s2"], estimate["worst"]) == (None, None, 0.7)
+    assert estimate["mean"] == pytest.approx(0.8)
+
+
+@pytest.mark.parametrize(
+    ("score", "constant", "cheap", "first"),
+    [
+        (0.592, 0.589, 0.4, "The model is no better than the best constant answer,"),
+        (0.8, 0.5, 0.79, "The model is no better than TF-IDF,"),
+        (0.6, 0.5, 0.8, "The model is worse than TF-IDF."),
+        (0.8, 0.5, 0.6, "The model is better than both baselines."),
+    ],
+)
+def test_the_verdict_starts_with_a_baseline_that_the_model_does_not_beat(score, constant, cheap, first):
+    scores = {"York": restored_scores({"accuracy": score}, {"rows": 500, "constant": {"accuracy": constant}})}
+    estimate = make_estimate(scores, "accuracy", left_out=False)
+    said = verdict(estimate | {"baseline": "TF-IDF", "baseline_domains": {"York": cheap}}, "At York")
+    low, high = stats.binomtest(round(500 * score), 500).proportion_ci(method="wilson")
+    assert said.startswith(first) and f"is {score:.1%} (95% interval {low:.1%} to {high:.1%})." in said
+    assert said.endswith(f"the best constant answer scores {constant:.1%}, and TF-IDF scores {cheap:.1%}.")
+
+
+def test_a_small_error_is_better_and_the_verdict_says_so():
+    scores = {"York": restored_scores({"mse": 1.0}, {"rows": 500, "constant": {"mse": 4.0}})}
+    said = verdict(make_estimate(scores, "mse", left_out=False), "At York")
+    assert said.startswith("The model is better") and "lower is better" in said
+
+
+def test_the_range_of_a_mean_over_sites_is_that_of_their_rows():
+    low, high = range_of_mean(make_estimate(sites("accuracy", [0.7, 0.9]), "accuracy", left_out=False))
+    assert (high - low) / 2 == pytest.approx(1.96 * math.sqrt((0.21 + 0.09) / 500) / 2, rel=0.01)
+
+
+def test_rows_in_few_groups_get_a_wide_interval():
+    alone, grouped = (restored_scores({"macro_f1": 0.8}, {"rows": 1000, "groups": each}) for each in (0, 10))
+    assert np.ptp(score_interval(grouped, "macro_f1")) > 5 * np.ptp(score_interval(alone, "macro_f1"))
+
+
+@pytest.mark.parametrize(("updates", "is_named"), [([7, 166], False), ([120, 900], False), ([800, 900], True)])
+def test_an_earlier_releases_shorter_runs_are_not_taken_for_the_model(updates, is_named):
+    fit = open_summary(REPOSITORY / "tests/released/bd72951/fit/fit.json") | {"held_out_estimate": None}
     fit["estimate"]["updates"] = updates
     fit["classes"] = [{"name": "adjective", "recall": 0.0, "rows": 9}, {"name": "noun", "recall": 0.9, "rows": 9}]
-    assert ("adjective" in render_fit_page("model", fit)) == is_named
-
-
-def test_a_held_out_score_from_a_sample_says_so():
-    fit = read_json(REPOSITORY / "tests/released/bd72951/fit/fit.json") | {"held_out": {"York": 0.5}}
-    call = {"data": "a", "model": "b", "flags": {"max_held_out_rows": ["50"]}, "reading": []}
-    said = ["at most 50 rows a site" in render_fit_page("model", each) for each in (fit, fit | {"call": call})]
-    assert said == [False, True]
+    page = render_fit_page("model", fit)
+    assert ("adjective" in page) == is_named != ("There is no figure" in page)

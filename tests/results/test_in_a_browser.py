@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from playwright.sync_api import sync_playwright
 from scipy import stats
 
 from hf_dgsam.evaluation.rescoring import from_tables, rescore
+from hf_dgsam.fitting.report import render_fit_page
+from hf_dgsam.fitting.summary import open_summary
 from hf_dgsam.metrics.table import ACCURACY
-from hf_dgsam.results.fit_page import render_fit_page
 from hf_dgsam.results.page import EvaluationPage
 from hf_dgsam.tasks import CLASSIFICATION
 from hf_dgsam.tasks.outputs import Outputs
@@ -26,14 +26,6 @@ PHONE, PAPER, DESK = 390, 680, 1200
 """In pixels. A4 between its margins is a little wider than `PAPER`."""
 ODD = "St. Mary's <img src=x onerror=alert(1)> $(id) Universitätsklinikum_Schleswig_Holstein_Campus_Lübeck"
 SITES = ["Leeds", "York", ODD, "Bath", "Hull"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
-        (pytest.fail if os.environ.get("HF_DGSAM_TEST_DATA") else pytest.skip)("Chromium is not installed.")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
 
 
 @pytest.fixture
@@ -98,8 +90,17 @@ def check_layout(show, path):
 
 def test_a_fits_page_answers_four_questions_with_the_figures_of_fit_json(show, cli, models):
     reviews(SITES, 100, noise=0.05).rename(columns={"label": "the finding"}).to_csv("my scans.csv", index=False)
-    Path("ladder.yaml").write_text("probes: {probe: {probe_penalty: 0.0001}, weak probe: {probe_penalty: 10}}")
-    flags = ["--label_column", "the finding", "--test_domain", "Hull", "--ladder", "ladder.yaml", "--use_cpu"]
+    flags = [
+        "--label_column",
+        "the finding",
+        "--test_domain",
+        "Hull",
+        "--trainable",
+        "none",
+        "--probe_penalty",
+        0.0001,
+        "--use_cpu",
+    ]
     shutil.copytree(models["text"], "base")
     printed = cli("fit", "my scans.csv", "--output_dir", "model", "--models", "base", *flags).out
     fit, page = read_json("model/fit.json"), show("model/report.html")
@@ -115,39 +116,54 @@ def test_a_fits_page_answers_four_questions_with_the_figures_of_fit_json(show, c
     def ends(interval):
         return " to ".join(map(percent, interval))
 
-    assert found.pop("What to expect at a new site") == {
-        **{
-            site: [str(estimate["rows"][site]), percent(score), ends(estimate["domain_intervals"][site])]
-            for site, score in estimate["domains"].items()
-        },
-        "(mean), and a new site": ["", percent(estimate["mean"]), ends(estimate["interval"])],
-        "(best constant answer)": ["", percent(estimate["constant"]), ""],
+    def site_rows(own):
+        return {
+            site: [
+                *(str(own["rows"][site]), percent(score), ends(own["domain_intervals"][site])),
+                *(percent(own[key][site]) for key in ("domain_constants", "baseline_domains")),
+            ]
+            for site, score in own["domains"].items()
+        }
+
+    held_out, cheap = fit["held_out_estimate"], np.mean(list(estimate["baseline_domains"].values()))
+    assert found.pop("The delivered model at held-out sites") == site_rows(held_out)
+    assert found.pop("What to expect at a new site") == site_rows(estimate) | {
+        "(mean), and a new site": [
+            *("", percent(estimate["mean"]), ends(estimate["interval"]), percent(estimate["constant"]), percent(cheap))
+        ]
     }
     for entry, cells in zip(fit["leaderboard"], (leaderboard := found.pop("Leaderboard")).values(), strict=True):
         assert cells[:-2] == list(map(percent, [entry["mean"], entry["worst"], *entry["domains"].values()]))
-        assert cells[-2:] == [f"{round(entry['seconds'])} s", f"{entry['rows_per_second']:,.0f}"]
+    assert list(leaderboard) == [e["name"] + " (chosen)" * (e["name"] == fit["chosen"]) for e in fit["leaderboard"]]
     assert leaderboard[f"{fit['chosen']} (chosen)"][0] == percent(estimate["mean"])
+    assert (leaderboard["TF-IDF"][0], leaderboard["best constant answer"][0]) == (percent(cheap), "50.0%")
     points, sets = found.pop("Operating point"), found.pop("Prediction sets for 90%")
-    for site, point in estimate["operating_points"].items():
-        assert points[site] == [f"{percent(v)} ({100 * a:.1f} to {100 * b:.1f})" for v, a, b in point.values()]
-        assert sets[site] == [percent(estimate["sets"][site]["coverage"]), f"{estimate['sets'][site]['size']:.4g}"]
-    means = pd.DataFrame(estimate["operating_points"]).map(lambda each: each[0]).mean(axis=1)
-    assert points["(mean)"] == list(map(percent, means)) and not found
+    point = held_out["operating_points"]["Hull"]
+    assert points == {"Hull": [f"{percent(v)} ({100 * a:.1f} to {100 * b:.1f})" for v, a, b in point.values()]}
+    assert not found and all(sets[site][0] == percent(own["coverage"]) for site, own in estimate["sets"].items())
     assert sets["(mean of 4)"][0] == percent(pd.DataFrame(estimate["sets"]).loc["coverage"].mean())
-    leads, scores = page.locator(".lead").all_text_contents(), estimate["domains"].values()
-    expected = [fit["held_out"]["Hull"], *map(estimate.get, ("mean", "worst", "constant")), *estimate["interval"]]
-    expected += [min(scores), max(scores), means["sensitivity"]]
-    assert re.findall(r"\d+\.\d%", " ".join(leads)) == list(map(percent, expected))
-    assert {"Probe", "Nested", "Prediction set", "sensitivity"} <= set(page.locator("dt").all_inner_texts())
+    leads = page.locator(".lead").all_text_contents()
+    expected = [
+        fit["held_out"]["Hull"],
+        *held_out["domain_intervals"]["Hull"],
+        0.5,
+        held_out["baseline_domains"]["Hull"],
+    ]
+    assert leads[0] == fit["verdict"] and re.findall(r"\d+\.\d%", leads[0]) == list(map(percent, expected))
+    assert {"Probe", "TF-IDF", "Prediction set", "sensitivity"} <= set(page.locator("dt").all_inner_texts())
+    suspects = pd.read_csv("model/suspect_labels.csv").head(8)
+    assert page.locator("figure.text > div").all_text_contents() == suspects.text.tolist()
 
     card = (
         Path("model/README.md").read_text(encoding="utf-8").replace("\\", "").replace("&lt;", "<").replace("&gt;", ">")
     )
     said = [*leads, *page.locator("section > ul > li").all_text_contents()]
-    assert len(said) > 8 and all(each in printed and each in card for each in said)
+    assert len(said) > 6 and all(each in printed and each in card for each in said)
     commands = page.locator("ol pre").all_inner_texts()
     assert len(commands) > 2 and all(each in printed for each in commands) and os.getcwd() not in page.content()
     check_layout(show, "model/report.html")
+    whole = "all => all.every(each => each.getClientRects().length == 1 && each.offsetHeight < 25)"
+    assert show("model/report.html", PHONE).locator("ol pre span").evaluate_all(whole)
 
     reviews(["new"]).rename(columns={"label": "the finding"}).to_csv("new.csv", index=False)
     for command in commands:
@@ -155,11 +171,10 @@ def test_a_fits_page_answers_four_questions_with_the_figures_of_fit_json(show, c
     assert read_json("model_2/fit.json")["held_out"] == fit["held_out"] and Path("model_adapted/adapt.json").exists()
 
 
-def test_a_choice_below_the_top_row_has_its_reason(show):
-    fit = read_json(REPOSITORY / "tests/released/bd72951/fit/fit.json")
-    rival = fit["leaderboard"][0] | {"name": "a slower one"}
-    Path("old.html").write_text(render_fit_page("old", fit | {"leaderboard": [rival, *fit["leaderboard"]]}), "utf-8")
-    assert "lead by too little" in show("old.html").locator("#answer-2 .lead").inner_text()
+def test_an_earlier_releases_fit_has_a_whole_page(show):
+    fit = open_summary(REPOSITORY / "tests/released/bd72951/fit/fit.json")
+    Path("old.html").write_text(render_fit_page("old", fit), "utf-8")
+    assert percent(fit["held_out"]["photo"]) in show("old.html").locator("#answer-1 .lead").inner_text()
     check_layout(show, "old.html")
 
 
@@ -185,28 +200,35 @@ def test_an_evaluations_page_keeps_trained_sites_apart_and_leads_to_the_rows(sho
     scores, rows = evaluated(frame[(frame.label == "healthy") | (frame.index % 4 == 0)])
     page, new = show("page.html"), SITES[2:]
     found, right = tables(page), rows.prediction == rows.label
-    assert list(found["Sites that it trained on, the worst first"]) == ["York", "(best constant answer)"]
+    assert list(found["Sites that it trained on, the worst first"]) == ["York"]
     areas = {site: scores[f"test_{site}_auroc"] for site in new}
     assert list(found["New sites, the worst first"])[:4] == [*sorted(new, key=areas.get), "(mean)"]
-    assert found["New sites, the worst first"]["(mean)"][1] == f"{np.mean(list(areas.values())):.4g}"
+    assert found["New sites, the worst first"]["(mean)"][1] == f"{np.mean(list(areas.values())):.3f}"
     sensitivity, specificity = (np.mean([scores[f"test_{s}_{m}"] for s in new]) for m in ("sensitivity", "specificity"))
-    assert re.findall(r"\d+\.\d+%?", page.locator(".lead").inner_text().replace(ODD, "")) == [
-        *(f"{each:.4g}" for each in (np.mean(list(areas.values())), min(areas.values()), 0.5)),
+    mean, low, high, *figures = re.findall(r"\d+\.\d+%?", lead := page.locator(".lead").inner_text().replace(ODD, ""))
+    assert lead.startswith("The model is better than the best constant answer.") and low < mean <= high
+    assert [mean, *figures] == [
+        *(f"{each:.3f}" for each in (np.mean(list(areas.values())), 0.5, min(areas.values()))),
         *map(percent, (sensitivity, 1 - specificity)),
     ]
     for site in new:
         own, section = rows[rows.domain == site], page.locator(".site", has=page.get_by_text(site, exact=True))
-        count, area, interval = found["New sites, the worst first"][site]
+        count, area, interval, constant = found["New sites, the worst first"][site]
         low, high = map(float, interval.split(" to "))
-        assert (count, area) == (str(len(own)), f"{areas[site]:.4g}") and low < areas[site] < high
+        assert (count, area, constant) == (str(len(own)), f"{areas[site]:.3f}", "0.500") and low < areas[site] < high
         sides = own.label == "sick", own.label == "healthy", own.prediction == "sick"
         expected = [with_interval(right[own.index][side]) if side.any() else "n/a" for side in sides]
         assert found["Operating point at new sites"][site] == expected
         names = ["accuracy", "balanced_accuracy", "macro_f1", "auroc", "average_precision", "ece", "loss"]
         values = [scores[f"test_{site}_{name}"] for name in names]
-        assert found["At new sites"][site] == [*map(percent, values[:3]), *(f"{each:.4g}" for each in values[3:])]
+        assert found["At new sites"][site] == [
+            *map(percent, values[:3]),
+            *(f"{e:.3f}" for e in values[3:6]),
+            f"{values[6]:.4g}",
+        ]
         counts = pd.crosstab(own.label, own.prediction).reindex(columns=["healthy", "sick"], fill_value=0)
-        assert [int(each or 0) for each in section.locator(".matrix td").all_text_contents()] == counts.stack().tolist()
+        assert [int(each) for each in section.locator(".matrix td").all_text_contents()] == counts.stack().tolist()
+        assert section.locator(".matrix th[scope=col]").all_text_contents() == ["healthy", "sick"]
         assert section.locator(".confusion").count() == (counts.to_numpy()[[0, 1], [1, 0]] > 0).sum()
         for confusion in section.locator(".confusion").all():
             true, predicted = confusion.locator("summary b").all_text_contents()
@@ -224,10 +246,14 @@ def test_small_errors_keep_their_digits_and_their_unit(show, evaluated):
     frame = reviews(SITES).assign(dose=lambda rows: 1e-3 * (1.1 + (rows.label == "sick"))).drop(columns="label")
     scores, rows = evaluated(frame, "--label_column", "dose")
     page = show("page.html")
-    _, shown, _, root = tables(page)["New sites, the worst first"]["Bath"]
+    _, shown, _, constant = tables(page)["New sites, the worst first"]["Bath"]
     error = scores["test_Bath_mse"]
-    assert error < 1e-4 and (float(shown), float(root)) == pytest.approx((error, math.sqrt(error)), rel=1e-3)
-    assert "in the unit of “dose”" in page.locator(".lead").inner_text()
+    spread = rows[rows.domain == "Bath"].label.var(ddof=0)
+    assert error < 1e-4 and (float(shown), float(constant)) == pytest.approx((error, spread), rel=1e-3)
+    root = math.sqrt(np.mean([scores[f"test_{site}_mse"] for site in SITES[2:]]))
+    assert all(
+        each in page.locator(".lead").inner_text() for each in (f"{root:.4g} in the unit of “dose”", "lower is better")
+    )
     section, own = page.locator(".site", has=page.get_by_text("Bath", exact=True)), rows[rows.domain == "Bath"]
     dots = section.locator(".plot circle").evaluate_all("all => all.map(c => [c.cx.baseVal.value, c.cy.baseVal.value])")
     pairs = own[["label", "prediction"]].to_numpy()

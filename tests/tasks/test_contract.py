@@ -27,6 +27,13 @@ LABELS = {
     "token_classification": lambda row: ["B-x", "I-x", "O", "B-y", "O", "O"][: 2 + row % 5],
 }
 
+OF_WHOLE_ROWS = ("classification", "regression", "multi_label")
+"""The tasks that have probes, prediction sets and sharpness, and that `adapt` can correct with labels."""
+ONLY_FOR = {"detection": {"image"}, "segmentation": {"image"}, "token_classification": {"text"}}
+TAGS = {"image": "image-classification", "array": "image-classification", "audio": "audio-classification"}
+TAGS |= {"text": "text-classification", "detection": "object-detection", "segmentation": "image-segmentation"}
+TAGS |= {"token_classification": "token-classification"}
+
 
 def mask(row):
     Image.fromarray((np.indices((32, 32)).sum(axis=0) // (12 + row) % 3).astype(np.uint8)).save(name := f"m{row}.png")
@@ -71,9 +78,9 @@ def test_this_file_knows_every_task_and_kind_of_input():
 
 @pytest.mark.parametrize(("name", "modality"), product(LABELS, INPUTS))
 def test_every_command(name, modality, models, cli, train, write_sweep, in_process):
-    task, kind, data = TASKS[name], MODALITIES[modality], ["--dataset_name", "table.jsonl", "--task", name]
+    task, is_of_rows, data = TASKS[name], name in OF_WHOLE_ROWS, ["--dataset_name", "table.jsonl", "--task", name]
     write_table(name, modality)
-    if kind not in task.modalities:
+    if modality not in ONLY_FOR.get(name, INPUTS):
         assert re.search(f"not {modality} data|column to that of the words", cli("inspect", *data[1:], status=2).err)
         return
     printed = cli("inspect", *data[1:]).out
@@ -86,7 +93,7 @@ def test_every_command(name, modality, models, cli, train, write_sweep, in_proce
     train(*flags)
     reported = read_json("run/all_results.json")
     metrics = [*(each.name for each in task.metrics_for(read_json("run/results.json")["classes"] or [])), "loss"]
-    assert f"pipeline_tag: {task.architecture(kind).pipeline_tag}" in Path("run/README.md").read_text()
+    assert f"pipeline_tag: {TAGS[modality if is_of_rows else name]}" in Path("run/README.md").read_text()
 
     saved = ["--model_name_or_path", "run", *data]
     cli("evaluate", *saved, "--batch_size", 8, "--output", "scores.json", "--html", "page.html")
@@ -106,34 +113,28 @@ def test_every_command(name, modality, models, cli, train, write_sweep, in_proce
     assert read_json("compared.json")["mean"]["difference"] == pytest.approx(0, abs=renewed or 1e-4)
     Path("new.jsonl").write_text(re.sub(r"site\d", "new", Path("table.jsonl").read_text()))
     new = ["--dataset_name", "new.jsonl", "--task", name]
-    cli(
-        "adapt",
-        *saved[:2],
-        *new,
-        "--output_dir",
-        "adapted",
-        status=0 if task.row_losses else 2,
-    )
-    sets = ["--model_name_or_path", "adapted" if task.row_losses else "run", *new, "--coverage", 0.5]
-    cli("predict", *sets, "--output", "sets.jsonl", status=0 if task.has_sets else 2)
-    if task.has_one_class_per_row or task.has_own_encoder:  # the other tasks' graphs are a classifier's
+    cli("adapt", *saved[:2], *new, "--output_dir", "adapted", status=0 if is_of_rows else 2)
+    sets = ["--model_name_or_path", "adapted" if is_of_rows else "run", *new, "--coverage", 0.5]
+    cli("predict", *sets, "--output", "sets.jsonl", status=0 if is_of_rows else 2)
+    if name not in ("regression", "multi_label"):  # the other tasks' graphs are a classifier's
         cli("export", *saved[:2])
         assert all(each["shape"][0] == "batch" for each in read_json("model.onnx.json")["inputs"].values())
 
     sizes = ["--max_rows", 2, "--probes", 2, "--lanczos_steps", 1, "--ascent_steps", 1, "--output_dir", "sharp"]
-    cli("sharpness", *saved, "--domains", "site0", *sizes, status=2 if task.has_own_encoder else 0)
-    assert task.has_own_encoder or read_json("sharp/sharpness.json")["models"]["run"]["mean"]["zeroth_order"] > 0
+    cli("sharpness", *saved, "--domains", "site0", *sizes, status=0 if is_of_rows else 2)
+    assert not is_of_rows or read_json("sharp/sharpness.json")["models"]["run"]["mean"]["zeroth_order"] > 0
 
     recipe = {"model_name_or_path": base, "dataset_name": "table.jsonl", "task": name, "max_steps": 2}
     cli("sweep", write_sweep(recipe=recipe, test_domains=["site2"]))
     assert "missing" not in cli("report", "sweep").out
 
-    recipes = {kind.family: {"method": "erm", "max_steps": 2, "per_domain_batch_size": 2}}
-    Path("ladder.yaml").write_text(json.dumps({"probes": {"probe": {"probe_penalty": 0.1}}, "training": recipes}))
-    cli("fit", *data[1:], "--models", base, "--ladder", "ladder.yaml", "--use_cpu", "--output_dir", "fit")
+    cli("fit", *data[1:], "--models", base, "--max_steps", 2, "--per_domain_batch_size", 2, "--output_dir", "fit")
     estimate, leaderboard = (read_json("fit/fit.json")[key] for key in ("estimate", "leaderboard"))
     assert estimate["metric"] in metrics and math.isfinite(estimate["mean"]) and len(estimate["domains"]) == DOMAINS
-    assert len(leaderboard) == (2 if task.row_losses and kind.has_backbones else 1)
+    tried = {*(each["name"] for each in leaderboard), *read_json("fit/fit.json")["not_tried"]}
+    has_probe = is_of_rows and modality != "array"
+    assert any(each.endswith("fine-tuned") for each in tried) and any("probe" in each for each in tried) == has_probe
+    assert "failed" not in str(read_json("fit/fit.json")["not_tried"])
 
 
 def test_every_metric_of_a_task_is_in_the_table_and_in_the_manual():

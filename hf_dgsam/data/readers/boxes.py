@@ -2,9 +2,9 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
@@ -12,16 +12,20 @@ import numpy as np
 from ...common.recipe_files import read_mapping
 from ...common.text_files import read_text
 from ...errors import UsageError, require
-from ...modalities.pixels.images import image_size
+from ...modalities.pixels.images import image_size, size_and_orientation
 
 Objects = dict[str, list[Any]]
+Box = tuple[Any, str, bool]
+"""Its x, y, width and height; its class; and whether it is ignored."""
+MIRRORED_AXES = {5: (False, False), 6: (True, False), 7: (True, True), 8: (False, True)}
+"""By EXIF orientation, once x and y have changed places."""
 COCO_KEYS = {"id", "file_name", "width", "height", "license", "coco_url", "flickr_url", "date_captured"}
 CLASS_LISTS = ("classes.txt", "obj.names", "classes.names", "labels.txt", "_darknet.labels")
 DECIMALS = 2
 """Of a pixel. YOLO's fractions are not exact."""
 
 
-def _objects(found: list[tuple[Any, str, bool]]) -> Objects:
+def _objects(found: list[Box]) -> Objects:
     boxes = np.round(np.array([box for box, _, _ in found], dtype=float), DECIMALS).tolist()
     return {"bbox": boxes, "category": [each[1] for each in found], "iscrowd": [each[2] for each in found]}
 
@@ -30,11 +34,11 @@ def is_coco(content: object) -> bool:
     return isinstance(content, dict) and {"images", "annotations", "categories"} <= content.keys()
 
 
-def coco_records(path: Path, content: Mapping[str, Any], has_data_dir: bool) -> list[dict[str, Any]]:
+def coco_records(path: Path, content: Mapping[str, Any], data_dir: Path | None) -> list[dict[str, Any]]:
     """One for each image, with any field that the format does not define, such as a domain."""
     try:
-        names = {each["id"]: str(each["name"]) for each in content["categories"]}
-        found: dict[Any, list[tuple[Any, str, bool]]] = {each["id"]: [] for each in content["images"]}
+        names = dict(zip((e["id"] for e in content["categories"]), _named(path, content["categories"]), strict=True))
+        found: dict[Any, list[Box]] = {each["id"]: [] for each in content["images"]}
         require(len(found) == len(content["images"]), f"{path}: two images have one id. Give each its own.")
         for each in content["annotations"]:
             for key, known in (("image_id", found), ("category_id", names)):
@@ -42,20 +46,64 @@ def coco_records(path: Path, content: Mapping[str, Any], has_data_dir: bool) -> 
                     each[key] in known, f"{path}: an annotation has the {key} {each[key]!r}, which nothing has. Fix it."
                 )
             is_ignored = bool(int(each.get("iscrowd") or 0) or int(each.get("ignore") or 0))
-            found[each["image_id"]].append((each["bbox"], names[each["category_id"]], is_ignored))
-        images = sorted(content["images"], key=lambda each: each["file_name"])
-        start = "" if has_data_dir or not images else _folder_of_images(path, images[0]["file_name"])
-        return [
-            {"image": start + each["file_name"], "objects": json.dumps(_objects(found[each["id"]]))}
-            | {key: value for key, value in each.items() if key not in COCO_KEYS and not isinstance(value, list | dict)}
-            for each in images
-        ]
+            box = _upright(each["bbox"], (each.get("attributes") or {}).get("rotation") or 0)
+            found[each["image_id"]].append((box, names[each["category_id"]], is_ignored))
+        images, records = sorted(content["images"], key=lambda each: each["file_name"]), []
+        start = "" if data_dir or not images else _folder_of_images(path, images[0]["file_name"])
+        for each in images:
+            image = (data_dir or path.parent) / (start + each["file_name"]).replace("\\", "/")
+            objects = _objects(_on_the_image(found[each["id"]], (each.get("width"), each.get("height")), image, path))
+            own = {
+                key: value for key, value in each.items() if key not in COCO_KEYS and not isinstance(value, list | dict)
+            }
+            records.append({"image": start + each["file_name"], "objects": json.dumps(objects)} | own)
+        return records
     except UsageError:
         raise
-    except (KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UsageError(
             f"{path} is not a whole COCO file ({type(error).__name__}: {error}). Export it again."
         ) from None
+
+
+def _named(path: Path, classes: Iterable[Any]) -> list[str]:
+    names = [each["name"] if isinstance(each, dict) else each for each in classes]
+    require(all(name is not None and str(name).strip() for name in names), f"{path}: a class has no name. Give it one.")
+    return list(map(str, names))
+
+
+def _upright(box: Any, degrees: float) -> Any:
+    """The box round one that CVAT has turned about its centre."""
+    if not degrees:
+        return box
+    (start, size), angle = np.reshape(box, (2, 2)), np.radians(float(degrees))
+    extent = np.abs([[np.cos(angle), np.sin(angle)], [np.sin(angle), np.cos(angle)]]) @ size
+    return [*(start + (size - extent) / 2), *extent]
+
+
+def _on_the_image(found: list[Box], declared: tuple[Any, Any], image: Path, source: Path) -> list[Box]:
+    """Boxes of an image of the `declared` size, on the image as it is read: scaled, and turned by its EXIF data."""
+    try:
+        given, (shown, turn) = np.array(declared, dtype=float), size_and_orientation(image)
+    except Exception:  # no size is declared, or the image is named when it is checked
+        return found
+    if not found or not (given > 0).all() or tuple(given) == shown:
+        return found
+    corners = np.array([box for box, _, _ in found], dtype=float).reshape(-1, 2, 2).cumsum(axis=1) / given
+
+    def has_shape(size: Sequence[int]) -> bool:
+        return abs(given[0] / given[1] * size[1] / size[0] - 1) <= 0.01 + 1 / min(*given, *size)
+
+    if turn in MIRRORED_AXES and not has_shape(shown) and has_shape(shown[::-1]):
+        corners = np.sort(np.where(MIRRORED_AXES[turn], 1 - corners[..., ::-1], corners[..., ::-1]), axis=1)
+    else:
+        require(
+            has_shape(shown),
+            f"{source} declares {given[0]:g} × {given[1]:g} pixels for {image.name}, which has "
+            f"{shown[0]} × {shown[1]}. Give the images that were labelled, or correct the sizes and the boxes.",
+        )
+    boxes = np.diff(corners * shown, axis=1, prepend=0).reshape(-1, 4)
+    return [(box, *rest) for box, (_, *rest) in zip(boxes, found, strict=True)]  # type: ignore[misc]
 
 
 def _folder_of_images(path: Path, name: str) -> str:
@@ -65,35 +113,47 @@ def _folder_of_images(path: Path, name: str) -> str:
     return next((each for each in starts if os.path.isfile(path.parent / each / name.replace("\\", "/"))), "")
 
 
-def yolo_classes(label_file: Path, root: Path) -> list[str] | None:
-    """From the nearest list, or `names` in a YAML file, beside the labels or above them."""
+class YoloSettings(NamedTuple):
+    classes: list[str] | None = None
+    keypoint_values: int = 0
+    """Those that follow a box in its row."""
+
+
+def yolo_settings(label_file: Path, root: Path) -> YoloSettings:
+    """From the nearest list of classes, or YAML file, beside the labels or above them."""
+    classes, keypoints = None, 0
     for folder in (each for each in label_file.parents if each.is_relative_to(root)):
         for path in filter(Path.is_file, (folder / name for name in CLASS_LISTS)):
-            return [line.strip() for line in read_text(path).strip().splitlines()]
+            classes = classes or [line.strip() for line in read_text(path).strip().splitlines()]
         for path in sorted(folder.glob("[!.]*.y*ml")):
-            if isinstance(names := read_mapping(path).get("names"), dict):
-                by_number = {int(key): str(name) for key, name in names.items()}
-                return [by_number.get(number, "") for number in range(max(by_number) + 1)]
-            if isinstance(names, list):
-                return list(map(str, names))
-    return None
+            names = (settings := read_mapping(path)).get("names")
+            keypoints = keypoints or int(np.prod(settings.get("kpt_shape", 0)))
+            if isinstance(names, dict):
+                by_number = dict(zip(map(int, names), _named(path, names.values()), strict=True))
+                classes = classes or [by_number.get(number, "") for number in range(max(by_number) + 1)]
+            elif isinstance(names, list):
+                classes = classes or _named(path, names)
+    return YoloSettings(classes, keypoints)
 
 
-def yolo_objects(path: Path | None, image: Path, classes: list[str] | None) -> Objects:
+def yolo_objects(path: Path | None, image: Path, settings: YoloSettings) -> Objects:
     """With no file, the image has no object. A polygon becomes the box round it."""
+    classes, keypoint_values = settings
     found, lines = [], read_text(path).splitlines() if path else []
     try:
         size = np.array(image_size({"bytes": None, "path": image})) if any(map(str.strip, lines)) else np.ones(2)
     except Exception:  # decoders raise anything; the image is named when it is checked
         return _objects([])
     for number, (kind, *rest) in ((n, line.split()) for n, line in enumerate(lines, start=1) if line.strip()):
+        rest = rest[:4] if keypoint_values and len(rest) == 4 + keypoint_values else rest
         try:
             place, points = float(kind), np.array(rest, dtype=float).reshape(-1, 2)
         except ValueError:
             place, points = -1, np.zeros((0, 2))
         require(
             place >= 0 and place.is_integer() and len(points) >= 2 and (abs(points - 0.5) < 0.6).all(),
-            f"{path}, row {number}: write a class number, and the box's centre and size as fractions of the image.",
+            f"{path}, row {number}: write a class number, and the box's centre and size as fractions of the image. "
+            "If keypoints follow, give kpt_shape in data.yaml.",
         )
         require(
             classes is None or (place < len(classes) and classes[int(place)]),
@@ -106,11 +166,11 @@ def yolo_objects(path: Path | None, image: Path, classes: list[str] | None) -> O
     return _objects(found)
 
 
-def voc_objects(path: Path) -> Objects:
+def voc_objects(path: Path, image: Path) -> Objects:
     """Its corners count from 1, and both lie inside the box. The parts of an object are no objects."""
     found = []
     try:
-        for each in ElementTree.fromstring(read_text(path).strip()).findall("object"):
+        for each in (tree := ElementTree.fromstring(read_text(path).strip())).findall("object"):
             corners = [float(each.findtext(f"bndbox/{key}", "")) for key in ("xmin", "ymin", "xmax", "ymax")]
             left, top = (max(0, start - 1) for start in corners[:2])
             is_ignored = (each.findtext("difficult") or "").strip().lower() in ("1", "true")
@@ -119,4 +179,4 @@ def voc_objects(path: Path) -> Objects:
             )
     except (ElementTree.ParseError, ValueError) as error:
         raise UsageError(f"{path} is not a whole Pascal VOC file ({error}). Export it again.") from None
-    return _objects(found)
+    return _objects(_on_the_image(found, (tree.findtext("size/width"), tree.findtext("size/height")), image, path))

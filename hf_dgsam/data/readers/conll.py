@@ -1,5 +1,6 @@
 """CoNLL and CoNLL-U files, as a record for each sentence."""
 
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,40 +10,89 @@ import conllu
 
 from ...common.names import find_name
 from ...errors import UsageError, require
+from ...tables.raw import ColumnNames
+from ...tasks.tagging.scores import is_entity_tag
 
-CONLL_SUFFIXES = (".conllu", ".conll", ".iob", ".iob2", ".bio")
+logger = logging.getLogger(__name__)
+
+CONLL_SUFFIXES = (".conllu", ".conll", ".iob", ".iob2", ".bio", ".bioes", ".bmes")
 COMMENT = re.compile(r"#\s*(\w[\w .\-]*?)\s*=\s*(.*)")
-NUMBERED_WORD = re.compile(r"^1\t(?:[^\t\n]*\t){8}[^\t\n]*$", re.M)
+CONLLU_WORD = re.compile(r"^1\t(?:[^\t\n]*\t){8}[^\t\n]*$", re.M)
+COUNTED_WORDS = re.compile(r"^([01])[ \t].*\n(?!\1)[12][ \t]", re.M)
+DECLARED_COLUMNS = re.compile(r"^# *global\.columns *= *(.+)$", re.M)
+TAG = re.compile(r"[^a-z]+|[BIESLUM]-.+")
+PLACEHOLDERS = {"-", "_", ""}
 
 Lines = list[tuple[int, str]]
+Records = dict[int, dict[str, Any]]
+"""By their first lines."""
 
 
-def read_sentences(path: Path, text: str, domain_column: str | None) -> dict[int, dict[str, Any]]:
-    """By their first lines. A comment that names the domain holds until the next one does."""
+def read_sentences(path: Path, text: str, names: ColumnNames) -> Records:
+    """A comment that names the domain holds until the next one does."""
     text = re.sub(r"\r\n?", "\n", text)
-    is_numbered = path.suffix.lower() == ".conllu" or NUMBERED_WORD.search(text)
-    records, domain = {}, {}
+    declared = (found := DECLARED_COLUMNS.search(text)) and found[1].lower().replace("form", "words").split()
+    is_conllu = not declared and (path.suffix.lower() == ".conllu" or bool(CONLLU_WORD.search(text)))
+    is_counted = is_conllu or bool(declared) or _counts_its_words(text)
+    records, domain = Records(), {}
     for block in _blocks(text):
-        start = next((place for place, (_, line) in enumerate(block) if not _is_comment(line, is_numbered)), len(block))
+        start = next((place for place, (_, line) in enumerate(block) if not _is_comment(line, is_counted)), len(block))
         comments = {match[1]: match[2] for _, line in block[:start] if (match := COMMENT.fullmatch(line.strip()))}
-        if domain_column and (key := find_name(domain_column, list(comments))):
-            domain = {domain_column: comments[key]}
+        if names.domain and (key := find_name(names.domain, list(comments))):
+            domain = {names.domain: comments[key]}
         if lines := [each for each in block[start:] if not each[1].startswith("-DOCSTART-")]:
-            columns = _numbered_words(path, lines) if is_numbered else _plain_words(path, lines)
-            records[lines[0][0]] = columns | domain | ({"sent_id": comments.get("sent_id", "")} if is_numbered else {})
+            columns = _conllu_words(path, lines) if is_conllu else _plain_words(path, lines, is_counted, declared)
+            records[lines[0][0]] = columns | domain | ({"sent_id": comments.get("sent_id", "")} if is_conllu else {})
+    if empty := [number for number, record in records.items() if not "".join(record["words"]).strip()]:
+        logger.warning(
+            "%s: %d sentence(s) have no word, and are left out. One is in row %d.", path, len(empty), empty[0]
+        )
+    records = {number: record for number, record in records.items() if number not in empty}
     require(records, f"{path} holds no sentence.")
     first = next(iter(records.values()))
     for number, record in records.items():
         require(
-            len(record.keys() - {domain_column}) == len(first.keys() - {domain_column}),
+            len(record.keys() - {names.domain}) == len(first.keys() - {names.domain}),
             f"{path}, row {number}: this sentence has other columns than the first. Give every line the same ones.",
         )
+    if tags := _column_of_tags(path, records, is_counted, names):
+        for record in records.values():
+            record["tags"] = record.pop(tags)
     return records
 
 
-def _is_comment(line: str, is_numbered: object) -> bool:
-    """In plain CoNLL, `#` may be a word."""
-    return line.startswith("#") and bool(is_numbered or (COMMENT.fullmatch(line.strip()) and " = " in line))
+def is_conll(text: str) -> bool:
+    """Whether text that is to be tagged has a word on each line, and not a sentence."""
+    rows = [line.split() for line in text.splitlines() if line.strip() and not line.startswith(("#", "-DOCSTART-"))]
+    has_tags = len(rows) > 1 and ("\t" in text or all(TAG.fullmatch(row[-1]) for row in rows))
+    return "\t" in text or (len(set(map(len, rows))) == 1 and (len(rows[0]) == 1 or has_tags))
+
+
+def _counts_its_words(text: str) -> bool:
+    if not COUNTED_WORDS.search(text):
+        return False
+    blocks = ([line.split()[0] for _, line in block if not line.startswith("#")] for block in _blocks(text))
+    return all(own in ([str(n + start) for n in range(len(own))] for start in (0, 1)) for own in blocks)
+
+
+def _column_of_tags(path: Path, records: Records, is_counted: bool, names: ColumnNames) -> str | None:
+    """Of plain CoNLL: the last that holds something or, after word numbers, the one that marks entities."""
+    columns = [name for name in next(iter(records.values())) if name.startswith("column_")]
+    if find_name(names.label or "", columns):
+        return None
+    values = {name: {each for record in records.values() for each in record[name]} for name in columns}
+    used = [name for name in columns if not values[name] <= PLACEHOLDERS]
+    used = [name for name in used if all(map(is_entity_tag, values[name]))] or used if is_counted else used[-1:]
+    require(
+        len(used) < 2 or names.optional,
+        f"{path} has several columns that could hold the tags. Set label_column to one of {used}, counted from 1.",
+    )
+    return used[0] if used else None
+
+
+def _is_comment(line: str, is_counted: bool) -> bool:
+    """Unless the words are counted, `#` may be one."""
+    return line.startswith("#") and bool(is_counted or (COMMENT.fullmatch(line.strip()) and " = " in line))
 
 
 def _blocks(text: str) -> Iterator[Lines]:
@@ -55,7 +105,7 @@ def _blocks(text: str) -> Iterator[Lines]:
             block = []
 
 
-def _numbered_words(path: Path, lines: Lines) -> dict[str, list[str]]:
+def _conllu_words(path: Path, lines: Lines) -> dict[str, list[str]]:
     for number, line in lines:
         require(line.count("\t") == 9, f"{path}, row {number}: CoNLL-U needs ten fields, with tabs between them.")
     try:
@@ -67,15 +117,22 @@ def _numbered_words(path: Path, lines: Lines) -> dict[str, list[str]]:
     return {"words": [each["form"] for each in words]} | {key: [tag or "" for tag in own] for key, own in tags.items()}
 
 
-def _plain_words(path: Path, lines: Lines) -> dict[str, list[str]]:
-    """The word comes first, and the tag last."""
+def _plain_words(path: Path, lines: Lines, is_counted: bool, declared: list[str] | None) -> dict[str, list[str]]:
+    """The word comes first, or after its number."""
     has_tabs = all("\t" in line for _, line in lines)
     rows = [re.split(r" *\t[\t ]*" if has_tabs else r"[ \t]+", line.strip(" ")) for _, line in lines]
+    width = max(2, *map(len, rows))  # a line that starts with a space may have that as its word
+    rows = [
+        ["", *row] if line[0] == " " and len(row) < width else row for (_, line), row in zip(lines, rows, strict=True)
+    ]
     for (number, _), row in zip(lines, rows, strict=True):
         require(
-            len(row) == len(rows[0]),
-            f"{path}, row {number}: {len(row)} fields, but the sentence starts with {len(rows[0])}. Give each word its "
-            "tag, and use tabs if a word holds a space.",
+            len(row) == len(declared or rows[0]),
+            f"{path}, row {number}: {len(row)} fields, but the sentence starts with {len(declared or rows[0])}. Give "
+            "each word its tag, and use tabs if a word holds a space.",
         )
-    names = ["words", *(f"column_{place}" for place in range(2, len(rows[0]))), "tags"]
-    return dict(zip(names, map(list, zip(*rows, strict=True)), strict=False))
+    names = [*["id"] * is_counted, "words"]
+    names = declared or [*names, *(f"column_{place + 1}" for place in range(len(names), len(rows[0])))]
+    require("words" in names[: len(rows[0])], f"{path}, row {lines[0][0]}: there is no column of words. Add it.")
+    rows = [row for row in rows if names[0] != "id" or row[0].isdecimal()]  # as in CoNLL-U, ranges are no words
+    return {name: list(own) for name, own in zip(names, zip(*rows, strict=True), strict=True) if name != "id"}

@@ -15,7 +15,7 @@ import pyarrow as pa
 from ...common.names import match_name
 from ...errors import UsageError, first_few, require
 from ...modalities.pixels.arrays import ARRAY_SUFFIXES, is_array_name
-from ...modalities.pixels.images import EXTENSIONS, is_image_name
+from ...modalities.pixels.images import EXTENSIONS, is_image_name, require_no_scans
 from ...modalities.sound.recordings import AUDIO_SUFFIXES, is_audio_name
 from ...tables.columns import ONE_DOMAIN
 from ...tables.raw import FOLDER_GROUP, GIVEN_SPLIT, RawData, dataset_from
@@ -57,6 +57,7 @@ class Listing:
     root: Path
     entries: list[Entry]
     excluded: list[dict[str, str]]
+    layout: str = "class"
 
     def exclude(self, path: str, reason: str) -> None:
         self.excluded.append({"path": path, "reason": reason})
@@ -72,9 +73,10 @@ class Listing:
         columns = {**_input_column(paths), "label": labels, "domain": domains}
         columns |= {FOLDER_GROUP: [own or path for own, path in zip(groups, paths, strict=True)]} if any(groups) else {}
         table = pa.table(columns | ({GIVEN_SPLIT: splits} if any(splits) else {}))
-        return RawData(
-            dataset_from(table), str(self.root), paths.__getitem__, self.root, self.excluded, from_folders=True
-        )
+        raw = RawData(dataset_from(table), str(self.root), paths.__getitem__, self.root, self.excluded)
+        raw.from_folders, raw.reasons = True, [f"The folders are read as {self.layout}, so the task is classification."]
+        raw.reasons += ["No folder names a site, so all rows are one site."] * (self.layout == "class")
+        return raw
 
 
 def is_clutter(name: str) -> bool:
@@ -124,6 +126,7 @@ def list_images(root: Path, files: list[Parts], as_arrays: bool | None = None) -
     """Every image among the files, whatever the layout, with no domain or label."""
     images = pictures_among(files, as_arrays)
     paths, others = ["/".join(parts) for parts in images], _unsupported(files, images)
+    require_no_scans(() if images else (parts[-1] for parts in files), root)
     found = first_few([entry["path"] for entry in others], 3) or "nothing"
     require(paths, f"{root} holds no images in a supported format, but {found}.")
     return RawData(
@@ -141,6 +144,7 @@ def list_folder(
     root: Path, files: list[Parts], layout: str | None = None, split: str | None = None, as_arrays: bool | None = None
 ) -> Listing:
     images = pictures_among(files, as_arrays)
+    require_no_scans(() if images else (parts[-1] for parts in files), root)
     suffixes = ", ".join(sorted({*EXTENSIONS, *ARRAY_SUFFIXES, *AUDIO_SUFFIXES}))
     require(images, f"{root} holds no images or recordings ({suffixes}). {ADVICE}")
     listing = Listing(root, [], _unsupported(files, images))
@@ -154,8 +158,9 @@ def list_folder(
 
     levels = dict.fromkeys(by_domain, given) if given else find_class_levels(by_domain, domain_level)
     guesses = Counter(map(str, levels.values()))
+    listing.layout = " and ".join(guesses)
     if not given and set(guesses) != {"domain/class"}:
-        logger.info("Reading %s as %s. If that is wrong, set layout.", root, " and ".join(guesses))
+        logger.info("Reading %s as %s. If that is wrong, set layout.", root, listing.layout)
     if not given:
         check_classes(by_domain, levels, root)
     split = split and _match_split(split, by_domain, levels, root)
@@ -219,5 +224,6 @@ def list_classes(root: Path, files: list[Parts], as_arrays: bool | None) -> RawD
     """One domain's images, if they all lie in `<class>/<file>`."""
     if set(map(len, images := pictures_among(files, as_arrays))) != {2}:
         return None
+    check_classes({ONE_DOMAIN: images}, {ONE_DOMAIN: Levels(0, 0)}, root)
     entries = [Entry(ONE_DOMAIN, parts[0], "/".join(parts)) for parts in images]
     return Listing(root, entries, _unsupported(files, images)).raw()

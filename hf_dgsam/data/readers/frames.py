@@ -8,7 +8,7 @@ import datasets
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from PIL import Image
+from PIL import Image, ImageOps
 
 from ...common.names import loose_key
 from ...errors import first_few, require
@@ -71,4 +71,6 @@ def _plain(column: str, cell: object) -> object:
             f"{column!r} holds an array of {cell.dtype} of shape {cell.shape}. Give uint8, as height × width × 3.",
         )
         return cell.tolist()
+    if isinstance(cell, Image.Image) and cell.format in ("JPEG", "MPO", "WEBP") and not getattr(cell, "filename", ""):
+        return ImageOps.exif_transpose(cell)  # a copy with no format, since `datasets` would compress it again
     return os.fspath(cell) if isinstance(cell, os.PathLike) else cell

@@ -9,13 +9,13 @@ from ...errors import UsageError, require
 from .boxes import coco_records, is_coco
 
 
-def read_records(path: Path, text: str, has_data_dir: bool = False) -> tuple[dict[int, dict[str, Any]], bool]:
+def read_records(path: Path, text: str, data_dir: Path | None = None) -> tuple[dict[int, dict[str, Any]], bool]:
     """And whether the file is in COCO's format."""
     is_of_boxes = False
     try:
         content = json.loads(text)
         is_of_boxes = is_coco(content)
-        records = dict(enumerate(coco_records(path, content, has_data_dir) if is_of_boxes else _records_of(content), 1))
+        records = dict(enumerate(coco_records(path, content, data_dir) if is_of_boxes else _records_of(content), 1))
     except UsageError:
         raise
     except (ValueError, RecursionError) as error:

@@ -21,10 +21,12 @@ ADVICE = (
 SPLIT_NAME = re.compile(
     r"(train(ing)?|cross ?val|val(id(ation)?)?|dev|eval(uation)?|test(ing)?|hold ?out|full)[ _\-]?(set|data)?"
 )
-IMAGE_FOLDER = re.compile(r"(\w+[ _\-])?((jpeg)?images?|imgs?|inputs?|originals?|raw|rgb|frames|leftimg8bit)(tr|ts)?")
+IMAGE_FOLDER = re.compile(
+    r"(\w+[ _\-])?((jpeg)?images?|imgs?|inputs?|originals?|raw|rgb|frames|leftimg8bit)(tr|ts|[ _\-]?dir)?"
+)
 TARGET_FOLDER = re.compile(
-    r"(\w+[ _\-])?(masks?|labels?|annotations?|targets?|gt(fine)?|ground[ _\-]?truths?|"
-    r"seg(mentation)?(s|class|maps?)?)(tr|ts)?"
+    r"(\w+[ _\-])?(masks?|labels?|ann(s|ots?|otations?)?|targets?|gt(fine)?|ground[ _\-]?truths?|"
+    r"seg(mentation)?(s|class(png)?|maps?)?)(tr|ts|[ _\-]?dir)?"
 )
 
 
@@ -84,11 +86,12 @@ def check_classes(by_domain: Mapping[str, list[Parts]], levels: Mapping[str, Lev
         f"{root} holds the folders {first_few([*inputs, *targets])}, which look like images and their masks, not "
         "like classes. Set task to segmentation or, if they are classes, set layout.",
     )
-    if len(homes) > 1 and all(map(is_split_name, homes)):
-        logger.warning(
-            "The classes of %s would be %s, which look like splits. If so, set layout and split.", root, sorted(homes)
-        )
-    elif len(by_domain) > 1 and all(len(domains) == 1 for domains in homes.values()):
+    require(
+        len(homes) < 2 or not all(map(is_split_name, homes)),
+        f"The classes of {root} would be {sorted(homes)}, which look like splits, so its images have no labels. Give "
+        "the table that has them, set task if they are boxes or masks or, if these are classes, set layout.",
+    )
+    if len(by_domain) > 1 and all(len(domains) == 1 for domains in homes.values()):
         logger.warning("No two domains of %s have a class in common. If its folders are misread, set layout.", root)
 
 

@@ -3,11 +3,14 @@
 import json
 import re
 from collections import Counter, defaultdict
+from contextlib import suppress
 from functools import cache
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+from PIL import Image
 
 from ...common.names import spelling_key
 from ...errors import first_few, require
@@ -15,45 +18,92 @@ from ...modalities.pixels.images import is_image_name
 from ...tables.raw import RawData, dataset_from
 from ...tasks import DETECTION, SEGMENTATION
 from ...tasks.base import Task
-from .boxes import CLASS_LISTS, voc_objects, yolo_classes, yolo_objects
+from .boxes import CLASS_LISTS, YoloSettings, voc_objects, yolo_objects, yolo_settings
 from .folders import suffix_of
 from .layout import IMAGE_FOLDER, TARGET_FOLDER, Parts, is_split_name
 
 MASK_MARK = re.compile(r"[ _\-.](masks?|seg(mentation)?|gt|labels?)$")
+FEW_COLOURS, MANY_COLOURS, SAMPLED_PAIRS, MOST_SIBLINGS = 16, 256, 5, 6
 
 Key = tuple[str, ...]
 
 
+def _without_splits(parts: Parts) -> Parts:
+    """Its folders. One site may have a level of splits that another lacks."""
+    return tuple(name for name in parts[:-1] if not is_split_name(name))
+
+
 def _levels(files: list[Parts], kind: re.Pattern[str]) -> Counter[int]:
-    return Counter(level for parts in files for level, name in enumerate(parts[:-1]) if kind.fullmatch(name.lower()))
+    folders = Counter(map(_without_splits, files))
+    return sum(
+        (Counter({n: count for n, e in enumerate(own) if kind.fullmatch(e.lower())}) for own, count in folders.items()),
+        Counter(),
+    )
+
+
+def _colours(path: Path) -> tuple[int, tuple[int, int]]:
+    """Their number, up to a limit, and the image's size."""
+    with suppress(Exception), Image.open(path) as image:  # it is named when it is checked
+        return len(image.convert("RGB").getcolors(MANY_COLOURS) or range(MANY_COLOURS)), image.size
+    return 0, (0, 0)
+
+
+def folders_of_masks(root: Path, pictures: list[Parts]) -> tuple[str, str] | None:
+    """The names of two folders whose files pair up by name, as rich images and flat ones of the same size."""
+    stems: dict[Parts, dict[str, dict[str, Parts]]] = defaultdict(lambda: defaultdict(dict))
+    for parts in pictures:
+        if folders := _without_splits(parts):
+            stems[folders[:-1]][folders[-1]][MASK_MARK.sub("", Path(parts[-1]).stem)] = parts
+    siblings = next((own for own in stems.values() if 1 < len(own) <= MOST_SIBLINGS), {})
+    for (name, images), (other, masks) in permutations(siblings.items(), 2):
+        if len(shared := sorted(images.keys() & masks.keys())) > 0.8 * max(len(images), len(masks)):
+            pairs = (
+                (_colours(root.joinpath(*own[stem])) for own in (images, masks)) for stem in shared[:SAMPLED_PAIRS]
+            )
+            if all(0 < flat[0] <= FEW_COLOURS < rich[0] / 2 and rich[1] == flat[1] for rich, flat in pairs):
+                return name, other
+    return None
+
+
+def masks_among_images(pictures: list[Parts]) -> Parts | None:
+    """One such as `x_mask.png` beside `x.png`, if many are."""
+    stems = {(*parts[:-1], Path(parts[-1]).stem.lower()): parts for parts in pictures}
+    masks = [
+        own
+        for (*folders, stem), own in stems.items()
+        if (*folders, MASK_MARK.sub("", stem)) in stems and MASK_MARK.search(stem)
+    ]
+    return masks[0] if 4 * len(masks) > len(pictures) else None
 
 
 class Pairs:
     """An image and its labels have one path, but for the folders that say which is which, and the suffix."""
 
-    def __init__(self, root: Path, files: list[Parts]) -> None:
-        self.root = root
-        pictures = [parts for parts in files if is_image_name(parts[-1])]
+    def __init__(self, root: Path, files: list[Parts], folders: tuple[str, str] | None = None) -> None:
+        """`folders` are the names of the images' and the masks', if they are not the usual ones."""
+        self.root, pictures = root, [parts for parts in files if is_image_name(parts[-1])]
+        named = folders and [re.compile(re.escape(name.lower())) for name in folders]
+        self._inputs, self._targets = named or (IMAGE_FOLDER, TARGET_FOLDER)
         # The level at which such folders lie, since a site may be called `raw` or `gt` too.
-        levels = _levels(files, TARGET_FOLDER) or _levels(files, IMAGE_FOLDER)
+        levels = _levels(files, self._targets) or _levels(files, self._inputs)
         self._level = max(levels, key=lambda level: (levels[level], level), default=None)
-        self.masks = [parts for parts in pictures if self._role(parts, TARGET_FOLDER)]
+        self.masks = [parts for parts in pictures if self._role(parts, self._targets)]
         self.images = sorted(set(pictures) - set(self.masks))
-        if any(self._role(parts, IMAGE_FOLDER) for parts in self.images):
-            self.images = [parts for parts in self.images if self._role(parts, IMAGE_FOLDER)]
+        if any(self._role(parts, self._inputs) for parts in self.images):
+            self.images = [parts for parts in self.images if self._role(parts, self._inputs)]
         self.others = sorted(set(pictures) - {*self.masks, *self.images})
         self.boxes = [each for each in files if suffix_of(each[-1]) in (".txt", ".xml") and each[-1] not in CLASS_LISTS]
 
     def _role(self, parts: Parts, kind: re.Pattern[str]) -> bool:
-        return (
-            self._level is not None
-            and self._level < len(parts) - 1
-            and bool(kind.fullmatch(parts[self._level].lower()))
-        )
+        own = _without_splits(parts)[self._level :] if self._level is not None else ()
+        return bool(own and kind.fullmatch(own[0].lower()))
 
     def _folders(self, parts: Parts) -> Parts:
-        has_role = self._role(parts, IMAGE_FOLDER) or self._role(parts, TARGET_FOLDER)
-        return tuple(name for level, name in enumerate(parts[:-1]) if not (has_role and level == self._level))
+        """Without the one that says what the file is."""
+        if not (self._role(parts, self._inputs) or self._role(parts, self._targets)):
+            return parts[:-1]
+        place = [place for place, name in enumerate(parts[:-1]) if not is_split_name(name)][self._level or 0]
+        return parts[:place] + parts[place + 1 : -1]
 
     def _key(self, parts: Parts) -> Key:
         return tuple(map(spelling_key, (*self._folders(parts), Path(parts[-1]).stem)))
@@ -74,8 +124,7 @@ class Pairs:
     def has_no_class_folders(self) -> bool:
         """Images in a folder for each class are classified, whatever lies beside them."""
         return bool(self.images) and all(
-            self._role(parts, IMAGE_FOLDER)
-            and (self._level == 0 or all(map(is_split_name, parts[self._level or 0 : -1][1:])))
+            self._role(parts, self._inputs) and self._level in (0, len(_without_splits(parts)) - 1)
             for parts in self.images
         )
 
@@ -85,7 +134,7 @@ class Pairs:
             return None
         if self.masks:
             return SEGMENTATION
-        return DETECTION if any(self._partners([p for p in self.boxes if self._role(p, TARGET_FOLDER)])[0]) else None
+        return DETECTION if any(self._partners([p for p in self.boxes if self._role(p, self._targets)])[0]) else None
 
     def read(self, task: Task, needs_labels: bool) -> RawData:
         require(
@@ -95,14 +144,16 @@ class Pairs:
         columns: dict[str, Any] = {"image": paths, **self._domains_and_splits()}
         skipped = [{"path": "/".join(parts), "reason": "not in a folder of images"} for parts in self.others]
         if needs_labels:
+            require_no_lost_site(self.root, self.images, self.others, "are not arranged like the other sites'")
             partners, strays = self._partners(self.masks if task is SEGMENTATION else self.boxes)
             columns[task.column] = (
                 self._masks(partners, paths) if task is SEGMENTATION else self._boxes(partners, paths)
             )
-            strays = [parts for parts in strays if self._role(parts, TARGET_FOLDER)]
+            strays = [parts for parts in strays if self._role(parts, self._targets)]
             skipped += [{"path": "/".join(parts), "reason": "no image has its name"} for parts in strays]
         raw = RawData(dataset_from(pa.table(columns)), str(self.root), paths.__getitem__, self.root, skipped)
-        raw.task = task.name
+        raw.task, kind = task.name, "a mask" if task is SEGMENTATION else "a file of boxes"
+        raw.reasons.append(f"Each image has {kind} of its own name, so the task is {task.name}.")
         return raw
 
     def _domains_and_splits(self) -> dict[str, list[str]]:
@@ -138,12 +189,29 @@ class Pairs:
                 f"{len(lacking)} of the images in {self.root} have no .xml file: {first_few(lacking, 5)}. Give each "
                 "one, with no object if it shows none, or move it away.",
             )
-            return [json.dumps(voc_objects(Path(file or ""))) for file in files]
-        classes_in = cache(lambda folder: yolo_classes(folder / "file", self.root))
+            return [json.dumps(voc_objects(Path(f or ""), self.root / p)) for f, p in zip(files, paths, strict=True)]
+        labelled = {image[:-1] for image, file in zip(self.images, files, strict=True) if file}
+        unlabelled = sorted({"/".join(image[:-1]) for image in self.images if image[:-1] not in labelled})
+        require(
+            not unlabelled,
+            f"In {self.root}, no image of {first_few(unlabelled, 5)} has a .txt file. Give their boxes as the others "
+            "are given, an empty file if an image shows no object, or move them away.",
+        )
+        settings_in = cache(lambda folder: yolo_settings(folder / "file", self.root))
         return [
-            json.dumps(yolo_objects(file, self.root / path, classes_in(file.parent) if file else None))
+            json.dumps(yolo_objects(file, self.root / path, settings_in(file.parent) if file else YoloSettings()))
             for file, path in zip(files, paths, strict=True)
         ]
+
+
+def require_no_lost_site(root: Path, read: list[Parts], unread: list[Parts], cause: str) -> None:
+    """A few stray images are skipped, but not all those of a folder that lies beside the sites."""
+    sites = {own[0] for parts in read if (own := _without_splits(parts)) and not IMAGE_FOLDER.fullmatch(own[0].lower())}
+    sizes = Counter(own[0] for parts in unread if (own := _without_splits(parts)))
+    lost = [name for name, size in sizes.items() if sites and name not in sites and size > 1]
+    require(
+        not lost, f"In {root}, the images of {first_few(lost, 5)} {cause}. Give them the same form, or move them away."
+    )
 
 
 def _repeated(keys: list[Key], images: list[Parts], found: dict[Key, list[Parts]]) -> list[list[Parts]]:

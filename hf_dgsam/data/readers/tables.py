@@ -16,13 +16,15 @@ from ...common.formatting import from_csv_cell
 from ...common.names import find_name, loose_key, tidy
 from ...common.text_files import read_text
 from ...errors import UsageError, first_few, require
+from ...modalities.pixels.images import require_no_scans
 from ...tables.numbers import MISSING, DoubtfulNumber, is_number, parse_column
 from ...tables.raw import ColumnNames, RawData, ReadingOptions, dataset_from
 from ...tasks import DETECTION, TAGGING
-from .conll import CONLL_SUFFIXES, read_sentences
+from ...tasks.tagging.task import WORD_COLUMNS
+from .conll import CONLL_SUFFIXES, is_conll, read_sentences
 from .delimited import HEADER_SEARCH_ROWS, Row, read_delimited
 from .json_rows import read_records
-from .layout import is_split_name
+from .layout import TARGET_FOLDER, is_split_name
 from .list_files import folders_of_labels, read_list
 from .workbooks import read_workbook
 
@@ -30,7 +32,6 @@ logger = logging.getLogger(__name__)
 
 WORKBOOKS, JSON_FILES = (".xlsx", ".xlsm"), (".jsonl", ".ndjson", ".json")
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *WORKBOOKS, *JSON_FILES, ".parquet", *CONLL_SUFFIXES)
-MAX_TEXT_TABLE_BYTES = 4 * 2**30
 MAX_TABLES = 100_000
 
 
@@ -68,6 +69,7 @@ def read_tables(paths: Sequence[Path], names: ColumnNames, options: ReadingOptio
 
     raw = RawData(dataset_from(_joined(sheets)), str(root if paths[1:] else paths[0]), locate, options.data_dir or root)
     raw.task, raw.is_untyped = sheets[0].task, paths[0].suffix.lower() != ".parquet"
+    raw.reasons += [f"The files' format shows the task {raw.task}."] * bool(raw.task and not options.task)
     raw.comma_is_likely = all(sheet.comma_is_likely for sheet in sheets)
     if options.data_dir is None and any(file.parent.name for file in files):
         raw.subfolders = [
@@ -81,6 +83,7 @@ def read_tables(paths: Sequence[Path], names: ColumnNames, options: ReadingOptio
 def read_sheet(path: Path, names: ColumnNames, options: ReadingOptions) -> Sheet:
     suffix = path.suffix.lower()
     require(path.is_file(), f"There is no file {path}.")
+    require_no_scans([path.name], path)
     require(suffix in SUFFIXES, f"Cannot read {path}. Give a folder, a .zip, or a table ({', '.join(SUFFIXES)}).")
     if suffix == ".parquet":
         try:
@@ -88,9 +91,8 @@ def read_sheet(path: Path, names: ColumnNames, options: ReadingOptions) -> Sheet
         except pa.ArrowException as error:
             raise UsageError(f"{path} is not a readable Parquet file: {error}") from error
         return Sheet(path, table, range(1, len(table) + 1))
-    require(path.stat().st_size <= MAX_TEXT_TABLE_BYTES, f"{path} is above the limit of 4 GiB. Save it as Parquet.")
     trained = names.trained.columns.values() if names.trained else ()
-    named = (names.domain, names.label, names.text, names.image, names.audio, *trained)
+    named = (*names.domain_parts(), names.label, names.text, names.image, names.audio, *trained)
     wanted = {loose_key(name) for name in named if name}
 
     def header_score(cells: list[str]) -> int:
@@ -101,10 +103,18 @@ def read_sheet(path: Path, names: ColumnNames, options: ReadingOptions) -> Sheet
         return _below_header(path, read_workbook(path, header_score), header_score, "", names.optional)
     text = read_text(path, options.encoding)
     if suffix in JSON_FILES:
-        records, is_of_boxes = read_records(path, text, options.data_dir is not None)
+        records, is_of_boxes = read_records(path, text, options.data_dir)
         return replace(_from_records(path, records, names), task=DETECTION.name if is_of_boxes else None)
-    if suffix in CONLL_SUFFIXES or (suffix == ".txt" and options.task == TAGGING.name):
-        return replace(_from_records(path, read_sentences(path, text, names.domain), names), task=TAGGING.name)
+    may_be_conll = options.task == TAGGING.name and suffix in (".txt", ".tsv", ".tab")
+    first_cells = set(map(loose_key, text.lstrip().partition("\n")[0].split("\t")))
+    has_header = bool(first_cells & {*WORD_COLUMNS, loose_key(names.text or "text")}) and (
+        len(first_cells) == 1 or bool(first_cells & {*wanted, *map(loose_key, TAGGING.usual_columns)})
+    )
+    if may_be_conll and not has_header and names.optional and not is_conll(text):
+        lines = {number: {"words": line.split()} for number, line in enumerate(text.splitlines(), 1) if line.strip()}
+        return replace(_from_records(path, lines, names), task=TAGGING.name)
+    if suffix in CONLL_SUFFIXES or (may_be_conll and not has_header):
+        return replace(_from_records(path, read_sentences(path, text, names), names), task=TAGGING.name)
     if suffix == ".txt" and (listed := read_list(text)):
         numbers, images, labels = zip(*listed, strict=True)
         return Sheet(
@@ -176,10 +186,12 @@ def _add_columns_from_file_names(sheets: list[Sheet], files: list[Path], names: 
     stems, splits = map(list, zip(*map(_stem_and_split, files), strict=True))
     folders = [file.parent.as_posix() if file.parent.name else "" for file in files]
     if sheets[0].task and any(folders):  # such formats have many files to a domain, or a folder for the annotations
-        stems, folders = (
-            [""] * len(files),
-            [_highest_folder(file) or stem for file, stem in zip(files, stems, strict=True)],
-        )
+        splits = [next(filter(is_split_name, file.parent.parts), own) for file, own in zip(files, splits, strict=True)]
+        highest = list(map(_highest_folder, files))
+        folders = [own or stem for own, stem in zip(highest, stems, strict=True)] if any(highest) else highest
+        stems = highest if not any(highest) and len(set(stems)) == 1 else [""] * len(files) if any(highest) else stems
+    elif sheets[0].task == DETECTION.name and len(set(stems)) == 1:  # such as instances_train and instances_val
+        stems = [""] * len(files)
     if any(folders):
         stems = (
             folders if len(set(stems)) == 1 else [f"{a}/{b}".strip("/") for a, b in zip(folders, stems, strict=True)]
@@ -199,7 +211,7 @@ def _add_columns_from_file_names(sheets: list[Sheet], files: list[Path], names: 
 
 
 def _highest_folder(file: Path) -> str:
-    return next((name for name in file.parent.parts if not is_split_name(name)), "")
+    return next((e for e in file.parent.parts if not (is_split_name(e) or TARGET_FOLDER.fullmatch(e.lower()))), "")
 
 
 def _stem_and_split(file: Path) -> tuple[str, str]:
@@ -225,6 +237,10 @@ def _name_classes_after_folders(sheets: list[Sheet]) -> None:
 
 def _joined(sheets: list[Sheet]) -> pa.Table:
     first, *rest = sheets
+    if first.task == DETECTION.name:  # each tool adds fields of its own to an image
+        shared = set.intersection(*(set(sheet.table.column_names) for sheet in sheets)) | {"domain"}
+        for sheet in sheets:
+            sheet.table = sheet.table.select([name for name in sheet.table.column_names if name in shared])
     columns, tables = first.table.column_names, [first.table]
     for sheet in rest:
         own = [find_name(name, columns) or name for name in sheet.table.column_names]
@@ -241,7 +257,14 @@ def _joined(sheets: list[Sheet]) -> pa.Table:
 
 def _text_columns(present: list[str], names: ColumnNames) -> set[str | None]:
     names = names.as_trained(present)
-    wanted = (names.domain, names.label, names.text or "text", names.text_pair or "text_pair", names.image, names.audio)
+    wanted = (
+        *names.domain_parts(),
+        names.label,
+        names.text or "text",
+        names.text_pair or "text_pair",
+        names.image,
+        names.audio,
+    )
     return {find_name(name, present) for name in wanted if name}
 
 

@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 FILES_TO_JUDGE_BY = 9
 AS_ARRAYS = " as arrays"
-SAMPLE_ROWS = 200
+SAMPLE_ROWS, NARROW_RANGE = 200, 0.25
 MOST_UNCHECKED_FILES = 50_000
 """Files that `check_images` has not read are read here to compare them, but only up to this many."""
 
@@ -51,6 +51,8 @@ def read_files(raw: RawData, paths: list[str], options: ReadingOptions) -> Store
     )
     verdicts = _verdicts(raw, files, options, as_arrays)
     readable = accept_verdicts(raw, paths, verdicts, options, "images")
+    if options.as_arrays is None and not (raw.trained and raw.trained.inputs):
+        _require_like_ranges(raw, paths, verdicts)
     if not as_arrays:
         files = [each.converted or file for file, each in zip(files, verdicts, strict=False)] or files
         cells = pa.StructArray.from_arrays([pa.nulls(len(files), pa.binary()), pa.array(files)], ["bytes", "path"])
@@ -61,6 +63,19 @@ def read_files(raw: RawData, paths: list[str], options: ReadingOptions) -> Store
     axis = common_channel_axis(raw, shapes, options.channel_axis)
     facts = {"channel_axis": axis, "checked": check_key(raw.origin + AS_ARRAYS)}
     return StoredInputs("array", (pa.array(files), datasets.Value("string")), paths, readable, facts)
+
+
+def _require_like_ranges(raw: RawData, paths: list[str], verdicts: list[Verdict]) -> None:
+    """Stretching each image by itself would make a dim one and a bright one the same."""
+    deep = sorted((each.stretched[1] - each.stretched[0], row) for row, each in enumerate(verdicts) if each.stretched)
+    if len(deep) > 1:
+        ends, (width, row) = np.array([verdicts[row].stretched for _, row in deep]), deep[len(deep) // 10]
+        require(
+            width >= NARROW_RANGE * np.ptp(ends),
+            f"The images in {raw.origin} have more than 8 bits, and differ in their levels: {paths[row]} spans "
+            f"{' to '.join(f'{end:g}' for end in verdicts[row].stretched)}, and all of them {ends.min():g} to "
+            f"{ends.max():g}. Set as_arrays to true to keep one scale for all, or to false to stretch each by itself.",
+        )
 
 
 def image_paths(raw: RawData, column: str) -> list[str] | None:

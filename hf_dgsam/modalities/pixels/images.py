@@ -3,7 +3,7 @@
 import base64
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import datasets
 import numpy as np
 from PIL import Image
 
+from ...errors import require
 from .tiff import read_tiff
 
 MAX_PIXELS = 150_000_000
@@ -22,7 +23,8 @@ EXTENSIONS = frozenset(
 # Pillow would hand PostScript to an interpreter, whatever the file is called.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
 END_OF_JPEG = b"\xff\xd9"
-REMARK, CORRECTED = "hf_dgsam remark", "hf_dgsam corrected"
+REMARK, CORRECTED, STRETCHED = "hf_dgsam remark", "hf_dgsam corrected", "hf_dgsam stretched"
+SCAN_FORMATS = {"DICOM": (".dcm", ".dicom", ".ima"), "NIfTI": (".nii", ".nii.gz")}
 CUT_SHORT = "These files are cut short, and are decoded as far as they go"
 FOURTH_BAND = "The fourth band of these files counts as transparency (set as_arrays if it is a measurement)"
 FIRST_PAGE = "Without as_arrays, only the first page or frame of these files is used"
@@ -45,6 +47,17 @@ def is_image_name(name: str) -> bool:
     return os.path.splitext(name)[1].lower() in EXTENSIONS
 
 
+def require_no_scans(names: Iterable[str], origin: object) -> None:
+    """For where no input has been found."""
+    lower = [name.lower() for name in names]
+    for kind, suffixes in SCAN_FORMATS.items():
+        require(
+            not any(name.endswith(suffixes) for name in lower),
+            f"{origin} holds {kind} files, which are not read. Convert the slices that matter to PNG or, to keep their "
+            "values, to .npy, as pydicom and nibabel can.",
+        )
+
+
 def open_image(content: bytes, allow_truncated: bool = False) -> Image.Image:
     """Its `info` holds a `REMARK` for the user, if there is one, and `CORRECTED` if stock decoding would differ."""
     if not content:
@@ -63,7 +76,7 @@ def open_image(content: bytes, allow_truncated: bool = False) -> Image.Image:
         raise OSError(f"it has more than the limit of {MAX_PIXELS:,} pixels")
     has_pages = image.format != "MPO" and getattr(image, "is_animated", False)  # a camera's MPO holds only previews
     is_turned_tiff = image.format == "TIFF" and _orientation(image) != 1  # `load` turns it, and forgets that it did
-    has_deep_colour = image.format == "PNG" and image.mode in ("RGB", "RGBA") and ";16" in str(image.tile[0].args)
+    has_deep_colour = image.mode in ("RGB", "RGBA") and _has_more_than_eight_bits(image, content)
     try:
         image.load()
     except OSError:
@@ -80,6 +93,15 @@ def open_image(content: bytes, allow_truncated: bool = False) -> Image.Image:
     if is_turned_tiff or has_deep_colour:
         image.info[CORRECTED] = True
     return image
+
+
+def _has_more_than_eight_bits(image: Any, content: bytes) -> bool:
+    """Before it is loaded."""
+    if image.format == "JPEG2000":  # the first component's depth, less 1, in the SIZ segment
+        return bool(content[content.find(b"\xff\x4f\xff\x51") + 42] & 0x7F > 7)
+    if image.format == "PPM":
+        return isinstance(largest := image.tile[0].args[-1], int) and largest > 255
+    return image.format == "PNG" and ";16" in str(image.tile[0].args)
 
 
 def open_mask(content: bytes) -> Image.Image:
@@ -106,6 +128,13 @@ def image_size(cell: Image.Image | Mapping[str, Any]) -> tuple[int, int]:
     return read_image(cell, allow_truncated=True).size
 
 
+def size_and_orientation(path: Path) -> tuple[tuple[int, int], int]:
+    """Once it is turned, from the file's header."""
+    with Image.open(path) as image:
+        turn = (_orientation(image) or 1) if "exif" in image.info else 1
+        return (image.size[::-1] if turn > 4 else image.size), turn
+
+
 def _open_deep_tiff(content: bytes) -> Image.Image | None:
     """A TIFF that is signed or has more than 8 bits, which Pillow misreads in several layouts. None for any other."""
     import tifffile
@@ -130,7 +159,7 @@ def _open_deep_tiff(content: bytes) -> Image.Image | None:
     pixels = (
         np.moveaxis(first_page, [axis for axis in axes if axis in kept].index("S"), -1) if is_colour else first_page
     )
-    levels = _to_eight_bits(pixels[..., :3] if is_colour else pixels)
+    levels, stretched = _to_eight_bits(pixels[..., :3] if is_colour else pixels)
     image = Image.fromarray(255 - levels if page.photometric == tifffile.PHOTOMETRIC.MINISWHITE else levels)
     remark = FIRST_PAGE if first_page.size < values.size else FIRST_BANDS if page.samplesperpixel > 3 else ""
     if is_colour and any(map(int, page.extrasamples[:1])):
@@ -138,7 +167,7 @@ def _open_deep_tiff(content: bytes) -> Image.Image | None:
         image.putalpha(Image.fromarray(alpha := (np.nan_to_num(pixels[..., 3] / opaque, nan=1) * 255).astype(np.uint8)))
         remark = FOURTH_BAND if alpha.min() < 255 else ""
     image = image if turn is None else image.transpose(turn)
-    image.info[CORRECTED] = True
+    image.info |= {CORRECTED: True, STRETCHED: stretched}
     if remark:
         image.info[REMARK] = remark
     return image
@@ -151,7 +180,8 @@ def _redo_in_full_depth(image: Image.Image, content: bytes) -> None:
     deep = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
     if deep is None or deep.shape[:2] != (image.height, image.width):
         raise OSError("its 16-bit colour cannot be decoded")
-    colours = Image.fromarray(_to_eight_bits(deep[..., 2::-1]))
+    levels, image.info[STRETCHED] = _to_eight_bits(deep[..., 2::-1])
+    colours = Image.fromarray(levels)
     if image.mode == "RGBA":
         colours.putalpha(image.getchannel("A"))
     image.paste(colours)
@@ -204,7 +234,8 @@ def stock_decoding_is_right(image: Image.Image) -> bool:
 def to_rgb(image: Image.Image) -> Image.Image:
     transposition = TRANSPOSITIONS.get(_orientation(image) or 1)
     if _is_deep(image):
-        image = Image.fromarray(_to_eight_bits(np.asarray(image)))
+        levels, image.info[STRETCHED] = _to_eight_bits(np.asarray(image))
+        image = Image.fromarray(levels)
     elif image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     if image.mode != "RGB":
@@ -215,18 +246,17 @@ def to_rgb(image: Image.Image) -> Image.Image:
     return image
 
 
-def _to_eight_bits(pixels: np.ndarray) -> np.ndarray:
-    """Floats within [0, 1] keep their scale. Otherwise the image's own range is stretched from black to white."""
+def _to_eight_bits(pixels: np.ndarray) -> tuple[np.ndarray, tuple[float, float]]:
+    """And the range that is stretched from black to white: the image's own, unless it is of floats within [0, 1]."""
     # In strips, since a large image in float64 would take gigabytes.
     strips = np.array_split(pixels, min(len(pixels), 1 + pixels.size // STRIP_PIXELS))
     ranges = [(finite.min(), finite.max()) for strip in strips if (finite := strip[np.isfinite(strip)]).size]
     low, high = (float(np.min(ranges)), float(np.max(ranges))) if ranges else (0.0, 1.0)
     if pixels.dtype.kind == "f" and low >= 0 and high <= 1:
         low, high = 0.0, 1.0
-    elif low == high:
-        low, high = 0.0, 65535.0
+    own, (low, high) = (low, high), (0.0, 65535.0) if low == high else (low, high)
     scaled = (np.nan_to_num((strip.astype(np.float64) - low) / (high - low)).clip(0, 1) for strip in strips)
-    return np.concatenate([np.rint(strip * 255).astype(np.uint8) for strip in scaled])
+    return np.concatenate([np.rint(strip * 255).astype(np.uint8) for strip in scaled]), own
 
 
 def data_url(image: Image.Image, kind: str) -> str:

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 
 from ...common.cache import keep_within_limit, use_entry
 from ...common.files import replacing, write_text
-from .images import CUT_SHORT, REMARK, open_image, stock_decoding_is_right, to_rgb
+from .images import CUT_SHORT, REMARK, STRETCHED, open_image, stock_decoding_is_right, to_rgb
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +36,8 @@ class Verdict(NamedTuple):
     values: str = ""
     """A digest of what it decodes to."""
     converted_size: int = 0
+    stretched: Sequence[float] = ()
+    """The range of an image of more than 8 bits."""
 
 
 def check_key(source: str) -> str:
@@ -108,12 +110,13 @@ def _check(copies: Path, path: str) -> Verdict:
         status, content = os.stat(path), Path(path).read_bytes()
         image = open_image(content, allow_truncated=True)
         remark = image.info.get(REMARK, "")
-        needs_copy, plain = not stock_decoding_is_right(image), to_rgb(image)
+        needs_copy, stretched = not stock_decoding_is_right(image), image.info.get(STRETCHED)
+        plain = to_rgb(image)
     except Exception as error:  # decoders raise anything from SyntaxError to struct.error
         return Verdict(0, 0, "", getattr(error, "strerror", None) or str(error))
     verdict = Verdict(
         status.st_size, status.st_mtime_ns, content_digest(content), remark=remark, was_truncated=remark == CUT_SHORT
-    )._replace(values=values_digest(np.asarray(plain)))
+    )._replace(values=values_digest(np.asarray(plain)), stretched=stretched or image.info.get(STRETCHED, ()))
     if not needs_copy:
         return verdict
     copy = copies / f"{verdict.digest}.png"

@@ -1,7 +1,8 @@
 """The `objects` column of detection data: each row's `bbox`, as x, y, width and height in pixels, and `category`."""
 
 import json
-from itertools import chain
+import logging
+from itertools import chain, compress
 from typing import Any
 
 import datasets
@@ -10,11 +11,13 @@ import pyarrow as pa
 
 from ...common.names import natural_key
 from ...errors import UsageError, require
-from ...modalities.pixels.images import read_image
+from ...modalities.pixels.images import image_size
 from ...tables.categories import Encoded, Values, encode_names
-from ...tables.columns import arrow_column, undecoded
+from ...tables.columns import arrow_column, domains_or_one, undecoded
 from ...tables.raw import RawData, ReadingOptions
 from ..label_cells import flag_of
+
+logger = logging.getLogger(__name__)
 
 BOX_KEYS = ("bbox", "bboxes", "boxes", "box")
 CLASS_KEYS = (
@@ -32,28 +35,43 @@ IGNORED_KEYS = ("iscrowd", "is_crowd", "ignore", "difficult", "is_group_of")
 """They mark a region that is neither a target nor a miss, in COCO, Pascal VOC and Open Images."""
 OTHER_KEYS = ("id", "area", "segmentation", *IGNORED_KEYS)
 ONE_CLASS = "object"
-CHECKED_ROWS, OVERHANG = 200, 0.05
+CHECKED_ROWS, OVERHANG, FRACTIONS_BELOW = 100, 0.05, 1.5
+FORMAT = "Is box_format right?"
 SHAPE = 'Write them as {"bbox": [[x, y, width, height]], "category": ["name"]}.'
 
 
 def encode_objects(raw: RawData, column: str, options: ReadingOptions) -> Encoded:
-    boxes, categories, crowds, starts = [], [], [], [0]
+    boxes, categories, crowds, starts, empty = list[Any](), list[Any](), list[bool](), [0], []
     for row, cell in enumerate(arrow_column(raw.dataset, column).to_pylist()):
         try:
             own_boxes, own_categories, own_crowds = _read_cell(cell, options.box_format == "xyxy")
         except (AttributeError, RecursionError, TypeError, ValueError) as error:
             raise UsageError(f"{raw.where(row)}: {column!r} cannot be read ({error}). {SHAPE}") from None
-        boxes += own_boxes
-        categories += own_categories
-        crowds += own_crowds
+        require(
+            not own_boxes or np.max(own_boxes) >= FRACTIONS_BELOW or not np.mod(own_boxes, 1).any(),
+            f"{raw.where(row)}: the boxes look like fractions of the image. Give pixels.",
+        )
+        has_area = [min(box[2:]) > 0 for box in own_boxes]
+        boxes += compress(own_boxes, has_area)
+        categories += compress(own_categories, has_area)
+        crowds += compress(own_crowds, has_area)
+        empty += [row] * has_area.count(False)
         starts.append(len(boxes))
+    if empty:
+        cause = f"{raw.where(empty[0])}: a box has no width or height"
+        require(
+            len(empty) <= max(1, len(boxes) // 10) <= len(boxes), f"{cause}, as have {len(empty) - 1} more. {FORMAT}"
+        )
+        logger.warning("%s. %d such box(es) are dropped.", cause, len(empty))
+        raw.reasons.append(f"{len(empty)} box(es) with no width or height are dropped.")
     require(boxes, f"No row of {raw.origin} has a box. {SHAPE}")
     if names := _stored_names(raw.dataset.features[column]):
         values = Values(names, np.array(categories, dtype=int), True)
     else:
         texts, ids = np.unique(categories, return_inverse=True)
         values = Values(texts.tolist(), ids, False)
-    numbers, classes = encode_names(values, "class", options.merge_names, natural_key)
+    sites = np.repeat(raw.sites(), np.diff(starts))
+    numbers, classes = encode_names(values, "class", options.merge_names, natural_key, sites)
     lists = [pa.ListArray.from_arrays(starts, each) for each in (pa.array(boxes, pa.list_(pa.float32())), numbers)]
     feature = {"bbox": datasets.List(datasets.List(datasets.Value("float32"))), "category": datasets.List(classes)}
     if any(crowds):
@@ -85,8 +103,8 @@ def _read_cell(cell: Any, has_corners: bool) -> tuple[list[list[float]], list[st
     if boxes.shape != (len(categories), 4) or not np.isfinite(boxes).all() or {None, ""} & set(categories):
         raise ValueError("each box needs four numbers and a category")
     boxes[:, 2:] -= boxes[:, :2] * has_corners
-    if (boxes[:, 2:] <= 0).any():
-        raise ValueError("a box has no width or height; is box_format right?")
+    if (boxes[:, 2:] < 0).any():
+        raise ValueError("a box has a negative width or height; is box_format right?")
     marks = [[flag_of(each or 0) for each in cell[key]] for key in IGNORED_KEYS if cell.get(key)]
     if any(len(own) != len(boxes) or None in own for own in marks):
         raise ValueError("each box needs a 0 or a 1 as its iscrowd")
@@ -94,15 +112,14 @@ def _read_cell(cell: Any, has_corners: bool) -> tuple[list[list[float]], list[st
 
 
 def require_boxes_inside(raw: RawData, dataset: datasets.Dataset, raw_rows: np.ndarray) -> None:
-    """A wrong format shows in a sample: corners taken for sizes leave the image, and fractions cover no pixel."""
-    stored, largest = undecoded(dataset.select_columns(["image", "objects"])), []
-    for place in np.unique(np.linspace(0, len(dataset) - 1, CHECKED_ROWS, dtype=int)).tolist():
-        if len(boxes := np.array((row := stored[place])["objects"]["bbox"])):
-            size, ends = np.array(read_image(row["image"], allow_truncated=True).size), boxes[:, :2] + boxes[:, 2:]
-            require(
-                (ends <= (1 + OVERHANG) * size + 1).all() and (boxes[:, :2] >= -OVERHANG * size - 1).all(),
-                f"{raw.where(raw_rows[place])}: a box lies outside the image of {size[0]} × {size[1]} pixels. "
-                "If the boxes are two corners, set box_format to xyxy.",
-            )
-            largest.append(boxes.max())
-    require(max(largest, default=2) > 1, f"The boxes in {raw.origin} look like fractions of the image. Give pixels.")
+    """A wrong format shows in a sample of each site: corners taken for sizes leave the image."""
+    stored = undecoded(dataset.select_columns(["image", "objects"]))
+    for rows in domains_or_one(dataset, "domain").rows().values():
+        for place in rows[:: 1 + len(rows) // CHECKED_ROWS].tolist():
+            if len(boxes := np.array((row := stored[place])["objects"]["bbox"])):
+                size, ends = np.array(image_size(row["image"])), boxes[:, :2] + boxes[:, 2:]
+                require(
+                    (ends <= (1 + OVERHANG) * size + 1).all() and (boxes[:, :2] >= -OVERHANG * size - 1).all(),
+                    f"{raw.where(raw_rows[place])}: a box lies outside the image of {size[0]} × {size[1]} pixels. "
+                    "If the boxes are two corners, set box_format to xyxy.",
+                )

@@ -149,7 +149,7 @@ class Detection(Task):
         """The image with its true boxes, and with the predicted ones."""
         image, true = read_image(row["image"], allow_truncated=True), row["objects"]
         named = {"bbox": true["bbox"], "category": [(outputs.classes or [])[each] for each in true["category"]]}
-        views = {name: _with_boxes(image, boxes) for name, boxes in (("true", named), ("predicted", prediction))}
+        views = {name: _with_boxes(image, own) for name, own in (("true", named), ("predicted", prediction)) if own}
         return {"images": views, "caption": without_local_paths(row.get("path"))}
 
     def page_wording(self, outputs: Outputs) -> PageWording:

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,12 @@ from ...modalities.pixels.verify import Verdict, content_digest, verify_images
 from ...tables.categories import Encoded
 from ...tables.columns import arrow_column, read_domains, undecoded
 from ...tables.raw import RawData
-from .masks import GREY, IGNORED, codes_in, read_mask
+from .masks import GREY, IGNORED, Code, codes_in, read_mask
 
-ON_AND_OFF = {0, 255}
+SMALL_NUMBERS = 40
+"""Class numbers, and not grey levels, lie below this, or leave few gaps."""
+EDGE_SHARE = 0.02
+"""Of the black or the white pixels, whichever are fewer."""
 
 
 def mask_feature(classes: list[str]) -> dict[str, Any]:
@@ -71,42 +75,60 @@ def encode_masks(raw: RawData, column: str) -> Encoded:
         if each.problem
     ]
     require(not faults, f"{len(faults)} of the masks in {raw.origin} cannot be used: {first_few(faults, 5)}. Fix them.")
-    found = [json.loads(each.values) for each in verdicts]
+    found = [[Code(*code) for code in json.loads(each.values)] for each in verdicts]
     known = {int(colour[1:], 16): name for name, colour in (raw.trained.mask_colours if raw.trained else {}).items()}
-    colours = {colour for pairs in found for _, colour in pairs}
+    colours = {code.colour for codes in found for code in codes}
     # A model's colours keep their classes, however a file numbers them.
     has_known_colours = colours <= known.keys() or (known and not any(name.isdecimal() for name in known.values()))
     by_colour = bool(has_known_colours) or _are_colours(found)
-    codes = [sorted({pair[by_colour] for pair in pairs}) for pairs in found]
-    distinct = sorted(set().union(*codes))
-    if by_colour:
-        names = {code: known.get(code, f"#{code:06x}") for code in distinct}
-    elif set(distinct) <= ON_AND_OFF:
-        names = {0: "0", 255: "1"}
-    else:
-        names = {code: str(code) for code in distinct if code != IGNORED}
-    require(
-        len(names) < IGNORED,
-        f"The masks in {raw.origin} hold {len(names):,} classes, above the limit of {IGNORED - 1}. If each object has "
-        "a value of its own, give all objects of a class the same one.",
+    names: dict[Any, str] = (
+        {each: known.get(each, f"#{each:06x}") for each in sorted(colours)} if by_colour else _name_numbers(raw, found)
     )
-    numbers = {code: number for number, code in enumerate(names)}
-    shown = {names[pair[by_colour]]: pair[1] for pairs in found for pair in pairs if pair[by_colour] in names}
-    if any(colour % GREY for colour in shown.values()) and len(set(shown.values())) == len(shown):
+    classes = list(dict.fromkeys(names.values()))
+    require(
+        len(classes) < IGNORED,
+        f"The masks in {raw.origin} hold {len(classes):,} classes, above the limit of {IGNORED - 1}. If each object "
+        "has a value of its own, give all objects of a class the same one.",
+    )
+    shown = {names[code[by_colour]]: code.colour for codes in found for code in codes if code[by_colour] in names}
+    if not by_colour and IGNORED in names and not any(colour % GREY for colour in colours):
+        shown = {name: GREY * (IGNORED if name == names[IGNORED] else int(name)) for name in classes}
+    if (IGNORED in names or any(each % GREY for each in shown.values())) and len(set(shown.values())) == len(shown):
         raw.facts["mask_colours"] = {name: f"#{colour:06x}" for name, colour in shown.items()}
-    for row, (cell, verdict, own) in enumerate(zip(cells, verdicts, codes, strict=True)):
-        own = [code for code in own if code in numbers]
+    for row, (cell, verdict, codes) in enumerate(zip(cells, verdicts, found, strict=True)):
+        own: Any = sorted({code[by_colour] for code in codes} & names.keys())
         require(own, f"{raw.where(row)}: every pixel of the mask is {IGNORED}, which is ignored. Remove the row.")
         cell |= {"digest": verdict.digest, "size": list(verdict.shape)[::-1], "by_colour": by_colour, "codes": own}
-        cell["category"] = [numbers[code] for code in own]
-    return as_column(cells, list(names.values()))
+        cell["category"] = [classes.index(names[code]) for code in own]
+    return as_column(cells, classes)
 
 
-def _are_colours(found: list[list[list[int | None]]]) -> bool:
+def _name_numbers(raw: RawData, found: list[list[Code]]) -> dict[Any, str]:
+    """The class of each value. One that is left out is ignored."""
+    pixels: Counter[Any] = Counter()
+    for code in chain.from_iterable(found):
+        pixels[code.number] += code.pixels
+    others, solid = pixels.keys() - {0, IGNORED}, {code.number for codes in found for code in codes if code.is_solid}
+    are_small = max(others, default=0) < max(SMALL_NUMBERS, 3 * len(others))
+    are_few = sum(pixels[each] for each in others) < EDGE_SHARE * min(pixels[0], pixels[IGNORED])
+    # As where some files have one bit, and others eight.
+    is_mixed = others == {1} and not any({1, IGNORED} <= {code.number for code in codes} for codes in found)
+    are_edges = are_few or (not are_small and not others & solid)
+    if not others or (IGNORED in pixels and (is_mixed or (are_edges and max(others) < IGNORED))):
+        raw.reasons.append("The masks are black and white, so they hold two classes.")
+        return {each: str(int(each > 127 or (is_mixed and each))) for each in sorted({0, IGNORED, *others})}
+    ignores = IGNORED in pixels and are_small
+    raw.reasons.append(
+        f"Each value in the masks is a class{f', but {IGNORED} is ignored beside small numbers' * ignores}."
+    )
+    return {each: str(each) for each in sorted(pixels) if not (ignores and each == IGNORED)}
+
+
+def _are_colours(found: list[list[Code]]) -> bool:
     """Also if the palettes disagree, as when a program has chosen each file's own."""
     colours = defaultdict(set)
-    for number, colour in (pair for pairs in found for pair in pairs):
-        if number is None or colour % GREY or number == 0:  # type: ignore[operator]
+    for number, colour, *_ in chain.from_iterable(found):
+        if number is None or colour % GREY or number == 0:
             colours[number].add(colour)
     return None in colours or any(len(own) > 1 for own in colours.values())
 

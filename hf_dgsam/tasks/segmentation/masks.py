@@ -51,16 +51,27 @@ def read_mask(content: bytes) -> Mask:
     return Mask(None if (colours % GREY).any() else colours // GREY, colours)
 
 
-def codes_in(mask: Mask) -> list[tuple[int | None, int]]:
-    """The number and the colour of each class in it."""
+class Code(NamedTuple):
+    """A value in one mask."""
+
+    number: int | None
+    colour: int
+    pixels: int
+    is_solid: bool
+    """Whether it fills 2 × 2 pixels somewhere."""
+
+
+def codes_in(mask: Mask) -> list[Code]:
     codes = mask.colours if mask.numbers is None else mask.numbers
-    distinct, places = np.unique(codes, return_index=True)
+    distinct, places, counts = np.unique(codes, return_index=True, return_counts=True)
     corner = codes[:-1, :-1]
-    solid = np.unique(corner[(corner == codes[1:, :-1]) & (corner == codes[:-1, 1:]) & (corner == codes[1:, 1:])])
-    if len(distinct) - len(solid) > MOST_SCATTERED_CODES:
+    solid = np.isin(
+        distinct, corner[(corner == codes[1:, :-1]) & (corner == codes[:-1, 1:]) & (corner == codes[1:, 1:])]
+    )
+    if (~solid).sum() > MOST_SCATTERED_CODES:
         raise OSError(f"it has {len(distinct)} values, as after smoothing its edges; resize masks by nearest neighbour")
-    colours = mask.colours.flat[places].tolist()
-    return list(zip([None] * len(colours) if mask.numbers is None else distinct.tolist(), colours, strict=True))
+    numbers = [None] * len(distinct) if mask.numbers is None else distinct.tolist()
+    return list(map(Code, numbers, mask.colours.flat[places].tolist(), counts.tolist(), solid.tolist()))
 
 
 def read_classes(cell: Mapping[str, Any]) -> np.ndarray:
@@ -84,9 +95,11 @@ def _is_colour(name: str) -> bool:
     return len(name) == 7 and name[0] == "#" and set(name[1:]) <= set("0123456789abcdef")
 
 
-def as_image(classes: np.ndarray, names: list[str]) -> Image.Image:
-    """A mask that is read back as these classes: in their colours, or as their numbers with a palette."""
-    colours = class_colours(names)
+def as_image(classes: np.ndarray, names: list[str], trained: Mapping[str, str]) -> Image.Image:
+    """A mask that is read back as these classes: in the `trained` greys, in their colours, or as their numbers."""
+    greys, colours = [int(trained.get(name, "#1")[1:], 16) for name in names], class_colours(names)
+    if not any(grey % GREY for grey in greys) and not all(map(_is_colour, names)):
+        return Image.fromarray((np.array(greys) // GREY).astype(np.uint8)[classes])
     if all(map(_is_colour, names)):
         return Image.fromarray(colours[classes])
     numbers = np.array([int(name) for name in names] if all(map(str.isdecimal, names)) else range(len(names)))

@@ -99,7 +99,9 @@ class Segmentation(ClassesOfParts):
     def for_model(self, dataset: datasets.Dataset, outputs: list[str]) -> datasets.Dataset:
         classes, cells = self.output_names(dataset), arrow_column(dataset, "mask").to_pylist()
         require(
-            len(outputs) == 2 or not any(IGNORED in cell["codes"] and not cell["by_colour"] for cell in cells),
+            len(outputs) == 2
+            or classes != ["0", "1"]
+            or not any(IGNORED in cell["codes"] and not cell["by_colour"] for cell in cells),
             f"The masks hold only 0 and 255, and the model has {len(outputs)} classes. Save them as class numbers.",
         )
         are_places = all(each.isdecimal() and int(each) < len(outputs) for each in classes)
@@ -143,10 +145,9 @@ class Segmentation(ClassesOfParts):
     def predictions(
         self, logits: Any, rows: Iterable[Mapping[str, Any]], outputs: Outputs, encoder: Encoder
     ) -> list[dict[str, Any]]:
-        return [
-            {"prediction": as_image(predicted_classes(own, *image_size(row["image"])[::-1]), outputs.names(len(own)))}
-            for own, row in zip(self.main(logits), rows, strict=True)
-        ]
+        names = outputs.names((scores := self.main(logits)).shape[1])
+        masks = (predicted_classes(own, *image_size(row["image"])[::-1]) for own, row in zip(scores, rows, strict=True))
+        return [{"prediction": as_image(mask, names, outputs.mask_colours or {})} for mask in masks]
 
     def show(self, modality: Modality, row: Mapping[str, Any], prediction: Any, outputs: Outputs) -> dict[str, Any]:
         """The image under its true mask, and under the predicted one."""
@@ -154,7 +155,12 @@ class Segmentation(ClassesOfParts):
         image.thumbnail((2 * THUMBNAIL_SIDE,) * 2)
         colours = np.full((256, 3), 255, dtype=np.uint8)
         colours[: len(outputs.classes or ())] = class_colours(outputs.classes or [])
-        masks = {"true": Image.fromarray(colours[read_classes(row["mask"])]), "predicted": prediction.convert("RGB")}
+        masks = {"true": Image.fromarray(colours[read_classes(row["mask"])])}
+        if prediction is not None and prediction.mode == "L":
+            greys = [int((outputs.mask_colours or {})[name][-2:], 16) for name in outputs.classes or ()]
+            colours[greys] = class_colours(outputs.classes or [])
+            prediction = Image.fromarray(colours[np.asarray(prediction)])
+        masks |= {} if prediction is None else {"predicted": prediction.convert("RGB")}
         overlays = {
             name: data_url(Image.blend(image, mask.resize(image.size, Image.Resampling.NEAREST), 0.45), "jpeg")
             for name, mask in masks.items()

@@ -12,7 +12,7 @@ from ...metrics.details import Details, Mistake, resampled_interval
 from ..curves import LISTED_ROWS, frequent_confusions, largest
 from ..outputs import DomainOutputs
 
-PREFIXED = re.compile(r"([BIESLU])(?:[-_](.+))?")
+PREFIXED = re.compile(r"([BIMESLU])(?:[-_](.+))?")
 UNKNOWN_TAG = "S-?"
 """For one that the model lacks: an entity that is never found."""
 
@@ -24,9 +24,13 @@ class Tagged(NamedTuple):
     true: np.ndarray
 
 
+def is_entity_tag(tag: str) -> bool:
+    return tag == "O" or bool(PREFIXED.fullmatch(tag))
+
+
 def marks_entities(tags: Sequence[str]) -> bool:
-    """Whether these are tags of BIO, IOBES or BILOU."""
-    return "O" in tags and len(tags) > 1 and all(tag == "O" or PREFIXED.fullmatch(tag) for tag in tags)
+    """Whether these are tags of BIO, IOBES, BMES or BILOU."""
+    return len(tags) > 1 and all(map(is_entity_tag, tags)) and any(tag[0] in "OB" for tag in tags)
 
 
 def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
@@ -35,11 +39,11 @@ def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
     is_open = False
     for place, tag in enumerate(tags):
         prefix, kind = match.groups("") if (match := PREFIXED.fullmatch(tag)) else ("O", "")
-        if is_open and prefix in "IEL" and kind == found[-1][0]:
+        if is_open and prefix in "IMEL" and kind == found[-1][0]:
             found[-1] = (kind, found[-1][1], place)
         elif prefix != "O":
             found.append((kind, place, place))
-        is_open = prefix in "BI"
+        is_open = prefix in "BIM"
     return set(found)
 
 

@@ -39,7 +39,7 @@ from .scores import Tagged, marks_entities, score_tags
 from .windows import NO_LABEL, WordEncoder
 
 WORD_COLUMNS = ("words", "tokens", "text", "sentence")
-MOST_SHOWN_WORDS = 80
+MOST_SHOWN_WORDS, FEWEST_LONE_WORDS = 80, 10
 LIST = re.compile(r"""\[(["'].*["']|\d+(, ?\d+)*)\]""", re.S)
 
 
@@ -62,6 +62,11 @@ class Tagging(ClassesOfParts):
         texts = _lists(raw, str(column))
         for row, words in enumerate(texts):
             require(words or names.optional, f"{raw.where(row)}: {column!r} holds no word. Remove the row.")
+        require(
+            names.optional or len(texts) < FEWEST_LONE_WORDS or max(map(len, texts)) > 1,
+            f"Each row of {raw.origin} has a single word, so no sentence shows. Give a sentence to a row, or save it "
+            "as .conll, with no header and a blank line after each sentence.",
+        )
         kept = raw.dataset.remove_columns(column)
         kept = kept.rename_columns({name: f"{name}_original" for name in {"words", "text"} & set(kept.column_names)})
         words = pa.array([own or [""] for own in texts], pa.list_(pa.string()))
@@ -85,7 +90,7 @@ class Tagging(ClassesOfParts):
         else:
             distinct = pa.array(flat).dictionary_encode()
             values = Values(distinct.dictionary.to_pylist(), distinct.indices.to_numpy(), False)
-        numbers, classes = encode_names(values, "tag", options.merge_names, natural_key)
+        numbers, classes = encode_names(values, "tag", options.merge_names, natural_key, np.repeat(raw.sites(), counts))
         return pa.ListArray.from_arrays(np.cumsum([0, *counts]), numbers), datasets.List(classes)
 
     def classes(self, dataset: Any) -> list[str] | None:
@@ -184,6 +189,8 @@ class Tagging(ClassesOfParts):
     def show(self, modality: Modality, row: Mapping[str, Any], prediction: Any, outputs: Outputs) -> dict[str, Any]:
         """From shortly before the first wrong word: each word, with both tags where they differ."""
         true = [(outputs.classes or [])[tag] for tag in row["label"]]
+        if prediction is None:
+            return {"caption": " ".join(map("/".join, zip(row["words"][:MOST_SHOWN_WORDS], true, strict=False)))}
         words = [
             (word, *[own, real] * (own != real)) for word, own, real in zip(row["words"], prediction, true, strict=True)
         ]

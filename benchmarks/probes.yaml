@@ -1,3 +1,0 @@
-# A ladder for `fit` whose result does not depend on the machine's speed.
-probes:
-  probe: {}

@@ -1,1 +1,0 @@
-"""Whole experiments: one run, sweeps, fit, and using saved models."""

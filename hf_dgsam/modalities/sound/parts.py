@@ -1,0 +1,68 @@
+"""Rows that name a part of a recording. Each part becomes a file in the cache."""
+
+import math
+import os
+from functools import lru_cache, partial
+from pathlib import Path
+
+import numpy as np
+
+from ...common.cache import use_entry
+from ...common.names import find_name
+from ...errors import UsageError, require
+from ...tables.columns import arrow_column
+from ...tables.raw import RawData
+from ..pixels.verify import check_key, content_digest
+from .recordings import decode, write_wav
+
+STARTS_AND_ENDS = (("onset", "offset"), ("start", "end"), ("start", "stop"), ("start_time", "end_time"))
+LONGEST_SOURCE, OVERHANG = 4 * 3600, 0.1
+"""Seconds."""
+
+
+def _seconds(raw: RawData, column: str | None, blank: float) -> np.ndarray:
+    cells = arrow_column(raw.dataset, column).to_pylist() if column else [None] * len(raw.dataset)
+    try:
+        return np.nan_to_num(np.array([cell if cell != "" else None for cell in cells], dtype=float), nan=blank)
+    except (TypeError, ValueError):
+        raise UsageError(
+            f"{raw.origin}: {column!r} must hold seconds, as plain numbers. Correct or rename it."
+        ) from None
+
+
+def declared_parts(raw: RawData, files: list[str]) -> np.ndarray | None:
+    """Each row's start and end. Beside files that were cut already, such columns only say where they came from."""
+    find = partial(find_name, names=raw.dataset.column_names)
+    for start, end in (map(find, pair) for pair in STARTS_AND_ENDS):
+        if start and end:
+            is_cut = len(set(files)) == len(files)
+            return None if is_cut else np.column_stack([_seconds(raw, start, 0), _seconds(raw, end, math.inf)])
+    if not (offset := find("offset")):
+        return None
+    starts, lengths = _seconds(raw, offset, 0), _seconds(raw, find("duration"), math.inf)
+    return np.column_stack([starts, starts + np.where(lengths == 0, math.inf, lengths)])
+
+
+def cut_parts(raw: RawData, files: list[str], parts: np.ndarray) -> list[str]:
+    folder, cut = use_entry("converted", check_key(raw.origin + " as parts")), list(files)
+    decoded = lru_cache(1)(lambda file: decode(Path(file).read_bytes(), LONGEST_SOURCE))
+    for row in np.argsort(files, kind="stable"):
+        (start, end), file = parts[row].tolist(), files[row]
+        try:
+            status = os.stat(file)
+            path = (
+                folder / f"{content_digest(repr((file, status.st_size, status.st_mtime_ns, start, end)).encode())}.wav"
+            )
+            if not path.is_file():
+                samples, rate = decoded(file)
+                length = len(samples) / rate
+                require(
+                    0 <= start < min(end, length) and (end <= length + OVERHANG or end == math.inf),
+                    f"{raw.where(row)}: {start:g} to {end:g} s is outside a recording of {length:g} s. Give seconds.",
+                )
+                write_wav(path, samples[round(start * rate) : round(min(end, length) * rate)], rate)
+        except OSError:  # the file is named when it is checked
+            continue
+        cut[row] = str(path)
+    raw.reasons.append("Each row is the part of its recording that the table gives in seconds.")
+    return cut

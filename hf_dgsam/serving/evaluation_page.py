@@ -1,0 +1,57 @@
+"""Gathering what the page of a saved model's evaluation shows."""
+
+from typing import Any
+
+import datasets
+
+from ..common.compat import selected_rows
+from ..metrics.summaries import Scores
+from ..modalities import require_modality
+from ..results.page import EvaluationPage
+from ..tables.columns import undecoded
+from ..tables.provenance import read_provenance
+from ..tasks.outputs import Outputs
+from .attribution import looked_at
+from .model import SavedModel
+
+MOST_EXPLAINED = 60
+"""Rows on a page, from the worst site on. Each costs as much as predicting some dozens."""
+
+
+def evaluation_page(
+    saved: SavedModel, dataset: datasets.Dataset, scores: Scores, outputs: Outputs, batch_size: int
+) -> EvaluationPage:
+    task, facts, kept = saved.task, read_provenance(dataset), selected_rows(dataset)
+    stored, modality = (
+        undecoded(saved.with_own_labels(dataset) if task.has_own_encoder else dataset),
+        require_modality(dataset),
+    )
+
+    explained: dict[int, dict[str, Any]] = {}
+
+    def show(row: int) -> dict[str, Any]:
+        if row not in explained and len(explained) < MOST_EXPLAINED:
+            explained[row] = looked_at(saved, dataset.select([row], keep_in_memory=True))
+        return task.show(modality, stored[row], None, outputs) | explained.get(row, {})
+
+    def show_rows(rows: list[int]) -> list[dict[str, Any]]:
+        """Masks, tags and boxes are not kept while scoring, so these few rows are predicted again."""
+        if task.makes_tables:
+            return list(map(show, rows))
+        predicted = saved.predict(dataset.select(rows, keep_in_memory=True), batch_size)
+        return [
+            task.show(modality, stored[row], own["prediction"], outputs)
+            for row, own in zip(rows, predicted, strict=True)
+        ]
+
+    return EvaluationPage(
+        scores,
+        task,
+        outputs,
+        saved.metric_for(dataset, None),
+        saved.sites_trained_on(list(scores)),
+        show_rows,
+        None if kept is None else kept.to_pylist(),
+        facts.get("source_columns", {}).get(task.column, task.column),
+        facts.get("group_column"),
+    )

@@ -1,0 +1,125 @@
+"""A saved model over HTTP. An input is always in the request itself: no path or address that it names is read."""
+
+import base64
+import binascii
+import ipaddress
+import secrets
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import flask
+import numpy as np
+from PIL import Image
+from werkzeug.exceptions import Forbidden, HTTPException
+
+from ..errors import NonFiniteError, UsageError, require
+from ..modalities import modality_of_config
+from ..modalities.pixels.images import data_url
+from ..models.loading import load_config
+from ..results.reference import require_coverage
+from .model import stored_reference
+from .predictor import Predictor
+
+MOST_INPUTS = 256
+HOW = 'Send a form with an upload named file, or JSON such as {"inputs": [...]}.'
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    return host.lower() == "localhost"
+
+
+def _decoded(number: int, value: Any) -> bytes:
+    with suppress(binascii.Error, TypeError, ValueError, AttributeError):
+        return base64.b64decode(value.partition(";base64,")[2] if value.startswith("data:") else value, validate=True)
+    raise UsageError(f"Input {number} is not a file's content in Base64. No path or address is read. {HOW}")
+
+
+def _read_request(takes_text: bool) -> tuple[list[Any], list[dict[str, Any]], Any]:
+    """The inputs, what each one's row repeats, and the coverage."""
+    request, body = flask.request, dict[str, Any]()
+    if uploads := request.files.getlist("file"):
+        inputs: Any = [each.read() for each in uploads]
+        known: list[dict[str, Any]] = [{"path": each.filename} for each in uploads]
+    else:
+        with suppress(RecursionError):
+            body = request.get_json(silent=True)  # type: ignore[assignment]
+        require(isinstance(body, dict) and "inputs" in body, HOW)
+        inputs = body["inputs"] if isinstance(body["inputs"], list) else [body["inputs"]]
+        known = [{"text": each} if takes_text and isinstance(each, str) else {} for each in inputs]
+        inputs = inputs if takes_text else [_decoded(*each) for each in enumerate(inputs)]
+    require(0 < len(inputs) <= MOST_INPUTS, f"A request takes 1 to {MOST_INPUTS} inputs, not {len(inputs):,}.")
+    return inputs, known, body.get("coverage", request.values.get("coverage"))
+
+
+def _coverage(given: Any, default: float | None) -> float | None:
+    try:
+        coverage = default if given is None else float(given)
+    except (TypeError, ValueError, OverflowError):
+        raise UsageError("coverage is a number, such as 0.9.") from None
+    if coverage is not None:
+        require_coverage(coverage)
+    return coverage
+
+
+def create_app(model: str, max_bytes: int, coverage: float | None = None, is_local: bool = True) -> flask.Flask:
+    """The model is loaded and tried at once. If `is_local`, only requests for a loopback name are answered."""
+    predictor, config, one_at_a_time = Predictor.from_pretrained(model), load_config(model), threading.Lock()
+    modality, reference = modality_of_config(config), stored_reference(model)
+    with tempfile.TemporaryDirectory() as scratch:
+        row = modality.stand_in(config, Path(scratch, "trial"), 1, np.random.default_rng(0))
+        takes_text = not Path(first := next(iter(row.values()))).is_file()
+        predictor.predict_inputs([row if takes_text else first], _coverage(coverage, None))
+    has_sets = bool(reference.cuts) and reference.calibrated_on != "validation"
+    app = flask.Flask(__name__, template_folder=".", static_folder=None)
+    app.config |= {"MAX_CONTENT_LENGTH": max_bytes, "MAX_FORM_MEMORY_SIZE": max_bytes}
+    app.json.sort_keys = False  # type: ignore[attr-defined]
+
+    @app.before_request
+    def refuse_other_names() -> None:
+        """A web page could otherwise reach this server by pointing a name of its own at it."""
+        name = flask.request.host if flask.request.host.endswith("]") else flask.request.host.rsplit(":", 1)[0]
+        if is_local and not is_loopback(name):
+            raise Forbidden("This server answers only as localhost. To serve other names, start it with --host.")
+
+    @app.errorhandler(HTTPException)
+    def explain(error: HTTPException) -> tuple[dict[str, Any], int]:
+        too_large = f"The body is above the limit of {max_bytes / 2**20:g} MiB. Send less, or raise --max_mib."
+        return {"error": too_large if error.code == 413 else error.description}, error.code or 500
+
+    for kind, status in ((UsageError, 400), (NonFiniteError, 422)):
+        app.register_error_handler(kind, lambda error, status=status: ({"error": str(error)}, status))  # type: ignore[misc]
+
+    @app.get("/")
+    def page() -> tuple[str, dict[str, str]]:
+        nonce, name = secrets.token_urlsafe(), Path(model).absolute().name
+        policy = f"default-src 'none'; connect-src 'self'; img-src blob: data:; script-src 'nonce-{nonce}'"
+        values = {"takes_text": takes_text, "plural": modality.plural, "coverage": coverage or 0.9 * has_sets}
+        html = flask.render_template("page.html", name=name, nonce=nonce, **values)
+        return html, {"Content-Security-Policy": f"{policy}; style-src 'nonce-{nonce}'; frame-ancestors 'none'"}
+
+    @app.get("/health")
+    def health() -> dict[str, Any]:
+        return {"status": "ok", "inputs": modality.plural, "has_sets": has_sets, "max_bytes": max_bytes}
+
+    @app.post("/predict")
+    def predict() -> list[dict[str, Any]]:
+        inputs, known, given = _read_request(takes_text)
+        wanted, found = _coverage(given, coverage), []
+        # A small file can decode to a huge image, so files take turns.
+        for number, part in enumerate([inputs] if takes_text else [[each] for each in inputs]):
+            try:
+                with one_at_a_time:
+                    found += predictor.predict_inputs(part, wanted)
+            except UsageError as error:
+                raise UsageError(str(error).replace("input 0 ", f"input {number} ")) from error
+        for each in found:
+            if isinstance(each["prediction"], Image.Image):
+                each["prediction"] = data_url(each["prediction"], "png")
+        return [{"row": row} | own | each for row, (own, each) in enumerate(zip(known, found, strict=True))]
+
+    return app
