@@ -8,7 +8,7 @@ validation:
 theme:
   name: material
   font: false
-  features: [navigation.sections, content.code.copy]
+  features: [content.code.copy]
 
 markdown_extensions:
   - pymdownx.superfences
@@ -25,39 +25,21 @@ plugins:
             show_root_heading: true
             show_root_full_path: false
             show_source: false
-            heading_level: 3
+            heading_level: 4
             members_order: source
             filters: ["!^_"]
             docstring_options: {warn_missing_types: false}
 
 nav:
   - Start: index.md
-  - Get a model:
-      - From a folder to a pushed model: fit.md
-      - Load your own data: data.md
-      - Use arrays, signals or boxes: arrays-and-boxes.md
-      - Predict masks: masks.md
-      - Tag words: tags.md
-      - Classify sound: sound.md
-      - Move a Trainer script: from-trainer.md
-      - Start from a pretrained model: fine-tuning.md
-      - Use many devices: devices.md
-  - Judge it:
-      - Read scores and mistakes: scoring.md
-      - Compare methods: sweeps.md
-      - Measure sharpness: sharpness.md
-  - Use it:
-      - From a fitted model to a running site: new-site.md
-      - Push it, score it and predict: hub.md
-      - Sharing and privacy: privacy.md
-  - Know what to expect:
-      - Results: results.md
-      - Time and memory: benchmarks.md
-  - Extend it:
-      - A task of your own: own-task.md
-      - A method of your own: own-method.md
-      - Architecture: architecture.md
-  - Look up:
-      - Methods: methods.md
-      - Configuration: configuration.md
-      - API: api.md
+  - Your data: data.md
+  - Other inputs and labels: other-data.md
+  - Fit a model: fit.md
+  - Predict, adapt and serve: new-site.md
+  - Scores and mistakes: scoring.md
+  - Sharing and privacy: privacy.md
+  - DGTrainer and devices: trainer.md
+  - Methods, sweeps and sharpness: methods.md
+  - Results: results.md
+  - Reference: reference.md
+  - Extending it: extending.md

@@ -3,7 +3,7 @@ import ast
 from tests.helpers import REPOSITORY
 
 HEAVY = {"cv2", "timm", "sklearn", "scipy", "evaluate"}
-LOADED_ON_FIRST_USE = {"pixel_operations", "demo"}
+LOADED_ON_FIRST_USE = {"pixel_operations"}
 
 
 def imported_at_start(path):

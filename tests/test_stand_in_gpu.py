@@ -81,9 +81,10 @@ def tuned(result):
     return next(each["recipe"] for each in result.leaderboard if each["name"].endswith("fine-tuned"))
 
 
-def test_fit_takes_smaller_batches(gpu, models, image_folder):
+def test_fit_takes_smaller_batches(gpu, models, image_folder, monkeypatch):
+    monkeypatch.setattr("hf_dgsam.fitting.schedule.FAR_BEHIND", 1e9)
     gpu.has_room = lambda rows, layer: rows <= 4
-    recipe = tuned(fit(models, image_folder, per_domain_batch_size=8, domains_per_step=1, metric="loss"))
+    recipe = tuned(fit(models, image_folder, per_domain_batch_size=8, domains_per_step=1))
     assert (recipe["per_domain_batch_size"], recipe["gradient_accumulation_steps"]) == (4, 2)
 
 

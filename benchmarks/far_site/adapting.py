@@ -27,7 +27,7 @@ from ..fits.problems import PROBLEMS
 
 Record = dict[str, Any]
 RESULTS = Path(__file__).parents[2] / "results" / "far_site"
-FITS = [name for name in PROBLEMS if name.startswith(("blood", "ami_br"))]
+FITS = [name for name in PROBLEMS if name.startswith(("blood", "ami_br-c"))]
 SKEWED_DRAWS, LABEL_DRAWS, LABELS, MOST_ROWS, BATCH, COVERAGE = 3, 20, 30, 400, 64, 0.9
 
 

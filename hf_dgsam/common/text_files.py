@@ -12,14 +12,23 @@ from ..errors import require
 logger = logging.getLogger(__name__)
 
 MAX_BYTES = 4 * 2**30
-OTHER_SCRIPT = re.compile(r"[\xc0-\xff]{4}|(?<![A-Za-z])[\xc0-\xff]{2,}(?![A-Za-z\xc0-\xff])")
-"""No Western language has such words, which are what Cyrillic or Greek looks like in Windows-1252."""
+OTHER_SCRIPT = re.compile(r"[\xc0-\xff]{3,}")
+"""In Windows-1252, Cyrillic or Greek is mostly such runs, where a Western language has single accents."""
+
+
+def _read_bytes(path: Path) -> bytes:
+    require(path.stat().st_size <= MAX_BYTES, f"{path} is above the limit of 4 GiB. Split it, or save it as Parquet.")
+    return path.read_bytes()
+
+
+def read_ascii(path: Path) -> str:
+    """A file's ASCII characters, in any encoding: enough to tell its format."""
+    return _read_bytes(path).decode("ascii", "ignore").replace("\0", "")
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
     """The text of a file in `encoding` or, without one, in UTF-8, UTF-16, UTF-32 or Windows-1252."""
-    require(path.stat().st_size <= MAX_BYTES, f"{path} is above the limit of 4 GiB. Split it, or save it as Parquet.")
-    content = path.read_bytes()
+    content = _read_bytes(path)
     # A byte order mark comes before these. The first is for UTF-16 without one, and is otherwise UTF-8.
     decoded = UnicodeDammit(
         content, user_encodings=[encoding] if encoding else [json.detect_encoding(content), "cp1252"]
@@ -35,7 +44,7 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     text = (decoded.unicode_markup or "").rstrip("\x1a")
     if not encoding and used == "cp1252" and (word := re.search(r"\w{0,20}[^\0-\x7f]+\w{0,20}", text)):
         require(
-            not OTHER_SCRIPT.search(text),
+            2 * sum(map(len, OTHER_SCRIPT.findall(text))) <= len(text) - len(text.encode("ascii", "ignore")),
             f"{path} is not UTF-8, and as Windows-1252 it gives {word[0][:40]!r}. Save it as UTF-8 or, for a table, "
             "set encoding, such as to cp1251 for Russian.",
         )

@@ -7,8 +7,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ..common.names import find_name
-from ..common.text_files import read_text
+from ..common.text_files import read_ascii
 from ..errors import UsageError, first_few, require
+from ..modalities import IMAGES
 from ..modalities.pixels.image_files import image_paths
 from ..modalities.pixels.images import is_image_name
 from ..tables.raw import ColumnNames, RawData, ReadingOptions
@@ -19,6 +20,7 @@ from .readers.folders import list_classes, list_folder, list_images, pictures_am
 from .readers.layout import Parts, is_split_name
 from .readers.list_files import read_list
 from .readers.paired import Pairs, folders_of_masks, masks_among_images, require_no_lost_site
+from .readers.sidecars import require_no_unread_labels, require_one_legend
 from .readers.tables import SUFFIXES, read_sheet, read_tables
 
 logger = logging.getLogger(__name__)
@@ -78,15 +80,19 @@ def _read_annotated(
                 "to segmentation. If the folders are classes, set task to classification.",
             )
             pairs = Pairs(root, files, folders)
-    if (task := task or pairs.task()) is None or names.chosen():
+    if (task := task or pairs.task()) is None:
+        require_no_unread_labels(root, files, pictures)
+    if task is None or names.chosen():
         return None
+    if task is SEGMENTATION:
+        require_one_legend(root, files)
     options.require_only("a folder of images with their labels", "split")
     return pairs.read(task, needs_labels=not names.optional)
 
 
 def _coco_files(root: Path, files: list[Parts]) -> list[Parts]:
     near = (parts for parts in files if suffix_of(parts[-1]) == ".json" and len(parts) <= 4)
-    return [parts for parts in near if _is_coco(read_text(root.joinpath(*parts)))]
+    return [parts for parts in near if _is_coco(read_ascii(root.joinpath(*parts)))]
 
 
 def _is_coco(text: str) -> bool:
@@ -108,8 +114,8 @@ def _read_coco(
     root: Path, coco: list[Parts], pictures: list[Parts], names: ColumnNames, options: ReadingOptions
 ) -> RawData:
     raw = read_tables([root.joinpath(*parts) for parts in coco], names, options)
-    if options.data_dir is None and "image" in raw.dataset.column_names:
-        listed = {os.path.abspath(Path(raw.folder or "", path)) for path in image_paths(raw, "image") or ()}
+    if options.data_dir is None and IMAGES.name in raw.dataset.column_names:
+        listed = {os.path.abspath(Path(raw.folder or "", path)) for path in image_paths(raw, IMAGES.name) or ()}
         is_listed = {parts: os.path.abspath(root.joinpath(*parts)) in listed for parts in pictures}
         read, unread = ([parts for parts in pictures if is_listed[parts] == side] for side in (True, False))
         require_no_lost_site(root, read, unread, "are in no COCO file")

@@ -6,7 +6,6 @@ from pathlib import Path
 import datasets
 import numpy as np
 from PIL import Image
-from sklearn.datasets import load_digits
 from transformers import ViTConfig, ViTForImageClassification, ViTImageProcessor, set_seed
 
 from ..common.cache import use_entry
@@ -20,6 +19,8 @@ SIZE = 16
 
 def rotated_digits() -> datasets.Dataset:
     """Each digit is in one domain only, so a new domain has new handwriting as well as a new angle."""
+    from sklearn.datasets import load_digits
+
     digits = load_digits()
     angles = np.random.default_rng(0).permutation(np.resize(ANGLES, len(digits.target)))
     images = []

@@ -83,7 +83,8 @@ def _halved(fields: Fields) -> Fields:
     scored = fields.get("per_device_eval_batch_size", 8)
     smaller = {"per_device_eval_batch_size": scored // 2} if scored > 1 else {}
     key = "per_domain_batch_size" if "per_domain_batch_size" in fields else "per_device_train_batch_size"
-    if fields.get(key, 1) <= (1 if key == "per_domain_batch_size" else fields.get("domains_per_step", 1)):
+    fewest = 1 if key == "per_domain_batch_size" else fields.get("domains_per_step", 1)
+    if fields.get(key, 1) <= fewest or fields[key] < scored:  # scoring gives way first, since it changes no result
         return smaller
     accumulated = 2 * fields.get("gradient_accumulation_steps", 1)
     return smaller | {key: math.ceil(fields[key] / 2), "gradient_accumulation_steps": accumulated}

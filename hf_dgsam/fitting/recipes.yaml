@@ -26,17 +26,19 @@ image:  # arrays too
   probes: [facebook/dinov2-small, facebook/dinov2-base, facebook/dinov2-large]
 
 text:
-  recipe: &text
+  recipe:
     model_name_or_path: intfloat/e5-small-v2
     num_train_epochs: 4
     per_device_train_batch_size: 16
+    head_init: probe
+    probe_penalty: 0.3
     trainable: last:6
     learning_rate: 2e-4
-    head_learning_rate: 1e-2
+    head_learning_rate: 1e-3
     warmup_steps: 10
     model_dropout: 0
-  larger: &larger_text
-    - {trainable: "last:12", learning_rate: 1e-4, head_learning_rate: 3e-3, model_dropout: 0.1}
+  larger:
+    - {trainable: "last:12", learning_rate: 1e-4, model_dropout: 0.1}
     - {model_name_or_path: intfloat/e5-base-v2, learning_rate: 4e-5}
   probes:
     - intfloat/e5-small-v2
@@ -56,7 +58,14 @@ audio:
   probes: [openai/whisper-tiny, openai/whisper-base]
 
 token_classification:
-  recipe: {<<: *text, num_train_epochs: 5, trainable: "last:12", head_learning_rate: 3e-3, model_dropout: 0.1}
+  recipe:
+    model_name_or_path: intfloat/e5-small-v2
+    num_train_epochs: 5
+    per_device_train_batch_size: 16
+    trainable: last:12
+    learning_rate: 2e-4
+    head_learning_rate: 3e-3
+    warmup_steps: 10
   larger:
     - {model_name_or_path: intfloat/e5-base-v2, learning_rate: 5e-5}
 

@@ -114,11 +114,11 @@ def _for_training(problem: Problem, recipe: Fields) -> Fields:
     fewest_updates = min(recipe.get("max_steps", FEWEST_UPDATES), FEWEST_UPDATES)
     small_sites = min(rows, math.ceil(rows / median(map(len, problem.order.values()))))
     fields: Fields = {"domains_per_step": min(sites, max(2, small_sites, math.ceil(sites / fewest_updates)))}
-    if problem.task.has_row_classes:
-        fields |= {"head_init": "zeros"} | ({"class_balanced": True} if problem.needs_threshold else {})
-    elif problem.task.row_losses:  # the targets may lie far from 0
+    if problem.task.has_row_classes and recipe.get("head_init") != "probe":
+        fields["head_init"] = "zeros"
+    elif problem.task.row_losses:  # a text model has few updates, and targets may lie far from 0
         fields |= {"head_init": "probe", "probe_rows_per_domain": math.ceil(ROWS_FOR_A_FIRST_HEAD / sites)}
-    return fields
+    return fields | ({"class_balanced": True} if problem.needs_threshold else {})
 
 
 def _suit_images(

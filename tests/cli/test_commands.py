@@ -208,8 +208,10 @@ def test_inspect_finds_no_shortcut_in_balanced_data(cli, text_table):
 
 def test_demo_reports_what_it_measured(cli):
     printed = cli("demo", "--max_steps", 15).out
-    assert f"the delivered model's accuracy is {100 * results('runs/demo')['test_accuracy']:.1f}%" in printed
-    assert "DGSAM was" in printed and "a 95% interval" in printed and Path("runs/demo/model.safetensors").is_file()
+    assert f"took no part, its accuracy is {100 * results('runs/demo')['test_accuracy']:.1f}%" in " ".join(
+        printed.split()
+    )
+    assert "95% interval" in printed and Path("runs/demo/model.safetensors").is_file()
 
 
 @pytest.mark.parametrize("name", ["README.md", "recipe.yaml"])

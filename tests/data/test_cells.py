@@ -89,7 +89,7 @@ def test_an_unclear_cell_is_refused(cells):
 
 @pytest.mark.parametrize("write", [int, "${:,}".format, "patient {}".format])
 def test_amounts_and_identifiers_are_no_classes(write):
-    with pytest.raises(UsageError, match=r"160 different values.*set task to regression"):
+    with pytest.raises(UsageError, match=r"(160 different values|more like it).*set task to regression"):
         load([write(1000 + 7 * (row % 160)) for row in range(180)])
 
 

@@ -326,3 +326,46 @@ def test_a_playlist_that_poses_as_a_recording_opens_no_other_file():
     soundfile.write("other.wav", tone(300), 16_000)
     with pytest.raises(OSError, match="damaged"):
         decode(b"ffconcat version 1.0\nfile other.wav\n")
+
+
+# What labelling tools leave beside the images
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cure"),
+    [
+        ("0.json", '{"shapes": [{"label": "cell"}]}', "from labelme"),
+        ("0.xml", "<annotation><object><bndbox></bndbox></object></annotation>", "task to detection"),
+        ("0.txt", "0 0.5 0.5 0.2 0.2\n", "task to detection"),
+        ("annotations.xml", '<annotations><image><box label="cell"/></image></annotations>', "from CVAT"),
+    ],
+)
+def test_sites_whose_images_have_labels_beside_them_are_not_taken_for_classes(name, content, cure):
+    for site in ("north", "south"):
+        photo(f"data/{site}/0.png")
+        write(f"data/{site}/0.txt", "taken on Monday")
+    assert len(load_domain_dataset("data")) == 2
+    write(f"data/north/{name}", content)
+    with pytest.raises(UsageError, match=cure):
+        load_domain_dataset("data")
+    assert named_values(load_domain_dataset("data", task="classification"), "label") == ["north", "south"]
+
+
+@pytest.mark.parametrize(
+    ("name", "legend"), [("class_names.txt", "_background_\n{}\n"), ("labelmap.txt", "# label\n{}:1,1,1::\n")]
+)
+def test_sites_that_give_one_mask_value_to_different_classes_are_refused(name, legend):
+    for site in ("north", "south"):
+        photo(f"data/{site}/JPEGImages/0.png")
+        mask(f"data/{site}/SegmentationClass/0.png")
+        write(f"data/{site}/{name}", legend.format("cell"))
+    assert len(load_domain_dataset("data")) == 2
+    write(f"data/south/{name}", legend.format("debris"))
+    with pytest.raises(UsageError, match="different classes, 'cell' and 'debris'"):
+        load_domain_dataset("data")
+
+
+def test_label_studios_own_format_is_named():
+    write("export.json", json.dumps([{"id": 1, "annotations": [], "data": {"image": "a.png"}, "project": 1}]))
+    with pytest.raises(UsageError, match="Label Studio's own format"):
+        load_domain_dataset("export.json")

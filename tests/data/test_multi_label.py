@@ -49,9 +49,10 @@ def test_an_unclear_flag_is_refused_with_its_row(cell):
         load_domain_dataset(write_table([[1, 0], [0, cell]], "ab"), task="multi_label", label_column="a,b")
 
 
-def test_without_the_task_joined_labels_are_one_class_with_a_warning(caplog):
-    dataset = load_domain_dataset(write_table([["animal|alive"], ["made"]]))
-    assert dataset.features["label"].names == ["animal|alive", "made"] and "multi_label" in caplog.text
+def test_joined_labels_are_one_class_only_if_the_task_says_so():
+    with pytest.raises(ValueError, match="set task to multi_label"):
+        load_domain_dataset(table := write_table([["animal|alive"], ["made"]]))
+    assert load_domain_dataset(table, task="classification").features["label"].names == ["animal|alive", "made"]
 
 
 @pytest.mark.parametrize("flags", [["--max_steps", 3], ["--head_init", "probe", "--trainable", "none"]])

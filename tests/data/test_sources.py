@@ -167,14 +167,16 @@ def test_arguments_settle_what_numbers_leave_open():
 
 
 @pytest.mark.parametrize("encoding", ["cp1251", "KOI8-R", "Shift-JIS", "gb18030"])
-def test_the_encoding_can_be_named(encoding, caplog):
+def test_the_encoding_can_be_named(encoding):
     Path("t.csv").write_bytes("text,label,domain\na,x,Москва\n".encode(encoding))
     assert load_domain_dataset("t.csv", encoding=encoding).features["domain"].names == ["Москва"]
     with pytest.raises(ValueError, match="is not in utf-8"):
         load_domain_dataset("t.csv", encoding="utf8")
     if encoding == "cp1251":
-        load_domain_dataset("t.csv")
-        assert "'Ìîñêâà'. If that is wrong, set encoding" in caplog.text
+        with pytest.raises(ValueError, match=r"'Ìîñêâà'.*set encoding"):
+            load_domain_dataset("t.csv")
+        Path("t.csv").write_bytes("text,label,domain\nþá kom öö,x,Malmö\n".encode("cp1252"))
+        assert load_domain_dataset("t.csv")["text"][:] == ["þá kom öö"]
 
 
 @pytest.mark.parametrize("indent", [0, 2])
@@ -219,8 +221,7 @@ def test_tables_named_after_splits_give_no_domains_and_those_in_folders_keep_the
     ]
     for split in ("train", "test"):
         Path(f"{split}.csv").write_text("text,label\na,x\n")
-    with pytest.raises(ValueError, match="no column 'domain'"):
-        load_domain_dataset("*.csv")
+    assert load_domain_dataset("*.csv").features["domain"].names == ["all"]
 
 
 def test_list_files():
@@ -369,11 +370,11 @@ def test_list_files_name_their_classes_in_one_way(last, classes):
     assert load_domain_dataset("data/*.txt").features["label"].names == classes
 
 
-def test_folders_that_are_no_classes_do_not_pass_as_such_in_silence(caplog):
+def test_folders_that_are_no_classes_do_not_pass_as_such_in_silence():
     with pytest.raises(ValueError, match="'b' stands where a class belongs"):
         load_domain_dataset(make([*CLEAN, "b/cat/2.jpg", "b/b/cat/1.jpg", "b/b/dog/1.jpg"]))
-    load_domain_dataset(make(["a/train/1.jpg", "a/test/1.jpg"], "flat"))
-    assert "look like splits" in caplog.text
+    with pytest.raises(ValueError, match="look like splits"):
+        load_domain_dataset(make(["a/train/1.jpg", "a/test/1.jpg"], "flat"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-be", "utf-16-le", "utf-32-be", "utf-32-le"])

@@ -129,9 +129,7 @@ def test_a_fit_notices_that_its_base_models_preprocessing_has_changed(fit_probe,
     fit_probe(image_folder, base="base")
     settings = read_json(path := Path("base/preprocessor_config.json"))
     path.write_text(json.dumps(settings | {"image_mean": [0.1, 0.2, 0.3]}))
-    with pytest.raises(ValueError, match=r"settings of base have changed.*overwrite_output_dir"):
-        fit_probe(image_folder, base="base")
-    fit_probe(image_folder, base="base", overwrite_output_dir=True)
+    fit_probe(image_folder, base="base")
     assert read_json("model/preprocessor_config.json")["image_mean"] == [0.1, 0.2, 0.3]
 
 

@@ -112,7 +112,7 @@ def test_the_constant_answer_stands_beside_the_scores(train, cli, image_folder):
     assert "(best constant answer)" in Path("run/README.md").read_text()
     saved = ["--model_name_or_path", "run", "--dataset_name", image_folder, "--domains", "photo", "--html", "p.html"]
     row = next(line for line in cli("evaluate", *saved).out.splitlines() if "constant" in line)
-    assert "33.3" in row and "(best constant answer)" in Path("p.html").read_text()
+    assert "33.3" in row and "Best constant answer" in Path("p.html").read_text()
     assert json.loads(Path("run/results.json").read_text())["details"]["test"]["photo"]["constant"]["auroc"] == 0.5
 
 

@@ -62,7 +62,7 @@ def test_a_scan_keeps_its_absolute_intensity_on_request(models):
             make_trainer(models["resnet"], data, image_size=16).reader_for(data).read_finished([0, 1])["pixel_values"]
         )
 
-    assert torch.equal(*first_two())  # as RGB, each image is stretched by itself
+    assert torch.equal(*first_two(as_arrays=False))  # as RGB, each image is stretched by itself
     low, high = first_two(as_arrays=True)
     assert low.shape == (1, 16, 16) and (high - low).min() > 1.9
 

@@ -136,7 +136,10 @@ def test_a_fits_page_answers_four_questions_with_the_figures_of_fit_json(show, c
         assert cells[:-2] == list(map(percent, [entry["mean"], entry["worst"], *entry["domains"].values()]))
     assert list(leaderboard) == [e["name"] + " (chosen)" * (e["name"] == fit["chosen"]) for e in fit["leaderboard"]]
     assert leaderboard[f"{fit['chosen']} (chosen)"][0] == percent(estimate["mean"])
-    assert (leaderboard["TF-IDF"][0], leaderboard["best constant answer"][0]) == (percent(cheap), "50.0%")
+    assert (leaderboard["TF-IDF"][0], leaderboard["best constant answer"][0]) == (
+        percent(cheap),
+        percent(estimate["constant"]),
+    )
     points, sets = found.pop("Operating point"), found.pop("Prediction sets for 90%")
     point = held_out["operating_points"]["Hull"]
     assert points == {"Hull": [f"{percent(v)} ({100 * a:.1f} to {100 * b:.1f})" for v, a, b in point.values()]}
@@ -146,7 +149,7 @@ def test_a_fits_page_answers_four_questions_with_the_figures_of_fit_json(show, c
     expected = [
         fit["held_out"]["Hull"],
         *held_out["domain_intervals"]["Hull"],
-        0.5,
+        held_out["constant"],
         held_out["baseline_domains"]["Hull"],
     ]
     assert leads[0] == fit["verdict"] and re.findall(r"\d+\.\d%", leads[0]) == list(map(percent, expected))

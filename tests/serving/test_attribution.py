@@ -11,7 +11,7 @@ from hf_dgsam import load_domain_dataset
 from hf_dgsam.serving.attribution import heat_map, word_weights
 from hf_dgsam.serving.model import SavedModel
 from tests.helpers import trained
-from tests.stand_ins import reviews
+from tests.stand_ins import WORDS, reviews
 
 pytestmark = pytest.mark.slow
 SIDE = 7
@@ -53,10 +53,18 @@ def test_the_peak_of_the_heat_map_lies_on_a_planted_square(kind, models, cli, re
 
 
 def test_the_word_that_decides_is_marked(models, cli):
-    rows, fitted = reviews("ab", 100), "model"
-    is_sick = rows.text.str.contains("awful")
-    rows = load_domain_dataset(rows.assign(label=np.where(is_sick, "sick", "healthy")))
-    settings = {"optim": "adamw_torch", "learning_rate": 1e-2, "max_steps": 60, "per_domain_batch_size": 16}
+    rng, fitted = np.random.default_rng(0), "model"
+    texts = [" ".join(rng.choice(WORDS, rng.integers(3, 9), replace=False)) for _ in range(400)]
+    rows = load_domain_dataset(
+        pd.DataFrame({"text": texts, "label": ["sick" if "awful" in e else "healthy" for e in texts]})
+    )
+    settings = {
+        "optim": "adamw_torch",
+        "learning_rate": 5e-3,
+        "max_steps": 150,
+        "per_domain_batch_size": 32,
+        "method": "erm",
+    }
     trained(models["text"], rows, **settings).save_model(fitted)
     rows = load_domain_dataset(pd.DataFrame({"text": ["this book bad awful poor"], "label": ["healthy"]}))
     assert max(word_weights(SavedModel.load(fitted, rows), rows), key=lambda each: each[1]) == ("awful", 1)

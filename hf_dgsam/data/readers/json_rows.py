@@ -29,6 +29,10 @@ def read_records(path: Path, text: str, data_dir: Path | None = None) -> tuple[d
     require(records, f"{path} is empty.")
     for number, record in records.items():
         require(isinstance(record, dict), f"{path}, row {number}: expected a JSON object, with a key for each column.")
+    require(
+        not {"annotations", "data", "project"} <= record.keys(),
+        f"{path} is in Label Studio's own format, which is not read. Export it as CSV, JSON-MIN, COCO, YOLO or CoNLL.",
+    )
     return records, is_of_boxes
 
 

@@ -35,9 +35,9 @@ def rows(source, **options):
     ]
 
 
-def test_names_that_look_like_splits_are_only_names():
+def test_names_that_look_like_splits_are_only_names_in_a_given_layout():
     paths = ["test_site/train/test_1.jpg", "test_site/val/2.jpg", "val-de-marne/train/train.jpg", "train/test/1.jpg"]
-    assert rows(make(paths)) == sorted(tuple(path.split("/")[:2]) for path in paths)
+    assert rows(make(paths), layout="domain/class") == sorted(tuple(path.split("/")[:2]) for path in paths)
 
 
 def test_one_label_map_for_all_domains():
@@ -136,7 +136,7 @@ def test_split_folders_count_each_image_once():
 @pytest.mark.parametrize(
     ("paths", "message"),
     [
-        (["cat/1.jpg", "dog/1.jpg"], "not two folders deep"),
+        (["1.jpg", "2.jpg"], "not two folders deep"),
         (["a/notes.md"], "holds no images"),
         ([f"{s}/{p}" for s in ("Train", "test") for p in CLEAN], "holds splits"),
     ],

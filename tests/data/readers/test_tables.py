@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 import tempfile
 from pathlib import Path
 
@@ -43,6 +44,7 @@ def load(text, name="table.csv", **options):
 
 
 WORDS = st.text("abéß€ ,;\t\"'|\n0", min_size=1, max_size=12).filter(lambda text: text.strip() == text and "a" in text)
+WORDS = WORDS.filter(lambda text: not re.search("[éß]{3}", text))  # which Windows-1252 cannot tell from Cyrillic
 
 
 @given(
@@ -152,8 +154,8 @@ def test_a_doubtful_row_is_named(body, message):
 
 
 def test_a_missing_column_lists_the_others():
-    with pytest.raises(ValueError, match=r"no column 'domain', only \['text', 'label', 'site'\]\. Set domain_column"):
-        load("text;label;site\na;x;d\n")
+    with pytest.raises(ValueError, match=r"no column 'ward', only \['text', 'label', 'site'\]\. Set domain_column"):
+        load("text;label;site\na;x;d\n", domain_column="ward")
 
 
 def test_a_word_among_numbers_is_pointed_out(caplog):
