@@ -11,11 +11,11 @@ import pytest
 import torch
 
 import hf_dgsam
-from benchmarks import new_site
 from benchmarks.far_site import adapting, ingredients
 from benchmarks.fits import designs
 from benchmarks.fits.tables import estimate_table, read_results, table
 from hf_dgsam.cli.arguments import parse
+from hf_dgsam.common.field_groups import FIELD_GROUPS
 from hf_dgsam.common.options import MethodOptions, RunOptions
 from hf_dgsam.fitting.report import render_fit_page
 from hf_dgsam.fitting.summary import open_summary
@@ -24,7 +24,7 @@ from hf_dgsam.sweeps.jobs import read_sweep
 from tests.helpers import REPOSITORY, flat, read_json
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md")), REPOSITORY / "model_cards/README.md"]
-PAGES += [REPOSITORY / "CONTRIBUTING.md", REPOSITORY / "CHANGELOG.md", REPOSITORY / "benchmarks/shifts/README.md"]
+PAGES += [REPOSITORY / "CONTRIBUTING.md", REPOSITORY / "CHANGELOG.md", *sorted(REPOSITORY.glob("benchmarks/**/README.md"))]
 
 
 def manual_page(name):
@@ -98,23 +98,24 @@ def test_commands_parse_and_links_lead_somewhere(page):
 
 def test_the_sample_sweep_lists_its_jobs(image_folder, models):
     shutil.copytree(image_folder, "my_images")
-    Path("my_sweep.yaml").write_text(blocks(REPOSITORY / "docs/sweeps.md", "yaml")[0])
+    Path("my_sweep.yaml").write_text(blocks(REPOSITORY / "docs/methods.md", "yaml")[0])
     assert len(read_sweep(Path("my_sweep.yaml"), {}).jobs) == (1 + 3 + 2) * 4 * 4 * 3
 
 
 def test_every_public_name_is_in_the_reference_with_an_example():
-    page = manual_page("api")
+    page = manual_page("reference")
     for name in hf_dgsam.__all__:
         assert f"::: hf_dgsam.{name}\n" in page and re.search("Example:|Attributes:", getattr(hf_dgsam, name).__doc__)
 
 
 def test_the_page_on_a_task_of_your_own_includes_the_example():
-    assert blocks(REPOSITORY / "docs/own-task.md", "py") == ['--8<-- "examples/counts.py:6"\n']
+    assert blocks(REPOSITORY / "docs/extending.md", "py") == ['--8<-- "examples/counts.py:6"\n']
 
 
 def test_every_field_is_documented():
-    text = manual_page("configuration")
-    for each in (*fields(MethodOptions), *fields(RunOptions)):
+    text, known = manual_page("reference"), (*fields(MethodOptions), *fields(RunOptions))
+    assert sorted(name for group in FIELD_GROUPS.values() for name in group) == sorted({each.name for each in known})
+    for each in known:
         assert f"| `{each.name}` |" in text and each.metadata["help"] in text, each.name
 
 
@@ -147,13 +148,8 @@ def test_a_released_fit_still_gives_a_report(release):
 def test_the_far_site_tables_follow_from_the_committed_results():
     found = adapting.read_results(adapting.RESULTS)
     assert ingredients.table(ingredients.read_results(ingredients.RESULTS)) in manual_page("results")
-    assert adapting.skew_table(found) in manual_page("new-site") and adapting.label_table(found) in manual_page(
-        "new-site"
-    )
-
-
-def test_the_new_site_table_follows_from_the_committed_results():
-    assert new_site.table(REPOSITORY / "results/new_site") in manual_page("new-site")
+    page = (REPOSITORY / "benchmarks/far_site/README.md").read_text(encoding="utf-8")
+    assert adapting.skew_table(found) in page and adapting.label_table(found) in page
 
 
 def held_out_sites(sweep):
@@ -170,12 +166,12 @@ def test_the_masks_table_follows_from_the_committed_results():
     for site, own in sites.items():
         _, alarms, missed, found = own["label_counts"]["1"]
         cells = " | ".join(f"{each:.3f}" for each in (found / (found + alarms + missed), own["iou"], own["dice"]))
-        assert f"| {site} | {own['rows']} | {cells} |" in manual_page("masks")
+        assert f"| {site} | {own['rows']} | {cells} |" in manual_page("results")
 
 
-@pytest.mark.parametrize(("page", "sweep", "sites"), [("tags", "ewt", 5), ("sound", "fsdd", 6)])
-def test_a_table_of_accuracies_follows_from_the_committed_results(page, sweep, sites):
+@pytest.mark.parametrize(("sweep", "sites"), [("ewt", 5), ("fsdd", 6)])
+def test_a_table_of_accuracies_follows_from_the_committed_results(sweep, sites):
     scores = {site: own["accuracy"] for site, own in held_out_sites(sweep).items()}
     assert len(scores) == sites
     for site, score in (*scores.items(), ("Mean", fmean(scores.values()))):
-        assert f"| {site} | {100 * score:.1f} |" in manual_page(page)
+        assert f"| {site} | {100 * score:.1f} |" in manual_page("results")

@@ -15,6 +15,7 @@ from ..modalities.pixels.images import is_image_name
 from ..tables.raw import ColumnNames, RawData, ReadingOptions
 from ..tasks import DETECTION, SEGMENTATION, TAGGING, find_task
 from ..tasks.base import Task
+from .readers.boxes import CLASS_LISTS
 from .readers.conll import CONLL_SUFFIXES
 from .readers.folders import list_classes, list_folder, list_images, pictures_among, suffix_of, walk
 from .readers.layout import Parts, is_split_name
@@ -55,8 +56,9 @@ def _read_annotated(
     root: Path, files: list[Parts], has_tables: bool, task: Task | None, names: ColumnNames, options: ReadingOptions
 ) -> RawData | None:
     """CoNLL or COCO files, or images that each have a file of labels. None for any other folder."""
-    suffixes = (*CONLL_SUFFIXES, *[".txt"] * (task is TAGGING)) if task in (None, TAGGING) else ()
-    tagged = [parts for parts in files if suffix_of(parts[-1]) in suffixes and not NOTES.match(parts[-1])]
+    own = [parts for parts in files if not NOTES.match(parts[-1]) and parts[-1] not in CLASS_LISTS]
+    tagged = [parts for parts in own if suffix_of(parts[-1]) in CONLL_SUFFIXES and task in (None, TAGGING)]
+    tagged = tagged or [parts for parts in own if suffix_of(parts[-1]) == ".txt" and task is TAGGING]
     if tagged and not (has_tables and task is None):
         return read_tables([root.joinpath(*parts) for parts in tagged], names, options)
     if task not in (DETECTION, SEGMENTATION) and (task or names.optional):
@@ -67,6 +69,12 @@ def _read_annotated(
     coco = [] if task is SEGMENTATION or pairs.task() else _coco_files(root, files)
     if coco and (task or pairs.has_no_class_folders() or _lie_as_exported(pictures, coco)):
         return _read_coco(root, coco, pictures, names, options)
+    for path in (root.joinpath(*parts) for parts in coco):
+        require(
+            '"bbox"' not in read_ascii(path),
+            f"{path} holds boxes. If they are the labels, set task to detection. If the folders are the classes, set "
+            "task to classification.",
+        )
     if task is not DETECTION and not pairs.task() and not names.optional:
         if mask := masks_among_images(pictures):
             raise UsageError(
@@ -102,7 +110,7 @@ def _is_coco(text: str) -> bool:
 
 def _lie_as_exported(pictures: list[Parts], coco: list[Parts]) -> bool:
     """Beside their COCO file, or in the folder of a subset. Images in a folder for each class are classified."""
-    folders, subsets = {each[:-1] for each in coco}, {Path(each[-1]).stem.rpartition("_")[2] for each in coco}
+    folders, subsets = {each[:-1] for each in coco}, {Path(each[-1]).stem.partition("_")[2] for each in coco}
     return any(
         parts[:-1] in folders or parts[-2] in {*subsets, "data"} or is_split_name(parts[-2])
         for parts in pictures

@@ -122,7 +122,7 @@ def _weaknesses(fit: Fit) -> Iterator[str]:
     for each in fit["relabelled"][:MOST_CLASSES]:
         yield (
             f"At {each['domain']}, {each['share']:.0%} of the rows labelled {each['label']} look like "
-            f"{each['taken_for']} at the other sites. That site may label the class differently."
+            f"{each['taken_for']} at the other sites. That site may label the class differently, or show it otherwise."
         )
 
 

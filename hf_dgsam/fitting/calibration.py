@@ -62,6 +62,16 @@ def calibration_fields(problem: Problem, predicted: Predicted) -> Fields:
     return fields
 
 
+def scores_at_others_thresholds(problem: Problem, predicted: Predicted) -> Scores:
+    """Thresholds flatter the rows that chose them. A site is missing if the others' rows are too few to choose by."""
+    scores = Scores()
+    for site, own in predicted.items():
+        fields = calibration_fields(problem, {other: each for other, each in predicted.items() if other != site})
+        if "thresholds" in fields and "thresholds" not in problem.given:
+            scores |= scores_of(problem, tempered({site: own}, fields.get("temperature", 1)), fields["thresholds"])
+    return scores
+
+
 def _nonconformity_by_site(problem: Problem, predicted: Predicted) -> dict[str, np.ndarray]:
     found = {site: problem.task.nonconformity_scores(each.logits, each.labels) for site, each in predicted.items()}
     return {site: each for site, each in found.items() if each is not None and len(each)}

@@ -22,6 +22,7 @@ from ..common.settings import Setting
 from ..data.contents import digest_of_contents, fingerprint
 from ..data.source_labels import as_sources_define_it
 from ..data.sources import Source, load_data
+from ..data.splits import splits_row_by_row
 from ..errors import NonFiniteError, UsageError, require, unknown
 from ..hub.publish import Destination, open_repository
 from ..modalities.pixels.decoded import keeping_decoded_images
@@ -49,6 +50,8 @@ from .summary import Summary, read_summary
 logger = logging.getLogger(__name__)
 
 DEFAULT_LIMIT, DATA_COPY, RECIPE_FILE, RUNS_FOLDER = "30m", "data-", "recipe.yaml", "runs"
+OWN_FILES = (RUNS_FOLDER, RECIPE_FILE, f"{DATA_COPY}*.arrow", "*__*")
+"""In the work folder. The last are an earlier release's runs."""
 MEANTIME_SHARE = 0.015
 """Of the time left, the most that a model for the meantime may cost."""
 DATA_FIELDS = (*(each.name for each in fields(DataOptions)), "domain_column")
@@ -201,7 +204,8 @@ def _load(source: Source, reading: Fields, output_dir: Path) -> tuple[datasets.D
         return dataset, reading, found
     # The object may have been filtered since it was loaded, so only a copy can repeat the run. Files stay paths in it.
     path = (output_dir / WORK_FOLDER / f"{DATA_COPY}{found}.arrow").absolute()
-    return dataset, {"dataset_name": str(path), "merge_names": False, "check_images": False}, found
+    fields = {"dataset_name": str(path), "merge_names": False, "check_images": False}
+    return dataset, fields | ({"independent_rows": True} if splits_row_by_row(dataset, None) else {}), found
 
 
 def _store(dataset: datasets.Dataset, path: Path) -> None:
@@ -224,7 +228,7 @@ def _has_answered(summary: Summary, asked: State, call: dict[str, Any], output_d
         return bool(summary["request"] == asked.request)
     # An earlier release digested its request otherwise, so the arguments are compared.
     if summary["call"]:
-        return bool({key: words for key, words in summary["call"]["flags"].items() if key != "ladder"} == call["flags"])
+        return bool(summary["call"]["flags"] == call["flags"])
     recipe = read_record(output_dir, summary["refit"])[0].recipe
     known = recipe | {"metric": summary["estimate"]["metric"], "models": recipe["model_name_or_path"]}
     flags = describe_call(None, output_dir, known)["flags"]
@@ -286,7 +290,8 @@ def _search(
     require(recipes.sizes or recipes.probes or recipes.failures, "This data has no probes. Leave trainable out.")
     data = Path(runs.data_fields["dataset_name"])
     if overwrite:
-        remove(path for path in work.glob("*") if path.name != STATE_FILE and path.absolute() != data.absolute())
+        ours = (path for pattern in OWN_FILES for path in work.glob(pattern))
+        remove(path for path in ours if path.absolute() != data.absolute())
     save()
     if copy is not None:
         _store(copy, data)

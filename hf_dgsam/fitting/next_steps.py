@@ -46,8 +46,7 @@ class _Commands:
         if call["data"] is None:
             given = ", ".join(f"{key}={value!r}" for key, value in (call.get("arguments", {}) | changes).items())
             return f"hf_dgsam.fit(YOUR_DATA, {given})"
-        flags = {key: words for key, words in call["flags"].items() if key != "ladder"}
-        return _command("fit", [call["data"]], flags | {key: [str(value)] for key, value in changes.items()})
+        return _command("fit", [call["data"]], call["flags"] | {key: [str(value)] for key, value in changes.items()})
 
     def with_model(self, name: str, data: str, **flags: Any) -> str:
         model = self.call["model"]

@@ -16,6 +16,7 @@ from ..data.audit import SHORTCUT_THRESHOLD, Audit, audit
 from ..data.given_splits import match_domains
 from ..data.groups import recorded_groups
 from ..data.sampling import rows_in_sample_order
+from ..data.source_labels import as_sources_define_it
 from ..data.splits import leave_one_domain_out, splits_row_by_row, without_given_test_rows
 from ..errors import first_few, require, unknown
 from ..metrics.table import AUROC, AVERAGE_PRECISION, LOSS
@@ -120,7 +121,8 @@ class Problem:
     def split(self, fields: Fields) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The rows that train in a run with these `split_fields`, and each site's rows that are scored."""
         with logging_to(io.StringIO()):
-            splits = leave_one_domain_out(self._numbered, **dict[str, Any](test_domain=None) | fields)
+            known = as_sources_define_it(self._numbered, fields | {"task": self.task.name})  # the classes decide a sample
+            splits = leave_one_domain_out(known, **dict[str, Any](test_domain=None) | fields)
         scored = splits["test" if "test_domain" in fields else "validation"]
         trained, rows = (np.array(each.with_format("arrow")[ROW_NUMBER][:]) for each in (splits["train"], scored))
         return trained, {name: rows[own] for name, own in read_domains(scored, "domain").rows().items() if len(own)}

@@ -8,7 +8,6 @@ from typing import Any
 
 import pandas as pd
 
-from ..data.sources import Source
 from ..errors import require
 from ..results.estimate import Estimate
 from ..serving.predictor import Predictor
@@ -48,8 +47,16 @@ class FitResult:
         """The figure with its range, and whether it beats the baselines, as in the terminal and on the page."""
         return verdict_of(self.summary)
 
-    def predict(self, data: Source, **options: Any) -> pd.DataFrame:
-        """As `Predictor.predict`, with the fitted model."""
+    def predict(self, data: Any, **options: Any) -> pd.DataFrame:
+        """As `Predictor.predict`, with the fitted model.
+
+        Args:
+            data: Inputs, a table or a folder.
+            **options: Such as `coverage`.
+
+        Returns:
+            A row for each input.
+        """
         return self._predictor.predict(data, **options)
 
     @cached_property

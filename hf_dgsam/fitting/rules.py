@@ -13,7 +13,7 @@ from torch import nn
 
 from ..common.recipe_files import Fields, read_mapping
 from ..data.site_spread import measure_spread
-from ..errors import UsageError
+from ..errors import UsageError, require
 from ..metrics.table import BALANCED_ACCURACY, MACRO_F1
 from ..models.last_stage import is_timm_resnet
 from ..runs.recipe import check_fields, override
@@ -29,7 +29,8 @@ SMALL_PROBE_SIZE = 112
 """Patches of 14 and of 16 pixels both divide it."""
 ROWS_FOR_A_FIRST_HEAD = 256
 OF_THE_DEFAULT_MODEL = ("trainable", "drop_last_stage", "model_dropout")
-OF_FINE_TUNING = ("head_init", "drop_last_stage", "method", "objective", "averaging", "freeze_batchnorm", "lora_")
+OF_A_FIRST_HEAD = ("head_init", "probe_rows_per_domain")
+OF_FINE_TUNING = ("drop_last_stage", "method", "objective", "averaging", "freeze_batchnorm", "lora_")
 CALIBRATION = ("calibrate", "temperature", "thresholds", "choose_thresholds", "min_sensitivity")
 NOT_OF_A_RECIPE = (
     *("test_domain", "skip_domain", "max_rows_per_domain", "max_held_out_rows", *CALIBRATION),
@@ -64,7 +65,13 @@ def derive_recipes(problem: Problem, models: list[str]) -> Recipes:
     """`models` take the place of the default ones. The user's fields win over every rule."""
     parts, given, found = parts_for(problem.task.name, problem.modality.family), users_fields(problem), Recipes()
     shared, view = _for_every_model(problem), dict[str, Any]()
-    for model in [] if given.get("trainable") == "none" else models or [""]:
+    defaults = {each.get("model_name_or_path") for each in (parts["recipe"], *parts.get("larger", []))}
+    named = "" if given.get("model_name_or_path") in defaults else given.get("model_name_or_path", "")
+    require(
+        (given.get("trainable"), given.get("head_init")) != ("none", "zero_shot"),
+        "fit has nothing to learn for a frozen zero_shot head. Make it with train, or leave head_init out for probes.",
+    )
+    for model in [] if given.get("trainable") == "none" else [named] if named else models or [""]:
         try:
             view = _add_sizes(found, problem, parts, shared, model)
             break
@@ -74,7 +81,7 @@ def derive_recipes(problem: Problem, models: list[str]) -> Recipes:
         probe = shared | {"head_init": "probe"} | _view_of_probes(problem, view, is_default=not models)
         # A recipe that names its model says nothing of the probes' size.
         skipped = (*OF_FINE_TUNING, *["image_size"] * ("model_name_or_path" in given)) if found.sizes else ()
-        kept = {key: value for key, value in given.items() if not key.startswith(skipped)}
+        kept = {key: value for key, value in given.items() if not key.startswith((*skipped, *OF_A_FIRST_HEAD))}
         names = models or parts.get("probes", [])
         found.probes = [probe | kept | {"model_name_or_path": name, "trainable": "none"} for name in names]
     return found

@@ -6,7 +6,7 @@ import json
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -25,6 +25,7 @@ from ..sweeps.jobs import Job, Sweep, file_name
 from ..sweeps.launching import run_job, run_locally, run_on_slurm
 from ..training.checkpoints import newest_complete
 from ..training.output_dir import RunFolder
+from .calibration import scores_of
 from .clock import Clock
 from .devices import with_batch_for, with_fallbacks
 from .problem import Predicted, Problem
@@ -73,20 +74,21 @@ class Runs:
     """submitit's settings, if the runs go to a cluster."""
     scored: int | None = None
     """Of each left-out site's rows."""
-    trained_on_all: tuple[Contender, Job] | None = None
-    """A run on all sites that went beside the folds. It still lacks their calibration."""
+    trained_on_all: dict[str, Job] = field(default_factory=dict)
+    """By contender: a run on all sites that went beside the folds. It still lacks their calibration."""
 
     def job(self, contender: Contender, split: Fields, seconds: float = 10**9) -> Job:
         sites = len(self.problem.order.keys() - set(split.get("test_domain", ())))
         fields = (contender.fields if contender.is_probe else with_batch_for(contender.fields, sites)) | split
-        key = digest([fields, self.data_digest, file_stamps(fields["model_name_or_path"])])[:8]
+        is_timed = self.clock.limit < math.inf and not contender.is_probe and can_end_at_any_update(fields)
+        stamps = file_stamps(fields["model_name_or_path"])
+        key = digest([fields, self.data_digest, stamps, is_timed and self.clock.limit])[:8]  # a limit can cut a run short
         label = "+".join(split.get("test_domain", ()))[:60] or "all"
         folder = self.folder / file_name(contender.name) / f"{file_name(label)}-{key}"
         own: Fields = {"output_dir": str(folder), "save_strategy": "no", "disable_tqdm": True}
         if not contender.is_probe:
             own |= {"score_adapted": True} if "test_domain" in split else {}
-            if self.clock.limit < math.inf and can_end_at_any_update(fields):  # max_steps gives way only to the limit
-                own["max_train_seconds"] = max(0, self.clock.left if "max_steps" in self.problem.given else seconds)
+            own |= {"max_train_seconds": max(0, seconds)} if is_timed else {}
             if (between := math.ceil(CHECKPOINT_SECONDS / contender.costs.update)) < fields["max_steps"]:
                 own |= {"save_strategy": "steps", "save_steps": between, "save_total_limit": 1}
         return Job(contender.name, folder, self.data_fields | own | fields)
@@ -109,15 +111,21 @@ class Runs:
         gc.collect()  # a trainer is in cycles, and holds a model
         return job
 
+    def _splits(self, runs: Round) -> list[Fields]:
+        return [self.problem.split_fields(fold, scored=self.scored) for fold in runs if fold is not None]
+
+    def has_finished(self, contender: Contender, runs: Round) -> bool:
+        return all(self.job(contender, split).finished for split in self._splits(runs))
+
     def advance(self, contender: Contender, runs: Round, seconds: float) -> None:
         """See `Advance`."""
-        splits = [self.problem.split_fields(fold, scored=self.scored) for fold in runs if fold is not None]
+        splits = self._splits(runs)
 
         def job_of(split: Fields) -> Job:
             job = self.job(contender, split, seconds)
             return replace(job, fields=job.fields | {"keep_outputs": True})
 
-        started, is_new = time.monotonic(), not all(job_of(split).finished for split in splits)
+        started, is_new = time.monotonic(), not self.has_finished(contender, runs)
         if len(runs) > 1:
             self._side_by_side(contender, list(map(job_of, splits)), seconds if None in runs else None)
         for split in splits:  # one that has failed elsewhere gets the fallbacks here, or shows its error
@@ -134,7 +142,7 @@ class Runs:
         if seconds_on_all is not None:
             job = self.job(contender, self.problem.split_fields(None), seconds_on_all)
             saving = {"save_steps": job.fields["max_steps"]} | job.fields | {"save_strategy": "steps"}
-            jobs, self.trained_on_all = [*jobs, replace(job, fields=saving)], (contender, job)
+            jobs, self.trained_on_all[contender.name] = [*jobs, replace(job, fields=saving)], job
         sweep = Sweep(self.folder, [job for job in jobs if not job.finished], True, self.slurm or {})
         self.clock.show(f"{contender.name}, {len(jobs)} runs side by side")
         if self.slurm is None:
@@ -144,8 +152,8 @@ class Runs:
 
     def checkpoint_on_all(self, contender: Contender) -> tuple[Path, int] | None:
         """The end of its run on all sites, and the updates until then."""
-        owner, job = self.trained_on_all or (None, None)
-        checkpoint = newest_complete(job.folder, quiet=True)[0] if job and owner is contender and job.finished else None
+        job = self.trained_on_all.get(contender.name)
+        checkpoint = newest_complete(job.folder, quiet=True)[0] if job and job.finished else None
         return (checkpoint, read_result(checkpoint.with_name(FILE_NAME))["updates"]) if checkpoint else None
 
     def _add_outcome(self, contender: Contender, job: Job, split: Fields) -> Result:
@@ -159,7 +167,9 @@ class Runs:
         contender.adapted |= adapted_scores(result, metric)
         if self.problem.labels is not None:
             rows = self.problem.split(split)[1]
-            contender.predicted |= self._predicted(job.folder / HELD_OUT_OUTPUTS, rows, result["classes"])
+            contender.predicted |= (found := self._predicted(job.folder / HELD_OUT_OUTPUTS, rows, result["classes"]))
+            fewer = {site: own for site, own in found.items() if len(own.rows) < len(rows[site])}
+            contender.scores |= scores_of(self.problem, fewer)
             contender.predicted_if_adapted |= self._predicted(job.folder / ADAPTED_OUTPUTS, rows, result["classes"])
         contender.splits.append(split)
         contender.updates.append(result["updates"])
@@ -168,10 +178,18 @@ class Runs:
 
     def _predicted(self, path: Path, rows: dict[str, np.ndarray], known: list[str] | None) -> Predicted:
         """A run has no output for a class that only its left-out sites have. That gets each row's lowest logit."""
-        classes, found = self.problem.task.classes(self.problem.dataset), {}
-        for site, (logits, _) in read_outputs(path).items() if path.is_file() else ():
+        problem, found = self.problem, {}
+        classes = problem.task.classes(problem.dataset)
+        for site, (logits, labels) in read_outputs(path).items() if path.is_file() else ():
+            own = np.asarray(problem.labels)[rows[site]]
             if classes and known and classes != known:
-                places = [known.index(name) if name in known else -1 for name in classes]
+                places = np.array([known.index(name) if name in known else -1 for name in classes])
                 logits = np.column_stack([logits, logits.min(axis=1).clip(max=0)])[:, places]
-            found[site] = self.problem.predicted(site, rows[site], logits)
+                own = np.where(own < 0, -1, places[own.astype(int).clip(0)])
+            is_alike = len(own) == len(labels) and (
+                not problem.task.has_one_class_per_row or np.array_equal(own.clip(-1), labels.clip(-1))
+            )
+            require(is_alike, f"The run in {path.parent} scored other rows than it was given. Fit into a new folder.")
+            is_source = np.isin(rows[site], problem.order[site])  # a site's given test rows must decide nothing
+            found |= {site: problem.predicted(site, rows[site][is_source], logits[is_source])} if is_source.any() else {}
         return found

@@ -178,8 +178,7 @@ class Search:
         scored, fewest = problem.sample_of(rows), problem.fold_counts[0]
 
         def length_with(folds: int) -> float:
-            own = self._costs(fields, pace, folds, scored).updates_within(clock.left, self._rounds(folds))
-            return most if self._steps else min(most, own)
+            return min(most, self._costs(fields, pace, folds, scored).updates_within(clock.left, self._rounds(folds)))
 
         folds = choose_fold_count(problem.fold_counts, length_with, most)
         needed = self._costs(fields, pace, fewest, scored).of(self._rounds(fewest), min(FEWEST_UPDATES, most))
@@ -229,7 +228,8 @@ class Search:
     def _run_folds(self, contender: Contender, plan: Plan, rival: Contender | None) -> Outcome | None:
         """None if it has failed."""
         with self._trying(contender.name, contender.fields["model_name_or_path"]):
-            outcome = run_rounds(contender, self._rounds(plan.folds), self.clock, self._advance, rival, self._metric)
+            rounds, has_finished = self._rounds(plan.folds), self.runs.has_finished
+            outcome = run_rounds(contender, rounds, self.clock, self._advance, has_finished, rival, self._metric)
             if outcome == "finished":
                 self._enter(contender)
             else:

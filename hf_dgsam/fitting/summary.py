@@ -23,7 +23,7 @@ from ..results.score_table import describe_threshold, operating_points
 from ..results.store import FIT_FILE, FORMAT_VERSION, read_fit
 from ..results.verdict import baselines_of
 from ..training.output_dir import SCORES, RunFolder
-from .calibration import coverage_by_site, scores_of, tempered
+from .calibration import coverage_by_site, scores_at_others_thresholds, scores_of, tempered
 from .problem import Predicted, Problem
 from .rules import describe_recipe
 from .schedule import Contender
@@ -48,6 +48,7 @@ def open_summary(path: Path) -> Summary:
     if held_out and "held_out_estimate" not in fit:
         fit["held_out_estimate"] = make_estimate({}, estimate["metric"], left_out=False)
         fit["held_out_estimate"] |= {"domains": held_out, "mean": fmean(held_out.values())}
+    (fit.get("call") or {}).get("flags", {}).pop("ladder", None)
     absent: Summary = {
         "why": "",
         "classes": [],
@@ -98,7 +99,8 @@ class Findings:
     def left_out(self, if_adapted: bool = False) -> Predicted:
         """The folds' outputs at the delivered model's temperature. Empty unless they are of that model."""
         predicted = self.chosen.predicted_if_adapted if if_adapted else self.chosen.predicted
-        return tempered(predicted, self.calibration.get("temperature", 1)) if self.has_estimate else {}
+        temperature = self.calibration.get("temperature") or self.record.chosen.get("temperature", 1)
+        return tempered(predicted, temperature) if self.has_estimate else {}
 
     def _estimate(self, scores: Scores, left_out: bool) -> Estimate:
         name, by_site = self.baseline
@@ -127,7 +129,9 @@ class Findings:
         problem, clock, chosen, record = self.search.problem, self.search.clock, self.chosen, self.record
         predicted, tested = self.left_out(), record.scores.get("test", {})
         scores = chosen.scores if self.has_estimate else {}
-        scores = scores_of(problem, predicted, record.thresholds) if predicted and problem.task.row_losses else scores
+        if predicted and problem.task.row_losses:
+            scores = scores_of(problem, predicted, record.thresholds)
+            scores |= scores_at_others_thresholds(problem, chosen.predicted) if record.thresholds else {}
         estimate: Estimate = self._estimate(scores, len(problem.order) > 1) | NO_NESTING | self._lengths
         estimate |= {"sets": sets} if (sets := coverage_by_site(problem, predicted)) else {}
         if not self.has_estimate and (plan := self.search.state.plan):

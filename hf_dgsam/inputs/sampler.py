@@ -115,7 +115,11 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
         self.updates_per_epoch = epoch_length(len(ids), trained * self._rows_per_visit)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch whose batches the next iteration gives."""
+        """Choose the epoch whose batches the next iteration gives.
+
+        Args:
+            epoch: Counted from 0.
+        """
         self.epoch = epoch
 
     def __len__(self) -> int:

@@ -1,4 +1,4 @@
-"""The file `results.json` that each run leaves, and from which reports are made. docs/sweeps.md has its format."""
+"""The file `results.json` that each run leaves, and from which reports are made. docs/reference.md has its format."""
 
 from collections.abc import Iterable
 from functools import cache

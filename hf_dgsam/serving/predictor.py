@@ -38,7 +38,14 @@ class Predictor:
 
     @classmethod
     def from_pretrained(cls, model_name_or_path: str | os.PathLike[str]) -> Self:
-        """From a model's folder, or its Hub id."""
+        """Open a saved model.
+
+        Args:
+            model_name_or_path: A model's folder, or its Hub id.
+
+        Returns:
+            A predictor for that model.
+        """
         return cls(os.fspath(model_name_or_path))
 
     def predict(

@@ -92,19 +92,50 @@ class Task:
     # What every task writes
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """The mean over a batch. `logits` are [rows, outputs], and `labels` have one entry for each row."""
+        """The loss that trains the model.
+
+        Args:
+            logits: Of shape [rows, outputs].
+            labels: One entry for each row.
+
+        Returns:
+            The mean over the batch.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define loss(self, logits, labels).")
 
     def measure(self, logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
-        """One domain's value of each of `metrics`. Both arrays have two axes, of which the first is the rows."""
+        """Score one domain.
+
+        Args:
+            logits: Of shape [rows, outputs].
+            labels: Of shape [rows, values].
+
+        Returns:
+            The value of each of `metrics`, by name.
+        """
         return {}
 
     def describe(self, logits: Tensor, outputs: Outputs) -> dict[str, Any]:
-        """The columns that `predict` writes for one row's logits."""
+        """Turn logits into a prediction.
+
+        Args:
+            logits: Of one row.
+            outputs: The model's class names and thresholds.
+
+        Returns:
+            The columns that `predict` writes.
+        """
         return {"prediction": logits.item() if len(logits) == 1 else logits.tolist()}
 
     def output_names(self, dataset: Rows) -> list[str]:
-        """A name for each of the model's outputs."""
+        """Name the model's outputs, and so give their number.
+
+        Args:
+            dataset: The training rows.
+
+        Returns:
+            A name for each output, in order.
+        """
         return ["target"]
 
     # Reading the labels
@@ -117,7 +148,16 @@ class Task:
         return raw.column_for("label", names)
 
     def encode(self, raw: RawData, column: str, options: ReadingOptions) -> Encoded:
-        """The column's values and its feature. By default, finite numbers."""
+        """Read the labels. By default they are finite numbers.
+
+        Args:
+            raw: The table as it was read.
+            column: The name of its column of labels.
+            options: How to read it, such as its decimal mark.
+
+        Returns:
+            The labels as an Arrow array, and their `datasets` feature.
+        """
         return encode_numbers(raw, column, options)
 
     def can_encode(self, raw: RawData, column: str) -> bool:

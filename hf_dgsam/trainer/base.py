@@ -535,5 +535,9 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
         return metrics
 
     def run_record(self) -> RunRecord:
-        """What has happened so far: the resolved recipe, the scores, and which weights the model holds."""
+        """Describe what has happened so far.
+
+        Returns:
+            The resolved recipe, the scores, and which weights the model holds.
+        """
         return record_run(self.setup, self.state, self.scores, self._guessing, self._chosen, self.run_fields)

@@ -99,7 +99,11 @@ class SavingTrainer(Trainer):
         self._replaced_checkpoints = []
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Save the model and its processor. The arguments are not pickled, since they may hold a token."""
+        """Save the model and its processor. The arguments are not pickled, since they may hold a token.
+
+        Args:
+            output_dir: Default: the run's own.
+        """
         folder = Path(output_dir or self.args.output_dir)
         if self._hooks is not None and _internal_call and folder.name.startswith("checkpoint-"):
             self._hooks.shared.engine.settle()

@@ -1,4 +1,4 @@
-# The table in docs/tags.md. It is fit's own recipe for tags, with a fixed length.
+# The table of tags in docs/results.md.
 recipe:
   dataset_name: shifts_data/ewt
   model_name_or_path: intfloat/e5-small-v2

@@ -1,4 +1,4 @@
-# The table in docs/sound.md. It is fit's own recipe for sound, with a fixed length.
+# The table of sound in docs/results.md.
 recipe:
   dataset_name: shifts_data/fsdd
   model_name_or_path: openai/whisper-tiny

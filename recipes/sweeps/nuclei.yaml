@@ -1,4 +1,4 @@
-# The table in docs/masks.md. It is fit's own recipe for masks, with a fixed length.
+# The table of masks in docs/results.md.
 recipe:
   dataset_name: shifts_data/nuclei
   model_name_or_path: timm/resnet18.a1_in1k

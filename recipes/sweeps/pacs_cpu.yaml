@@ -1,4 +1,4 @@
-# The table in docs/results.md: all of PACS, at a scale that two CPU cores can manage.
+# All of PACS, at a scale that two CPU cores can manage.
 output_dir: runs/pacs_cpu
 recipe:
   extends: ../protocol.yaml

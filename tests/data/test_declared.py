@@ -11,9 +11,12 @@ import soundfile
 from PIL import Image
 
 from hf_dgsam import Predictor, load_domain_dataset
+from hf_dgsam.common.options import DataOptions
+from hf_dgsam.data.sources import load_data
 from hf_dgsam.errors import UsageError
 from hf_dgsam.modalities.sound.recordings import decode, seconds_of
 from hf_dgsam.tables.columns import named_values
+from hf_dgsam.tasks import task_of_data
 from hf_dgsam.tasks.tagging.scores import entities, marks_entities
 from tests.stand_ins import tone
 
@@ -73,6 +76,9 @@ SENTENCE = (["Where", "is", "Iguazu"], ["O", "O", "B-LOC"])
         ("a.bmes", "Where O\nis O\nIguazu B-LOC\n"),
         ("a.conll", "Where\tO\nis\tO\nIguazu\tB-LOC\n\n\tO\n"),
         ("a.conll", "Where O\nis O\nIguazu B-LOC\n\n O\n"),
+        ("a.conll", "-DOCSTART- O\n\n1-2 Where's _\n1 Where O\n2 is O\n3 Iguazu B-LOC\n"),
+        ("a.conll", "# id 5f3 domain=en\nWhere _ _ O\nis _ _ O\nIguazu _ _ B-LOC\n"),
+        ("a.tsv", "word\ttag\nWhere\tO\nis\tO\nIguazu\tB-LOC\n"),
         ("a.tsv", "tokens\ttags\nWhere is Iguazu\tO O B-LOC\n"),
     ],
 )
@@ -369,3 +375,77 @@ def test_label_studios_own_format_is_named():
     write("export.json", json.dumps([{"id": 1, "annotations": [], "data": {"image": "a.png"}, "project": 1}]))
     with pytest.raises(UsageError, match="Label Studio's own format"):
         load_domain_dataset("export.json")
+
+
+# Further shapes of the same files
+
+
+def test_a_stray_tag_among_entities_is_named():
+    with pytest.raises(UsageError, match="row 301: this sentence has the tag '0'"):
+        tagged(write("a.conll", "in O\nYork B-LOC\n\n" * 100 + "in 0\n"))
+
+
+def test_sites_of_sentences_keep_their_names_beside_raw_text_and_declared_columns():
+    word = "1\tYork\tYork\tPROPN\t_\t_\t0\troot\t_\t_\n"
+    write("data/source/train.conllu", "# global.columns = ID FORM LEMMA UPOS XPOS FEATS HEAD DEPREL DEPS MISC\n" + word)
+    write("data/target/train.conllu", word.replace("York", "Hull"))
+    write("data/target/train.txt", "Hull is a city.")
+    assert named_values(load_domain_dataset("data", task="token_classification"), "domain") == ["source", "target"]
+
+
+def test_a_taggers_table_with_no_labels_keeps_its_header():
+    options, path = DataOptions(task="token_classification"), write("a.tsv", "id\ttokens\n1\tin York\n2\tin Hull\n")
+    assert load_data(options, "domain", source=path, optional_columns=True)["words"][:] == [["in", "York"], ["in", "Hull"]]
+
+
+@pytest.mark.parametrize(("values", "classes"), [((1, 2), ["0", "1", "2"]), ((128,), ["0", "128", "255"])])
+def test_a_small_object_is_no_smoothed_edge(values, classes):
+    photo("data/a/images/0.png", (80, 80))
+    pixels = mask("data/a/masks/0.png", (0, 255), (80, 80))
+    for place, value in enumerate(values):
+        pixels[4 * place : 4 * place + 3, :3] = value
+    Image.fromarray(pixels).save("data/a/masks/0.png")
+    assert task_of_data(data := load_domain_dataset("data")).classes(data) == classes
+
+
+@pytest.mark.parametrize("folder", ["export/{}", "{}/obj_train_data"])
+def test_labels_beside_images_are_noticed_inside_an_export(folder):
+    for site in "ab":
+        photo(f"data/{folder.format(site)}/0.png")
+        write(f"data/{folder.format(site)}/0.txt", "0 0.5 0.5 0.2 0.2\n")
+    with pytest.raises(UsageError, match="task to detection"):
+        load_domain_dataset("data")
+
+
+def test_folders_of_batches_beside_a_coco_file_ask():
+    for site in "ab":
+        for name in (names := ["batch_1/0.png", "batch_2/0.png"]):
+            photo(f"data/{site}/{name}")
+        coco(f"data/{site}/annotations.json", names)
+    with pytest.raises(UsageError, match="task to detection"):
+        load_domain_dataset("data")
+    assert boxes_of("data", task="detection") == [[[4, 3, 20, 15]]] * 4
+
+
+def test_a_yolo_site_without_the_others_list_of_classes_is_named():
+    for site in "ab":
+        photo(f"data/{site}/images/0.png")
+        write(f"data/{site}/labels/0.txt", "0 0.5 0.5 0.2 0.2\n")
+    write("data/a/classes.txt", "cat\n")
+    with pytest.raises(UsageError, match=r"b.labels has no list of classes"):
+        load_domain_dataset("data")
+
+
+@pytest.mark.parametrize("folders", [("{}_images", "{}_masks"), ("images{}", "labels{}")])
+def test_a_split_in_a_folders_name_is_kept(folders):
+    for split in ("train", "test") if folders[0].startswith("{") else ("Tr", "Ts"):
+        photo(f"data/a/{folders[0].format(split)}/0.png")
+        mask(f"data/a/{folders[1].format(split)}/0.png")
+    assert sorted(load_domain_dataset("data")["split"]) == ["test", "train"]
+
+
+@pytest.mark.parametrize("columns", ["start,end\na.wav,x,0.5,0.75", "start,duration\na.wav,x,0.5,0.25"])
+def test_the_one_event_of_a_long_recording_is_cut_out(columns):
+    soundfile.write("a.wav", whole := tone(300, 2), 16_000, "FLOAT")
+    (part,) = load_domain_dataset(write("t.csv", f"file,label,{columns}"))["audio"]
+    assert soundfile.read(part)[0] == pytest.approx(whole[8000:12_000])

@@ -262,3 +262,51 @@ def test_files_are_decoded_once_within_a_fit_and_afresh_in_the_next(fit, monkeyp
     count = paths.count(paths[0])
     fit(data)
     assert paths.count(paths[0]) > count
+
+
+def left_out_outputs():
+    with np.load("model/left_out_outputs.npz") as file:
+        return file["logits"], file["labels"][:, 0].astype(int), file["domains"]
+
+
+def test_a_sampled_site_with_classes_of_its_own_keeps_each_rows_label(fit, without_probes):
+    rows = reviews("abc", 300).drop_duplicates("text", ignore_index=True)
+    rows.loc[rows.index[rows.domain == "c"][:40], "label"] = ["own", "rare"] * 20
+    result = fit(rows, kinds=["text"], max_steps=40, max_rows_per_domain=100, metric="accuracy", per_domain_batch_size=16, **QUICK)
+    (run,) = Path("model/_fit/runs").glob("*/c-*/results.json")
+    assert result.estimate["domains"]["c"] == pytest.approx(read_json(run)["final"]["test"]["c"]["accuracy"])
+
+
+def test_a_sites_given_test_rows_decide_nothing(fit, without_probes):
+    rows = reviews("abc", 80).drop_duplicates("text", ignore_index=True)
+    rows["split"] = np.where(rows.index % 4, "train", "test")
+    estimate = fit(rows, kinds=["text"], max_steps=2).estimate
+    assert estimate["rows"] == rows[rows.split == "train"].domain.value_counts().to_dict()
+
+
+def test_a_sites_operating_point_is_at_a_threshold_that_the_others_chose(fit):
+    rows = reviews("abcd", 100, noise=0.3).drop_duplicates("text")
+    estimate = fit(rows, kinds=["text"], choose_thresholds=True, metric="balanced_accuracy", probe_penalty=0.01).estimate
+    logits, labels, sites = left_out_outputs()
+    margins, own = logits[:, 1] - logits[:, 0], sites == "a"
+    cuts = np.convolve(np.sort(margins[~own]), [0.5, 0.5], "valid")
+    cut = max(cuts, key=lambda each: balanced_accuracy_score(labels[~own], margins[~own] > each))
+    assert estimate["domains"]["a"] == pytest.approx(balanced_accuracy_score(labels[own], margins[own] > cut), abs=0.011)
+
+
+def test_a_recipe_for_another_model_brings_no_setting_of_the_default_one_and_outlives_an_overwrite(fit, models, text_table):
+    fit(text_table, kinds=["text"], max_steps=1)
+    mine = shutil.copy("model/_fit/recipe.yaml", "model/_fit/mine.yaml")
+    given = yaml.safe_load(Path(mine).read_text())
+    problem = build_problem(load_domain_dataset(text_table), given, None)
+    found = rules.derive_recipes(problem, [])
+    assert "trainable" not in found.sizes[0] and not any("probe_rows_per_domain" in each for each in found.probes)
+    fit(text_table, kinds=["text"], max_steps=1, recipe=mine, overwrite_output_dir=True)
+    assert Path(mine).is_file()
+
+
+def test_runs_that_a_limit_may_have_cut_short_are_not_reused_under_another(fit, text_table, without_probes, started):
+    first = fit(text_table, time_limit=600, kinds=["text"], max_steps=2) and set(started)
+    started.clear()
+    fit(text_table, time_limit=900, kinds=["text"], max_steps=2)
+    assert len(started) == len(first) and not first & set(started)

@@ -51,7 +51,7 @@ class Machine:
     def fit(self, rival=None, spent=0):
         """The outcome, and the updates of the folds and of the last run."""
         contender, own = Contender("recipe", {}, COSTS), self.clock(spent)
-        outcome = run_rounds(contender, in_rounds(FOLDS, 1), own, self.advance, rival, "accuracy")
+        outcome = run_rounds(contender, in_rounds(FOLDS, 1), own, self.advance, lambda _, runs: runs[0] in self.finished, rival, "accuracy")
         if outcome != "finished":
             return outcome, contender.updates, None
         return outcome, contender.updates, self.train(*final_length(contender, own, 10**6), COSTS.final)
@@ -88,6 +88,12 @@ def test_a_kill_at_any_round_repeats_no_finished_run(kill_at):
     outcome, folds, final = machine.fit(spent=machine.now - 1)
     assert (outcome, machine.started) == ("finished", 5) and machine.now <= 1.1 * LIMIT
     assert 1 / 1.5 <= final / fmean(folds) <= 1.26
+
+
+def test_a_kill_in_the_last_run_keeps_the_folds():
+    (machine := Machine()).fit()
+    outcome, folds, final = machine.fit(spent=LIMIT - COSTS.of([[None]], machine.finished[FOLDS[0]]))
+    assert (outcome, machine.started) == ("finished", 4) and final == pytest.approx(fmean(folds), abs=3)
 
 
 def test_a_contender_that_improves_late_is_not_dropped():

@@ -64,7 +64,7 @@ def with_interval(hits):
 
 
 def check_layout(show, path):
-    for width, media in ((PHONE, "screen"), (700, "screen"), (PAPER, "print")):
+    for width, media in ((PHONE, "screen"), (830, "screen"), (PAPER, "print")):
         page = show(path, width, media)
         if media == "screen":
             page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")

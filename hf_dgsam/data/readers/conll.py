@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ CONLLU_WORD = re.compile(r"^1\t(?:[^\t\n]*\t){8}[^\t\n]*$", re.M)
 COUNTED_WORDS = re.compile(r"^([01])[ \t].*\n(?!\1)[12][ \t]", re.M)
 DECLARED_COLUMNS = re.compile(r"^# *global\.columns *= *(.+)$", re.M)
 TAG = re.compile(r"[^a-z]+|[BIESLUM]-.+")
+HEADER = re.compile(r"\A(word|token)s?[ \t]+(tag|label|ner|ner_tag|pos)s?[ \t]*$", re.I | re.M)
+STRAY_SHARE = 0.01
 PLACEHOLDERS = {"-", "_", ""}
 
 Lines = list[tuple[int, str]]
@@ -30,8 +33,9 @@ Records = dict[int, dict[str, Any]]
 
 def read_sentences(path: Path, text: str, names: ColumnNames) -> Records:
     """A comment that names the domain holds until the next one does."""
-    text = re.sub(r"\r\n?", "\n", text)
+    text = HEADER.sub("", re.sub(r"\r\n?", "\n", text))
     declared = (found := DECLARED_COLUMNS.search(text)) and found[1].lower().replace("form", "words").split()
+    declared = None if declared and len(declared) == 10 and declared[:4] == ["id", "words", "lemma", "upos"] else declared
     is_conllu = not declared and (path.suffix.lower() == ".conllu" or bool(CONLLU_WORD.search(text)))
     is_counted = is_conllu or bool(declared) or _counts_its_words(text)
     records, domain = Records(), {}
@@ -58,6 +62,7 @@ def read_sentences(path: Path, text: str, names: ColumnNames) -> Records:
     if tags := _column_of_tags(path, records, is_counted, names):
         for record in records.values():
             record["tags"] = record.pop(tags)
+        _require_entities_throughout(path, records)
     return records
 
 
@@ -71,8 +76,18 @@ def is_conll(text: str) -> bool:
 def _counts_its_words(text: str) -> bool:
     if not COUNTED_WORDS.search(text):
         return False
-    blocks = ([line.split()[0] for _, line in block if not line.startswith("#")] for block in _blocks(text))
-    return all(own in ([str(n + start) for n in range(len(own))] for start in (0, 1)) for own in blocks)
+    blocks = ([first for _, line in block if (first := line.split()[0]).isdecimal()] for block in _blocks(text))
+    counted = sum(len(own) for own in blocks if own in ([str(n + start) for n in range(len(own))] for start in (0, 1)))
+    return 2 * counted > sum(not line.startswith("#") for block in _blocks(text) for _, line in block)
+
+
+def _require_entities_throughout(path: Path, records: Records) -> None:
+    """One stray tag would hide that these are entities, and the score would then mostly count the tag O."""
+    counts = Counter(tag for record in records.values() for tag in record["tags"])
+    strays = [tag for tag in counts if not is_entity_tag(tag)]
+    if strays and len(counts) - len(strays) > 1 and sum(map(counts.__getitem__, strays)) < STRAY_SHARE * counts.total():
+        row = next(number for number, record in records.items() if strays[0] in record["tags"])
+        raise UsageError(f"{path}, row {row}: this sentence has the tag {strays[0]!r} among entities' tags. Correct it.")
 
 
 def _column_of_tags(path: Path, records: Records, is_counted: bool, names: ColumnNames) -> str | None:
@@ -92,7 +107,7 @@ def _column_of_tags(path: Path, records: Records, is_counted: bool, names: Colum
 
 def _is_comment(line: str, is_counted: bool) -> bool:
     """Unless the words are counted, `#` may be one."""
-    return line.startswith("#") and bool(is_counted or (COMMENT.fullmatch(line.strip()) and " = " in line))
+    return line.startswith("#") and bool(is_counted or line.startswith("# id ") or (COMMENT.fullmatch(line.strip()) and " = " in line))
 
 
 def _blocks(text: str) -> Iterator[Lines]:
@@ -126,6 +141,7 @@ def _plain_words(path: Path, lines: Lines, is_counted: bool, declared: list[str]
         ["", *row] if line[0] == " " and len(row) < width else row for (_, line), row in zip(lines, rows, strict=True)
     ]
     for (number, _), row in zip(lines, rows, strict=True):
+        require(declared or not is_counted or row[0][:1].isdecimal(), f"{path}, row {number}: this word has no number. Add it.")
         require(
             len(row) == len(declared or rows[0]),
             f"{path}, row {number}: {len(row)} fields, but the sentence starts with {len(declared or rows[0])}. Give "

@@ -1,6 +1,7 @@
 """Telling which level of a folder tree names the domain and which the class, from all of its images."""
 
 import logging
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -48,6 +49,11 @@ class Levels(NamedTuple):
 
 def is_split_name(name: str) -> bool:
     return SPLIT_NAME.fullmatch(name.lower()) is not None
+
+
+def shared_folders(files: list[Parts]) -> int:
+    """How many lie around them all, as when a folder is zipped."""
+    return len(os.path.commonprefix([parts[:-1] for parts in files]))
 
 
 def is_test_name(name: object) -> bool:

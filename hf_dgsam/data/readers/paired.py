@@ -20,7 +20,7 @@ from ...tasks import DETECTION, SEGMENTATION
 from ...tasks.base import Task
 from .boxes import CLASS_LISTS, YoloSettings, voc_objects, yolo_objects, yolo_settings
 from .folders import suffix_of
-from .layout import IMAGE_FOLDER, TARGET_FOLDER, Parts, is_split_name
+from .layout import IMAGE_FOLDER, TARGET_FOLDER, Parts, is_split_name, shared_folders
 
 MASK_MARK = re.compile(r"[ _\-.](masks?|seg(mentation)?|gt|labels?)$")
 FEW_COLOURS, MANY_COLOURS, SAMPLED_PAIRS, MOST_SIBLINGS = 16, 256, 5, 6
@@ -31,6 +31,12 @@ Key = tuple[str, ...]
 def _without_splits(parts: Parts) -> Parts:
     """Its folders. One site may have a level of splits that another lacks."""
     return tuple(name for name in parts[:-1] if not is_split_name(name))
+
+
+def _split_in(folder: str) -> Parts:
+    """That of a folder such as `test_images` or nnU-Net's `imagesTs`, if it has one."""
+    words = re.split(r"[ _\-]", re.sub("Ts$", "_test", re.sub("Tr$", "_train", folder)))
+    return tuple(filter(is_split_name, words))[:1]
 
 
 def _levels(files: list[Parts], kind: re.Pattern[str]) -> Counter[int]:
@@ -93,6 +99,8 @@ class Pairs:
             self.images = [parts for parts in self.images if self._role(parts, self._inputs)]
         self.others = sorted(set(pictures) - {*self.masks, *self.images})
         self.boxes = [each for each in files if suffix_of(each[-1]) in (".txt", ".xml") and each[-1] not in CLASS_LISTS]
+        labels = {name for parts in (*self.masks, *self.boxes) for name in parts[:-1]}
+        self._names_splits = any(_split_in(name) for name in labels if self._targets.fullmatch(name.lower()))
 
     def _role(self, parts: Parts, kind: re.Pattern[str]) -> bool:
         own = _without_splits(parts)[self._level :] if self._level is not None else ()
@@ -103,7 +111,7 @@ class Pairs:
         if not (self._role(parts, self._inputs) or self._role(parts, self._targets)):
             return parts[:-1]
         place = [place for place, name in enumerate(parts[:-1]) if not is_split_name(name)][self._level or 0]
-        return parts[:place] + parts[place + 1 : -1]
+        return (*parts[:place], *_split_in(parts[place]) * self._names_splits, *parts[place + 1 : -1])
 
     def _key(self, parts: Parts) -> Key:
         return tuple(map(spelling_key, (*self._folders(parts), Path(parts[-1]).stem)))
@@ -198,6 +206,12 @@ class Pairs:
             "are given, an empty file if an image shows no object, or move them away.",
         )
         settings_in = cache(lambda folder: yolo_settings(folder / "file", self.root))
+        has_names = {file.parent: bool(settings_in(file.parent).classes) for file in files if file}
+        require(
+            len(set(has_names.values())) < 2,
+            f"{min(has_names, key=has_names.__getitem__)} has no list of classes, as the other folders of labels have. "
+            f"Give it a classes.txt, or put one for all into {self.root}.",
+        )
         return [
             json.dumps(yolo_objects(file, self.root / path, settings_in(file.parent) if file else YoloSettings()))
             for file, path in zip(files, paths, strict=True)
@@ -206,6 +220,8 @@ class Pairs:
 
 def require_no_lost_site(root: Path, read: list[Parts], unread: list[Parts], cause: str) -> None:
     """A few stray images are skipped, but not all those of a folder that lies beside the sites."""
+    wrappers = shared_folders([*read, *unread])
+    read, unread = ([parts[wrappers:] for parts in each] for each in (read, unread))
     sites = {own[0] for parts in read if (own := _without_splits(parts)) and not IMAGE_FOLDER.fullmatch(own[0].lower())}
     sizes = Counter(own[0] for parts in unread if (own := _without_splits(parts)))
     lost = [name for name, size in sizes.items() if sites and name not in sites and size > 1]

@@ -6,7 +6,7 @@ from pathlib import Path
 from ...common.text_files import read_ascii, read_text
 from ...errors import UsageError, require
 from .folders import suffix_of
-from .layout import Parts
+from .layout import Parts, shared_folders
 
 DETECT = "If its boxes are the labels, set task to detection."
 EXPORT = "That format is not read: export COCO, Pascal VOC or masks from {}."
@@ -15,12 +15,15 @@ FORMATS = {
     ".xml": (re.compile("<bndbox>"), DETECT),
     ".txt": (re.compile(r"^\s*\d+(?:[ \t]+[01]?\.\d+){4}"), DETECT),
 }
+CVAT_SUBSET = re.compile(r"obj_\w+_data")
 SAMPLED_FILES = 20
 
 
 def require_no_unread_labels(root: Path, files: list[Parts], pictures: list[Parts]) -> None:
-    """For images at most one folder deep, whose folders would be taken for classes, and may be sites."""
-    stems = {(*parts[:-1], Path(parts[-1]).stem) for parts in pictures if len(parts) <= 2}
+    """For images at most one folder below a wrapper, whose folders would be taken for classes, and may be sites."""
+    deepest = shared_folders(pictures) + 2
+    shallow = (parts for parts in pictures if len(parts) <= deepest or CVAT_SUBSET.fullmatch(parts[-2]))
+    stems = {(*parts[:-1], Path(parts[-1]).stem) for parts in shallow}
     beside = [own for own in files if suffix_of(own[-1]) in FORMATS and (*own[:-1], Path(own[-1]).stem) in stems]
     found = [(own, *FORMATS[suffix_of(own[-1])]) for own in beside[:SAMPLED_FILES]]
     of_cvat = re.compile(r"<(box|polygon|mask|tag) label="), EXPORT.format("CVAT")

@@ -21,16 +21,17 @@ from ...tables.numbers import MISSING, DoubtfulNumber, is_number, parse_column
 from ...tables.raw import ColumnNames, RawData, ReadingOptions, dataset_from
 from ...tasks import DETECTION, TAGGING
 from ...tasks.tagging.task import WORD_COLUMNS
-from .conll import CONLL_SUFFIXES, is_conll, read_sentences
+from .conll import CONLL_SUFFIXES, TAG, is_conll, read_sentences
 from .delimited import HEADER_SEARCH_ROWS, Row, read_delimited
 from .json_rows import read_records
-from .layout import TARGET_FOLDER, is_split_name
+from .layout import is_split_name
 from .list_files import folders_of_labels, read_list
 from .workbooks import read_workbook
 
 logger = logging.getLogger(__name__)
 
 WORKBOOKS, JSON_FILES = (".xlsx", ".xlsm"), (".jsonl", ".ndjson", ".json")
+LABEL_FOLDERS = ("annotation", "annotations", "ann", "anns", "labels")
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *WORKBOOKS, *JSON_FILES, ".parquet", *CONLL_SUFFIXES)
 MAX_TABLES = 100_000
 
@@ -106,9 +107,10 @@ def read_sheet(path: Path, names: ColumnNames, options: ReadingOptions) -> Sheet
         records, is_of_boxes = read_records(path, text, options.data_dir)
         return replace(_from_records(path, records, names), task=DETECTION.name if is_of_boxes else None)
     may_be_conll = options.task == TAGGING.name and suffix in (".txt", ".tsv", ".tab")
-    first_cells = set(map(loose_key, text.lstrip().partition("\n")[0].split("\t")))
+    first_line = text.lstrip().partition("\n")[0].strip().split("\t")
+    first_cells, is_untagged = set(map(loose_key, first_line)), names.optional and not TAG.fullmatch(first_line[-1])
     has_header = bool(first_cells & {*WORD_COLUMNS, loose_key(names.text or "text")}) and (
-        len(first_cells) == 1 or bool(first_cells & {*wanted, *map(loose_key, TAGGING.usual_columns)})
+        is_untagged or len(first_cells) == 1 or bool(first_cells & {*wanted, *map(loose_key, TAGGING.usual_columns)})
     )
     if may_be_conll and not has_header and names.optional and not is_conll(text):
         lines = {number: {"words": line.split()} for number, line in enumerate(text.splitlines(), 1) if line.strip()}
@@ -211,7 +213,7 @@ def _add_columns_from_file_names(sheets: list[Sheet], files: list[Path], names: 
 
 
 def _highest_folder(file: Path) -> str:
-    return next((e for e in file.parent.parts if not (is_split_name(e) or TARGET_FOLDER.fullmatch(e.lower()))), "")
+    return next((e for e in file.parent.parts if not (is_split_name(e) or e.lower() in LABEL_FOLDERS)), "")
 
 
 def _stem_and_split(file: Path) -> tuple[str, str]:

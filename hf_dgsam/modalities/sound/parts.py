@@ -2,18 +2,20 @@
 
 import math
 import os
+from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
 
 from ...common.cache import use_entry
+from ...common.files import explaining_failed_writes
 from ...common.names import find_name
-from ...errors import UsageError, require
+from ...errors import SaveError, UsageError, require
 from ...tables.columns import arrow_column
 from ...tables.raw import RawData
 from ..pixels.verify import check_key, content_digest
-from .recordings import decode, write_wav
+from .recordings import decode, seconds_of, write_wav
 
 STARTS_AND_ENDS = (("onset", "offset"), ("start", "end"), ("start", "stop"), ("start_time", "end_time"))
 LONGEST_SOURCE, OVERHANG = 4 * 3600, 0.1
@@ -30,17 +32,28 @@ def _seconds(raw: RawData, column: str | None, blank: float) -> np.ndarray:
         ) from None
 
 
-def declared_parts(raw: RawData, files: list[str]) -> np.ndarray | None:
-    """Each row's start and end. Beside files that were cut already, such columns only say where they came from."""
+def _named_parts(raw: RawData) -> np.ndarray | None:
     find = partial(find_name, names=raw.dataset.column_names)
     for start, end in (map(find, pair) for pair in STARTS_AND_ENDS):
         if start and end:
-            is_cut = len(set(files)) == len(files)
-            return None if is_cut else np.column_stack([_seconds(raw, start, 0), _seconds(raw, end, math.inf)])
-    if not (offset := find("offset")):
+            return np.column_stack([_seconds(raw, start, 0), _seconds(raw, end, math.inf)])
+    if not (start := find("offset") or (find("duration") and (find("start") or find("start_time")))):
         return None
-    starts, lengths = _seconds(raw, offset, 0), _seconds(raw, find("duration"), math.inf)
+    starts, lengths = _seconds(raw, start, 0), _seconds(raw, find("duration"), math.inf)
     return np.column_stack([starts, starts + np.where(lengths == 0, math.inf, lengths)])
+
+
+def declared_parts(raw: RawData, files: list[str]) -> np.ndarray | None:
+    """Each row's start and end. Beside files that were cut already, such columns only say where they came from."""
+    if len(set(files)) < len(files):
+        return _named_parts(raw)
+    with suppress(UsageError):  # such as dates
+        if (parts := _named_parts(raw)) is not None:
+            for file, (start, end) in zip(files, parts, strict=True):
+                seconds = seconds_of({"path": file, "bytes": None})
+                if seconds > end - start + OVERHANG or (start and end == math.inf):
+                    return parts
+    return None
 
 
 def cut_parts(raw: RawData, files: list[str], parts: np.ndarray) -> list[str]:
@@ -60,7 +73,10 @@ def cut_parts(raw: RawData, files: list[str], parts: np.ndarray) -> list[str]:
                     0 <= start < min(end, length) and (end <= length + OVERHANG or end == math.inf),
                     f"{raw.where(row)}: {start:g} to {end:g} s is outside a recording of {length:g} s. Give seconds.",
                 )
-                write_wav(path, samples[round(start * rate) : round(min(end, length) * rate)], rate)
+                with explaining_failed_writes(folder):
+                    write_wav(path, samples[round(start * rate) : round(min(end, length) * rate)], rate)
+        except SaveError:
+            raise
         except OSError:  # the file is named when it is checked
             continue
         cut[row] = str(path)

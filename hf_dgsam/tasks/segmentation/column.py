@@ -22,6 +22,7 @@ from .masks import GREY, IGNORED, Code, codes_in, read_mask
 
 SMALL_NUMBERS = 40
 """Class numbers, and not grey levels, lie below this, or leave few gaps."""
+NEAR_WHITE = 240
 EDGE_SHARE = 0.02
 """Of the black or the white pixels, whichever are fewer."""
 
@@ -113,7 +114,8 @@ def _name_numbers(raw: RawData, found: list[list[Code]]) -> dict[Any, str]:
     are_few = sum(pixels[each] for each in others) < EDGE_SHARE * min(pixels[0], pixels[IGNORED])
     # As where some files have one bit, and others eight.
     is_mixed = others == {1} and not any({1, IGNORED} <= {code.number for code in codes} for codes in found)
-    are_edges = are_few or (not are_small and not others & solid)
+    # A rare value that fills an area is a class, unless greys near white show that the edges were smoothed.
+    are_edges = are_few and max(others) > NEAR_WHITE if others & solid else are_few or not are_small
     if not others or (IGNORED in pixels and (is_mixed or (are_edges and max(others) < IGNORED))):
         raw.reasons.append("The masks are black and white, so they hold two classes.")
         return {each: str(int(each > 127 or (is_mixed and each))) for each in sorted({0, IGNORED, *others})}
