@@ -24,7 +24,11 @@ from hf_dgsam.sweeps.jobs import read_sweep
 from tests.helpers import REPOSITORY, flat, read_json
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md")), REPOSITORY / "model_cards/README.md"]
-PAGES += [REPOSITORY / "CONTRIBUTING.md", REPOSITORY / "CHANGELOG.md", *sorted(REPOSITORY.glob("benchmarks/**/README.md"))]
+PAGES += [
+    REPOSITORY / "CONTRIBUTING.md",
+    REPOSITORY / "CHANGELOG.md",
+    *sorted(REPOSITORY.glob("benchmarks/**/README.md")),
+]
 
 
 def manual_page(name):

@@ -32,7 +32,9 @@ def test_the_published_tables_follow_from_the_committed_results(capsys):
     assert {run.key for run in plan.planned_runs(results)} == results.keys()
     tables.main(["--plots", "figures"])
     printed = capsys.readouterr().out.strip().split("\n\n")
-    pages = "".join((REPOSITORY / each).read_text(encoding="utf-8") for each in ("docs/results.md", "benchmarks/shifts/README.md"))
+    pages = "".join(
+        (REPOSITORY / each).read_text(encoding="utf-8") for each in ("docs/results.md", "benchmarks/shifts/README.md")
+    )
     assert len(printed) == 4 and all(table in pages for table in printed)
     assert {path.name for path in Path("figures").iterdir()} == {"shifts.png", "curves.png"}
 

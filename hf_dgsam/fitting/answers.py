@@ -135,7 +135,8 @@ def _operating(fit: Fit, most: int | None) -> Grid | None:
 
 def _classes(fit: Fit) -> Grid | None:
     estimate: Estimate = leading_estimate(fit) or {"classes": []}
-    if len(classes := estimate.get("classes", fit["classes"])) < 2 or "operating_points" in estimate:
+    classes: Any = estimate.get("classes", fit["classes"])
+    if len(classes) < 2 or "operating_points" in estimate:
         return None
     rows = [[each["name"], f"{percent(each['recall'])}%", f"{each['rows'] or 0:,}"] for each in classes[:MOST_CLASSES]]
     notes = [f"These are the weakest of {len(classes)}. fit.json has them all."] * (len(classes) > len(rows))

@@ -44,6 +44,7 @@ Predicted = dict[str, DomainOutputs]
 class Problem:
     dataset: datasets.Dataset
     sources: datasets.Dataset
+    source_rows: np.ndarray
     given: Fields
     """The user's fields."""
     modality: Modality
@@ -121,7 +122,9 @@ class Problem:
     def split(self, fields: Fields) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The rows that train in a run with these `split_fields`, and each site's rows that are scored."""
         with logging_to(io.StringIO()):
-            known = as_sources_define_it(self._numbered, fields | {"task": self.task.name})  # the classes decide a sample
+            known = as_sources_define_it(
+                self._numbered, fields | {"task": self.task.name}
+            )  # the classes decide a sample
             splits = leave_one_domain_out(known, **dict[str, Any](test_domain=None) | fields)
         scored = splits["test" if "test_domain" in fields else "validation"]
         trained, rows = (np.array(each.with_format("arrow")[ROW_NUMBER][:]) for each in (splits["train"], scored))
@@ -142,7 +145,8 @@ def build_problem(dataset: datasets.Dataset, given: Fields, metric: str | None) 
     require(order, "No domain is left to train on. Hold out fewer.")
     is_independent = splits_row_by_row(dataset, given.get("independent_rows"))
     order = order if is_independent else without_given_test_rows(dataset, order)
-    sources = dataset.select(np.sort(np.concatenate(list(order.values()))), keep_in_memory=True)
+    source_rows = np.sort(np.concatenate(list(order.values())))
+    sources = dataset.select(source_rows, keep_in_memory=True)
     found = audit(sources)
     usual, classes = task.metric_for(found.labels), found.labels.counts
     metric = metric.lower().removeprefix("eval_") if metric else usual
@@ -156,6 +160,7 @@ def build_problem(dataset: datasets.Dataset, given: Fields, metric: str | None) 
     return Problem(
         dataset,
         sources,
+        source_rows,
         given,
         modality,
         task,

@@ -82,7 +82,9 @@ class Runs:
         fields = (contender.fields if contender.is_probe else with_batch_for(contender.fields, sites)) | split
         is_timed = self.clock.limit < math.inf and not contender.is_probe and can_end_at_any_update(fields)
         stamps = file_stamps(fields["model_name_or_path"])
-        key = digest([fields, self.data_digest, stamps, is_timed and self.clock.limit])[:8]  # a limit can cut a run short
+        key = digest([fields, self.data_digest, stamps, is_timed and self.clock.limit])[
+            :8
+        ]  # a limit can cut a run short
         label = "+".join(split.get("test_domain", ()))[:60] or "all"
         folder = self.folder / file_name(contender.name) / f"{file_name(label)}-{key}"
         own: Fields = {"output_dir": str(folder), "save_strategy": "no", "disable_tqdm": True}
@@ -178,7 +180,7 @@ class Runs:
 
     def _predicted(self, path: Path, rows: dict[str, np.ndarray], known: list[str] | None) -> Predicted:
         """A run has no output for a class that only its left-out sites have. That gets each row's lowest logit."""
-        problem, found = self.problem, {}
+        problem, found = self.problem, Predicted()
         classes = problem.task.classes(problem.dataset)
         for site, (logits, labels) in read_outputs(path).items() if path.is_file() else ():
             own = np.asarray(problem.labels)[rows[site]]
@@ -190,6 +192,8 @@ class Runs:
                 not problem.task.has_one_class_per_row or np.array_equal(own.clip(-1), labels.clip(-1))
             )
             require(is_alike, f"The run in {path.parent} scored other rows than it was given. Fit into a new folder.")
-            is_source = np.isin(rows[site], problem.order[site])  # a site's given test rows must decide nothing
-            found |= {site: problem.predicted(site, rows[site][is_source], logits[is_source])} if is_source.any() else {}
+            is_source = np.isin(rows[site], problem.source_rows)  # a site's given test rows must decide nothing
+            found |= (
+                {site: problem.predicted(site, rows[site][is_source], logits[is_source])} if is_source.any() else {}
+            )
         return found

@@ -90,7 +90,13 @@ def choose_fold_count(counts: range, length_with: Callable[[int], float], full_l
 
 
 def run_rounds(
-    contender: Contender, rounds: list[Round], clock: Clock, advance: Advance, has_finished: Callable[[Contender, Round], bool], rival: Contender | None, metric: str
+    contender: Contender,
+    rounds: list[Round],
+    clock: Clock,
+    advance: Advance,
+    has_finished: Callable[[Contender, Round], bool],
+    rival: Contender | None,
+    metric: str,
 ) -> Outcome:
     """Make all the runs but a last one on all sites alone, each in an equal share of the time."""
     for number, runs in enumerate(each for each in rounds if each != [None]):
@@ -99,7 +105,9 @@ def run_rounds(
             if rival is not None and (found := rival.lead_over(contender, metric))[0] > FAR_BEHIND * found[1] > 0:
                 return "behind"
             to_come = [updates] * sum(each is not None for later in rounds[number:] for each in later)
-            if updates * COMPARABLE_LENGTH < fmean([*contender.updates, *to_come]) and not has_finished(contender, runs):
+            if updates * COMPARABLE_LENGTH < fmean([*contender.updates, *to_come]) and not has_finished(
+                contender, runs
+            ):
                 return "slowed"
         advance(contender, runs, max(updates, 1) * contender.costs.update)
     return "finished"

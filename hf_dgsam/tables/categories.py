@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -56,6 +57,11 @@ def read_values(raw: RawData, column: str) -> Values:
     return values
 
 
+def _typed_key(name: str) -> str:
+    """Also blind to full-width letters, and to a full stop after a word."""
+    return re.sub(r"(?<=[^\W\d]{2})\.$", "", spelling_key(unicodedata.normalize("NFKC", name)))
+
+
 def _require_one_meaning(values: Values, places: list[int], sites: np.ndarray, kind: str) -> None:
     """A slip is rare, and a habit is one site's. Two spellings that every site often uses may be two names."""
     names = sorted({tidy(values.texts[place]) for place in places})
@@ -80,7 +86,7 @@ def encode_names(
     counts = np.bincount(values.ids, minlength=len(values.texts))
     spellings: dict[str, list[int]] = defaultdict(list)
     for place, text in enumerate(values.texts):
-        spellings[spelling_key(text) if merge else text].append(place)
+        spellings[_typed_key(text) if merge else text].append(place)
     final, merged = list(values.texts), []
     for places in spellings.values():
         commonest = values.texts[max(places, key=lambda place: (counts[place], tidy(values.texts[place])))]

@@ -395,7 +395,10 @@ def test_sites_of_sentences_keep_their_names_beside_raw_text_and_declared_column
 
 def test_a_taggers_table_with_no_labels_keeps_its_header():
     options, path = DataOptions(task="token_classification"), write("a.tsv", "id\ttokens\n1\tin York\n2\tin Hull\n")
-    assert load_data(options, "domain", source=path, optional_columns=True)["words"][:] == [["in", "York"], ["in", "Hull"]]
+    assert load_data(options, "domain", source=path, optional_columns=True)["words"][:] == [
+        ["in", "York"],
+        ["in", "Hull"],
+    ]
 
 
 @pytest.mark.parametrize(("values", "classes"), [((1, 2), ["0", "1", "2"]), ((128,), ["0", "128", "255"])])
@@ -449,3 +452,9 @@ def test_the_one_event_of_a_long_recording_is_cut_out(columns):
     soundfile.write("a.wav", whole := tone(300, 2), 16_000, "FLOAT")
     (part,) = load_domain_dataset(write("t.csv", f"file,label,{columns}"))["audio"]
     assert soundfile.read(part)[0] == pytest.approx(whole[8000:12_000])
+
+
+def test_a_full_stop_or_full_width_letters_make_no_further_class():
+    labels = ["pos", "pos", "pos.", "\uff50\uff4f\uff53", "neg", ".", "..."]
+    data = load_domain_dataset(pd.DataFrame({"text": list("abcdefg"), "label": labels}))
+    assert named_values(data, "label") == ["pos"] * 4 + labels[4:]

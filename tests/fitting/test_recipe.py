@@ -272,7 +272,15 @@ def left_out_outputs():
 def test_a_sampled_site_with_classes_of_its_own_keeps_each_rows_label(fit, without_probes):
     rows = reviews("abc", 300).drop_duplicates("text", ignore_index=True)
     rows.loc[rows.index[rows.domain == "c"][:40], "label"] = ["own", "rare"] * 20
-    result = fit(rows, kinds=["text"], max_steps=40, max_rows_per_domain=100, metric="accuracy", per_domain_batch_size=16, **QUICK)
+    result = fit(
+        rows,
+        kinds=["text"],
+        max_steps=40,
+        max_rows_per_domain=100,
+        metric="accuracy",
+        per_domain_batch_size=16,
+        **QUICK,
+    )
     (run,) = Path("model/_fit/runs").glob("*/c-*/results.json")
     assert result.estimate["domains"]["c"] == pytest.approx(read_json(run)["final"]["test"]["c"]["accuracy"])
 
@@ -286,15 +294,21 @@ def test_a_sites_given_test_rows_decide_nothing(fit, without_probes):
 
 def test_a_sites_operating_point_is_at_a_threshold_that_the_others_chose(fit):
     rows = reviews("abcd", 100, noise=0.3).drop_duplicates("text")
-    estimate = fit(rows, kinds=["text"], choose_thresholds=True, metric="balanced_accuracy", probe_penalty=0.01).estimate
+    estimate = fit(
+        rows, kinds=["text"], choose_thresholds=True, metric="balanced_accuracy", probe_penalty=0.01
+    ).estimate
     logits, labels, sites = left_out_outputs()
     margins, own = logits[:, 1] - logits[:, 0], sites == "a"
     cuts = np.convolve(np.sort(margins[~own]), [0.5, 0.5], "valid")
     cut = max(cuts, key=lambda each: balanced_accuracy_score(labels[~own], margins[~own] > each))
-    assert estimate["domains"]["a"] == pytest.approx(balanced_accuracy_score(labels[own], margins[own] > cut), abs=0.011)
+    assert estimate["domains"]["a"] == pytest.approx(
+        balanced_accuracy_score(labels[own], margins[own] > cut), abs=0.011
+    )
 
 
-def test_a_recipe_for_another_model_brings_no_setting_of_the_default_one_and_outlives_an_overwrite(fit, models, text_table):
+def test_a_recipe_for_another_model_brings_no_setting_of_the_default_one_and_outlives_an_overwrite(
+    fit, models, text_table
+):
     fit(text_table, kinds=["text"], max_steps=1)
     mine = shutil.copy("model/_fit/recipe.yaml", "model/_fit/mine.yaml")
     given = yaml.safe_load(Path(mine).read_text())

@@ -51,7 +51,15 @@ class Machine:
     def fit(self, rival=None, spent=0):
         """The outcome, and the updates of the folds and of the last run."""
         contender, own = Contender("recipe", {}, COSTS), self.clock(spent)
-        outcome = run_rounds(contender, in_rounds(FOLDS, 1), own, self.advance, lambda _, runs: runs[0] in self.finished, rival, "accuracy")
+        outcome = run_rounds(
+            contender,
+            in_rounds(FOLDS, 1),
+            own,
+            self.advance,
+            lambda _, runs: runs[0] in self.finished,
+            rival,
+            "accuracy",
+        )
         if outcome != "finished":
             return outcome, contender.updates, None
         return outcome, contender.updates, self.train(*final_length(contender, own, 10**6), COSTS.final)

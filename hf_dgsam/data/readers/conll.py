@@ -35,7 +35,9 @@ def read_sentences(path: Path, text: str, names: ColumnNames) -> Records:
     """A comment that names the domain holds until the next one does."""
     text = HEADER.sub("", re.sub(r"\r\n?", "\n", text))
     declared = (found := DECLARED_COLUMNS.search(text)) and found[1].lower().replace("form", "words").split()
-    declared = None if declared and len(declared) == 10 and declared[:4] == ["id", "words", "lemma", "upos"] else declared
+    declared = (
+        None if declared and len(declared) == 10 and declared[:4] == ["id", "words", "lemma", "upos"] else declared
+    )
     is_conllu = not declared and (path.suffix.lower() == ".conllu" or bool(CONLLU_WORD.search(text)))
     is_counted = is_conllu or bool(declared) or _counts_its_words(text)
     records, domain = Records(), {}
@@ -87,7 +89,9 @@ def _require_entities_throughout(path: Path, records: Records) -> None:
     strays = [tag for tag in counts if not is_entity_tag(tag)]
     if strays and len(counts) - len(strays) > 1 and sum(map(counts.__getitem__, strays)) < STRAY_SHARE * counts.total():
         row = next(number for number, record in records.items() if strays[0] in record["tags"])
-        raise UsageError(f"{path}, row {row}: this sentence has the tag {strays[0]!r} among entities' tags. Correct it.")
+        raise UsageError(
+            f"{path}, row {row}: this sentence has the tag {strays[0]!r} among entities' tags. Correct it."
+        )
 
 
 def _column_of_tags(path: Path, records: Records, is_counted: bool, names: ColumnNames) -> str | None:
@@ -107,7 +111,9 @@ def _column_of_tags(path: Path, records: Records, is_counted: bool, names: Colum
 
 def _is_comment(line: str, is_counted: bool) -> bool:
     """Unless the words are counted, `#` may be one."""
-    return line.startswith("#") and bool(is_counted or line.startswith("# id ") or (COMMENT.fullmatch(line.strip()) and " = " in line))
+    return line.startswith("#") and bool(
+        is_counted or line.startswith("# id ") or (COMMENT.fullmatch(line.strip()) and " = " in line)
+    )
 
 
 def _blocks(text: str) -> Iterator[Lines]:
@@ -141,7 +147,10 @@ def _plain_words(path: Path, lines: Lines, is_counted: bool, declared: list[str]
         ["", *row] if line[0] == " " and len(row) < width else row for (_, line), row in zip(lines, rows, strict=True)
     ]
     for (number, _), row in zip(lines, rows, strict=True):
-        require(declared or not is_counted or row[0][:1].isdecimal(), f"{path}, row {number}: this word has no number. Add it.")
+        require(
+            declared or not is_counted or row[0][:1].isdecimal(),
+            f"{path}, row {number}: this word has no number. Add it.",
+        )
         require(
             len(row) == len(declared or rows[0]),
             f"{path}, row {number}: {len(row)} fields, but the sentence starts with {len(declared or rows[0])}. Give "

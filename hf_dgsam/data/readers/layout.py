@@ -1,10 +1,10 @@
 """Telling which level of a folder tree names the domain and which the class, from all of its images."""
 
 import logging
-import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from ...common.names import spelling_key
@@ -53,7 +53,8 @@ def is_split_name(name: str) -> bool:
 
 def shared_folders(files: list[Parts]) -> int:
     """How many lie around them all, as when a folder is zipped."""
-    return len(os.path.commonprefix([parts[:-1] for parts in files]))
+    levels = zip(*{parts[:-1] for parts in files}, strict=False)
+    return len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
 
 
 def is_test_name(name: object) -> bool:
