@@ -62,10 +62,11 @@ class Reference:
             "The model's sets are calibrated on the sites that it trained on, and would cover too little elsewhere. "
             "`hf-dgsam fit` calibrates on left-out sites, and `hf-dgsam adapt` on local labels.",
         )
-        if self.calibrated_on == "short_runs":
-            logger.warning(
-                "An earlier release calibrated these sets on short runs. They may cover too little: fit anew."
-            )
+        require(
+            self.calibrated_on != "short_runs",
+            "The model's sets are calibrated on runs far shorter than its own, and may cover too little. Fit it anew, "
+            "or calibrate on local labels with `hf-dgsam adapt`.",
+        )
         cut = self.cuts[int(np.searchsorted(COVERAGES, coverage - 1e-9))]
         if cut is None:
             logger.warning("Too few rows calibrated the model for a coverage of %g, so nothing is ruled out.", coverage)

@@ -74,7 +74,7 @@ def create_app(model: str, max_bytes: int, coverage: float | None = None, is_loc
         row = modality.stand_in(config, Path(scratch, "trial"), 1, np.random.default_rng(0))
         takes_text = not Path(first := next(iter(row.values()))).is_file()
         predictor.predict_inputs([row if takes_text else first], _coverage(coverage, None))
-    has_sets = bool(reference.cuts) and reference.calibrated_on != "validation"
+    has_sets = bool(reference.cuts) and reference.calibrated_on in ("left_out", "local")
     app = flask.Flask(__name__, template_folder=".", static_folder=None)
     app.config |= {"MAX_CONTENT_LENGTH": max_bytes, "MAX_FORM_MEMORY_SIZE": max_bytes}
     app.json.sort_keys = False  # type: ignore[attr-defined]

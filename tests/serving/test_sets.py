@@ -10,6 +10,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from hf_dgsam.metrics.distance import FeatureProfile
+from hf_dgsam.results.reference import COVERAGES, Reference
 from tests.helpers import read_json
 from tests.stand_ins import reviews
 
@@ -110,3 +111,10 @@ def test_chance_is_not_taken_for_a_distance(rows):
         return profile.distance_if_far(residuals.sum(axis=0), rows) is not None
 
     assert not any(is_far(0) for _ in range(50)) and all(is_far(1.5) for _ in range(50))
+
+
+def test_sets_that_were_calibrated_on_short_runs_are_refused():
+    cuts = list(COVERAGES)
+    assert Reference(cuts, "left_out").cut_for(0.9, at_source_sites=False) == 0.9
+    with pytest.raises(ValueError, match="far shorter than its own"):
+        Reference(cuts, "short_runs").cut_for(0.9, at_source_sites=True)
