@@ -8,17 +8,17 @@ from .common.version import VERSION
 if TYPE_CHECKING:
     from .callbacks import GradientMaskingCallback, SWACallback, SWADCallback
     from .config import DGConfig
+    from .data.batching.sampler import DomainGroupedBatchSampler
     from .data.sources import load_domain_dataset
     from .data.splits import leave_one_domain_out
     from .fitting.main import fit
     from .fitting.result import FitResult
-    from .inputs.sampler import DomainGroupedBatchSampler
     from .objectives import Objective
     from .serving.adapt import adapt
     from .serving.predictor import Predictor
     from .sharpness.measure import measure_sharpness
     from .steps import StepRule
-    from .trainer import DGTrainer
+    from .trainer.base import DGTrainer
     from .trainer.seq2seq import Seq2SeqDGConfig, Seq2SeqDGTrainer
 
 __version__ = VERSION
@@ -45,8 +45,8 @@ __all__ = [
 # Imported on first use, so that `hf-dgsam --help` does not wait for torch.
 _HOMES = {
     "DGConfig": "config",
-    "DGTrainer": "trainer",
-    "DomainGroupedBatchSampler": "inputs.sampler",
+    "DGTrainer": "trainer.base",
+    "DomainGroupedBatchSampler": "data.batching.sampler",
     "FitResult": "fitting.result",
     "GradientMaskingCallback": "callbacks",
     "Objective": "objectives",

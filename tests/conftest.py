@@ -159,7 +159,7 @@ def write_sweep(models, image_folder):
 def hub(monkeypatch):
     import huggingface_hub
 
-    from tests.hub.stand_in_hub import StandInHub
+    from tests.reports.hub.stand_in_hub import StandInHub
 
     server = StandInHub()
     monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.url)

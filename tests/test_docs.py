@@ -19,8 +19,8 @@ from hf_dgsam.common.field_groups import FIELD_GROUPS
 from hf_dgsam.common.options import MethodOptions, RunOptions
 from hf_dgsam.fitting.report import render_fit_page
 from hf_dgsam.fitting.summary import open_summary
-from hf_dgsam.runs.recipe import check_fields
 from hf_dgsam.sweeps.jobs import read_sweep
+from hf_dgsam.trainer.runs.recipe import check_fields
 from tests.helpers import REPOSITORY, flat, read_json
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md")), REPOSITORY / "model_cards/README.md"]

@@ -8,10 +8,11 @@ import transformers
 
 import hf_dgsam
 from hf_dgsam.errors import UsageError
-from tests import stand_ins, test_seq2seq
+from tests import stand_ins
 from tests.helpers import read_json
 from tests.stand_in_gpu import CUDA, standing_in
 from tests.tasks.test_contract import INPUTS, write_table
+from tests.trainer import test_seq2seq
 
 pytestmark = pytest.mark.slow
 
@@ -99,7 +100,7 @@ def test_fit_passes_over_a_model_that_never_fits(gpu, models, image_folder):
 
 def test_fit_delivers_the_probe_if_the_last_run_is_out_of_memory(gpu, models, image_folder, monkeypatch):
     from hf_dgsam.fitting.schedule import Contender
-    from hf_dgsam.runs.experiment import Experiment
+    from hf_dgsam.trainer.runs.experiment import Experiment
 
     def run(experiment, keep_model, real=Experiment.run):
         if keep_model and experiment.trainer.args.trainable == "all":

@@ -14,14 +14,14 @@ import pandas as pd
 
 from hf_dgsam import load_domain_dataset
 from hf_dgsam.common.formatting import markdown_table
-from hf_dgsam.evaluation.site_statistics import restoring_statistics
+from hf_dgsam.data.tables.columns import read_domains
+from hf_dgsam.engine.evaluation.site_statistics import restoring_statistics
 from hf_dgsam.metrics.table import BALANCED_ACCURACY
 from hf_dgsam.serving.adapt import take_site_statistics
 from hf_dgsam.serving.correction import LocalRows
 from hf_dgsam.serving.label_step import find_correction, local_rows
 from hf_dgsam.serving.local_labels import WEIGHT_COLUMN, with_rows_to_label
 from hf_dgsam.serving.model import SavedModel
-from hf_dgsam.tables.columns import read_domains
 
 from ..fits.problems import PROBLEMS
 

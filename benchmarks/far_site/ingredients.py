@@ -13,11 +13,11 @@ from filelock import FileLock, Timeout
 
 from hf_dgsam import load_domain_dataset
 from hf_dgsam.common.formatting import markdown_table
-from hf_dgsam.runs.experiment import Experiment
-from hf_dgsam.runs.recipe import build_recipe
 from hf_dgsam.serving.adapt import take_site_statistics
 from hf_dgsam.serving.model import SavedModel
 from hf_dgsam.serving.reading import only_domains
+from hf_dgsam.trainer.runs.experiment import Experiment
+from hf_dgsam.trainer.runs.recipe import build_recipe
 
 from ..shifts.verdict import over_units
 

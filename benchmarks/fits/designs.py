@@ -21,8 +21,8 @@ from hf_dgsam.fitting.devices import with_batch_for
 from hf_dgsam.fitting.problem import build_problem
 from hf_dgsam.fitting.rules import of_length
 from hf_dgsam.modalities.pixels.decoded import keeping_decoded_images
-from hf_dgsam.runs.experiment import Experiment
-from hf_dgsam.runs.recipe import build_recipe
+from hf_dgsam.trainer.runs.experiment import Experiment
+from hf_dgsam.trainer.runs.recipe import build_recipe
 
 from .problems import PROBLEMS
 

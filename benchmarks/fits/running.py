@@ -10,8 +10,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from hf_dgsam.results.kept_outputs import HELD_OUT_OUTPUTS, read_outputs
-from hf_dgsam.results.reference import read_reference
+from hf_dgsam.reports.kept_outputs import HELD_OUT_OUTPUTS, read_outputs
+from hf_dgsam.reports.reference import read_reference
 from hf_dgsam.tasks import CLASSIFICATION
 
 from .problems import PROBLEMS
@@ -33,7 +33,9 @@ def coverage_of_sets(folder: Path) -> dict[str, float] | None:
     if not (reference := read_reference(folder)) or not reference.cuts:
         return None
     cut, outputs = reference.cut_for(0.9, at_source_sites=False), read_outputs(folder / HELD_OUT_OUTPUTS)
-    return {site: float((CLASSIFICATION.nonconformity_scores(*own) <= cut).mean()) for site, own in outputs.items()}
+    return {
+        site: float((CLASSIFICATION.sets.nonconformity_scores(*own) <= cut).mean()) for site, own in outputs.items()
+    }
 
 
 def measure(contender: str, name: str, minutes: float, data_dir: Path, folder: Path, autogluon: str) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 from argparse import Namespace
 
-from ..results.adaptation import describe_adaptation, recall_table
-from ..results.score_table import operating_table
+from ..reports.adaptation import describe_adaptation, recall_table
+from ..reports.score_table import operating_table
 from ..serving.adapt import adapt
 from .data_flags import reading_flags
 from .printing import print_table, quiet_libraries

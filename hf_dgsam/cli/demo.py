@@ -2,7 +2,7 @@ from argparse import Namespace
 from itertools import count
 from pathlib import Path
 
-from ..common.recipe_files import Fields
+from ..common.types import Fields
 from ..data.rotated_digits import HELD_OUT, rotated_digits, untrained_vit
 from ..fitting.main import fit
 from .fit import print_fit

@@ -8,12 +8,12 @@ import datasets
 
 from ..common.files import write_json, write_text
 from ..common.outputs import writing
+from ..data.tables.provenance import read_provenance
 from ..metrics.summaries import Scores, flatten, groups_of, remarks_on, summarize
-from ..results.page import NEW, TRAINED, by_standing
+from ..reports.page import NEW, TRAINED, by_standing
 from ..serving.evaluation_page import evaluation_page
 from ..serving.model import SavedModel
 from ..serving.reading import only_domains
-from ..tables.provenance import read_provenance
 from .data_flags import load_from_flags
 from .printing import print_scores
 

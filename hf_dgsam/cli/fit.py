@@ -6,8 +6,8 @@ from ..errors import require, unknown
 from ..fitting.answers import fit_answers
 from ..fitting.main import REFUSED, fit
 from ..fitting.result import FitResult
-from ..results.render import Printed
-from ..runs.recipe import FIELD_TYPES, check_fields
+from ..reports.render import Printed
+from ..trainer.runs.recipe import FIELD_TYPES, check_fields
 from .printing import print_tables, quiet_libraries
 
 OPTIONS = ("time_limit", "metric", "models", "recipe", "launcher", "workers", "slurm")

@@ -12,13 +12,14 @@ from ..data.contact_sheet import draw_contact_sheet, draw_labels, shown_rows
 from ..data.shortcuts import find_shortcuts
 from ..data.site_spread import SiteSpread, measure_spread
 from ..data.sources import load_data
+from ..data.tables.provenance import read_provenance
 from ..errors import first_few, require
 from ..fitting.rules import parts_for
 from ..modalities import IMAGES, Modality, modality_of
-from ..results.score_table import MOST_DOMAINS
-from ..runs.recipe import check_fields
-from ..tables.provenance import read_provenance
+from ..reports.score_table import MOST_DOMAINS
 from ..tasks import task_of_data
+from ..tasks.structured import StructuredTask
+from ..trainer.runs.recipe import check_fields
 from .printing import print_table, quiet_libraries
 
 MOST_DUPLICATES = 100
@@ -79,9 +80,9 @@ def run(arguments: Namespace) -> None:
 
 
 def _show_rows(arguments: Namespace, dataset: datasets.Dataset, modality: Modality, spread: SiteSpread | None) -> None:
-    if not modality.has_pictures:
+    if modality is not IMAGES:
         _section("Rows as they were read", [f"{site}: {row['caption']}" for site, row in shown_rows(dataset, 1)])
-    elif task_of_data(dataset).has_own_encoder and not arguments.recipe:
+    elif isinstance(task_of_data(dataset), StructuredTask) and not arguments.recipe:
         with writing(arguments.contact_sheet) as path:
             draw_labels(dataset, path)
         print(f"\nThe labels as they were read: {arguments.contact_sheet}")

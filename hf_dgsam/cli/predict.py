@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from ..common.formatting import percent
 from ..errors import require
-from ..results.reference import require_coverage
+from ..reports.reference import require_coverage
 from ..serving.local_labels import WEIGHT_COLUMN, with_rows_to_label
 from ..serving.model import SavedModel
 from ..serving.new_data import NewDataCheck

@@ -8,8 +8,8 @@ from rich.table import Table
 from rich.text import Text
 
 from ..metrics.summaries import Scores
-from ..results.render import Printed
-from ..results.score_table import MOST_DOMAINS, describe_threshold, operating_points, operating_table, score_table
+from ..reports.render import Printed
+from ..reports.score_table import MOST_DOMAINS, describe_threshold, operating_points, operating_table, score_table
 from ..tasks.outputs import Outputs
 
 SPLIT_NAMES = {"live_eval": "validation, last live weights", "eval": "validation", "test": "held out"}

@@ -2,7 +2,7 @@ from typing import Any
 
 from transformers import PrinterCallback, ProgressCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..trainer import DGTrainer
+from ..trainer.base import DGTrainer
 
 
 def _short_line(step: int, logs: dict[str, Any]) -> str | None:

@@ -7,9 +7,9 @@ from ..common.outputs import writing
 from ..errors import require
 from ..fitting.report import fit_as_csv, fit_tables
 from ..fitting.summary import open_summary
-from ..results import render
-from ..results.report import build_report
-from ..results.store import FIT_FILE, read_results
+from ..reports import render
+from ..reports.report import build_report
+from ..reports.store import FIT_FILE, read_results
 from .printing import print_tables
 
 WRITERS = {"markdown": render.to_markdown, "latex": render.to_latex}

@@ -4,9 +4,9 @@ from ..common.recipe_files import read_recipe
 from ..errors import first_few
 from ..metrics.details import restored_scores
 from ..metrics.summaries import Scores
-from ..runs.experiment import Experiment
-from ..runs.recipe import build_recipe, override
-from ..training.method import Method
+from ..trainer.method import Method
+from ..trainer.runs.experiment import Experiment
+from ..trainer.runs.recipe import build_recipe, override
 from .printing import SPLIT_NAMES, print_scores, quiet_libraries
 from .progress import shorten_progress
 

@@ -16,10 +16,8 @@ from ..errors import UsageError, require, unknown
 from .options import has_trait
 from .settings import VERBATIM
 from .text_files import read_text
+from .types import Fields
 from .version import SIGNATURE
-
-Fields = dict[str, Any]
-"""A recipe's values, by the name of the setting."""
 
 MAX_BYTES, MAX_VALUES, MAX_NESTING, MAX_EXTENDED = 2**20, 100_000, 20, 100
 TRUE, FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")

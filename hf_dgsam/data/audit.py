@@ -5,11 +5,12 @@ from typing import Any
 
 import datasets
 
-from ..tables.columns import arrow_column, group_rows, named_values, read_domains
-from ..tables.provenance import read_provenance
 from ..tasks import task_of_data
-from ..tasks.base import LabelSurvey
+from ..tasks.labels import LabelSurvey
+from ..tasks.structured import StructuredTask
 from .contents import content_ids
+from .tables.columns import arrow_column, group_rows, named_values, read_domains
+from .tables.provenance import read_provenance
 
 SHORTCUT_THRESHOLD = 0.25
 
@@ -29,7 +30,9 @@ class Audit:
 
 def audit(dataset: datasets.Dataset) -> Audit:
     domains, excluded = read_domains(dataset, "domain"), read_provenance(dataset).get("excluded", [])
-    return Audit(domains.counts(), task_of_data(dataset).survey(dataset, domains), excluded, _duplicates(dataset))
+    return Audit(
+        domains.counts(), task_of_data(dataset).labels.survey(dataset, domains), excluded, _duplicates(dataset)
+    )
 
 
 def _duplicates(dataset: datasets.Dataset) -> list[list[int]]:
@@ -40,7 +43,7 @@ def _duplicates(dataset: datasets.Dataset) -> list[list[int]]:
 
 def row_labels(dataset: datasets.Dataset) -> list[Any] | None:
     """Unless they belong to the parts of a row."""
-    has_them = "label" in dataset.column_names and not task_of_data(dataset).has_own_encoder
+    has_them = "label" in dataset.column_names and not isinstance(task_of_data(dataset), StructuredTask)
     return named_values(dataset, "label") if has_them else None
 
 

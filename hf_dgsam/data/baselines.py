@@ -8,10 +8,11 @@ from typing import Any
 import datasets
 import numpy as np
 
-from ..modalities import require_modality
-from ..tables.columns import undecoded
+from ..modalities import IMAGES, TEXTS, require_modality
 from ..tasks import label_table, task_of_data
+from ..tasks.classification import Classification
 from .site_spread import colour_and_size
+from .tables.columns import undecoded
 
 MOST_PICTURES, MOST_TEXTS, MOST_TEXTS_TIMES_CLASSES = 1500, 20_000, 400_000
 """To train on."""
@@ -48,14 +49,14 @@ def linear_scores(
 def plain_traits(dataset: datasets.Dataset) -> dict[str, Features]:
     """Colour and size for pictures, and length for texts. Each row is measured once."""
     modality, stored = require_modality(dataset), undecoded(dataset)
-    if modality.texts(dataset, [0]):
-        return {"length": lambda rows: np.log1p([[len(text)] for text in modality.texts(dataset, rows)])}
-    if not modality.has_pictures:
+    if modality is TEXTS:
+        return {"length": lambda rows: np.log1p([[len(text)] for text in TEXTS.texts(dataset, rows)])}
+    if modality is not IMAGES:
         return {}
 
     @cache
     def measured(row: int) -> tuple[np.ndarray, np.ndarray]:
-        colour, size = colour_and_size(picture := modality.picture(stored[row]))
+        colour, size = colour_and_size(picture := IMAGES.picture(stored[row]))
         return colour, np.append(size, np.log(picture.size))
 
     return {
@@ -71,9 +72,8 @@ class Baseline:
         """By default TF-IDF for texts, and all plain traits for pictures."""
         task, self._dataset, self._balanced = task_of_data(dataset), dataset, balanced
         self._labels: Any = label_table(dataset) if task.row_losses else None
-        self._classes = len(task.output_names(dataset)) if task.has_one_class_per_row else None
-        self._texts = require_modality(dataset).texts
-        self._reads_words = traits is None and bool(self._texts(dataset, [0]))
+        self._classes = len(task.output_names(dataset)) if isinstance(task, Classification) else None
+        self._reads_words = traits is None and require_modality(dataset) is TEXTS
         self._traits = plain_traits(dataset) if traits is None else traits
         name = "TF-IDF" if self._reads_words else f"{' and '.join(self._traits)} alone"
         self.name = name if self._traits and self._labels is not None else None
@@ -97,5 +97,5 @@ class Baseline:
 
     def _read(self, rows: Any) -> Any:
         if self._reads_words:
-            return self._texts(self._dataset, rows)
+            return TEXTS.texts(self._dataset, rows)
         return np.hstack([measure(rows) for measure in self._traits.values()])

@@ -13,14 +13,14 @@ from PIL import Image
 
 from ..common.options import MethodOptions
 from ..common.plotting import new_figure, plot_text, save_figure
-from ..modalities import require_modality
+from ..modalities import IMAGES, require_modality
 from ..modalities.base import StoredBatch
 from ..modalities.pixels.transforms import ImagePipeline, augmentations
 from ..models.vision import ImageFormat
-from ..tables.columns import read_domains, undecoded
 from ..tasks import task_of_data
 from ..tasks.outputs import Outputs
 from .audit import row_labels
+from .tables.columns import read_domains, undecoded
 
 MOST_SITES, SAMPLES = 12, 3
 
@@ -35,7 +35,7 @@ def seen_in_training(row: Mapping[str, object], options: MethodOptions, seed: in
 
 def draw_contact_sheet(dataset: datasets.Dataset, recipes: Mapping[str, MethodOptions], path: Path) -> None:
     """Each row is followed by a draw of each of the `recipes`, which go by their captions."""
-    modality, stored, rng = require_modality(dataset), undecoded(dataset), np.random.default_rng(0)
+    stored, rng = undecoded(dataset), np.random.default_rng(0)
     shown, labels = list(read_domains(dataset, "domain").rows().items())[:MOST_SITES], row_labels(dataset)
     scored_as = next(iter(recipes.values()))
     width = (1 + len(recipes)) * SAMPLES
@@ -46,7 +46,7 @@ def draw_contact_sheet(dataset: datasets.Dataset, recipes: Mapping[str, MethodOp
         axes[0].set_ylabel(plot_text(domain))
         free = iter(axes)
         for index in rng.permutation(rows)[:SAMPLES].tolist():
-            row = {"image": modality.picture(stored[index])}
+            row = {"image": IMAGES.picture(stored[index])}
             views = [("" if labels is None else str(labels[index]), seen_in_training(row, scored_as, None))]
             views += [(caption, seen_in_training(row, own, index)) for caption, own in recipes.items()]
             for (caption, pixels), axis in zip(views, free, strict=False):
@@ -60,7 +60,7 @@ def shown_rows(dataset: datasets.Dataset, most: int) -> Iterator[tuple[str, dict
     task, modality, stored = task_of_data(dataset), require_modality(dataset), undecoded(dataset)
     for site, rows in list(read_domains(dataset, "domain").rows().items())[:MOST_SITES]:
         for row in rows[:most].tolist():
-            yield site, task.show(modality, stored[row], None, Outputs(task.classes(dataset)))
+            yield site, task.page.show(modality, stored[row], None, Outputs(task.labels.classes(dataset)))
 
 
 def draw_labels(dataset: datasets.Dataset, path: Path) -> None:

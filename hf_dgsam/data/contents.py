@@ -11,10 +11,10 @@ import pyarrow as pa
 from ..modalities import MODALITIES
 from ..modalities.pixels.images import image_bytes
 from ..modalities.pixels.verify import content_digest
-from ..tables.columns import Domains, undecoded
-from ..tables.raw import FOLDER_GROUP, GIVEN_SPLIT
-from ..tables.rows import Rows
 from ..tasks import class_names, task_of_data
+from .tables.columns import Domains, undecoded
+from .tables.raw import FOLDER_GROUP, GIVEN_SPLIT
+from .tables.rows import Rows
 
 FINGERPRINT_ROWS = 64
 
@@ -22,12 +22,12 @@ FINGERPRINT_ROWS = 64
 def fingerprint(dataset: Rows, domains: Domains) -> str:
     """A hash of every row's domain and label and of a sample of the inputs. It does not depend on paths."""
     digest = hashlib.sha256(repr((domains.names, class_names(dataset))).encode() + domains.ids.astype("<i4").tobytes())
-    digest.update((task := task_of_data(dataset)).label_bytes(dataset))
+    digest.update((task := task_of_data(dataset)).labels.to_bytes(dataset))
     if isinstance(dataset, datasets.Dataset) and len(dataset):
         sample = np.linspace(0, len(dataset) - 1, FINGERPRINT_ROWS, dtype=int).tolist()
         columns = undecoded(dataset)[sample]
         in_files = [name for name, modality in MODALITIES.items() if modality.is_in_files(dataset)]
-        in_files += [task.column] * task.has_label_files
+        in_files += task.labels.file_columns
         for name in sorted(
             set(columns) - {"path", FOLDER_GROUP, GIVEN_SPLIT, *in_files}
         ):  # `digest_of_contents` covers those files
@@ -43,7 +43,7 @@ def _first(columns: Iterable[pa.Array | None]) -> pa.Array | None:
 
 def content_ids(dataset: datasets.Dataset) -> np.ndarray | None:
     """A number for each row, equal where the inputs are the same, however they are stored."""
-    contents = _first(each.identities(dataset) for each in MODALITIES.values())
+    contents = _first(each.contents(dataset, decoded=True) for each in MODALITIES.values())
     return None if contents is None else contents.dictionary_encode(null_encoding="encode").indices.to_numpy()
 
 

@@ -12,9 +12,9 @@ from ..errors import UsageError, first_few, require
 from ..modalities import IMAGES
 from ..modalities.pixels.image_files import image_paths
 from ..modalities.pixels.images import is_image_name
-from ..tables.raw import ColumnNames, RawData, ReadingOptions
 from ..tasks import DETECTION, SEGMENTATION, TAGGING, find_task
 from ..tasks.base import Task
+from ..tasks.structured import StructuredTask
 from .readers.boxes import CLASS_LISTS
 from .readers.conll import CONLL_SUFFIXES
 from .readers.folders import list_classes, list_folder, list_images, pictures_among, suffix_of, walk
@@ -23,6 +23,7 @@ from .readers.list_files import read_list
 from .readers.paired import Pairs, folders_of_masks, masks_among_images, require_no_lost_site
 from .readers.sidecars import require_no_unread_labels, require_one_legend
 from .readers.tables import SUFFIXES, read_sheet, read_tables
+from .tables.raw import ColumnNames, RawData, ReadingOptions
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ def read_folder(root: Path, names: ColumnNames, options: ReadingOptions) -> RawD
     task = find_task(options.task) if options.task else None
     if not options.layout and (raw := _read_annotated(root, files, bool(tables), task, names, options)):
         return raw
-    boxes = ["task"] * bool(task and not task.is_named_by_folders and not names.optional)
+    boxes = ["task"] * bool(task and isinstance(task, StructuredTask) and not names.optional)
     if chosen := names.chosen() + [name for name in ("encoding", "decimal_mark") if getattr(options, name)] + boxes:
         require(tables, f"{chosen[0]} is set, but {root} is not read from a table. Leave it out, or give the table.")
         raw = _read_found(tables, names, options, f"{chosen[0]} is set")

@@ -9,9 +9,9 @@ import numpy as np
 
 from ..common.names import find_name, match_name
 from ..errors import first_few, require
-from ..tables.columns import Domains, named_values, read_domains
-from ..tables.raw import GIVEN_SPLIT
 from .readers.layout import is_test_name
+from .tables.columns import Domains, named_values, read_domains
+from .tables.raw import GIVEN_SPLIT
 
 WORDS = {
     "train": ("train", "training"),

@@ -9,10 +9,10 @@ import numpy as np
 
 from ..common.names import find_name, loose_key, match_name, spelling_key
 from ..errors import UsageError, first_few, require
-from ..tables.columns import arrow_column, group_rows
-from ..tables.provenance import read_provenance, with_provenance
-from ..tables.raw import FOLDER_GROUP
 from .contents import content_ids
+from .tables.columns import arrow_column, group_rows
+from .tables.provenance import read_provenance, with_provenance
+from .tables.raw import FOLDER_GROUP
 
 logger = logging.getLogger(__name__)
 

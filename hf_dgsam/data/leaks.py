@@ -6,8 +6,8 @@ import datasets
 import numpy as np
 
 from ..errors import first_few, require
-from ..tables.columns import Domains, read_labels
 from ..tasks import class_names
+from .tables.columns import Domains, read_labels
 
 SEEN_IN = {"validation": ("train",), "test": ("train", "validation")}
 SPLIT_NAMES = {"validation": "validation", "test": "held-out"}

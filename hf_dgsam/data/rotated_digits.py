@@ -9,8 +9,8 @@ from PIL import Image
 from transformers import ViTConfig, ViTForImageClassification, ViTImageProcessor, set_seed
 
 from ..common.cache import use_entry
-from ..tables.provenance import with_provenance
 from .sources import load_domain_dataset
+from .tables.provenance import with_provenance
 
 ANGLES = tuple(range(0, 31, 3))
 HELD_OUT = "30_degrees"

@@ -6,8 +6,8 @@ import datasets
 import numpy as np
 
 from ..errors import require
-from ..tables.columns import group_rows, read_domains, read_labels
 from ..tasks import class_names
+from .tables.columns import group_rows, read_domains, read_labels
 
 
 def sample_order(rows: np.ndarray, labels: np.ndarray | None, domain: str, seed: int) -> np.ndarray:

@@ -6,10 +6,11 @@ import datasets
 import numpy as np
 
 from ..modalities import modality_of
-from ..tables.columns import read_domains, read_labels
 from ..tasks import task_of_data
+from ..tasks.classification import Classification
 from .baselines import Baseline, plain_traits
 from .sampling import rare_classes_first
+from .tables.columns import read_domains, read_labels
 
 MOST_SITES, MOST_ROWS, FEWEST_ROWS, PARTS = 12, 200, 20, 4
 """The rows are of one site."""
@@ -25,9 +26,9 @@ def _skill(guesses: np.ndarray, labels: np.ndarray) -> float:
 
 def find_shortcuts(dataset: datasets.Dataset) -> Iterator[str]:
     """They name no site."""
-    if not ((task := task_of_data(dataset)).has_one_class_per_row and modality_of(dataset)):
+    if not (isinstance((task := task_of_data(dataset)), Classification) and modality_of(dataset)):
         return
-    labels, classes, rng = np.asarray(read_labels(dataset)), task.label_matrix(dataset), np.random.default_rng(0)
+    labels, classes, rng = np.asarray(read_labels(dataset)), task.labels.matrix(dataset), np.random.default_rng(0)
     by_site = list(read_domains(dataset, "domain").rows().values())[:MOST_SITES]
     sites = [rare_classes_first(rng.permutation(rows), classes)[:MOST_ROWS] for rows in by_site]
     sites = [

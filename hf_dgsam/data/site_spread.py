@@ -7,10 +7,11 @@ import datasets
 import numpy as np
 from PIL import Image
 
-from ..modalities import modality_of
-from ..tables.columns import read_domains, read_labels, undecoded
+from ..modalities import IMAGES, modality_of
 from ..tasks import task_of_data
+from ..tasks.classification import Classification
 from .sampling import rare_classes_first
+from .tables.columns import read_domains, read_labels, undecoded
 
 MOST_ROWS, MOST_SITES, MOST_CLASSES, FEWEST_ROWS = 480, 12, 20, 10
 SIDE = 32
@@ -65,19 +66,21 @@ class SiteSpread:
 def measure_spread(sources: datasets.Dataset) -> SiteSpread | None:
     """None unless the rows are pictures from several sites, each with a label that can be checked against them."""
     modality, task, rng = modality_of(sources), task_of_data(sources), np.random.default_rng(0)
-    if not (modality and modality.has_pictures and task.row_losses):
+    if not (modality is IMAGES and task.row_losses):
         return None
     by_site = [rows for rows in read_domains(sources, "domain").rows().values() if len(rows) >= FEWEST_ROWS]
     if len(by_site) < 2:
         return None
     by_site = [by_site[place] for place in rng.permutation(len(by_site))[:MOST_SITES]]
-    classes, stored = task.label_matrix(sources), undecoded(sources)
+    classes, stored = task.labels.matrix(sources), undecoded(sources)
     parts = [rare_classes_first(rng.permutation(rows), classes)[: MOST_ROWS // len(by_site)] for rows in by_site]
     rows, sites = np.concatenate(parts), np.repeat(np.arange(len(parts)), list(map(len, parts)))
     labels = np.asarray(read_labels(sources))[rows, None] if classes is None else classes[rows]
     labels = labels[:, np.argsort(-labels.sum(axis=0), kind="stable")[:MOST_CLASSES]].astype(float)
-    measured = zip(*(colour_and_size(modality.picture(stored[row])) for row in rows.tolist()), strict=True)
-    return SiteSpread(*(_trait(np.array(values), sites, labels, task.has_one_class_per_row) for values in measured))
+    measured = zip(*(colour_and_size(IMAGES.picture(stored[row])) for row in rows.tolist()), strict=True)
+    return SiteSpread(
+        *(_trait(np.array(values), sites, labels, isinstance(task, Classification)) for values in measured)
+    )
 
 
 def colour_and_size(picture: Image.Image) -> tuple[np.ndarray, np.ndarray]:

@@ -6,12 +6,13 @@ from collections.abc import Callable, Collection
 import datasets
 import numpy as np
 
-from ..common.recipe_files import Fields
+from ..common.types import Fields
 from ..errors import first_few
-from ..tables.columns import Domains, read_domains
-from ..tables.provenance import read_provenance, with_provenance
 from ..tasks import CLASSIFICATION, REGRESSION, TAGGING, task_of_data
+from ..tasks.regression import as_classes_if_whole
 from .given_splits import given_masks, match_domains
+from .tables.columns import Domains, read_domains
+from .tables.provenance import read_provenance, with_provenance
 
 logger = logging.getLogger(__name__)
 
@@ -29,16 +30,16 @@ def as_sources_define_it(
     # In a sweep, every domain is a source in its turn, and all jobs must have one task.
     is_settled = facts.get("task_is_given", True) or recipe.get("task") or recipe.get("sweep_job")
     if not is_settled and task_of_data(dataset) is REGRESSION:
-        dataset = REGRESSION.as_classes_if_whole(dataset, is_source)
+        dataset = as_classes_if_whole(dataset, is_source)
     if facts.get("classes_are_given", True) or recipe.get("head_init") == "zero_shot":
         return dataset
     task = task_of_data(dataset)
     sources = dataset.select(np.flatnonzero(is_source), keep_in_memory=True)
-    counts = task.survey(sources, Domains([""], np.zeros(len(sources), int))).counts
+    counts = task.labels.survey(sources, Domains([""], np.zeros(len(sources), int))).counts
     if (is_kept := np.array([own[""] > 0 for own in counts.values()], bool)).all():
         return dataset
-    classes = np.array(task.classes(dataset))
-    if (is_kept := is_kept | np.isin(classes, list(also_known()))).all() or is_kept.sum() < task.fewest_classes:
+    classes = np.array(task.labels.classes(dataset))
+    if (is_kept := is_kept | np.isin(classes, list(also_known()))).all() or is_kept.sum() < task.labels.fewest_classes:
         return dataset
     logger.warning(
         "No source domain has %s, so the model gets no output for that. %s",
@@ -47,7 +48,7 @@ def as_sources_define_it(
         if task in (CLASSIFICATION, TAGGING)
         else "It is left out of the scores.",
     )
-    return task.with_only_classes(dataset, is_kept)
+    return task.labels.with_only_classes(dataset, is_kept)
 
 
 def as_settled(dataset: datasets.Dataset) -> datasets.Dataset:

@@ -18,12 +18,9 @@ import pyarrow.parquet as pq
 from ..common.names import comma_joined, find_name, loose_key, match_name
 from ..common.options import DataOptions
 from ..errors import UsageError, first_few, require, unknown
-from ..tables.categories import read_values
-from ..tables.columns import require_indexable
-from ..tables.provenance import with_provenance
-from ..tables.raw import GIVEN_SPLIT, AsTrained, ColumnNames, RawData, ReadingOptions, new_fingerprint
 from ..tasks import CLASSIFICATION, LOSS_ONLY, TASKS, find_task
 from ..tasks.base import Task
+from ..tasks.multi_label import MultiLabel
 from .folder_source import read_folder, unread_tables
 from .readers.archives import unpack
 from .readers.benchmarks import BENCHMARKS, Benchmark, in_folder_order, read_benchmark_folder, standardize_benchmark
@@ -33,6 +30,10 @@ from .readers.layout import is_test_name, split_key, warn_of_emptied_domains
 from .readers.tables import SUFFIXES, read_tables
 from .readers.wilds import WILDS, load_wilds
 from .standardize import standardize
+from .tables.categories import read_values
+from .tables.columns import require_indexable
+from .tables.provenance import with_provenance
+from .tables.raw import GIVEN_SPLIT, AsTrained, ColumnNames, RawData, ReadingOptions, new_fingerprint
 
 logger = logging.getLogger(__name__)
 
@@ -117,14 +118,14 @@ def load_data(
     require(source is not None or options.dataset_name, "dataset_name is not set. Give --dataset_name.")
     task = LOSS_ONLY if options.task is None else find_task(options.task)
     for other in TASKS.values():
-        for name in set(other.reading_options) - set(task.reading_options):
+        for name in set(other.labels.reading_options) - set(task.labels.reading_options):
             require(not getattr(options, name), f"{name} needs task={other.name}. Set that too.")
     names = ColumnNames(domain_column, None, options.text_column, options.image_column, optional_columns)
     names = replace(names, audio=options.audio_column, text_pair=options.text_pair_column, trained=trained)
     shared = {name: value for name, value in vars(options).items() if hasattr(ReadingOptions, name)}
     shared |= {"task": task.name or None, "data_dir": None if options.data_dir is None else Path(options.data_dir)}
     reading = _checked(ReadingOptions(**shared, config_name=options.dataset_config_name, split=options.dataset_split))
-    names = names.with_labels(options.label_column, task.takes_several_columns)
+    names = names.with_labels(options.label_column, isinstance(task, MultiLabel))
     return _load_source(str(options.dataset_name) if source is None else source, names, reading)
 
 

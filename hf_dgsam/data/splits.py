@@ -8,14 +8,14 @@ import datasets
 import numpy as np
 
 from ..errors import first_few, require, unknown
-from ..tables.columns import read_domains
-from ..tables.provenance import read_provenance, with_provenance
 from ..tasks import class_names, declared_task
 from .given_splits import given_masks, given_test_rows, held_out_by, match_domains
 from .groups import Groups, group_column_of, links_between_rows
 from .leaks import describe_seen_rows, describe_unseen_classes, remove_seen_rows
 from .sampling import rows_in_sample_order, sizes_with_ratio
 from .source_labels import as_sources_define_it
+from .tables.columns import read_domains
+from .tables.provenance import read_provenance, with_provenance
 
 logger = logging.getLogger(__name__)
 
@@ -160,7 +160,7 @@ def _drawn_masks(
     stratify: bool | None,
 ) -> dict[str, np.ndarray]:
     in_test, in_validation, in_source = np.zeros((3, len(dataset)), dtype=bool)
-    classes = declared_task(dataset).label_matrix(dataset) if isinstance(dataset, datasets.Dataset) else None
+    classes = declared_task(dataset).labels.matrix(dataset) if isinstance(dataset, datasets.Dataset) else None
     require(not stratify or classes is not None, "stratify needs a `label` column of classes. Leave it out.")
     groups = groups or (Groups(np.arange(len(dataset))) if stratify else None)
     too_small: list[str] = []

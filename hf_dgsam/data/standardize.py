@@ -18,12 +18,13 @@ from ..errors import UsageError, first_few, require
 from ..modalities import MODALITIES, SEARCH_ORDER
 from ..modalities.base import StoredInputs
 from ..modalities.pixels.verify import check_key
-from ..tables.categories import Encoded, encode_domains
-from ..tables.columns import ONE_DOMAIN
-from ..tables.provenance import read_provenance, with_provenance
-from ..tables.raw import ColumnNames, RawData, ReadingOptions, new_fingerprint
 from ..tasks import LOSS_ONLY, find_task, task_of_labels
-from ..tasks.base import Task, require_pair
+from ..tasks.base import Task
+from ..tasks.setup import require_pair
+from .tables.categories import Encoded, encode_domains
+from .tables.columns import ONE_DOMAIN
+from .tables.provenance import read_provenance, with_provenance
+from .tables.raw import ColumnNames, RawData, ReadingOptions, new_fingerprint
 
 logger = logging.getLogger(__name__)
 
@@ -51,9 +52,11 @@ def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> da
     task = find_task(options.task) if options.task else LOSS_ONLY
     raw.trained = names.trained
     _join_domain_columns(raw, names)
-    names = task.arrange(raw, names.as_trained(raw.dataset.column_names))
+    names = task.labels.arrange(raw, names.as_trained(raw.dataset.column_names))
     columns = _resolve_columns(raw, names, task, options)
-    found = {role: column for role, column in (("domain", columns.domain), (task.column, columns.label)) if column}
+    found = {
+        role: column for role, column in (("domain", columns.domain), (task.labels.column, columns.label)) if column
+    }
     encoded: dict[str, Encoded] = {}
     # Where they are not needed, as in a hidden test split, those that cannot be read stay as they were written.
     with suppress(*[UsageError] * names.optional):
@@ -62,9 +65,9 @@ def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> da
             raw.site_numbers = encoded["domain"][0].to_numpy()
     has_given_classes = columns.label and _has_class_names(raw.dataset.features[columns.label])
     with suppress(*[UsageError] * names.optional):
-        if columns.label and task.can_encode(raw, columns.label):
+        if columns.label and task.labels.can_encode(raw, columns.label):
             task = task if options.task else task_of_labels(raw, columns.label, options)
-            encoded[task.column] = task.encode(raw, columns.label, options)
+            encoded[task.labels.column] = task.encode(raw, columns.label, options)
 
     inputs, (kind, column) = StoredInputs(""), next(iter(columns.inputs.items()), ("", ""))
     if kind:
@@ -84,8 +87,8 @@ def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> da
         other.passed_over(raw, column, names, options)
     encoded |= {inputs.name: inputs.encoded} if inputs.encoded else {}
     if inputs.paths:
-        if task.column in encoded and not names.optional:
-            _check_repeated_files(raw, inputs.paths, inputs.files or inputs.paths, task, encoded[task.column][0])
+        if task.labels.column in encoded and not names.optional:
+            _check_repeated_files(raw, inputs.paths, inputs.files or inputs.paths, task, encoded[task.labels.column][0])
         encoded |= {} if inputs.keeps_source else {"path": (pa.array(inputs.paths), datasets.Value("string"))}
     is_relocated = options.data_dir is None or inputs.paths or raw.allows_truncated
     require(is_relocated, f"data_dir is set, but {raw.origin} holds no image paths to start there. Leave it out.")
@@ -102,11 +105,11 @@ def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> da
         logger.warning("Skipped %d files in %s: %s.", len(raw.excluded), raw.origin, examples)
     for modality in MODALITIES.values():
         dataset = modality.with_decoding(dataset)
-    if task.column in encoded and not names.optional:
-        task.check_loaded(raw, dataset, kept)
+    if task.labels.column in encoded and not names.optional:
+        task.labels.check_loaded(raw, dataset, kept)
     facts = {"checked": check_key(raw.origin), "excluded": raw.excluded, "allows_truncated": raw.allows_truncated}
     facts |= {"reasons": raw.reasons, "task_is_given": bool(options.task), "classes_are_given": bool(has_given_classes)}
-    facts |= inputs.facts | {"task": task.name if task.column in encoded else None}
+    facts |= inputs.facts | {"task": task.name if task.labels.column in encoded else None}
     facts |= {"further_columns": list(further)} if further or read_provenance(dataset).get("further_columns") else {}
     facts |= {"source_columns": found | read_provenance(dataset).get("source_columns", {})}
     reading: dict[str, object] = {"box_format": options.box_format} if options.box_format else {}
@@ -138,7 +141,7 @@ def _say_that_it_is_one_site(raw: RawData, used: Collection[str]) -> None:
 
 
 def _resolve_columns(raw: RawData, names: ColumnNames, task: Task, options: ReadingOptions) -> Columns:
-    domain, label = raw.column_for("domain", names), task.find_labels(raw, names)
+    domain, label = raw.column_for("domain", names), task.labels.find(raw, names)
     inputs = {name: column for name, each in MODALITIES.items() if (column := each.named_column(raw, names, options))}
     used = [column for column in (domain, label, *inputs.values()) if column]
     require(len(set(used)) == len(used), f"One column cannot play two roles: {used}. Name another.")
@@ -166,7 +169,7 @@ def _check_repeated_files(raw: RawData, paths: list[str], files: list[str], task
     first: dict[str, int] = {}
     for row, path in enumerate(paths):
         if (earlier := first.setdefault(os.path.normpath(files[row]), row)) != row:
-            task.check_repeated_file(raw, path, (earlier, row), labels)
+            task.labels.check_repeated_file(raw, path, (earlier, row), labels)
 
 
 def _assemble(

@@ -1,16 +1,15 @@
 """The view of one micro-batch that an objective gets."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..common.types import Inputs
 from ..models.forward import ModelRunner, Output
-
-Inputs = Mapping[str, Any]
 
 
 @dataclass

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from ..common.compat import foreach_copy_, foreach_mul_
 from ..common.randomness import forked_random, host_random_state
+from ..common.types import Inputs
 from ..errors import UsageError
 from . import cuda_graph
-from .batches import Batches, Inputs, LossOfBatches, can_join
+from .batches import Batches, LossOfBatches, can_join
 from .vectors import Vector
 from .weights import Weights
 

@@ -13,9 +13,10 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.utils import get_total_norm
 
+from ..common.types import Inputs
 from ..errors import NonFiniteError
 from ..models.forward import ModelRunner
-from .batches import Batches, Inputs, LossOfBatches
+from .batches import Batches, LossOfBatches
 from .finiteness import Readback, Witnesses, can_skip_on_device
 from .logs import RunningLogs
 from .passes import Passes, Workspace

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from ..common.formatting import duration, number, percent
 from ..metrics.table import metric_named
-from ..results.estimate import FEWEST_FOR_FIRM_INTERVAL, REPORTED_COVERAGE, Estimate, is_of_the_model
-from ..results.grid import Grid
-from ..results.score_table import MOST_DOMAINS, operating_table
-from ..results.verdict import site_table, verdict, worst_first
+from ..reports.estimate import FEWEST_FOR_FIRM_INTERVAL, REPORTED_COVERAGE, Estimate, is_of_the_model
+from ..reports.grid import Grid
+from ..reports.score_table import MOST_DOMAINS, operating_table
+from ..reports.verdict import site_table, verdict, worst_first
 from .next_steps import Step, leading_estimate, mean_sensitivity, next_steps, weak_class
 
 MOST_COLUMNS, MOST_CLASSES = 6, 8

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 
 from ..common.printing import logging_to
-from ..common.recipe_files import Fields
-from ..evaluation.rescoring import rescore
+from ..common.types import Fields
+from ..engine.evaluation.rescoring import rescore
 from ..metrics.coverage import covering_cuts
 from ..metrics.summaries import Scores
-from ..results.estimate import REPORTED_COVERAGE
-from ..results.reference import COVERAGES, Reference, stored_cuts
+from ..reports.estimate import REPORTED_COVERAGE
+from ..reports.reference import COVERAGES, Reference, stored_cuts
 from ..tasks.classes import RowClasses
 from ..tasks.outputs import Outputs
-from ..training.calibration import PooledOutputs, choose_thresholds, fit_temperature
+from ..trainer.calibration import PooledOutputs, choose_thresholds, fit_temperature
 from .problem import VALIDATION_FRACTION, Predicted, Problem
 from .rules import CALIBRATION
 
@@ -26,10 +26,10 @@ FEWEST_CALIBRATING_ROWS = 100
 
 def scores_of(problem: Problem, predicted: Predicted, thresholds: dict[str, float] | None = None) -> Scores:
     task, scores = problem.task, Scores()
-    outputs = Outputs(task.classes(problem.dataset), problem.positive_class, thresholds)
+    outputs = Outputs(task.labels.classes(problem.dataset), problem.positive_class, thresholds)
     for site, found in sorted(predicted.items()):
         scores[site] = rescore(task, found, outputs)
-        if task.row_losses and found.labels.min() >= (0 if task.has_classes else -math.inf):
+        if task.row_losses and found.labels.min() >= (0 if task.labels.are_classes else -math.inf):
             labels = torch.from_numpy(found.labels).float().squeeze(1)
             scores[site]["loss"] = float(task.row_losses(torch.from_numpy(found.logits), labels)[0].mean())
     return scores
@@ -42,7 +42,7 @@ def tempered(predicted: Predicted, temperature: float) -> Predicted:
 def calibration_fields(problem: Problem, predicted: Predicted) -> Fields:
     """The user's own temperature and thresholds stay. With too few left-out rows, validation rows take their place."""
     given = {key: value for key, value in problem.given.items() if key in CALIBRATION}
-    if not problem.task.has_row_classes:
+    if not isinstance(problem.task, RowClasses):
         return given
     if sum(len(each.rows) for each in predicted.values()) < FEWEST_CALIBRATING_ROWS:
         validates = any(given.get(key) for key in ("calibrate", "choose_thresholds", "min_sensitivity"))
@@ -73,8 +73,9 @@ def scores_at_others_thresholds(problem: Problem, predicted: Predicted) -> Score
 
 
 def _nonconformity_by_site(problem: Problem, predicted: Predicted) -> dict[str, np.ndarray]:
-    found = {site: problem.task.nonconformity_scores(each.logits, each.labels) for site, each in predicted.items()}
-    return {site: each for site, each in found.items() if each is not None and len(each)}
+    sets = problem.task.sets
+    found = {site: sets.nonconformity_scores(each.logits, each.labels) for site, each in predicted.items() if sets}
+    return {site: each for site, each in found.items() if len(each)}
 
 
 def with_sets(reference: Reference, problem: Problem, predicted: Predicted, if_adapted: Predicted) -> Reference:
@@ -95,8 +96,10 @@ def with_sets(reference: Reference, problem: Problem, predicted: Predicted, if_a
 def coverage_by_site(problem: Problem, predicted: Predicted) -> dict[str, dict[str, float | None]]:
     """And the mean size of a set, with a cut from the other sites alone."""
     nonconformity, found = _nonconformity_by_site(problem, predicted), {}
-    for site, own in nonconformity.items() if len(nonconformity) > 1 else ():
+    if not (sets := problem.task.sets) or len(nonconformity) < 2:
+        return {}
+    for site, own in nonconformity.items():
         (cut,) = covering_cuts([each for other, each in nonconformity.items() if other != site], [REPORTED_COVERAGE])
-        size = float(problem.task.set_sizes(predicted[site].logits, cut).mean())
+        size = float(sets.sizes(predicted[site].logits, cut).mean())
         found[site] = {"coverage": float(np.mean(own <= cut)), "size": size if math.isfinite(size) else None}
     return found

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ..common.options import has_trait
-from ..common.recipe_files import Fields
 from ..common.settings import VERBATIM
+from ..common.types import Fields
 
 
 def describe_call(source: object, output_dir: Path, fields: Fields) -> dict[str, Any]:

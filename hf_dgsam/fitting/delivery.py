@@ -11,22 +11,22 @@ from typing import Any, NamedTuple
 from huggingface_hub import ModelCard
 
 from ..common.files import explaining_failed_writes, read_json, write_json, write_text
-from ..common.recipe_files import Fields
-from ..hub import publish
-from ..hub.card import build_card
-from ..hub.publish import Destination
-from ..hub.redact import redact
+from ..common.types import Fields
 from ..metrics.details import restored_scores, stored_details
 from ..metrics.summaries import Scores
-from ..results.description import read_description, write_description
-from ..results.kept_outputs import LEFT_OUT_OUTPUTS, write_outputs
-from ..results.record import RunRecord
-from ..results.reference import read_reference, write_reference
-from ..results.store import FILE_NAME, WORK_FOLDER, read_result
-from ..runs.experiment import Experiment, write_recipe
+from ..reports.description import read_description, write_description
+from ..reports.hub import publish
+from ..reports.hub.card import build_card
+from ..reports.hub.publish import Destination
+from ..reports.hub.redact import redact
+from ..reports.kept_outputs import LEFT_OUT_OUTPUTS, write_outputs
+from ..reports.record import RunRecord
+from ..reports.reference import read_reference, write_reference
+from ..reports.store import FILE_NAME, WORK_FOLDER, read_result
 from ..sweeps.jobs import JOB_FILE, Job
 from ..sweeps.launching import LOG_NAME
-from ..training.output_dir import DESCRIPTIONS, FIT_FILES, FOR_NEW_SITES, KEPT_OUTPUTS, SCORES, RunFolder
+from ..trainer.output_dir import DESCRIPTIONS, FIT_FILES, FOR_NEW_SITES, KEPT_OUTPUTS, SCORES, RunFolder
+from ..trainer.runs.experiment import Experiment, write_recipe
 from .answers import verdict_of
 from .calibration import calibration_fields, with_sets
 from .devices import with_fallbacks

@@ -17,10 +17,10 @@ from ..common.allocator import keeping_freed_memory
 from ..common.compat import cpu_has_bf16
 from ..common.memory import as_out_of_memory
 from ..common.printing import logging_to
-from ..common.recipe_files import Fields
+from ..common.types import Fields
 from ..errors import NonFiniteError
-from ..runs.recipe import build_recipe, lora_config
-from ..trainer import DGTrainer
+from ..trainer.base import DGTrainer
+from ..trainer.runs.recipe import build_recipe, lora_config
 from .problem import Problem
 
 TIMING_SECONDS, MOST_TIMED_UPDATES, MOST_TIMED_ROWS = 0.5, 12, 512

@@ -17,23 +17,24 @@ import torch
 
 from ..common.files import remove, replacing, write_text
 from ..common.options import SETTINGS, DataOptions
-from ..common.recipe_files import Fields, dump_yaml, read_mapping
+from ..common.recipe_files import dump_yaml, read_mapping
 from ..common.settings import Setting
+from ..common.types import Fields
 from ..data.contents import digest_of_contents, fingerprint
 from ..data.source_labels import as_sources_define_it
 from ..data.sources import Source, load_data
 from ..data.splits import splits_row_by_row
+from ..data.tables.columns import read_domains
+from ..data.tables.provenance import read_provenance
 from ..errors import NonFiniteError, UsageError, require, unknown
-from ..hub.publish import Destination, open_repository
 from ..modalities.pixels.decoded import keeping_decoded_images
-from ..results.description import read_description
-from ..results.store import WORK_FOLDER
-from ..runs.recipe import build_recipe, check_fields
+from ..reports.description import read_description
+from ..reports.hub.publish import Destination, open_repository
+from ..reports.store import WORK_FOLDER
 from ..sweeps.launching import LAUNCHERS, worker_slots
-from ..tables.columns import read_domains
-from ..tables.provenance import read_provenance
-from ..training.output_dir import RunFolder
-from ..training.resume import claimed
+from ..trainer.output_dir import RunFolder
+from ..trainer.resume import claimed
+from ..trainer.runs.recipe import build_recipe, check_fields
 from .call import describe_call
 from .clock import Clock, parse_time_limit
 from .delivery import RECORD_FILE, Delivery, deliver, hide_names_from_now_on, push, read_record

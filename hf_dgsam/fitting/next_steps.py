@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..common.formatting import percent
 from ..metrics.table import SENSITIVITY
-from ..results.estimate import FEWEST_FOR_FIRM_INTERVAL, FEWEST_FOR_INTERVAL, Estimate, is_of_the_model
+from ..reports.estimate import FEWEST_FOR_FIRM_INTERVAL, FEWEST_FOR_INTERVAL, Estimate, is_of_the_model
 from ..tasks import CLASSIFICATION, LOSS_ONLY, TASKS
 
 LONGER, LOW_RECALL, RECALL_GAP, WANTED_SENSITIVITY = 4, 0.8, 0.1, 0.9

@@ -7,12 +7,12 @@ import torch
 from torch.nn import functional
 
 from ..common.allocator import keeping_freed_memory
-from ..common.recipe_files import Fields
-from ..inputs.collate import RowReader
+from ..common.types import Fields
+from ..data.batching.collate import RowReader
+from ..data.tables.columns import read_domains
 from ..models.linear_probe import Examples, LinearProbe
-from ..tables.columns import read_domains
-from ..training.features import FeatureCache, cache_name, extract_features
-from ..training.head_init import row_weights
+from ..trainer.features import FeatureCache, cache_name, extract_features
+from ..trainer.head_init import row_weights
 from .calibration import scores_of
 from .clock import LONGEST_LOAD, Clock
 from .devices import Pace, build_trainer, time_scoring, with_fallbacks
@@ -83,7 +83,7 @@ class Probe:
                 examples,
                 head.out_features,
                 kind.row_losses,
-                has_classes=kind.has_classes,
+                has_classes=kind.labels.are_classes,
                 has_bias=head.bias is not None,
             )
             weights_and_bias = probe.fit(found.fields["probe_penalty"])

@@ -11,21 +11,22 @@ import numpy as np
 
 from ..common.options import require_sensitivity
 from ..common.printing import logging_to
-from ..common.recipe_files import Fields
+from ..common.types import Fields
 from ..data.audit import SHORTCUT_THRESHOLD, Audit, audit
 from ..data.given_splits import match_domains
 from ..data.groups import recorded_groups
 from ..data.sampling import rows_in_sample_order
 from ..data.source_labels import as_sources_define_it
 from ..data.splits import leave_one_domain_out, splits_row_by_row, without_given_test_rows
+from ..data.tables.columns import read_domains
 from ..errors import first_few, require, unknown
 from ..metrics.table import AUROC, AVERAGE_PRECISION, LOSS
 from ..modalities import require_modality
 from ..modalities.base import Modality
-from ..tables.columns import read_domains
 from ..tasks import label_table, task_of_data
 from ..tasks.base import Task
-from ..tasks.classification import rare_class, require_clear_positive
+from ..tasks.classes import RowClasses
+from ..tasks.classification import Classification, rare_class, require_clear_positive
 from ..tasks.outputs import DomainOutputs
 
 FEW_ROWS, MOST_FOLDS, SITES_FOR_HALVES = 10, 5, 10
@@ -112,7 +113,7 @@ class Problem:
         if fold == ():
             share = min(VALIDATION_FRACTION, (scored or self.largest) / (trained or self.largest))
             fields |= {"validation_fraction": self.given.get("validation_fraction", share)}
-            fields.setdefault("stratify", self.task.has_row_classes or None)
+            fields.setdefault("stratify", isinstance(self.task, RowClasses) or None)
         return {key: value for key, value in fields.items() if value not in (None, [])}
 
     @cached_property
@@ -154,7 +155,9 @@ def build_problem(dataset: datasets.Dataset, given: Fields, metric: str | None) 
         raise unknown(f"metric for {task.name}:", metric, valid)
     require_sensitivity(given.get("min_sensitivity"))  # now, since only the last run would use it
     if given.get("min_sensitivity"):
-        require(task.has_one_class_per_row and len(classes) == 2, "min_sensitivity needs two classes. Leave it out.")
+        require(
+            isinstance(task, Classification) and len(classes) == 2, "min_sensitivity needs two classes. Leave it out."
+        )
         require_clear_positive(sources, given.get("positive_class"))
     has_groups = given.get("group_column") or not is_independent
     return Problem(
@@ -170,7 +173,7 @@ def build_problem(dataset: datasets.Dataset, given: Fields, metric: str | None) 
         sorted(skipped),
         {name: sum(by_site.values()) for name, by_site in classes.items()},
         recorded_groups(dataset, given.get("group_column")) if has_groups else None,
-        given.get("positive_class") or (rare_class(sources) if task.has_one_class_per_row else None),
+        given.get("positive_class") or (rare_class(sources) if isinstance(task, Classification) else None),
         usual == AUROC.name and metric in (usual, AVERAGE_PRECISION.name),
         list(_notices(found)),
     )

@@ -7,9 +7,9 @@ from typing import Any
 
 from ..common.formatting import csv_cell, duration, markdown_table, markdown_text
 from ..metrics.table import OPERATING_POINT
-from ..results.grid import render_template
-from ..results.render import Printed
-from ..results.terms import terms_in
+from ..reports.grid import render_template
+from ..reports.render import Printed
+from ..reports.terms import terms_in
 from .answers import Answer, Fit, fit_answers
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from ..errors import require
-from ..results.estimate import Estimate
+from ..reports.estimate import Estimate
 from ..serving.predictor import Predictor
 from .answers import verdict_of
 from .report import render_fit_page

@@ -11,20 +11,24 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..common.recipe_files import Fields, read_mapping
+from ..common.recipe_files import read_mapping
+from ..common.types import Fields
 from ..data.site_spread import measure_spread
 from ..errors import UsageError, require
 from ..metrics.table import BALANCED_ACCURACY, MACRO_F1
+from ..modalities import ARRAYS, IMAGES
+from ..modalities.image import LONGER_SIDE
 from ..models.last_stage import is_timm_resnet
-from ..runs.recipe import check_fields, override
-from ..tables.columns import undecoded
-from ..tables.provenance import read_provenance
+from ..tasks.classes import RowClasses
+from ..tasks.classification import Classification
+from ..trainer.profile import typical_traits
+from ..trainer.runs.recipe import check_fields, override
 from .devices import accelerator, build_trainer, precision, with_batch_for, with_fallbacks
 from .problem import SPLIT_SETTINGS, Problem
 from .schedule import FEWEST_UPDATES
 from .views import find_view
 
-MEASURED_IMAGES, MOST_ENLARGEMENT = 15, 2
+MOST_ENLARGEMENT = 2
 SMALL_PROBE_SIZE = 112
 """Patches of 14 and of 16 pixels both divide it."""
 ROWS_FOR_A_FIRST_HEAD = 256
@@ -77,7 +81,7 @@ def derive_recipes(problem: Problem, models: list[str]) -> Recipes:
             break
         except (UsageError, torch.OutOfMemoryError) as error:
             found.failures[model or parts["recipe"]["model_name_or_path"]] = error
-    if problem.task.row_losses and problem.modality.has_backbones:
+    if problem.task.row_losses and problem.modality is not ARRAYS:
         probe = shared | {"head_init": "probe"} | _view_of_probes(problem, view, is_default=not models)
         # A recipe that names its model says nothing of the probes' size.
         skipped = (*OF_FINE_TUNING, *["image_size"] * ("model_name_or_path" in given)) if found.sizes else ()
@@ -110,7 +114,7 @@ def _add_sizes(found: Recipes, problem: Problem, parts: dict[str, Any], shared: 
 def _for_every_model(problem: Problem) -> Fields:
     fields = {"per_device_eval_batch_size": 64 if accelerator(problem.given) else 16} | precision(problem.given)
     fields |= problem.modality.fit_fields(problem.sources)
-    if problem.task.has_one_class_per_row and problem.metric in (BALANCED_ACCURACY.name, MACRO_F1.name):
+    if isinstance(problem.task, Classification) and problem.metric in (BALANCED_ACCURACY.name, MACRO_F1.name):
         fields["class_balanced"] = True
     return fields | ({"positive_class": problem.positive_class} if problem.positive_class else {})
 
@@ -121,7 +125,7 @@ def _for_training(problem: Problem, recipe: Fields) -> Fields:
     fewest_updates = min(recipe.get("max_steps", FEWEST_UPDATES), FEWEST_UPDATES)
     small_sites = min(rows, math.ceil(rows / median(map(len, problem.order.values()))))
     fields: Fields = {"domains_per_step": min(sites, max(2, small_sites, math.ceil(sites / fewest_updates)))}
-    if problem.task.has_row_classes and recipe.get("head_init") != "probe":
+    if isinstance(problem.task, RowClasses) and recipe.get("head_init") != "probe":
         fields["head_init"] = "zeros"
     elif problem.task.row_losses:  # a text model has few updates, and targets may lie far from 0
         fields |= {"head_init": "probe", "probe_rows_per_domain": math.ceil(ROWS_FOR_A_FIRST_HEAD / sites)}
@@ -147,7 +151,7 @@ def _suit_images(
     if not (is_convolutional and (largest := native.setup.image_size) and (side := _typical_side(problem))):
         return {}, []
     recipe["image_size"] = size = min(smallest, largest)
-    crops = problem.modality.has_pictures and "zoom_strength" not in recipe  # no crop suits sites that differ in size
+    crops = problem.modality is IMAGES and "zoom_strength" not in recipe  # no crop suits sites that differ in size
     view = with_fallbacks(lambda own: find_view(own, problem, size, crops), override(recipe, given))
     recipe |= view | ({"random_rotation": True} if spread and spread.strength and view.get("random_turns") else {})
     most = min(largest, MOST_ENLARGEMENT * side * view.get("center_crop", 1))
@@ -163,11 +167,8 @@ def _view_of_probes(problem: Problem, view: Fields, is_default: bool) -> Fields:
     return size | {key: value for key, value in view.items() if key == "center_crop"}
 
 
-def _typical_side(problem: Problem) -> int | None:
-    stored, facts = undecoded(problem.sources), read_provenance(problem.sources)
-    rows = np.linspace(0, len(stored) - 1, MEASURED_IMAGES, dtype=int).tolist()
-    sides = [problem.modality.side(stored[row], facts) for row in rows]
-    return round(median(filter(None, sides))) if all(sides) else None
+def _typical_side(problem: Problem) -> float | None:
+    return typical_traits(problem.sources, np.arange(len(problem.sources))).get(LONGER_SIDE)
 
 
 def rows_per_update(recipe: Fields, problem: Problem) -> int:

@@ -14,17 +14,18 @@ import numpy as np
 from transformers import ProgressCallback, TrainerCallback
 
 from ..common.printing import logging_to
-from ..common.recipe_files import Fields
+from ..common.types import Fields
 from ..errors import require
 from ..metrics.details import restored_scores
-from ..results.kept_outputs import ADAPTED_OUTPUTS, HELD_OUT_OUTPUTS, read_outputs
-from ..results.store import FILE_NAME, Result, read_result
-from ..runs.experiment import Experiment
-from ..runs.recipe import build_recipe
+from ..reports.kept_outputs import ADAPTED_OUTPUTS, HELD_OUT_OUTPUTS, read_outputs
+from ..reports.store import FILE_NAME, Result, read_result
 from ..sweeps.jobs import Job, Sweep, file_name
 from ..sweeps.launching import run_job, run_locally, run_on_slurm
-from ..training.checkpoints import newest_complete
-from ..training.output_dir import RunFolder
+from ..tasks.classification import Classification
+from ..trainer.checkpoints import newest_complete
+from ..trainer.output_dir import RunFolder
+from ..trainer.runs.experiment import Experiment
+from ..trainer.runs.recipe import build_recipe
 from .calibration import scores_of
 from .clock import Clock
 from .devices import with_batch_for, with_fallbacks
@@ -181,7 +182,7 @@ class Runs:
     def _predicted(self, path: Path, rows: dict[str, np.ndarray], known: list[str] | None) -> Predicted:
         """A run has no output for a class that only its left-out sites have. That gets each row's lowest logit."""
         problem, found = self.problem, Predicted()
-        classes = problem.task.classes(problem.dataset)
+        classes = problem.task.labels.classes(problem.dataset)
         for site, (logits, labels) in read_outputs(path).items() if path.is_file() else ():
             own = np.asarray(problem.labels)[rows[site]]
             if classes and known and classes != known:
@@ -189,7 +190,7 @@ class Runs:
                 logits = np.column_stack([logits, logits.min(axis=1).clip(max=0)])[:, places]
                 own = np.where(own < 0, -1, places[own.astype(int).clip(0)])
             is_alike = len(own) == len(labels) and (
-                not problem.task.has_one_class_per_row or np.array_equal(own.clip(-1), labels.clip(-1))
+                not isinstance(problem.task, Classification) or np.array_equal(own.clip(-1), labels.clip(-1))
             )
             require(is_alike, f"The run in {path.parent} scored other rows than it was given. Fit into a new folder.")
             is_source = np.isin(rows[site], problem.source_rows)  # a site's given test rows must decide nothing

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Literal, NamedTuple
 
-from ..common.recipe_files import Fields
+from ..common.types import Fields
 from ..metrics.summaries import Scores
-from ..results.estimate import COMPARABLE_LENGTH, lead_over, make_estimate
+from ..reports.estimate import COMPARABLE_LENGTH, lead_over, make_estimate
 from .clock import Clock
 from .problem import Fold, Predicted
 

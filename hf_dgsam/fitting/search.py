@@ -11,12 +11,13 @@ import torch
 
 from ..common.files import without_local_paths
 from ..common.formatting import duration
-from ..common.recipe_files import Fields
+from ..common.types import Fields
 from ..errors import NonFiniteError, UsageError, require
 from ..metrics.table import metric_named
-from ..results.estimate import COMPARABLE_LENGTH, make_estimate
-from ..runs.recipe import check_fields, override
-from ..training.profile import rows_run_to_score
+from ..modalities import IMAGES
+from ..reports.estimate import COMPARABLE_LENGTH, make_estimate
+from ..trainer.profile import rows_run_to_score
+from ..trainer.runs.recipe import check_fields, override
 from .clock import LONGEST_LOAD
 from .devices import Pace, accelerator, time_training, with_fallbacks
 from .probes import Probe
@@ -190,7 +191,7 @@ class Search:
             return [self.state.plan.size]
         if self._steps:
             return sizes[::-1] if self._has_accelerator else sizes[:1]
-        if sizes and self.probe and not self.problem.modality.has_pictures:  # the probe is of the same model, then
+        if sizes and self.probe and self.problem.modality is not IMAGES:  # the probe is of the same model, then
             rows = FEWEST_UPDATES * rows_per_update(self.recipes.sizes[0], self.problem)
             if 2 * rows * self.probe.pace.row > self.clock.left:
                 self.not_tried[self._name(self.recipes.sizes[0], "fine-tuned")] = TOO_LITTLE_TIME

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ..common.files import read_json, write_json
-from ..results.store import WORK_FOLDER
+from ..reports.store import WORK_FOLDER
 
 FORMAT_VERSION = 2
 STATE_FILE = "state.json"

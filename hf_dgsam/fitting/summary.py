@@ -11,18 +11,20 @@ from typing import Any
 import numpy as np
 
 from ..common.formatting import duration
-from ..common.recipe_files import Fields
+from ..common.types import Fields
 from ..data.baselines import Baseline
-from ..evaluation.suspect_labels import relabelled_classes
+from ..engine.evaluation.suspect_labels import relabelled_classes
 from ..metrics.details import Details, details_of
 from ..metrics.summaries import Scores
 from ..metrics.table import ECE, LOSS, metric_named
-from ..results.estimate import Estimate, is_of_the_model, make_estimate
-from ..results.record import RunRecord, public_recipe
-from ..results.score_table import describe_threshold, operating_points
-from ..results.store import FIT_FILE, FORMAT_VERSION, read_fit
-from ..results.verdict import baselines_of
-from ..training.output_dir import SCORES, RunFolder
+from ..reports.estimate import Estimate, is_of_the_model, make_estimate
+from ..reports.record import RunRecord, public_recipe
+from ..reports.score_table import describe_threshold, operating_points
+from ..reports.store import FIT_FILE, FORMAT_VERSION, read_fit
+from ..reports.verdict import baselines_of
+from ..tasks.classes import RowClasses
+from ..tasks.classification import Classification
+from ..trainer.output_dir import SCORES, RunFolder
 from .calibration import coverage_by_site, scores_at_others_thresholds, scores_of, tempered
 from .problem import Predicted, Problem
 from .rules import describe_recipe
@@ -137,7 +139,7 @@ class Findings:
         if not self.has_estimate and (plan := self.search.state.plan):
             estimate["seconds_needed"] = round(max(plan.seconds_for_an_estimate, clock.spent) * 1.2)
         held_out = self._estimate(tested, False) | {"classes": self._classes(tested, True)} if tested else None
-        sited = predicted if problem.task.has_one_class_per_row else {}
+        sited = predicted if isinstance(problem.task, Classification) else {}
         return {
             "format_version": FORMAT_VERSION,
             "task": problem.task.name,
@@ -213,7 +215,7 @@ class Findings:
             yield f"The estimate is from {len(chosen.splits)} runs with its recipe{length}, which each left sites out."
         if "validation_fraction" in self.calibration:
             yield "It was calibrated on validation rows of the source sites. At a new site that may not hold."
-        elif problem.task.has_row_classes and "temperature" not in self.calibration:
+        elif isinstance(problem.task, RowClasses) and "temperature" not in self.calibration:
             yield "Its probabilities are not calibrated."
         if not finished:
             yield "The fit has not finished, and this is its choice so far. The same command continues it."

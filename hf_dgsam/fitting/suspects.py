@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from ..common.compat import selected_rows
-from ..evaluation.suspect_labels import rank_labels
+from ..data.tables.columns import named_values, undecoded
+from ..data.tables.provenance import read_provenance, with_provenance
+from ..engine.evaluation.suspect_labels import rank_labels
 from ..serving.predictions import known_columns, write_predictions
-from ..tables.columns import named_values, undecoded
-from ..tables.provenance import read_provenance, with_provenance
 from ..tasks.outputs import Outputs
 from .problem import Predicted, Problem
 
@@ -22,7 +22,7 @@ def write_suspects(path: Path, problem: Problem, predicted: Predicted, outputs: 
         return []
     rows = problem.dataset.select(found.rows, keep_in_memory=True)
     own = known_columns(with_provenance(rows, names_in_output=read_provenance(rows).get("source_columns", {})))
-    numbers, labels = selected_rows(rows).to_pylist(), named_values(rows, problem.task.column)  # type: ignore[union-attr]
+    numbers, labels = selected_rows(rows).to_pylist(), named_values(rows, problem.task.labels.column)  # type: ignore[union-attr]
     plain = Outputs(outputs.classes, outputs.positive_class)
     guesses = [problem.task.describe(each, plain)["prediction"] for each in torch.from_numpy(found.logits)]
     added = {"row": numbers, "prediction": guesses, "score_of_doubt": found.doubts.round(3).tolist()}

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..common.allocator import keeping_freed_memory
-from ..common.recipe_files import Fields
+from ..common.types import Fields
+from ..data.batching.loaders import chunks, to_device
 from ..data.sampling import rare_classes_first
-from ..inputs.loaders import chunks, to_device
 from ..models.batchnorm import evaluation_mode
 from ..models.linear_probe import Examples, LinearProbe
 from ..tasks import CLASSIFICATION
@@ -53,7 +53,9 @@ def _predictions(task: Task, outputs: int, labels: Tensor, trained: Tensor, *sco
     for part in range(PARTS):
         weights = (parts != part).double()
         examples = Examples(trained, labels, weights / weights.sum())
-        head = LinearProbe(examples, outputs, task.row_losses, has_classes=task.has_classes, has_bias=True).fit(PENALTY)
+        head = LinearProbe(examples, outputs, task.row_losses, has_classes=task.labels.are_classes, has_bias=True).fit(
+            PENALTY
+        )
         for own, features in zip(logits, scored, strict=True):
             own[parts == part] = functional.linear(features[parts == part].double(), *head).float()
     return logits
@@ -95,7 +97,7 @@ def find_view(recipe: Fields, problem: Problem, size: int, crops: bool) -> Field
     """As `choose_view`, on a sample in which rare classes are as frequent as they can be."""
     if not problem.task.row_losses or problem.rows() < FEWEST_ROWS:
         return {}
-    rows = rare_classes_first(np.array(problem.shuffled(10 * MOST_ROWS)), problem.task.label_matrix(problem.dataset))
+    rows = rare_classes_first(np.array(problem.shuffled(10 * MOST_ROWS)), problem.task.labels.matrix(problem.dataset))
     rows = np.random.default_rng(0).permutation(rows[:MOST_ROWS])
     trainer = build_trainer(recipe | {"image_size": 2 * size, "center_crop": None, "drop_last_stage": False}, problem)
     args, runner, reader = trainer.args, trainer.setup.runner, trainer.reader_for(problem.dataset)

@@ -43,7 +43,7 @@ class Details:
     groups: int = 0
     """Their number, if the rows come in groups."""
     nonconformity: np.ndarray | None = None
-    """From `Task.nonconformity_scores`, to calibrate prediction sets."""
+    """Each row's score, to calibrate prediction sets."""
     scatter: list[tuple[float, float]] = field(default_factory=list)
     """A sample of true and predicted values."""
     confused: dict[tuple[int, int], list[Mistake]] = field(default_factory=dict)

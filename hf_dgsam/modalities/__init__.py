@@ -3,9 +3,9 @@
 import transformers
 from transformers import PreTrainedConfig
 
+from ..data.tables.columns import first_row
+from ..data.tables.rows import Rows
 from ..errors import UsageError, require
-from ..tables.columns import first_row
-from ..tables.rows import Rows
 from .array import Arrays
 from .audio import Audio
 from .base import Encoder, Modality

@@ -18,17 +18,17 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ..common.files import without_local_paths
 from ..common.names import find_name
 from ..common.options import MethodOptions
+from ..data.tables.columns import arrow_column, domains_or_one, holds_strings
+from ..data.tables.provenance import read_provenance
+from ..data.tables.raw import ColumnNames, RawData, ReadingOptions
+from ..data.tables.rows import Rows
 from ..errors import UsageError, require
 from ..models.channels import fit_to_channels, store_array_format, stored_array_format
 from ..models.processors import Processor, processor_of
 from ..models.resizing import fit_to_image_size
 from ..models.vision import ImageFormat, declared_format
-from ..tables.columns import arrow_column, domains_or_one, holds_strings
-from ..tables.provenance import read_provenance
-from ..tables.raw import ColumnNames, RawData, ReadingOptions
-from ..tables.rows import Rows
 from .base import Encoder, Prepared, StoredInputs
-from .image import Images
+from .image import LONGER_SIDE, Images
 from .pixels.array_files import check_array
 from .pixels.arrays import is_array_name, read_array
 from .pixels.image_files import FILES_TO_JUDGE_BY, file_digests, holds_files, image_paths
@@ -87,7 +87,6 @@ class ArrayPipeline(ImagePipeline):
 
 class Arrays(Images):
     name = "array"
-    has_backbones = has_pictures = False
 
     def named_column(self, raw: RawData, names: ColumnNames, options: ReadingOptions) -> str | None:
         if names.image or not _is_wanted(raw, options):
@@ -121,26 +120,15 @@ class Arrays(Images):
     def is_read_as_stored(self, row: Mapping[str, Any], arguments: Sequence[str]) -> bool:
         return bool(arguments) and arguments[0] in row
 
-    def contents(self, dataset: datasets.Dataset) -> pa.Array | None:
-        return file_digests(dataset, arrow_column(dataset, "array")) if self.is_in_files(dataset) else None
-
-    def identities(self, dataset: datasets.Dataset) -> pa.Array | None:
-        return (
-            file_digests(dataset, arrow_column(dataset, "array"), of_values=True) if self.is_in_files(dataset) else None
-        )
-
-    def files(self, dataset: datasets.Dataset) -> list[str]:
-        return arrow_column(dataset, "array").to_pylist() if self.is_in_files(dataset) else []
+    def contents(self, dataset: datasets.Dataset, decoded: bool = False) -> pa.Array | None:
+        return file_digests(dataset, arrow_column(dataset, "array"), decoded) if self.is_in_files(dataset) else None
 
     def is_in_files(self, dataset: datasets.Dataset) -> bool:
         return self.holds(dataset.features, dataset) and holds_strings(dataset, "array")
 
-    def side(self, row: Mapping[str, Any], facts: Mapping[str, Any]) -> int | None:
-        return max(read_array(row["array"], facts.get("channel_axis")).shape[1:])
-
     def traits(self, row: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, float]:
         values = read_array(row["array"], facts.get("channel_axis"))
-        return {"longer side in pixels": max(values.shape[1:]), "largest value": float(np.nanmax(np.abs(values)))}
+        return {LONGER_SIDE: max(values.shape[1:]), "largest value": float(np.nanmax(np.abs(values)))}
 
     def show(self, row: Mapping[str, Any]) -> dict[str, str | None]:
         return {"image": None, "caption": without_local_paths(row["array"]) if isinstance(row["array"], str) else ""}

@@ -18,14 +18,14 @@ from ..common.compat import with_feature
 from ..common.files import without_local_paths
 from ..common.names import find_name
 from ..common.options import MethodOptions
+from ..data.tables.columns import arrow_column, holds_strings
+from ..data.tables.provenance import read_provenance
+from ..data.tables.raw import ColumnNames, RawData, ReadingOptions
+from ..data.tables.rows import Rows
 from ..errors import UsageError, require
 from ..models.listeners import fixed_seconds, shorten_whisper
 from ..models.loading import load_processor
 from ..models.processors import Processor, base_model_name
-from ..tables.columns import arrow_column, holds_strings
-from ..tables.provenance import read_provenance
-from ..tables.raw import ColumnNames, RawData, ReadingOptions
-from ..tables.rows import Rows
 from .base import Architecture, Collator, Encoder, Modality, Prepared, StoredBatch, StoredInputs
 from .pixels.image_files import accept_verdicts, file_digests, holds_files, image_paths
 from .pixels.verify import check_key, content_digest, verify_images
@@ -109,12 +109,11 @@ class AudioEncoder(Encoder):
 class Audio(Modality):
     name = family = "audio"
     plural = "recordings"
-    main_input = "input_features"
-    other_inputs = ("input_values",)
+    model_inputs = ("input_features", "input_values")
     classifier = Architecture("ForAudioClassification", "audio-classification")
     processor_argument = "feature_extractor"
     example = "'recording.wav'"
-    settings, absence = AudioEncoder.settings, "the trainer prepares no recordings"
+    settings = AudioEncoder.settings
 
     def find_column(self, raw: RawData, candidates: list[str], options: ReadingOptions) -> str | None:
         found = [
@@ -154,21 +153,15 @@ class Audio(Modality):
         """Only if `load_domain_dataset` has taken recordings for the input."""
         return "audio" in row and bool(read_provenance(dataset).get("has_audio"))
 
-    def contents(self, dataset: datasets.Dataset, of_values: bool = False) -> pa.Array | None:
+    def contents(self, dataset: datasets.Dataset, decoded: bool = False) -> pa.Array | None:
         if self.is_in_files(dataset):
-            return file_digests(dataset, arrow_column(dataset, "audio"), of_values)
+            return file_digests(dataset, arrow_column(dataset, "audio"), decoded)
         if self.holds(dataset.features, dataset):
             return pa.array([content_digest(audio_bytes(cell)) for cell in _cells(dataset, "audio")])
         return None
 
-    def identities(self, dataset: datasets.Dataset) -> pa.Array | None:
-        return self.contents(dataset, of_values=True)
-
     def is_in_files(self, dataset: datasets.Dataset) -> bool:
         return self.holds(dataset.features, dataset) and holds_strings(dataset, "audio")
-
-    def files(self, dataset: datasets.Dataset) -> list[str]:
-        return arrow_column(dataset, "audio").to_pylist() if self.is_in_files(dataset) else []
 
     def traits(self, row: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, float]:
         samples, rate = decode(audio_bytes(row["audio"]))

@@ -9,16 +9,15 @@ from typing import Any, ClassVar, NamedTuple, Self
 import datasets
 import numpy as np
 import pyarrow as pa
-from PIL import Image
 from transformers import PreTrainedConfig, PreTrainedModel, default_data_collator
 
 from ..common.options import MethodOptions
+from ..common.types import Row
+from ..data.tables.categories import Encoded
+from ..data.tables.raw import ColumnNames, RawData, ReadingOptions
+from ..data.tables.rows import Rows
 from ..models.processors import Processor
-from ..tables.categories import Encoded
-from ..tables.raw import ColumnNames, RawData, ReadingOptions
-from ..tables.rows import Rows
 
-Row = dict[str, Any]
 Collator = Callable[[list[Row]], Any]
 
 
@@ -137,26 +136,16 @@ class Modality:
     plural: ClassVar[str]
     family: ClassVar[str]
     """The name under which `fit` keeps its recipe."""
-    main_input: ClassVar[str]
-    """The model's argument for it."""
-    other_inputs: ClassVar[tuple[str, ...]] = ()
-    """What some models call it instead."""
+    model_inputs: ClassVar[tuple[str, ...]]
+    """What models call their argument for it."""
     classifier: ClassVar[Architecture]
     processor_argument: ClassVar[str]
     """How `pipeline` is given its processor."""
     example: ClassVar[str]
     """An input for `pipeline`, as Python."""
     pipeline_options: ClassVar[tuple[str, ...]] = ()
-    has_backbones: ClassVar[bool] = True
-    """Whether pretrained models take it as it is, so that `fit` can probe them."""
-    has_captions: ClassVar[bool] = False
-    """Whether models exist that match it with text, as a zero-shot head needs."""
-    has_pictures: ClassVar[bool] = False
-    """Whether it has a `picture`."""
     settings: ClassVar[tuple[str, ...]] = ()
     """Those that mean nothing without it."""
-    absence: ClassVar[str] = ""
-    """The cause to give for that."""
 
     # Loading
 
@@ -189,7 +178,7 @@ class Modality:
     # Rows
 
     def is_prepared_in(self, names: Collection[object]) -> bool:
-        return any(each in names for each in (self.main_input, *self.other_inputs))
+        return any(each in names for each in self.model_inputs)
 
     def holds(self, row: Mapping[str, Any], dataset: Rows) -> bool:
         """Whether the data, of which `row` is one, has this input in raw form."""
@@ -199,25 +188,16 @@ class Modality:
         """Whether a model with these arguments takes a column of the row instead."""
         return False
 
-    def contents(self, dataset: datasets.Dataset) -> pa.Array | None:
-        """A value for each row that changes with its stored input. None if the data has no such inputs."""
-        raise NotImplementedError
+    def contents(self, dataset: datasets.Dataset, decoded: bool = False) -> pa.Array | None:
+        """A value for each row that changes with its input. None if the data has no such inputs.
 
-    def identities(self, dataset: datasets.Dataset) -> pa.Array | None:
-        """Like `contents`, but also equal where one input is stored in two ways."""
-        return self.contents(dataset)
+        If `decoded`, it is also equal where one input is stored in two ways.
+        """
+        raise NotImplementedError
 
     def is_in_files(self, dataset: datasets.Dataset) -> bool:
         """Whether its column holds paths, which must not count in the data's fingerprint."""
         return False
-
-    def files(self, dataset: datasets.Dataset) -> list[str]:
-        """Those that its column names."""
-        return []
-
-    def side(self, row: Mapping[str, Any], facts: Mapping[str, Any]) -> int | None:
-        """For pixels: the longer side of a stored row."""
-        return None
 
     def traits(self, row: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, float]:
         """Plain properties of a stored row, by which new data may differ from the sources."""
@@ -226,14 +206,6 @@ class Modality:
     def show(self, row: Mapping[str, Any]) -> dict[str, str | None]:
         """An `image`, as a data URL, and a `caption` for a page."""
         raise NotImplementedError
-
-    def picture(self, row: Mapping[str, Any]) -> Image.Image:
-        """A stored row in RGB."""
-        raise NotImplementedError
-
-    def texts(self, dataset: datasets.Dataset, rows: Sequence[int]) -> list[str]:
-        """These rows' words, if it has any."""
-        return []
 
     # Models
 
@@ -250,10 +222,6 @@ class Modality:
     def for_scoring(self, model: PreTrainedModel, dataset: Rows, processor: Processor | None) -> Encoder:
         """Like `prepare`, for a model that must stay as it is."""
         raise NotImplementedError
-
-    def beside_prepared_rows(self, model: PreTrainedModel, processor: object, args: MethodOptions) -> Encoder | None:
-        """An encoder for a processor that came with rows which the user's own code has prepared."""
-        return None
 
     def as_served(self, model: PreTrainedModel, name: str, dataset: Rows) -> Prepared:
         """For the saved model of this name: an encoder that does what `pipeline` does."""

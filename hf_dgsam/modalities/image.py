@@ -18,15 +18,15 @@ from ..common.compat import with_feature
 from ..common.files import without_local_paths
 from ..common.names import find_name
 from ..common.options import MethodOptions
+from ..data.tables.columns import arrow_column, undecoded
+from ..data.tables.raw import RawData, ReadingOptions
+from ..data.tables.rows import Rows
 from ..errors import require
 from ..models.channels import stored_array_format
 from ..models.loading import load_processor
 from ..models.processors import Processor, base_model_name, image_format_of
 from ..models.resizing import fit_to_image_size
 from ..models.vision import ImageFormat, matching_processor
-from ..tables.columns import arrow_column, undecoded
-from ..tables.raw import RawData, ReadingOptions
-from ..tables.rows import Rows
 from .base import Architecture, Collator, Encoder, Modality, Prepared, StoredBatch, StoredInputs
 from .pixels.decoded import read_kept_image
 from .pixels.image_files import (
@@ -45,6 +45,7 @@ logger = logging.getLogger(__name__)
 
 SMALLEST_SHARE_OF_SIZE = 0.6
 THUMBNAIL_SIDE = 112
+LONGER_SIDE = "longer side in pixels"
 
 
 @dataclass(frozen=True)
@@ -66,12 +67,11 @@ class ProcessorEncoder(Encoder):
 class Images(Modality):
     name = family = "image"
     plural = "images"
-    main_input = "pixel_values"
+    model_inputs = ("pixel_values",)
     classifier = Architecture("ForImageClassification", "image-classification")
     processor_argument = "image_processor"
     example = "'image.jpg'"
-    has_pictures = has_captions = True
-    settings, absence = ImagePipeline.settings, "the trainer prepares no images"
+    settings = ImagePipeline.settings
 
     def find_column(self, raw: RawData, candidates: list[str], options: ReadingOptions) -> str | None:
         images = [
@@ -99,36 +99,20 @@ class Images(Modality):
     def holds(self, row: Mapping[str, Any], dataset: Rows) -> bool:
         return isinstance(row.get("image"), Image.Image)
 
-    def contents(self, dataset: datasets.Dataset) -> pa.Array | None:
+    def contents(self, dataset: datasets.Dataset, decoded: bool = False) -> pa.Array | None:
         if not isinstance(dataset.features.get("image"), datasets.Image):
             return None
         stored = dataset.data.column("image")
         if pc.struct_field(stored, "bytes").null_count == len(stored):
-            return file_digests(dataset, arrow_column(dataset, "image", "path"))
+            return file_digests(dataset, arrow_column(dataset, "image", "path"), decoded)
         cells = (cell for batch in undecoded(dataset.select_columns(["image"])).iter(256) for cell in batch["image"])
-        return pa.array([cell and content_digest(cell["bytes"] or str(cell["path"]).encode()) for cell in cells])
-
-    def identities(self, dataset: datasets.Dataset) -> pa.Array | None:
-        """By the decoded pixels."""
-        if (digests := self.contents(dataset)) is None:
-            return None
-        stored = dataset.data.column("image")
-        if pc.struct_field(stored, "bytes").null_count == len(stored):
-            return file_digests(dataset, arrow_column(dataset, "image", "path"), of_values=True)
-        return stored_pixel_digests(dataset, digests)
-
-    def files(self, dataset: datasets.Dataset) -> list[str]:
-        if not isinstance(dataset.features.get(self.name), datasets.Image):
-            return []
-        return arrow_column(dataset, self.name, "path").drop_null().to_pylist()
-
-    def side(self, row: Mapping[str, Any], facts: Mapping[str, Any]) -> int | None:
-        return max(read_image(row["image"], allow_truncated=True).size)
+        digests = pa.array([cell and content_digest(cell["bytes"] or str(cell["path"]).encode()) for cell in cells])
+        return stored_pixel_digests(dataset, digests) if decoded else digests
 
     def traits(self, row: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, float]:
         pixels = np.asarray(read_image(row["image"], allow_truncated=True))
         is_grey = (pixels == pixels[..., :1]).all()
-        return {"longer side in pixels": max(pixels.shape[:2]), "number of colour channels": 1 if is_grey else 3}
+        return {LONGER_SIDE: max(pixels.shape[:2]), "number of colour channels": 1 if is_grey else 3}
 
     def show(self, row: Mapping[str, Any]) -> dict[str, str | None]:
         image = read_image(row["image"], allow_truncated=True)

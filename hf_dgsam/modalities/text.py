@@ -16,16 +16,17 @@ from transformers import DataCollatorWithPadding, PreTrainedConfig, PreTrainedMo
 
 from ..common.names import find_name, spelling_key, tidy
 from ..common.options import MethodOptions
+from ..common.types import Row
+from ..data.tables.categories import read_values
+from ..data.tables.columns import arrow_column, holds_strings
+from ..data.tables.provenance import read_provenance
+from ..data.tables.raw import ColumnNames, RawData, ReadingOptions
+from ..data.tables.rows import Rows
 from ..errors import require
 from ..models import pooling
 from ..models.loading import is_ours
 from ..models.processors import Processor, base_model_name, longest_input, padding_tokenizer, tokenizer_of
-from ..tables.categories import read_values
-from ..tables.columns import arrow_column, holds_strings
-from ..tables.provenance import read_provenance
-from ..tables.raw import ColumnNames, RawData, ReadingOptions
-from ..tables.rows import Rows
-from .base import Architecture, Collator, Encoder, Modality, Prepared, Row, StoredBatch, StoredInputs
+from .base import Architecture, Collator, Encoder, Modality, Prepared, StoredBatch, StoredInputs
 
 PAIR, PAIRS_KEY = "text_pair", "reads_text_pairs"
 """The column of the second texts, and what says in `config.json` whether a model was trained with one."""
@@ -86,12 +87,12 @@ class PairEncoder(TextEncoder):
 class Texts(Modality):
     name = family = "text"
     plural = "texts"
-    main_input = "input_ids"
+    model_inputs = ("input_ids",)
     classifier = Architecture("ForSequenceClassification", "text-classification")
     processor_argument = "tokenizer"
     example = "'Your text.'"
     pipeline_options = ("truncation=True",)
-    settings, absence = TextEncoder.settings, "the trainer tokenizes no text"
+    settings = TextEncoder.settings
 
     def find_column(self, raw: RawData, candidates: list[str], options: ReadingOptions) -> str | None:
         return find_name("text", candidates)
@@ -114,18 +115,17 @@ class Texts(Modality):
     def holds(self, row: Mapping[str, Any], dataset: Rows) -> bool:
         return isinstance(row.get("text"), str)
 
-    def contents(self, dataset: datasets.Dataset) -> pa.Array | None:
+    def contents(self, dataset: datasets.Dataset, decoded: bool = False) -> pa.Array | None:
+        """If `decoded`, blind to letter case, spacing and Unicode form."""
         if not holds_strings(dataset, "text"):
             return None
         texts = arrow_column(dataset, "text")
-        if not _has_pairs(dataset):
+        if _has_pairs(dataset):
+            texts = pc.binary_join_element_wise(
+                *(e.cast(pa.string()) for e in (texts, arrow_column(dataset, PAIR))), "\0"
+            )
+        if not decoded:
             return texts
-        return pc.binary_join_element_wise(texts.cast(pa.string()), arrow_column(dataset, PAIR).cast(pa.string()), "\0")
-
-    def identities(self, dataset: datasets.Dataset) -> pa.Array | None:
-        """Blind to letter case, spacing and Unicode form."""
-        if (texts := self.contents(dataset)) is None:
-            return None
         distinct = texts.dictionary_encode()
         keys = [spelling_key(unicodedata.normalize("NFKC", text)) for text in distinct.dictionary.to_pylist()]
         return pa.array(keys, pa.string()).take(distinct.indices)
@@ -166,11 +166,6 @@ class Texts(Modality):
     def for_scoring(self, model: PreTrainedModel, dataset: Rows, processor: Processor | None) -> Encoder:
         tokenizer = tokenizer_of(processor, base_model_name(model))
         return _encoder_for(model, dataset)(tokenizer, longest_input(model, tokenizer))
-
-    def beside_prepared_rows(self, model: PreTrainedModel, processor: object, args: MethodOptions) -> Encoder | None:
-        if not isinstance(processor, PreTrainedTokenizerBase):
-            return None
-        return TextEncoder(processor, longest_input(model, processor, args.max_length))
 
     def as_served(self, model: PreTrainedModel, name: str, dataset: Rows) -> Prepared:
         tokenizer = padding_tokenizer(model, None, name)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,11 +23,11 @@ class ModelFacts:
     has_row_features: bool
     task: str | None
     """The name of the task, if the logits and labels have the shapes of one."""
-    has_one_class_per_row: bool
     loss_follows_from_logits: bool
     discrete_inputs: list[str]
     needs_two_rows: bool = False
     """Whether a live BatchNorm layer gets a single value per row and channel."""
+    has_one_class_per_row: bool = False
 
     def as_of_now(self, model: nn.Module) -> "ModelFacts":
         """A script may freeze or unfreeze the head at any time."""
@@ -71,15 +71,10 @@ def watching_for_head(model: nn.Module, of_pixels: bool = False) -> Iterator[Cal
         yield lambda: last[0]
 
 
-class NamedTask(Protocol):
-    name: ClassVar[str]
-    has_one_class_per_row: ClassVar[bool]
-
-
 def find_facts(
-    runner: ModelRunner, inputs: Mapping[str, Any], task_for: Callable[[Any, Any], NamedTask | None]
+    runner: ModelRunner, inputs: Mapping[str, Any], task_for: Callable[[Tensor, object], str | None]
 ) -> ModelFacts:
-    """`task_for` gives the task that logits and labels suit."""
+    """`task_for` names the task that logits and labels suit."""
     model = runner.model
     values_per_row: list[int] = []
     labels = inputs.get(runner.label_key)
@@ -104,8 +99,7 @@ def find_facts(
         head_is_trainable=head is not None and head.layer.weight.requires_grad,
         head_gives_logits=head is not None and kind is not None and _same(head.output, output.logits),
         has_row_features=head is not None and head.features.ndim == 2,
-        task=kind.name if kind else None,
-        has_one_class_per_row=bool(kind and kind.has_one_class_per_row),
+        task=kind,
         needs_two_rows=isinstance(labels, Tensor) and labels.ndim > 0 and len(labels) in values_per_row,
         loss_follows_from_logits=kind is not None and _loss_follows(runner, output, labels),
         discrete_inputs=[

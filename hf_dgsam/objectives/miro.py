@@ -13,7 +13,8 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from ..callbacks.base import DGCallback
 from ..callbacks.own_weights import OwnWeights
-from ..engine.batches import Batches, Inputs
+from ..common.types import Inputs
+from ..engine.batches import Batches
 from ..engine.part import Plan
 from ..engine.passes import Passes
 from ..errors import require

@@ -11,16 +11,16 @@ import numpy as np
 from ..common.files import explaining_failed_writes, write_json, write_text
 from ..common.names import find_name
 from ..data.sources import Source
+from ..engine.evaluation.site_statistics import BatchNormModel, SiteStatistics
 from ..errors import UsageError, require
-from ..evaluation.site_statistics import BatchNormModel, SiteStatistics
 from ..metrics.distance import FEWEST_IN_A_MEAN, FeatureProfile
 from ..models.export import export_model
-from ..results.adaptation import NEEDS_LABELS, Adaptation, adaptation_card, without_labels
-from ..results.description import write_description
-from ..results.reference import Reference, write_reference
-from ..training.output_dir import ADAPT_FILE, RunFolder
-from ..training.profile import MOST_ROWS, evenly_spaced, typical_traits
-from ..training.resume import claimed
+from ..reports.adaptation import NEEDS_LABELS, Adaptation, adaptation_card, without_labels
+from ..reports.description import write_description
+from ..reports.reference import Reference, write_reference
+from ..trainer.output_dir import ADAPT_FILE, RunFolder
+from ..trainer.profile import MOST_ROWS, evenly_spaced, typical_traits
+from ..trainer.resume import claimed
 from .label_step import LabelStep
 from .local_labels import labelled_rows
 from .model import SavedModel

@@ -10,11 +10,13 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms.v2.functional import gaussian_blur
 
+from ..data.tables.provenance import read_provenance, with_provenance
+from ..modalities import IMAGES, TEXTS
 from ..modalities.image import THUMBNAIL_SIDE
 from ..modalities.pixels.images import data_url
 from ..models.batchnorm import evaluation_mode
 from ..models.forward import find_logits
-from ..tables.provenance import read_provenance, with_provenance
+from ..tasks.classification import Classification
 from .model import SavedModel
 
 STEPS, SMOOTHING = 4, 1 / 24
@@ -26,8 +28,8 @@ HEAT = np.array([255, 60, 0])
 def _evidence(saved: SavedModel, logits: Tensor) -> Callable[[Tensor], Tensor]:
     """For the answer that these logits of one row give: how strongly other logits give it."""
     answer = saved.task.describe(logits.detach().cpu(), saved.outputs())["prediction"]
-    place = saved.classes.index(answer) if saved.task.has_one_class_per_row else int(logits.argmax())
-    return lambda others: others[:, place] - others.mean(dim=1) * saved.task.has_one_class_per_row
+    place = saved.classes.index(answer) if isinstance(saved.task, Classification) else int(logits.argmax())
+    return lambda others: others[:, place] - others.mean(dim=1) * isinstance(saved.task, Classification)
 
 
 def heat_map(saved: SavedModel, row: datasets.Dataset) -> tuple[np.ndarray, np.ndarray] | None:
@@ -63,16 +65,16 @@ def word_weights(saved: SavedModel, row: datasets.Dataset) -> list[tuple[str, fl
     logits = torch.cat([torch.as_tensor(find_logits(each.logits)) for each in seen])
     evidence = _evidence(saved, logits[0])(logits)
     falls = evidence[0] - evidence[1:]
-    falls = falls.clamp(min=0) if saved.task.has_classes else falls.abs()
+    falls = falls.clamp(min=0) if saved.task.labels.are_classes else falls.abs()
     weights = (falls / max([1e-12, *falls.tolist()])).tolist()
     return [*zip(words, weights, strict=False), *[("…", 0.0)] * (len(words) > MOST_WORDS)]
 
 
 def looked_at(saved: SavedModel, row: datasets.Dataset) -> dict[str, Any]:
     """For a page: a `heat` map as a data URL, or `marked` words."""
-    if saved.modality.texts(row, [0]):
+    if saved.modality is TEXTS:
         return {"marked": [(word, round(own, 2) * (own >= LEAST_MARKED)) for word, own in word_weights(saved, row)]}
-    if not saved.modality.has_pictures or (found := heat_map(saved, row)) is None:
+    if saved.modality is not IMAGES or (found := heat_map(saved, row)) is None:
         return {}
     grey, heat = (each[..., None] for each in found)
     image = Image.fromarray((200 * grey * (1 - 0.8 * heat) + 0.8 * heat * HEAT).astype(np.uint8))

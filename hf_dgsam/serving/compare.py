@@ -6,9 +6,10 @@ from typing import Any
 
 import datasets
 
+from ..engine.evaluation.differences import Difference, mean_difference, paired_difference
 from ..errors import first_few, require
-from ..evaluation.differences import Difference, mean_difference, paired_difference
 from ..metrics.table import Metric, metric_named
+from ..tasks.classification import Classification
 from .model import SavedModel
 
 FORMAT_VERSION = 1
@@ -31,7 +32,7 @@ def compare(
         len(data[0]) == len(data[1]), "The two models read different rows of this data. Remove the unreadable ones."
     )
     metric = first.metric_for(data[0], metric_name)
-    if task.has_one_class_per_row and len(first.classes) == len(second.classes) == 2:  # which may differ in order
+    if isinstance(task, Classification) and len(first.classes) == len(second.classes) == 2:  # which may differ in order
         positive_class = first.classes[first.outputs(positive_class).positive]
     domains, differences = {}, dict[str, Difference]()
     with first.evaluator(batch_size) as one, second.evaluator(batch_size) as other:

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from ..metrics.distance import steady_scale
 from ..tasks.base import Task
+from ..tasks.classes import RowClasses
+from ..tasks.classification import Classification
 
 PENALTIES = (3.0, 1.0, 0.1)
 """Each is the factor of half the squared weights, beside the sum of the rows' losses. The last needs many rows."""
@@ -56,22 +58,22 @@ class LocalRows:
 
     def _known_outputs(self, rows: np.ndarray) -> np.ndarray:
         """Those that these rows can correct. That a class is missing from a few rows says nothing about it."""
-        if self.task.has_one_class_per_row:
+        if isinstance(self.task, Classification):
             return np.unique(self.labels[rows]).astype(int)
-        return np.flatnonzero(self.labels[rows].any(axis=0) | (not self.task.has_row_classes))
+        return np.flatnonzero(self.labels[rows].any(axis=0) | (not isinstance(self.task, RowClasses)))
 
     def class_sizes(self, rows: np.ndarray) -> np.ndarray:
-        if self.task.has_one_class_per_row:
+        if isinstance(self.task, Classification):
             return np.bincount(self.labels[rows, 0].astype(int), minlength=self.logits.shape[1])
         return self.labels[rows].sum(axis=0)
 
     def _losses(self, logits: np.ndarray, rows: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each row's, and its gradient. `logits` are those of the `known` outputs. Classes count alike."""
         labels, weights = self.labels[rows], np.ones(len(rows))
-        if self.task.has_one_class_per_row:
+        if isinstance(self.task, Classification):
             labels, logits = np.searchsorted(known, labels[:, 0]), logits + self.offsets[known]
             weights = len(rows) / len(known) / np.bincount(labels)[labels]
-        elif self.task.has_row_classes:
+        elif isinstance(self.task, RowClasses):
             labels, weights = labels[:, known], weights * len(known)  # a row's loss is a mean over its labels
         else:
             labels = labels[:, 0]
@@ -88,7 +90,7 @@ class LocalRows:
         if penalty is None or not len(known):
             return unchanged
         # Targets may have any unit, and the optimizer's tolerances have none.
-        unit = 1.0 if self.task.has_row_classes else float(np.abs(logits - self.labels[rows]).mean()) or 1.0
+        unit = 1.0 if isinstance(self.task, RowClasses) else float(np.abs(logits - self.labels[rows]).mean()) or 1.0
 
         def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
             weights = flat.reshape(-1, len(known))
@@ -106,7 +108,7 @@ class LocalRows:
         """They give a class with few rows, or with a threshold, back the mean margin that its rows have lost."""
         before, biases = self.logits[rows] + self.offsets, np.zeros(self.logits.shape[1])
         shares = np.maximum((2 - self.class_sizes(rows) / FEW_ROWS).clip(0, 1), self.offsets != 0)
-        for each in np.flatnonzero(shares * self.task.has_one_class_per_row):
+        for each in np.flatnonzero(shares * isinstance(self.task, Classification)):
             old, new = (own[:, each] - np.delete(own, each, axis=1).max(axis=1) for own in (before, before + changes))
             own = np.flatnonzero(self.labels[rows, 0] == each)
             biases[each] = max(0.0, (old - new)[own if len(own) else np.argsort(-old)[:LIKELIEST_ROWS]].mean())
@@ -134,7 +136,7 @@ class LocalRows:
                 logits[fold] = self.corrected(rows[fold], self.fit(rows[~fold], penalty))
             return self._losses(logits[:, known], rows, known)[0]
 
-        has_few = self.task.has_one_class_per_row and self.class_sizes(rows).min() < 2 * FEW_ROWS
+        has_few = isinstance(self.task, Classification) and self.class_sizes(rows).min() < 2 * FEW_ROWS
         found = {penalty: losses(penalty) for penalty in PENALTIES[: -1 if has_few else None]}
         best = min(found, key=lambda penalty: found[penalty].sum())
         gains = np.bincount(np.unique(self.groups[rows], return_inverse=True)[1], losses(None) - found[best])

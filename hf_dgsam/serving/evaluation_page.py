@@ -5,12 +5,13 @@ from typing import Any
 import datasets
 
 from ..common.compat import selected_rows
+from ..data.tables.columns import undecoded
+from ..data.tables.provenance import read_provenance
 from ..metrics.summaries import Scores
 from ..modalities import require_modality
-from ..results.page import EvaluationPage
-from ..tables.columns import undecoded
-from ..tables.provenance import read_provenance
+from ..reports.page import EvaluationPage
 from ..tasks.outputs import Outputs
+from ..tasks.structured import StructuredTask
 from .attribution import looked_at
 from .model import SavedModel
 
@@ -23,7 +24,7 @@ def evaluation_page(
 ) -> EvaluationPage:
     task, facts, kept = saved.task, read_provenance(dataset), selected_rows(dataset)
     stored, modality = (
-        undecoded(saved.with_own_labels(dataset) if task.has_own_encoder else dataset),
+        undecoded(saved.with_own_labels(dataset) if isinstance(task, StructuredTask) else dataset),
         require_modality(dataset),
     )
 
@@ -32,15 +33,15 @@ def evaluation_page(
     def show(row: int) -> dict[str, Any]:
         if row not in explained and len(explained) < MOST_EXPLAINED:
             explained[row] = looked_at(saved, dataset.select([row], keep_in_memory=True))
-        return task.show(modality, stored[row], None, outputs) | explained.get(row, {})
+        return task.page.show(modality, stored[row], None, outputs) | explained.get(row, {})
 
     def show_rows(rows: list[int]) -> list[dict[str, Any]]:
         """Masks, tags and boxes are not kept while scoring, so these few rows are predicted again."""
-        if task.makes_tables:
+        if not isinstance(task, StructuredTask):
             return list(map(show, rows))
         predicted = saved.predict(dataset.select(rows, keep_in_memory=True), batch_size)
         return [
-            task.show(modality, stored[row], own["prediction"], outputs)
+            task.page.show(modality, stored[row], own["prediction"], outputs)
             for row, own in zip(rows, predicted, strict=True)
         ]
 
@@ -52,6 +53,6 @@ def evaluation_page(
         saved.sites_trained_on(list(scores)),
         show_rows,
         None if kept is None else kept.to_pylist(),
-        facts.get("source_columns", {}).get(task.column, task.column),
+        facts.get("source_columns", {}).get(task.labels.column, task.labels.column),
         facts.get("group_column"),
     )

@@ -8,18 +8,20 @@ import numpy as np
 from torch import nn
 
 from ..data.groups import linked_rows
+from ..data.tables.columns import ONE_DOMAIN, arrow_column
+from ..engine.evaluation.differences import paired_difference
+from ..engine.evaluation.head_inputs import linear_head_of
+from ..engine.evaluation.rescoring import from_tables, part_of, rescore
 from ..errors import UsageError, first_few, require
-from ..evaluation.differences import paired_difference
-from ..evaluation.head_inputs import linear_head_of
-from ..evaluation.rescoring import from_tables, part_of, rescore
 from ..metrics.coverage import weighted_cuts
 from ..metrics.table import ACCURACY, Metric
 from ..models.thresholds import logit_offsets
-from ..results.adaptation import Adaptation
-from ..results.estimate import score_interval
-from ..results.reference import COVERAGES, Reference, stored_cuts
-from ..results.score_table import operating_points
-from ..tables.columns import ONE_DOMAIN, arrow_column
+from ..reports.adaptation import Adaptation
+from ..reports.estimate import score_interval
+from ..reports.reference import COVERAGES, Reference, stored_cuts
+from ..reports.score_table import operating_points
+from ..tasks.classes import RowClasses
+from ..tasks.classification import Classification
 from ..tasks.outputs import DomainOutputs, Outputs
 from .correction import FEW_ROWS, Correction, LocalRows
 from .local_labels import WEIGHT_COLUMN, sampling_weights
@@ -54,7 +56,7 @@ class LabelStep:
         )
         self._saved, self._rows, self._batch_size = saved, rows, batch_size
         self._local, self._head = local_rows(saved, rows, batch_size)
-        has_one_class = saved.task.has_one_class_per_row and len(np.unique(self._local.labels)) == 1
+        has_one_class = isinstance(saved.task, Classification) and len(np.unique(self._local.labels)) == 1
         self._metric = ACCURACY if has_one_class and not metric else saved.metric_for(rows, metric)
 
     def correct(self, reference: Reference, has_new_statistics: bool) -> tuple[Adaptation, Reference]:
@@ -71,7 +73,7 @@ class LabelStep:
 
 
 def local_rows(saved: SavedModel, dataset: datasets.Dataset, batch_size: int) -> tuple[LocalRows, nn.Linear]:
-    labels = np.array(arrow_column(saved.with_own_labels(dataset), saved.task.column).to_pylist(), float)
+    labels = np.array(arrow_column(saved.with_own_labels(dataset), saved.task.labels.column).to_pylist(), float)
     groups = linked_rows(dataset)
     require(
         len(set(groups)) >= FEWEST_GROUPS,
@@ -88,7 +90,9 @@ def local_rows(saved: SavedModel, dataset: datasets.Dataset, batch_size: int) ->
     if found is None:
         raise UsageError("adapt needs a model whose logits are the output of a final nn.Linear. Train it further.")
     head, tables = found.layer, (found.logits, found.features, labels.reshape(len(labels), -1))
-    offsets = np.array(logit_offsets(saved.classes, saved.outputs().thresholds)) * saved.task.has_one_class_per_row
+    offsets = np.array(logit_offsets(saved.classes, saved.outputs().thresholds)) * isinstance(
+        saved.task, Classification
+    )
     return LocalRows(saved.task, *tables, groups, weights, offsets, head.bias is not None), head
 
 
@@ -138,7 +142,7 @@ def find_correction(
             for name, count in zip(names, local.class_sizes(rows), strict=False)
             if name in recalls["before"]
         },
-        "missing_classes": [name for name in names if name not in recalls["before"]] * task.has_row_classes,
+        "missing_classes": [name for name in names if name not in recalls["before"]] * isinstance(task, RowClasses),
         "operating_points": operating_points(dict(scores)),
     }
     return found, after, None if penalty is None else local.fit(rows, penalty)
@@ -146,10 +150,11 @@ def find_correction(
 
 def local_cuts(local: LocalRows, logits: np.ndarray, earlier: Reference) -> list[float | None]:
     """For the site's own mix of classes, and for an even one, so that the commonest class does not decide alone."""
-    if (nonconformity := local.task.nonconformity_scores(logits, local.labels)) is None:
+    if local.task.sets is None:
         return []
+    nonconformity = local.task.sets.nonconformity_scores(logits, local.labels)
     cuts = np.array(weighted_cuts(nonconformity, local.weights, COVERAGES))
-    if local.task.has_one_class_per_row:
+    if isinstance(local.task, Classification):
         sizes = local.class_sizes(np.arange(len(logits)))
         even = weighted_cuts(nonconformity, 1 / sizes[local.labels[:, 0].astype(int)], COVERAGES)
         cuts = np.maximum(cuts, np.minimum(even, nonconformity.max()))

@@ -12,10 +12,12 @@ import numpy as np
 
 from ..common.names import find_name
 from ..data.sources import Source
+from ..data.tables.columns import arrow_column, group_rows, named_values
+from ..data.tables.numbers import MISSING, parse_column
+from ..data.tables.raw import new_fingerprint
 from ..errors import first_few, require
-from ..tables.columns import arrow_column, group_rows, named_values
-from ..tables.numbers import MISSING, parse_column
-from ..tables.raw import new_fingerprint
+from ..tasks.classification import Classification
+from ..tasks.multi_label import MultiLabel
 from .model import SavedModel
 from .reading import load_for_model
 
@@ -30,7 +32,7 @@ def with_rows_to_label(
     """The chosen rows first. Each predicted class gets as many as the others, so that rare classes are among them."""
     rng, usable = np.random.default_rng(0), [row for row, each in enumerate(records) if each["prediction"] is not None]
     require(0 < count <= len(usable), f"to_label must be between 1 and the {len(usable)} rows, not {count}.")
-    keys = [records[row]["prediction"] if saved.task.has_one_class_per_row else "" for row in usable]
+    keys = [records[row]["prediction"] if isinstance(saved.task, Classification) else "" for row in usable]
     strata = [rng.permutation(rows) for rows in group_rows(np.unique(keys, return_inverse=True)[1], 0)]
     if len(strata) > count:  # a stratum with no row in the sample would be missing from the score
         strata = [rng.permutation(len(usable))]
@@ -72,7 +74,7 @@ def _label_cells(
 ) -> tuple[list[Any] | None, bool]:
     """Each row's label, or None where it has none; and whether the labels are in several 0/1 columns."""
     named = reading.get("label_column") or saved.description.flag_columns
-    named = named.split(",") if isinstance(named, str) and saved.task.takes_several_columns else named
+    named = named.split(",") if isinstance(named, str) and isinstance(saved.task, MultiLabel) else named
     flags = [] if isinstance(named, str) else [own for each in named if (own := find_name(each, site.column_names))]
     filled = [not all(map(_is_blank, row)) or None for row in zip(*(named_values(site, e) for e in flags), strict=True)]
     if any(filled):  # the reader refuses a row that has only some
@@ -85,7 +87,7 @@ def _label_cells(
         return _labels_from_folders(saved, site) if is_folder and os.path.isdir(origin) else None, False  # type: ignore[arg-type]
     cells = named_values(site, "label")
     is_blank = [_is_blank(cell) and not find_name(str(cell), saved.classes) for cell in cells]
-    if saved.task.takes_several_columns and not all(is_blank):  # a blank is a row with none of the labels
+    if isinstance(saved.task, MultiLabel) and not all(is_blank):  # a blank is a row with none of the labels
         weights = sampling_weights(site)
         is_blank = [own and weights is not None and math.isnan(weights[row]) for row, own in enumerate(is_blank)]
         cells = ["" if cell is None else cell for cell in cells]
@@ -98,7 +100,7 @@ def _is_blank(cell: object) -> bool:
 
 def _labels_from_folders(saved: SavedModel, site: datasets.Dataset) -> list[str | None] | None:
     """Of files that lie in folders named after the model's classes, beside loose ones."""
-    if not saved.task.has_one_class_per_row or "path" not in site.column_names:
+    if not isinstance(saved.task, Classification) or "path" not in site.column_names:
         return None
     folders = [PurePosixPath(path).parent.name for path in arrow_column(site, "path").to_pylist()]
     classes = {name: find_name(name, saved.classes) if name else None for name in set(folders)}

@@ -16,27 +16,29 @@ from transformers import PreTrainedModel
 
 from ..common.names import find_name, spelling_key
 from ..config import DGConfig
+from ..data.batching.collate import InputPipeline, RowReader
 from ..data.groups import links_between_rows
 from ..data.leaks import remove_seen_rows
 from ..data.splits import splits_row_by_row
+from ..data.tables.columns import ONE_DOMAIN, domains_or_one, read_domains, undecoded
+from ..engine.evaluation.head_inputs import Seen, with_head_inputs
+from ..engine.evaluation.loop import Evaluator
 from ..errors import first_few, require, unknown
-from ..evaluation.head_inputs import Seen, with_head_inputs
-from ..evaluation.loop import Evaluator
-from ..inputs.collate import InputPipeline, RowReader
 from ..metrics.summaries import Scores, require_finite
 from ..metrics.table import Metric, default_metric, metric_named
 from ..modalities import MODALITIES, require_modality
 from ..modalities.base import Encoder, Modality
-from ..models.forward import find_logits, forward_arguments
+from ..models.forward import forward_arguments
 from ..models.labels import label_names, stored_positive_class, stored_thresholds
 from ..models.loading import load_config, load_trained
 from ..models.processors import Processor
-from ..results.description import DataDescription, domains_trained_on, model_file, read_description
-from ..results.reference import REFERENCE_FILE, Reference, read_reference
-from ..tables.columns import ONE_DOMAIN, domains_or_one, read_domains, undecoded
+from ..reports.description import DataDescription, domains_trained_on, model_file, read_description
+from ..reports.reference import REFERENCE_FILE, Reference, read_reference
 from ..tasks import task_of_config, task_of_data
 from ..tasks.base import Task
-from ..tasks.outputs import Outputs
+from ..tasks.outputs import Outputs, main_logits
+from ..tasks.setup import auto_class
+from ..tasks.structured import StructuredTask
 from ..trainer.base import DGTrainer
 
 logger = logging.getLogger(__name__)
@@ -61,8 +63,8 @@ class SavedModel:
             modality.name in dataset.column_names,
             f"The data has no raw {modality.plural}. Set {modality.family}_column.",
         )
-        model = load_trained(name, task.auto_class(modality))
-        encoder, processor, _ = task.as_served(modality, model, name, dataset)
+        model = load_trained(name, auto_class(task, modality))
+        encoder, processor, _ = task.model.as_served(modality, model, name, dataset)
         model = model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
         return cls(model, task, modality, encoder, processor, name)
 
@@ -70,7 +72,7 @@ class SavedModel:
         """Itself, checked and prepared for other data, without loading the weights again."""
         modality = require_modality(dataset)
         require(modality is self.modality, f"The model takes {self.modality.name} data, not {modality.name} data.")
-        self.encoder = self.task.as_served(modality, self.model, self.name, dataset).encoder
+        self.encoder = self.task.model.as_served(modality, self.model, self.name, dataset).encoder
         return self
 
     @cached_property
@@ -97,9 +99,9 @@ class SavedModel:
 
     def reader_for(self, dataset: datasets.Dataset) -> RowReader:
         """It reads the inputs and, if the data has them, the labels."""
-        labels, encoder = [self.task.column] * (self.task.column in dataset.column_names), self.encoder
-        if labels and self.task.has_own_encoder:
-            encoder = self.task.for_scoring(self.modality, self.model, dataset, self.processor)
+        labels, encoder = [self.task.labels.column] * (self.task.labels.column in dataset.column_names), self.encoder
+        if labels and isinstance(self.task, StructuredTask):
+            encoder = self.task.model.for_scoring(self.modality, self.model, dataset, self.processor)
         return RowReader(
             dataset.select_columns([*self._input_columns, *labels]),
             InputPipeline(forward_arguments(self.model), encoder),
@@ -116,7 +118,7 @@ class SavedModel:
             f"The model's task is {self.task.name}, but the labels were read for {read_as.name}. "
             "Set task, or give another model.",
         )
-        return self.task.for_model(dataset, self.classes)
+        return self.task.labels.for_model(dataset, self.classes)
 
     @contextmanager
     def evaluator(self, batch_size: int, **settings: Any) -> Iterator[Evaluator]:
@@ -153,14 +155,15 @@ class SavedModel:
             watch(seen)
             found = self.task.predictions(seen.logits, map(inputs.__getitem__, seen.rows), outputs, self.encoder)
             for place, each in enumerate(found):
-                each |= {} if cut is None else self.task.prediction_set(find_logits(seen.logits)[place], cut, outputs)  # type: ignore[index]
+                if cut is not None and self.task.sets:
+                    each |= self.task.sets.columns(main_logits(seen.logits)[place], cut, outputs)
                 remarks = self.encoder.remarks_on(partial(stored.__getitem__, seen.rows[place]))
                 yield (dict.fromkeys(each) if remarks.pop("blank", False) else each) | remarks
 
     def _cut_for(self, coverage: float | None, dataset: datasets.Dataset) -> float | None:
         if coverage is None:
             return None
-        require(self.task.has_sets, f"There are no prediction sets for {self.task.name}. Leave out coverage.")
+        require(self.task.sets, f"There are no prediction sets for {self.task.name}. Leave out coverage.")
         has_sites, local = hasattr(dataset.features.get("domain"), "names"), self.reference.local_sites
         sites = read_domains(dataset, "domain").names if has_sites else [ONE_DOMAIN]
         others = [site for site in sites if local and site != ONE_DOMAIN and not find_name(site, local)]
@@ -198,7 +201,7 @@ class SavedModel:
         valid = [each.name for each in self.task.metrics_for(self.classes)]
         if wanted is not None and wanted not in valid:
             raise unknown(f"metric for {self.task.name}:", wanted, valid)
-        survey = self.task.survey(dataset, domains_or_one(dataset, "domain"))
+        survey = self.task.labels.survey(dataset, domains_or_one(dataset, "domain"))
         if not wanted and sum(any(each.values()) for each in survey.counts.values()) == 1:  # a single class
             return metric_named(default_metric(valid))
         own = self.description.metric

@@ -7,13 +7,15 @@ from typing import Any
 import datasets
 import numpy as np
 
+from ..data.tables.columns import Domains, domains_or_one
+from ..engine.evaluation.head_inputs import Seen
+from ..engine.evaluation.site_statistics import FEWEST_ROWS, describes, watching_batchnorm
 from ..errors import first_few
-from ..evaluation.head_inputs import Seen
-from ..evaluation.site_statistics import FEWEST_ROWS, describes, watching_batchnorm
 from ..metrics.activations import FAR
-from ..tables.columns import Domains, domains_or_one
+from ..tasks.classes import RowClasses
+from ..tasks.classification import Classification
 from ..tasks.label_cells import SEPARATOR
-from ..training.profile import typical_traits
+from ..trainer.profile import typical_traits
 from .model import SavedModel
 
 PLAIN_FACTOR = 1.5
@@ -51,8 +53,8 @@ class NewDataCheck:
                     np.add.at(self._activations, sites, means[-len(sites) :])
 
             for record in saved.predict(self.dataset, batch_size, coverage, add):
-                if saved.task.has_row_classes and (name := record["prediction"]):
-                    self._predicted.update([name] if saved.task.has_one_class_per_row else name.split(SEPARATOR))
+                if isinstance(saved.task, RowClasses) and (name := record["prediction"]):
+                    self._predicted.update([name] if isinstance(saved.task, Classification) else name.split(SEPARATOR))
                 self._answered += record["prediction"] is not None
                 yield record
 

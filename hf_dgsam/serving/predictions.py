@@ -17,9 +17,10 @@ from ..common.compat import selected_rows
 from ..common.formatting import csv_cell
 from ..common.outputs import writing
 from ..data.readers.folders import MARK_OF_OUTPUT
-from ..errors import require
-from ..tables.columns import named_values
-from ..tables.provenance import read_provenance
+from ..data.tables.columns import named_values
+from ..data.tables.provenance import read_provenance
+from ..errors import UsageError, require
+from ..tasks.classes import RowClasses
 from ..tasks.label_cells import SEPARATOR
 from .model import SavedModel
 from .new_data import NewDataCheck
@@ -47,11 +48,12 @@ def predict_rows(check: NewDataCheck, batch_size: int, coverage: float | None) -
 
 
 def least_certain_first(saved: SavedModel, records: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    if not isinstance(task := saved.task, RowClasses):
+        raise UsageError(f"A row has no certainty in {task.name}. Leave out least_certain_first.")
     outputs = saved.outputs()
-    ranked = [  # a refusal comes at the first row
-        (-math.inf if each["prediction"] is None else saved.task.certainty(each, outputs), each) for each in records
-    ]
-    yield from (each for _, each in sorted(ranked, key=lambda pair: pair[0]))
+    yield from sorted(
+        records, key=lambda each: -math.inf if each["prediction"] is None else task.certainty(each, outputs)
+    )
 
 
 def known_columns(dataset: datasets.Dataset, has_sets: bool = False) -> dict[str, list[Any]]:

@@ -12,6 +12,7 @@ import pandas as pd
 
 from ..common.compat import selected_rows
 from ..models.loading import load_config
+from ..tasks.classification import Classification
 from .loose_inputs import as_frame, loose_inputs
 from .model import SavedModel
 from .new_data import NewDataCheck
@@ -101,7 +102,7 @@ class Predictor:
 
 def _label_values(saved: SavedModel | None) -> dict[str, int | bool]:
     """By class name, if the training labels were integers or booleans."""
-    if saved is None or saved.description.labels_are_text or not saved.task.has_one_class_per_row:
+    if saved is None or saved.description.labels_are_text or not isinstance(saved.task, Classification):
         return {}
     if {name.lower() for name in saved.classes} == {"false", "true"}:
         return {name: name.lower() == "true" for name in saved.classes}

@@ -12,15 +12,15 @@ from ..common.names import comma_joined, match_name
 from ..common.options import DataOptions
 from ..data.groups import with_groups
 from ..data.sources import Source, load_data
+from ..data.tables.columns import read_domains
+from ..data.tables.provenance import read_provenance, with_provenance
+from ..data.tables.raw import AsTrained
 from ..errors import UsageError, unknown
 from ..modalities import MODALITIES, modality_of_config
 from ..models.labels import label_names
 from ..models.loading import load_config
-from ..results.description import read_description
-from ..tables.columns import read_domains
-from ..tables.provenance import read_provenance, with_provenance
-from ..tables.raw import AsTrained
-from ..tasks import find_task, task_of_config
+from ..reports.description import read_description
+from ..tasks import SEGMENTATION, TAGGING, find_task, task_of_config
 
 READING_OPTIONS = (*vars(DataOptions()), "domain_column", "group_column", "domains")
 
@@ -38,8 +38,10 @@ def load_for_model(
     config, description = load_config(name), read_description(name)
     task = task_of_config(config)
     stored = {key: value for each in MODALITIES.values() for key, value in each.reading_options(config).items()}
-    stored |= {"task": task.name} if needs_labels or task.shapes_unlabelled_rows else {}
-    stored |= {key: own for key, own in description.reading.items() if needs_labels or key not in task.reading_options}
+    stored |= {"task": task.name} if needs_labels or task in (SEGMENTATION, TAGGING) else {}
+    stored |= {
+        key: own for key, own in description.reading.items() if needs_labels or key not in task.labels.reading_options
+    }
     colours = description.mask_colours or {each: each for each in label_names(config) or () if each.startswith("#")}
     columns = {role: own for role, own in description.columns.items() if given.get(f"{role}_column") is None}
     trained = AsTrained(

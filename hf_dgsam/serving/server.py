@@ -19,7 +19,7 @@ from ..errors import NonFiniteError, UsageError, require
 from ..modalities import modality_of_config
 from ..modalities.pixels.images import data_url
 from ..models.loading import load_config
-from ..results.reference import require_coverage
+from ..reports.reference import require_coverage
 from .model import stored_reference
 from .predictor import Predictor
 

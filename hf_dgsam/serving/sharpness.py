@@ -16,6 +16,7 @@ from ..sharpness.landscape import Landscape
 from ..sharpness.measure import measure_landscape
 from ..sharpness.plots import PLOTS, Records
 from ..sharpness.slices import loss_surfaces, perturbation_paths
+from ..tasks.structured import StructuredTask
 from .model import SavedModel
 
 FILE_NAME = "sharpness.json"
@@ -79,7 +80,7 @@ def _measure(
 ) -> dict[str, Any]:
     sample = {"max_rows": options.max_rows, "batch_size": options.batch_size, "seed": options.seed}
     require(
-        not saved.task.has_own_encoder,
+        not isinstance(saved.task, StructuredTask),
         "This command takes a classifier or a regression model, not a detector or a model of masks or tags.",
     )
     landscape = Landscape(saved.model, saved.with_own_labels(dataset), reader_for=saved.reader_for, **sample)  # type: ignore[arg-type]

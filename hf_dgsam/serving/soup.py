@@ -11,40 +11,42 @@ import numpy as np
 from ..callbacks.averaging import Mean
 from ..common.files import explaining_failed_writes, read_json, write_json, write_text
 from ..common.options import RunOptions
-from ..common.recipe_files import Fields, read_recipe
+from ..common.recipe_files import read_recipe
+from ..common.types import Fields
 from ..config import DGConfig
+from ..data.batching.loaders import scoring_batches
 from ..data.contents import digest_of_contents, fingerprint
 from ..data.groups import links_between_rows, with_groups
 from ..data.leaks import remove_seen_rows
 from ..data.source_labels import as_settled, as_sources_define_it
 from ..data.sources import load_data
 from ..data.splits import leave_one_domain_out
+from ..data.tables.columns import arrow_column, read_domains
+from ..data.tables.provenance import read_provenance
+from ..data.tables.raw import new_fingerprint
 from ..errors import require
-from ..hub.card import build_card
-from ..hub.redact import redact
-from ..inputs.loaders import scoring_batches
 from ..metrics.summaries import Scores, require_finite
 from ..models.batchnorm import batchnorm_layers, pool_statistics
 from ..models.channels import array_channels
 from ..models.families import class_layers
 from ..models.labels import label_names, mark_as_trained, store_thresholds, stored_thresholds
 from ..models.loading import learnt_classes, load_config, load_trained
-from ..results import store
-from ..results.criterion import Criterion
-from ..results.description import domains_trained_on, read_description, write_description
-from ..results.record import RunRecord
-from ..results.reference import write_reference
-from ..results.store import Result, read_result
-from ..runs.earlier_training import split_of
-from ..runs.recipe import SPLIT_FIELDS, check_fields
-from ..tables.columns import arrow_column, read_domains
-from ..tables.provenance import read_provenance
-from ..tables.raw import new_fingerprint
-from ..trainer import DGTrainer
-from ..training.calibration import calibrate
-from ..training.output_dir import RunFolder
-from ..training.profile import measure_sources
-from ..training.resume import claimed
+from ..reports import store
+from ..reports.criterion import Criterion
+from ..reports.description import domains_trained_on, read_description, write_description
+from ..reports.hub.card import build_card
+from ..reports.hub.redact import redact
+from ..reports.record import RunRecord
+from ..reports.reference import write_reference
+from ..reports.store import Result, read_result
+from ..tasks.setup import auto_class
+from ..trainer.base import DGTrainer
+from ..trainer.calibration import calibrate
+from ..trainer.output_dir import RunFolder
+from ..trainer.profile import measure_sources
+from ..trainer.resume import claimed
+from ..trainer.runs.earlier_training import split_of
+from ..trainer.runs.recipe import SPLIT_FIELDS, check_fields
 from .model import SavedModel
 
 CITATION = "Wortsman et al. Model Soups: Averaging Weights of Multiple Fine-Tuned Models Improves Accuracy. 2022."
@@ -192,7 +194,7 @@ def _rows_for_soup(runs: list[Ingredient], dataset: datasets.Dataset) -> dict[st
 def _load_mean(saved: SavedModel, runs: list[Ingredient], scorer: DGTrainer, train: datasets.Dataset) -> None:
     mean = Mean()
     for run in runs:
-        weights = load_trained(str(run.folder), saved.task.auto_class(saved.modality)).state_dict()
+        weights = load_trained(str(run.folder), auto_class(saved.task, saved.modality)).state_dict()
         averaged = {name: tensor for name, tensor in weights.items() if tensor.is_floating_point()}
         mean.add(list(averaged.values()))
     saved.model.load_state_dict(weights | dict(zip(averaged, mean.tensors, strict=True)))
@@ -254,8 +256,8 @@ def _record(
         weights=f"The mean of the weights of {len(chosen)} run(s){how}.",
         averaging=None,
         citations=[CITATION],
-        labels=label_names(saved.model) if saved.task.has_classes else None,
-        pipeline_tag=saved.task.architecture(saved.modality).pipeline_tag,
+        labels=label_names(saved.model) if saved.task.labels.are_classes else None,
+        pipeline_tag=saved.task.model.architecture(saved.modality).pipeline_tag,
         channels=array_channels(saved.model),
         task=saved.task.name,
         modality=saved.modality.name,

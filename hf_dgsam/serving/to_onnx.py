@@ -18,11 +18,11 @@ from torch import Tensor, nn
 from ..common.files import write_json
 from ..common.outputs import writing
 from ..errors import UsageError, require
-from ..modalities import modality_of_config
+from ..modalities import IMAGES, modality_of_config
 from ..modalities.image import rgb_format
 from ..models.loading import is_ours, load_config
 from ..models.thresholds import thresholds_in_bias
-from ..results.reference import COVERAGES
+from ..reports.reference import COVERAGES
 from .model import SavedModel
 from .reading import load_for_model
 
@@ -82,7 +82,7 @@ def _write_client(expected: Inputs, rows: list[dict[str, str]], graph: Path) -> 
 
 def _image_steps(saved: SavedModel, expected: Inputs) -> dict[str, Any] | None:
     """Of a model whose processor makes a bilinear resize to a square, and perhaps a central crop, as ours do."""
-    if not (saved.modality.has_pictures and is_ours(saved.model.config) and list(expected) == ["pixel_values"]):
+    if not (saved.modality is IMAGES and is_ours(saved.model.config) and list(expected) == ["pixel_values"]):
         return None
     images = rgb_format(saved.model, saved.processor, None)
     sizes = {"resize": images.uncropped_size, "center_crop": images.size}
@@ -166,7 +166,7 @@ def _write_description(saved: SavedModel, batches: list[Inputs], offsets: list[f
         "inputs": inputs,
         "preprocessing": saved.modality.preprocessing(saved.model, saved.processor),
         "image_steps": _image_steps(saved, batches[0]),
-        "classes": saved.classes if saved.task.has_classes else None,
+        "classes": saved.classes if saved.task.labels.are_classes else None,
         "decision_thresholds": outputs.thresholds,
         "logit_offsets": offsets,
         "calibrated_on": reference.calibrated_on,

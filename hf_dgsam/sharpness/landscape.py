@@ -13,18 +13,19 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..common.compat import without_accelerates_autocast
 from ..common.memory import is_out_of_memory
 from ..common.randomness import forked_random
+from ..data.batching.collate import RowReader
+from ..data.batching.loaders import chunks
+from ..data.batching.prepare import reader_for_scoring
+from ..data.tables.columns import read_domains
+from ..data.tables.rows import RowsByDomain
 from ..errors import NonFiniteError, UsageError, require
-from ..inputs.collate import RowReader
-from ..inputs.loaders import chunks
-from ..inputs.prepare import reader_for_scoring
 from ..modalities.base import Collator
 from ..models.batchnorm import evaluation_mode
 from ..models.forward import ignores_problem_type, takes_labels
 from ..models.labels import label_names, require_same_numbering
 from ..models.processors import Processor
-from ..tables.columns import read_domains
-from ..tables.rows import RowsByDomain
-from ..tasks import class_names, declared_task, usual_loss
+from ..tasks import class_names, declared_task
+from ..tasks.setup import usual_loss
 
 
 class Landscape:

@@ -10,10 +10,10 @@ import numpy as np
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from ..data.tables.rows import RowsByDomain
 from ..errors import require
 from ..modalities.base import Collator
 from ..models.processors import Processor
-from ..tables.rows import RowsByDomain
 from .estimators import dot, lanczos, worst_offset
 from .landscape import Landscape
 

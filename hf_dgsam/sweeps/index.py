@@ -4,10 +4,11 @@ from pathlib import Path
 
 from ..common.files import write_json
 from ..common.options import has_trait
-from ..common.recipe_files import Fields, read_mapping
+from ..common.recipe_files import read_mapping
 from ..common.settings import BOOKKEEPING
-from ..results.record import public_recipe
-from ..results.store import INDEX_NAME, read_index
+from ..common.types import Fields
+from ..reports.record import public_recipe
+from ..reports.store import INDEX_NAME, read_index
 from .jobs import JOB_FILE, Job, Sweep
 
 

@@ -11,16 +11,17 @@ import datasets
 
 from ..common.names import match_name
 from ..common.options import DataOptions
-from ..common.recipe_files import Fields, convert_fields, read_mapping, with_added_options
+from ..common.recipe_files import convert_fields, read_mapping, with_added_options
+from ..common.types import Fields
+from ..data.batching.prepare import base_weights_of
 from ..data.contents import digest_of_contents, fingerprint
 from ..data.sources import load_data
+from ..data.tables.columns import read_domains
 from ..errors import UsageError, require, unknown
-from ..inputs.prepare import base_weights_of
 from ..models.loading import settings_digest
-from ..results.selection import SELECTION_RULES
-from ..results.store import FILE_NAME, read_result
-from ..runs.recipe import build_recipe_for_another_machine, check_fields
-from ..tables.columns import read_domains
+from ..reports.selection import SELECTION_RULES
+from ..reports.store import FILE_NAME, read_result
+from ..trainer.runs.recipe import build_recipe_for_another_machine, check_fields
 from .rows import SEARCH_TYPES, SweepRow, read_rows
 from .search import SET_PER_JOB, Trial, with_trial
 

@@ -18,8 +18,8 @@ import torch
 from ..common.files import remove, write_text
 from ..common.recipe_files import dump_yaml
 from ..errors import UsageError, require
-from ..training import checkpoints
-from ..training.output_dir import RunFolder
+from ..trainer import checkpoints
+from ..trainer.output_dir import RunFolder
 from .index import write_index
 from .jobs import JOB_FILE, MAX_JOBS, Job, Sweep
 

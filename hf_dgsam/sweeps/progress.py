@@ -8,7 +8,7 @@ from statistics import fmean
 from ..common.formatting import number, percent
 from ..metrics.summaries import summarize
 from ..metrics.table import default_metric, metric_named
-from ..results.store import FILE_NAME, read_result
+from ..reports.store import FILE_NAME, read_result
 from .jobs import Job, Sweep
 
 

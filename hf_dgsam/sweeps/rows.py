@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from ..common.names import find_name
-from ..common.recipe_files import Fields, convert_fields, with_parents
+from ..common.recipe_files import convert_fields, with_parents
+from ..common.types import Fields
 from ..errors import UsageError, require, unknown
 from ..registry import REGISTRIES
-from ..runs.recipe import check_fields, override
 from ..steps import STEP_RULES
+from ..trainer.runs.recipe import check_fields, override
 from .search import SET_PER_JOB, Search
 
 logger = logging.getLogger(__name__)

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from ..common.recipe_files import Fields
+from ..common.types import Fields
 from ..errors import require
 from ..registry import REGISTRIES, options_of
-from ..runs.recipe import FIELD_TYPES, REPLACED_BY, without_replaced
+from ..trainer.runs.recipe import FIELD_TYPES, REPLACED_BY, without_replaced
 
 SET_PER_JOB = ("test_domain", "seed", "output_dir", "sweep_job")
 

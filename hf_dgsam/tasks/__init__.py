@@ -11,48 +11,39 @@ import numpy as np
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from ..data.tables.columns import read_labels
+from ..data.tables.labels import holds_fractions
+from ..data.tables.provenance import read_provenance
+from ..data.tables.raw import RawData, ReadingOptions
+from ..data.tables.rows import Rows
 from ..errors import UsageError, require, unknown
 from ..metrics.table import BUILT_IN_METRICS, METRICS, Metric, Role, Scale
-from ..models.forward import find_logits
-from ..tables.columns import read_labels
-from ..tables.labels import holds_fractions
-from ..tables.provenance import read_provenance
-from ..tables.raw import RawData, ReadingOptions
-from ..tables.rows import Rows
-from .base import CUSTOM_TASK_KEY, Task
+from .base import Task
 from .classification import Classification
 from .detection.task import Detection
+from .labels import Labels
+from .models import CUSTOM_TASK_KEY, ModelKind
 from .multi_label import MultiLabel
 from .regression import Regression
 from .segmentation.task import Segmentation
+from .structured import StructuredTask
 from .tagging.task import Tagging
 
 logger = logging.getLogger(__name__)
 
-__all__ = [
-    "TASKS",
-    "Classification",
-    "Metric",
-    "Regression",
-    "Role",
-    "Scale",
-    "Task",
-]
+__all__ = ["TASKS", "Classification", "Metric", "Regression", "Role", "Scale", "Task"]
+
+
+class NamedOutputs(Labels):
+    are_classes = True  # if the model names them
 
 
 class LossOnly(Task):
     """Any other task. Its labels are the business of the model, or of the user's code."""
 
     name = ""
-    pipeline_arguments = ()
-    has_classes = True  # if the model names them
-
-    def smoothed_loss(self, logits: Tensor, labels: Tensor, label_smoothing: float) -> Tensor:
-        task = REGRESSION if labels.is_floating_point() else CLASSIFICATION
-        return task.smoothed_loss(logits, labels, label_smoothing)
-
-    def needs_float32(self, labels: Any) -> bool:
-        return isinstance(labels, Tensor) and labels.is_floating_point()
+    labels = NamedOutputs()
+    model = ModelKind()
 
     def output_names(self, dataset: Rows) -> list[str]:
         raise UsageError(
@@ -115,8 +106,16 @@ def declared_task(dataset: object, config: object = None) -> Task:
     name = read_provenance(dataset).get("task") or getattr(config, CUSTOM_TASK_KEY, None)
     require(not name or name in TASKS, f"The task {name!r} is not built in. Give the file that defines it as task.")
     declared = [each for each in reversed(TASKS.values()) if each not in INFERRED]
-    of_data = (each for each in declared if each.is_declared_for(dataset))
-    return next(of_data, None) or next((each for each in declared if each.is_stored_in(config)), LOSS_ONLY)
+    of_data = (each for each in declared if _is_declared_for(each, dataset))
+    stored = getattr(config, CUSTOM_TASK_KEY, None)
+    of_model = (each for each in declared if each.name == stored or each.model.is_stored_in(config))
+    return next(of_data, None) or next(of_model, LOSS_ONLY)
+
+
+def _is_declared_for(task: Task, dataset: object) -> bool:
+    facts = read_provenance(dataset)
+    is_named = facts["task"] == task.name if "task" in facts else facts.get(task.name)  # as earlier releases wrote it
+    return bool(is_named and {task.labels.column, "labels"} & set(getattr(dataset, "column_names", ())))
 
 
 def task_of_data(dataset: Rows) -> Task:
@@ -131,9 +130,11 @@ def task_of_config(config: PreTrainedConfig) -> Task:
     """Of a saved model."""
     if (task := declared_task(None, config)) is not LOSS_ONLY:
         return task
-    if made_for := next((each for each in TASKS.values() if each.is_made_for(config)), None):
+    if made_for := next((each for each in (SEGMENTATION, TAGGING) if each.model.is_class_of(config)), None):
         return made_for
-    return REGRESSION if config.num_labels == 1 or config.problem_type == REGRESSION.problem_type else CLASSIFICATION
+    return (
+        REGRESSION if config.num_labels == 1 or config.problem_type == REGRESSION.model.problem_type else CLASSIFICATION
+    )
 
 
 def task_of_outputs(declared: Task, logits: Any, labels: Any) -> Task | None:
@@ -143,21 +144,15 @@ def task_of_outputs(declared: Task, logits: Any, labels: Any) -> Task | None:
     return next((each for each in (declared, *INFERRED) if each.suits(logits, labels)), None)
 
 
-def usual_loss(declared: Task, outputs: Any, labels: Tensor, label_smoothing: float = 0.0) -> Tensor:
-    """For a model that computes none itself."""
-    if (logits := find_logits(outputs)) is None:
-        raise UsageError("The model takes no labels and returned no logits. Let its forward method return them.")
-    return declared.smoothed_loss(logits, labels, label_smoothing)
-
-
 def label_table(dataset: Rows) -> np.ndarray | None:
     """Each row's label, or its 0 or 1 for each of several, as `Task.score` takes them. None for masks and the like."""
     task = task_of_data(dataset)
-    if task.has_row_classes and not task.has_one_class_per_row:
-        return np.asarray(task.label_matrix(dataset), float)
-    return labels[:, None].astype(float) if task.makes_tables and (labels := read_labels(dataset)) is not None else None
+    if isinstance(task, MultiLabel):
+        return np.asarray(task.labels.matrix(dataset), float)
+    labels = None if isinstance(task, StructuredTask) else read_labels(dataset)
+    return None if labels is None else labels[:, None].astype(float)
 
 
 def class_names(dataset: Rows) -> list[str] | None:
     """Of the classes that the `label` column numbers."""
-    return declared_task(dataset).row_classes(dataset)
+    return declared_task(dataset).labels.row_classes(dataset)

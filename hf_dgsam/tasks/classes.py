@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from statistics import fmean
 from typing import Any
 
 import datasets
@@ -12,29 +11,59 @@ import pyarrow.compute as pc
 from torch import Tensor
 
 from ..common.names import find_name
+from ..data.tables.categories import Encoded
+from ..data.tables.columns import Domains, read_labels
+from ..data.tables.labels import encode_classes
+from ..data.tables.provenance import with_provenance
+from ..data.tables.raw import RawData, ReadingOptions, new_fingerprint
+from ..data.tables.rows import Rows
 from ..errors import first_few, require
 from ..metrics.details import Details
 from ..metrics.table import RECALL
-from ..tables.columns import Domains, read_labels
-from ..tables.provenance import with_provenance
-from ..tables.raw import new_fingerprint
-from ..tables.rows import Rows
-from .base import LabelSurvey, Task
+from ..models.linear_probe import RowLosses
+from .base import Task
+from .labels import Labels, LabelSurvey
 from .outputs import Outputs
 
-GUESSING_MARGIN = 0.05
-"""A score within this share of a constant prediction's is no better than it."""
+NO_OUTPUT = -100
+"""The label of a row whose class the model lacks. It is always a mistake, and cross-entropy leaves it out."""
 MOST_RECALL_KEYS = 20
+
+
+class ClassLabels(Labels):
+    are_classes = one_per_row = True
+
+    def encode(self, raw: RawData, column: str, options: ReadingOptions) -> Encoded:
+        return encode_classes(raw, column, options)
+
+    def for_model(self, dataset: datasets.Dataset, outputs: list[str]) -> datasets.Dataset:
+        labels: Any = read_labels(dataset)
+        return with_ready_labels(dataset, numbering_in(outputs, self.classes(dataset) or [], np.unique(labels))[labels])
+
+    def with_only_classes(self, dataset: datasets.Dataset, is_kept: np.ndarray) -> datasets.Dataset:
+        labels: Any = read_labels(dataset)
+        numbers = np.where(is_kept, is_kept.cumsum() - 1, NO_OUTPUT)[labels.clip(min=0)]
+        names = np.array(self.classes(dataset))[is_kept].tolist()
+        return with_labels(dataset, pa.array(np.where(labels < 0, labels, numbers)), datasets.ClassLabel(names=names))
+
+    def survey(self, dataset: datasets.Dataset, domains: Domains) -> LabelSurvey:
+        if (matrix := self.matrix(dataset)) is None:
+            return super().survey(dataset, domains)
+        return survey_of_classes(self.classes(dataset) or [], matrix, domains, self.one_per_row)
 
 
 class RowClasses(Task):
     """Logits stand for classes, so they can be calibrated."""
 
-    has_classes = has_row_classes = has_sets = True
-    pipeline_arguments = ()
+    row_losses: RowLosses
 
-    def needs_float32(self, labels: Any) -> bool:
-        return False
+    def decisions(self, logits: np.ndarray, outputs: Outputs) -> np.ndarray:
+        """Each row's class, or its flag for each label, in the shape of the labels."""
+        raise NotImplementedError
+
+    def certainty(self, prediction: Mapping[str, Any], outputs: Outputs) -> float:
+        """Orders rows for review: how far the scores in a row's `prediction` are from another decision."""
+        raise NotImplementedError
 
     def is_right(self, logits: Tensor, labels: Tensor) -> Tensor:
         raise NotImplementedError
@@ -47,40 +76,11 @@ class RowClasses(Task):
     ) -> dict[str, float]:
         raise NotImplementedError
 
-    def class_nonconformity(self, logits: np.ndarray) -> np.ndarray:
-        """Minus the logarithm of each class's probability, which keeps apart those that would round to 0 or 1."""
-        raise NotImplementedError
-
-    def prediction_set(self, logits: Tensor, cut: float, outputs: Outputs) -> dict[str, Any]:
-        """The likeliest class first."""
-        nonconformity, names = self.class_nonconformity(logits.numpy()[None])[0], outputs.names(len(logits))
-        return {
-            "prediction_set": [
-                names[each] for each in nonconformity.argsort(kind="stable") if nonconformity[each] <= cut
-            ]
-        }
-
-    def set_sizes(self, logits: np.ndarray, cut: float) -> np.ndarray:
-        return (self.class_nonconformity(logits) <= cut).sum(axis=1)
-
     def output_names(self, dataset: Rows) -> list[str]:
         labels: Any = read_labels(dataset)
-        classes = self.classes(dataset) or [str(number) for number in range(labels.max() + 1)]
+        classes = self.labels.classes(dataset) or [str(number) for number in range(labels.max() + 1)]
         require(len(classes) > 1, f"The data has only the class {classes}. A classifier needs two or more.")
         return classes
-
-    def survey(self, dataset: datasets.Dataset, domains: Domains) -> LabelSurvey:
-        if (matrix := self.label_matrix(dataset)) is None:
-            return super().survey(dataset, domains)
-        return survey_of_classes(self.classes(dataset) or [], matrix, domains, self.has_one_class_per_row)
-
-    def is_guessing(self, predictions: np.ndarray, labels: np.ndarray) -> bool:
-        over_chance = []  # balanced accuracy as a multiple of chance, for the class or for each label
-        for predicted, true in zip(predictions.T, labels.T, strict=True):
-            classes, places = np.unique(true, return_inverse=True)
-            if len(classes) > 1:
-                over_chance.append((np.bincount(places, predicted == true) / np.bincount(places)).sum())
-        return bool(over_chance) and fmean(over_chance) <= 1 + GUESSING_MARGIN
 
 
 def describe_thresholds(thresholds: Mapping[str, float]) -> str:

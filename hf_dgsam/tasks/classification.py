@@ -8,11 +8,11 @@ from typing import Any
 
 import datasets
 import numpy as np
-import pyarrow as pa
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..data.tables.columns import label_feature, read_labels
 from ..errors import require
 from ..metrics.details import Details, Mistake
 from ..metrics.grouped import ranking_interval, share_interval
@@ -29,12 +29,13 @@ from ..metrics.table import (
     SPECIFICITY,
     Metric,
 )
-from ..tables.categories import Encoded
-from ..tables.columns import label_feature, read_labels
-from ..tables.labels import encode_classes
-from ..tables.raw import RawData, ReadingOptions
-from .base import LabelSurvey
-from .classes import RowClasses, log_odds, numbering_in, recall_keys, with_labels, with_ready_labels, with_scores
+from .classes import (
+    ClassLabels,
+    RowClasses,
+    log_odds,
+    recall_keys,
+    with_scores,
+)
 from .curves import (
     LISTED_ROWS,
     MISTAKES,
@@ -48,14 +49,21 @@ from .curves import (
     reliability_bins,
     roc_points,
 )
-from .outputs import DomainOutputs, Outputs, PageWording
+from .labels import LabelSurvey
+from .models import ModelKind
+from .outputs import DomainOutputs, Outputs
+from .page import Page
+from .sets import SetsOfClasses
 
-NO_OUTPUT = -100
-"""The label of a row whose class the model lacks. It is always a mistake, and cross-entropy leaves it out."""
 POSITIVE_NAMES = ("1", "+1", "true", "t", "yes", "y", "positive", "pos")
 CLEARLY_RARER = 1.5
 IMBALANCE = 3
 """The ratio of the largest class to the smallest, in all rows or in a typical domain, from which accuracy misleads."""
+
+
+class ClassPage(Page):
+    def caption(self, mistake: Mistake) -> dict[str, str]:
+        return {"True": mistake.true, "Predicted": f"{mistake.predicted} ({mistake.confidence:.0%})"}
 
 
 class Classification(RowClasses):
@@ -73,11 +81,10 @@ class Classification(RowClasses):
         SPECIFICITY,
         PRECISION,
     )
-    problem_type = "single_label_classification"
-    has_one_class_per_row = True
-
-    def encode(self, raw: RawData, column: str, options: ReadingOptions) -> Encoded:
-        return encode_classes(raw, column, options)
+    labels = ClassLabels()
+    model = ModelKind("single_label_classification")
+    page = ClassPage("Most confident mistakes")
+    sets = SetsOfClasses()
 
     def metrics_for(self, classes: list[str]) -> tuple[Metric, ...]:
         return tuple(each for each in self.metrics if len(classes) <= 2 or each.name not in OPERATING_POINT)
@@ -92,23 +99,8 @@ class Classification(RowClasses):
             return ACCURACY.name
         return (AUROC if len(sizes) == 2 else BALANCED_ACCURACY).name
 
-    def for_model(self, dataset: datasets.Dataset, outputs: list[str]) -> datasets.Dataset:
-        labels: Any = read_labels(dataset)
-        return with_ready_labels(dataset, numbering_in(outputs, self.classes(dataset) or [], np.unique(labels))[labels])
-
-    def with_only_classes(self, dataset: datasets.Dataset, is_kept: np.ndarray) -> datasets.Dataset:
-        labels: Any = read_labels(dataset)
-        numbers = np.where(is_kept, is_kept.cumsum() - 1, NO_OUTPUT)[labels.clip(min=0)]
-        names = np.array(self.classes(dataset))[is_kept].tolist()
-        return with_labels(dataset, pa.array(np.where(labels < 0, labels, numbers)), datasets.ClassLabel(names=names))
-
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return functional.cross_entropy(logits, labels)
-
-    def smoothed_loss(self, logits: Tensor, labels: Tensor, label_smoothing: float) -> Tensor:
-        if not label_smoothing:
-            return self.loss(logits, labels)
-        return functional.cross_entropy(logits, labels, label_smoothing=label_smoothing)
 
     @staticmethod
     def row_losses(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -167,10 +159,6 @@ class Classification(RowClasses):
                 details.intervals |= {name: share_interval(right, found.group_ids, among)} if among.any() else {}
         return scores | recall_keys(names, outputs, details)
 
-    def mean_loss(self, found: DomainOutputs) -> float:
-        counted = found.losses[found.labels[:, 0] >= 0]
-        return float(counted.mean()) if len(counted) else 0.0
-
     def examples(self, found: DomainOutputs, outputs: Outputs) -> dict[str, Any]:
         scores = _softmax_in_place(found.logits.copy())
         return {
@@ -184,22 +172,6 @@ class Classification(RowClasses):
         (best,) = _decisions(np.array([int(logits.argmax())]), np.array([scores]), outputs)
         return with_scores(names[best], scores[best], dict(zip(names, scores, strict=True)))
 
-    def class_nonconformity(self, logits: np.ndarray) -> np.ndarray:
-        from scipy.special import log_softmax
-
-        return np.asarray(-log_softmax(logits.astype(float), axis=1))
-
-    def nonconformity_scores(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """No set holds a class that the model lacks, so such rows cannot help to choose a cut."""
-        rows = np.flatnonzero(labels[:, 0] >= 0)
-        pieces = np.array_split(rows, 1 + len(rows) // 8192)
-        return np.concatenate(
-            [
-                self.class_nonconformity(logits[each])[np.arange(len(each)), labels[each, 0].astype(int)]
-                for each in pieces
-            ]
-        )
-
     def certainty(self, prediction: Mapping[str, Any], outputs: Outputs) -> float:
         """With a threshold, how far the odds of the predicted class are from it."""
         if not outputs.thresholds:
@@ -207,18 +179,9 @@ class Classification(RowClasses):
         ((name, threshold),) = outputs.thresholds.items()
         return abs(log_odds(prediction[f"score_{name}"]) - log_odds(threshold))
 
-    def for_baseline(self, found: DomainOutputs, outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
-        likeliest = found.logits.argmax(axis=1)
-        decided = self.examples(found, outputs)["predictions"] if outputs.thresholds else likeliest
-        return decided[:, None], found.labels.copy()
-
-    def page_wording(self, outputs: Outputs) -> PageWording:
-        return PageWording(
-            "Most confident mistakes", roc="ROC" + ", all classes pooled" * (len(outputs.classes or ()) > 2)
-        )
-
-    def caption(self, mistake: Mistake) -> dict[str, str]:
-        return {"True": mistake.true, "Predicted": f"{mistake.predicted} ({mistake.confidence:.0%})"}
+    def decisions(self, logits: np.ndarray, outputs: Outputs) -> np.ndarray:
+        probabilities = _softmax_in_place(logits.copy()) if outputs.thresholds else logits
+        return _decisions(logits.argmax(axis=1), probabilities, outputs)[:, None]
 
     def is_right(self, logits: Tensor, labels: Tensor) -> Tensor:
         return logits.argmax(dim=1) == labels[:, 0]

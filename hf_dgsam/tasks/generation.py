@@ -44,9 +44,6 @@ class Generation(Task):
             "rouge_l": fmean(_rouge_l(*(WORD.findall(text.lower()) for text in pair)) for pair in pairs),
         }
 
-    def needs_float32(self, labels: Any) -> bool:
-        return False
-
     def suits(self, logits: Tensor, labels: Tensor) -> bool:
         return False
 

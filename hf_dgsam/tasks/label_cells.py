@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-from ..tables.numbers import MISSING, is_number
+from ..data.tables.numbers import MISSING, is_number
 
 SEPARATOR = "|"
 FLAGS = dict.fromkeys(("1", "true", "t", "yes", "y"), True) | dict.fromkeys(("0", "false", "f", "no", "n"), False)

@@ -1,20 +1,82 @@
 """Rows with any number of labels: as lists, as `a|b` cells, or as one 0/1 column for each label."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import chain
+from typing import Any
 
 import datasets
 import numpy as np
 import pyarrow as pa
 
 from ..common.names import find_name, match_name, natural_key
+from ..data.tables.categories import Encoded, Values, encode_names, read_values
+from ..data.tables.columns import arrow_column, label_column_of, label_feature
+from ..data.tables.numbers import is_number
+from ..data.tables.provenance import read_provenance
+from ..data.tables.raw import ColumnNames, RawData, ReadingOptions, new_fingerprint
+from ..data.tables.rows import Rows
 from ..errors import UsageError, first_few, require
-from ..tables.categories import Values, encode_names, read_values
-from ..tables.columns import arrow_column
-from ..tables.numbers import is_number
-from ..tables.raw import RawData, new_fingerprint
+from .classes import ClassLabels, lists_as_matrix, numbering_in, with_labels, with_ready_labels
 from .label_cells import SEPARATOR, UnclearCell, flag_of, read_cells
+
+
+class LabelSets(ClassLabels):
+    one_per_row = False
+
+    def find(self, raw: RawData, names: ColumnNames) -> str | None:
+        return join_flag_columns(raw, names.flag_columns) if names.flag_columns else super().find(raw, names)
+
+    def can_encode(self, raw: RawData, column: str) -> bool:
+        return True
+
+    def encode(self, raw: RawData, column: str, options: ReadingOptions) -> Encoded:
+        return encode_label_sets(raw, column, options.merge_names)
+
+    def row_classes(self, dataset: Rows) -> list[str] | None:
+        return getattr(getattr(label_feature(dataset), "feature", None), "names", None)
+
+    def matrix(self, dataset: datasets.Dataset) -> np.ndarray | None:
+        classes = self.row_classes(dataset)
+        return (
+            None
+            if classes is None
+            else lists_as_matrix(arrow_column(dataset, str(label_column_of(dataset))), len(classes))
+        )
+
+    def to_bytes(self, dataset: Rows) -> bytes:
+        return super().to_bytes(dataset) if (matrix := self.matrix(dataset)) is None else matrix.tobytes()
+
+    def converter(self, dataset: Rows, outputs: int) -> Callable[[Any], Any] | None:
+        return partial(_as_flags, max(outputs, len(classes))) if (classes := self.row_classes(dataset)) else None
+
+    def shape(self, outputs: int) -> tuple[int, ...]:
+        return (outputs,)
+
+    def for_model(self, dataset: datasets.Dataset, outputs: list[str]) -> datasets.Dataset:
+        matrix: Any = self.matrix(dataset)
+        classes = self.classes(dataset) or []
+        lacking = [name for name in outputs if not find_name(name, classes)]
+        require(
+            not (lacking and read_provenance(dataset).get("classes_are_given")),
+            f"The data has no column for {first_few(lacking)}, which the model predicts. Add it to the table and to "
+            "any label_column, with 0 in the rows that lack it.",
+        )
+        present, flags = np.flatnonzero(matrix.any(axis=0)), np.zeros((len(dataset), len(outputs)), dtype=np.float32)
+        flags[:, numbering_in(outputs, classes, present)[present]] = matrix[:, present]
+        return with_ready_labels(dataset, flags)
+
+    def with_only_classes(self, dataset: datasets.Dataset, is_kept: np.ndarray) -> datasets.Dataset:
+        matrix: Any = self.matrix(dataset)
+        lists = pa.array([np.flatnonzero(row) for row in matrix[:, is_kept]], pa.list_(pa.int64()))
+        names = np.array(self.classes(dataset))[is_kept].tolist()
+        return with_labels(dataset, lists, datasets.List(datasets.ClassLabel(names=names)))
+
+
+def _as_flags(count: int, numbers: Iterable[int]) -> list[float]:
+    present = set(map(int, numbers))
+    return [float(number in present) for number in range(count)]
 
 
 def join_flag_columns(raw: RawData, wanted: Sequence[str]) -> str:

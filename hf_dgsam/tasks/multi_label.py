@@ -1,36 +1,22 @@
 """Any number of labels for each row."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
-import datasets
 import numpy as np
-import pyarrow as pa
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..common.names import find_name
-from ..errors import first_few, require
+from ..errors import first_few
 from ..metrics.details import Details, Mistake
 from ..metrics.grouped import share_interval
 from ..metrics.table import ACCURACY, AUROC, AVERAGE_PRECISION, ECE, MACRO_F1, MICRO_F1
-from ..tables.categories import Encoded
-from ..tables.columns import arrow_column, label_column_of, label_feature
-from ..tables.provenance import read_provenance
-from ..tables.raw import ColumnNames, RawData, ReadingOptions
-from ..tables.rows import Rows
 from .classes import (
     RowClasses,
-    describe_thresholds,
-    lists_as_matrix,
     log_odds,
-    numbering_in,
     recall_keys,
-    with_labels,
-    with_ready_labels,
     with_scores,
 )
 from .curves import (
@@ -44,8 +30,27 @@ from .curves import (
     roc_points,
 )
 from .label_cells import SEPARATOR
-from .label_sets import encode_label_sets, join_flag_columns
-from .outputs import DomainOutputs, Outputs, PageWording
+from .label_sets import LabelSets
+from .models import ModelKind
+from .outputs import DomainOutputs, Outputs
+from .page import Page
+from .sets import SetsOfLabels
+
+
+class MultiLabelModel(ModelKind):
+    def is_stored_in(self, config: object) -> bool:
+        return getattr(config, "problem_type", None) == self.problem_type
+
+
+class MultiLabelPage(Page):
+    def caption(self, mistake: Mistake) -> dict[str, str]:
+        true, predicted = (each.split(SEPARATOR) if each else [] for each in (mistake.true, mistake.predicted))
+        parts = {
+            "Missed": [name for name in true if name not in predicted],
+            "Wrongly given": [name for name in predicted if name not in true],
+            "Rightly given": [name for name in predicted if name in true],
+        }
+        return {kind: first_few(names) for kind, names in parts.items() if names}
 
 
 class MultiLabel(RowClasses):
@@ -53,60 +58,14 @@ class MultiLabel(RowClasses):
 
     name = "multi_label"
     metrics = (ACCURACY, MICRO_F1, MACRO_F1, AUROC, AVERAGE_PRECISION, ECE)
-    problem_type = "multi_label_classification"
-    has_positive_class = False
-    takes_several_columns = True
-
-    def find_labels(self, raw: RawData, names: ColumnNames) -> str | None:
-        return join_flag_columns(raw, names.flag_columns) if names.flag_columns else super().find_labels(raw, names)
-
-    def can_encode(self, raw: RawData, column: str) -> bool:
-        return True
-
-    def encode(self, raw: RawData, column: str, options: ReadingOptions) -> Encoded:
-        return encode_label_sets(raw, column, options.merge_names)
-
-    def row_classes(self, dataset: Rows) -> list[str] | None:
-        return getattr(getattr(label_feature(dataset), "feature", None), "names", None)
-
-    def label_matrix(self, dataset: datasets.Dataset) -> np.ndarray | None:
-        classes = self.row_classes(dataset)
-        return (
-            None
-            if classes is None
-            else lists_as_matrix(arrow_column(dataset, str(label_column_of(dataset))), len(classes))
-        )
-
-    def label_bytes(self, dataset: Rows) -> bytes:
-        return super().label_bytes(dataset) if (matrix := self.label_matrix(dataset)) is None else matrix.tobytes()
-
-    def label_converter(self, dataset: Rows, outputs: int) -> Callable[[Any], Any] | None:
-        return partial(_as_flags, max(outputs, len(classes))) if (classes := self.row_classes(dataset)) else None
-
-    def label_shape(self, outputs: int) -> tuple[int, ...]:
-        return (outputs,)
-
-    def is_stored_in(self, config: object) -> bool:
-        return getattr(config, "problem_type", None) == self.problem_type
-
-    def for_model(self, dataset: datasets.Dataset, outputs: list[str]) -> datasets.Dataset:
-        matrix: Any = self.label_matrix(dataset)
-        classes = self.classes(dataset) or []
-        lacking = [name for name in outputs if not find_name(name, classes)]
-        require(
-            not (lacking and read_provenance(dataset).get("classes_are_given")),
-            f"The data has no column for {first_few(lacking)}, which the model predicts. Add it to the table and to "
-            "any label_column, with 0 in the rows that lack it.",
-        )
-        present, flags = np.flatnonzero(matrix.any(axis=0)), np.zeros((len(dataset), len(outputs)), dtype=np.float32)
-        flags[:, numbering_in(outputs, classes, present)[present]] = matrix[:, present]
-        return with_ready_labels(dataset, flags)
-
-    def with_only_classes(self, dataset: datasets.Dataset, is_kept: np.ndarray) -> datasets.Dataset:
-        matrix: Any = self.label_matrix(dataset)
-        lists = pa.array([np.flatnonzero(row) for row in matrix[:, is_kept]], pa.list_(pa.int64()))
-        names = np.array(self.classes(dataset))[is_kept].tolist()
-        return with_labels(dataset, lists, datasets.List(datasets.ClassLabel(names=names)))
+    labels = LabelSets()
+    model = MultiLabelModel("multi_label_classification")
+    page = MultiLabelPage(
+        "Most confident mistakes",
+        pooled="labels",
+        reliability=("Probability given to a label", "Share of such rows that have it"),
+    )
+    sets = SetsOfLabels()
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return functional.binary_cross_entropy_with_logits(logits, labels.to(logits.dtype))
@@ -166,38 +125,13 @@ class MultiLabel(RowClasses):
         prediction = SEPARATOR.join(np.array(names)[_decisions(np.array(scores), outputs)])
         return with_scores(prediction, max(scores), dict(zip(names, scores, strict=True)))
 
-    def class_nonconformity(self, logits: np.ndarray) -> np.ndarray:
-        return np.logaddexp(0, -logits.astype(float))
-
-    def nonconformity_scores(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """Of the least likely of a row's labels, since a set must hold them all."""
-        return self.class_nonconformity(logits.min(axis=1, where=labels > 0.5, initial=np.inf))
-
     def certainty(self, prediction: Mapping[str, Any], outputs: Outputs) -> float:
         """Of the label whose odds are nearest to its threshold."""
         thresholds = dict.fromkeys(outputs.classes or (), 0.5) | (outputs.thresholds or {})
         return min(abs(log_odds(prediction[f"score_{name}"]) - log_odds(each)) for name, each in thresholds.items())
 
-    def for_baseline(self, found: DomainOutputs, outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
-        return _decisions(torch.from_numpy(found.logits).sigmoid().numpy(), outputs), found.labels > 0.5
-
-    def page_wording(self, outputs: Outputs) -> PageWording:
-        stored = [f"Predictions use the model's thresholds: {describe_thresholds(outputs.thresholds or {})}."]
-        return PageWording(
-            "Most confident mistakes",
-            stored * bool(outputs.thresholds),
-            roc="ROC, all labels pooled",
-            reliability=("Probability given to a label", "Share of such rows that have it"),
-        )
-
-    def caption(self, mistake: Mistake) -> dict[str, str]:
-        true, predicted = (each.split(SEPARATOR) if each else [] for each in (mistake.true, mistake.predicted))
-        parts = {
-            "Missed": [name for name in true if name not in predicted],
-            "Wrongly given": [name for name in predicted if name not in true],
-            "Rightly given": [name for name in predicted if name in true],
-        }
-        return {kind: first_few(names) for kind, names in parts.items() if names}
+    def decisions(self, logits: np.ndarray, outputs: Outputs) -> np.ndarray:
+        return _decisions(torch.from_numpy(logits).sigmoid().numpy(), outputs)
 
     def is_right(self, logits: Tensor, labels: Tensor) -> Tensor:
         return (logits > 0) == (labels > 0.5)
@@ -220,11 +154,6 @@ def _constant_scores(truth: np.ndarray) -> dict[str, float]:
         scores["micro_f1"] = float(max(2 * present.cumsum() / (present.sum() + 1 + np.arange(len(present)))))
         scores["macro_f1"] = float(np.mean(2 * present / (1 + present)))
     return scores
-
-
-def _as_flags(count: int, numbers: Iterable[int]) -> list[float]:
-    present = set(map(int, numbers))
-    return [float(number in present) for number in range(count)]
 
 
 def _decisions(probabilities: np.ndarray, outputs: Outputs) -> np.ndarray:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from ..common.names import match_name
 from ..errors import require
@@ -54,11 +55,5 @@ class DomainOutputs(NamedTuple):
         return Details(len(self.rows), groups=0 if self.group_ids is None else len(np.unique(self.group_ids)))
 
 
-class PageWording(NamedTuple):
-    mistakes: str
-    remarks: Sequence[str] = ()
-    unit: str = "rows"
-    """What the confusions and the classes' counts are of."""
-    roc: str = "ROC"
-    reliability: tuple[str, str] = ("Confidence in the likeliest class", "Share of such rows that are right")
-    """The plot's axes."""
+def main_logits(outputs: Tensor | Sequence[Tensor]) -> Tensor:
+    return outputs if isinstance(outputs, Tensor) else outputs[0]

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from dataclasses import replace
 from typing import Any
 
 import datasets
@@ -11,19 +12,26 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..data.tables.columns import read_labels
+from ..data.tables.labels import MOST_GRADES
+from ..data.tables.provenance import with_provenance
 from ..errors import require
 from ..metrics.details import Details, Mistake
 from ..metrics.grouped import error_interval
 from ..metrics.table import MSE, PEARSON
-from ..tables.columns import read_labels
-from ..tables.labels import MOST_GRADES
-from ..tables.provenance import with_provenance
 from .base import Task
-from .classes import GUESSING_MARGIN, with_labels
+from .classes import with_labels
 from .curves import SCATTERED_ROWS, largest
 from .outputs import DomainOutputs, Outputs
+from .page import Page
+from .sets import Intervals
 
 logger = logging.getLogger(__name__)
+
+
+class RegressionPage(Page):
+    def caption(self, mistake: Mistake) -> dict[str, str]:
+        return super().caption(mistake) | {"Off by": f"{mistake.confidence:.3g}"}
 
 
 class Regression(Task):
@@ -31,22 +39,9 @@ class Regression(Task):
 
     name = "regression"
     metrics = (MSE, PEARSON)
-    problem_type = "regression"
-    has_sets = True
-
-    def as_classes_if_whole(self, dataset: datasets.Dataset, is_source: np.ndarray) -> datasets.Dataset:
-        """As it would have been read without the other rows, whose fractions made it a regression."""
-        targets: Any = read_labels(dataset)
-        if (targets[is_source] % 1).any():
-            return dataset
-        require(
-            len(np.unique(targets[is_source])) <= MOST_GRADES,
-            "The source domains' labels are many whole numbers. Set task to regression or to classification.",
-        )
-        logger.warning("The source domains' labels are whole numbers, so they are read as classes. Else set task.")
-        values, numbers = np.unique(targets, return_inverse=True)
-        names = [np.format_float_positional(value, trim="-") for value in values]
-        return with_provenance(with_labels(dataset, pa.array(numbers), datasets.ClassLabel(names=names)), task=None)
+    model = replace(Task.model, problem_type="regression")
+    page = RegressionPage()
+    sets = Intervals()
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return functional.mse_loss(logits.reshape(labels.shape), labels.to(torch.result_type(logits, labels)))
@@ -80,21 +75,17 @@ class Regression(Task):
         keys = [f"prediction_{name}" for name in outputs.names(len(logits))] if len(logits) > 1 else ["prediction"]
         return dict(zip(keys, logits.tolist(), strict=True))
 
-    def nonconformity_scores(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        return np.abs(logits[:, 0].astype(float) - labels[:, 0])
 
-    def prediction_set(self, logits: Tensor, cut: float, outputs: Outputs) -> dict[str, Any]:
-        ends = {"lower": logits.item() - cut, "upper": logits.item() + cut}
-        return ends if math.isfinite(cut) else dict.fromkeys(ends)
-
-    def set_sizes(self, logits: np.ndarray, cut: float) -> np.ndarray:
-        return np.full(len(logits), 2 * cut)
-
-    def for_baseline(self, found: DomainOutputs, outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
-        return found.logits, found.labels
-
-    def caption(self, mistake: Mistake) -> dict[str, str]:
-        return super().caption(mistake) | {"Off by": f"{mistake.confidence:.3g}"}
-
-    def is_guessing(self, predictions: np.ndarray, labels: np.ndarray) -> bool:
-        return bool(labels.var() and np.mean((predictions - labels) ** 2) >= (1 - GUESSING_MARGIN) * labels.var())
+def as_classes_if_whole(dataset: datasets.Dataset, is_source: np.ndarray) -> datasets.Dataset:
+    """As it would have been read without the other rows, whose fractions made it a regression."""
+    targets: Any = read_labels(dataset)
+    if (targets[is_source] % 1).any():
+        return dataset
+    require(
+        len(np.unique(targets[is_source])) <= MOST_GRADES,
+        "The source domains' labels are many whole numbers. Set task to regression or to classification.",
+    )
+    logger.warning("The source domains' labels are whole numbers, so they are read as classes. Else set task.")
+    values, numbers = np.unique(targets, return_inverse=True)
+    names = [np.format_float_positional(value, trim="-") for value in values]
+    return with_provenance(with_labels(dataset, pa.array(numbers), datasets.ClassLabel(names=names)), task=None)

@@ -1,5 +1,1 @@
-"""The subclasses of `Trainer`."""
-
-from .base import DGTrainer
-
-__all__ = ["DGTrainer"]
+"""The subclasses of `Trainer`, the plan and the hooks of a run, and its checkpoints."""

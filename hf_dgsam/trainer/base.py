@@ -22,14 +22,16 @@ from ..common.compat import CountsTokensOfBlocks, without_accelerates_autocast
 from ..common.files import write_failure
 from ..common.memory import as_out_of_memory
 from ..config import DGConfig
+from ..data.batching.collate import InputPipeline, RowReader
+from ..data.batching.loaders import MicroBatch, PlainRows, make_loader, training_loader
+from ..data.batching.prepare import example_rows, prepare, reader_for_scoring
+from ..data.tables.columns import label_column_of
+from ..data.tables.rows import Rows, RowsByDomain
+from ..engine.evaluation.loop import Evaluator, Prediction
+from ..engine.evaluation.modules import ModuleMetrics
+from ..engine.evaluation.user_metrics import UserMetrics
 from ..engine.part import Part
 from ..errors import require
-from ..evaluation.loop import Evaluator, Prediction
-from ..evaluation.modules import ModuleMetrics
-from ..evaluation.user_metrics import UserMetrics
-from ..inputs.collate import InputPipeline, RowReader
-from ..inputs.loaders import MicroBatch, PlainRows, make_loader, training_loader
-from ..inputs.prepare import example_rows, prepare, reader_for_scoring
 from ..metrics.summaries import Scores, flatten, remarks_on, stated_direction
 from ..modalities.base import Collator
 from ..models.batchnorm import evaluation_mode, synchronize_statistics
@@ -38,25 +40,26 @@ from ..models.labels import label_names, stored_positive_class, stored_threshold
 from ..models.processors import Processor
 from ..objectives import Objective
 from ..registry import GivenParts
-from ..results.record import RunRecord
+from ..reports.record import RunRecord
 from ..steps import StepRule
-from ..tables.columns import label_column_of
-from ..tables.rows import Rows, RowsByDomain
-from ..tasks import class_names, declared_task, usual_loss
+from ..tasks import class_names, declared_task
 from ..tasks.base import Task
 from ..tasks.classification import rare_class
+from ..tasks.multi_label import MultiLabel
 from ..tasks.outputs import Outputs
-from ..training.calibration import apply_calibration, calibrate
-from ..training.features import predicting_from_cache
-from ..training.held_out import require_not_held_out, require_unseen
-from ..training.hooks import TrainingHooks
-from ..training.method import Method, build_method
-from ..training.notices import unfinished_fitting
-from ..training.optimizer import chosen_optimizer, learning_rate_fraction, set_layer_rates
-from ..training.output_dir import RunFolder
-from ..training.plan import RunPlan, RunRequest, plan_run
-from ..training.recording import guessing_warning, record_run
-from ..training.resume import choose_start, claimed, on_first_rank, settings_kept_on_resume
+from ..tasks.setup import needs_float32, smoothed_loss, usual_loss
+from ..tasks.structured import StructuredTask
+from .calibration import apply_calibration, calibrate
+from .features import predicting_from_cache
+from .held_out import require_not_held_out, require_unseen
+from .hooks import TrainingHooks
+from .method import Method, build_method
+from .notices import unfinished_fitting
+from .optimizer import chosen_optimizer, learning_rate_fraction, set_layer_rates
+from .output_dir import RunFolder
+from .plan import RunPlan, RunRequest, plan_run
+from .recording import guessing_warning, record_run
+from .resume import choose_start, claimed, on_first_rank, settings_kept_on_resume
 from .saving import SavingTrainer
 
 if TYPE_CHECKING:
@@ -212,7 +215,7 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
         runner = ModelRunner(
             self.model,
             self.loss_and_outputs,
-            self._task.smoothed_loss,
+            partial(smoothed_loss, self._task),
             label_key,
             self.compute_loss_func,
             self.args.label_smoothing_factor,
@@ -438,7 +441,7 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
 
     def prediction_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Prediction:
         with ExitStack() as stack:
-            if self.args.mixed_precision != "no" and self._task.needs_float32(inputs.get("labels")):
+            if self.args.mixed_precision != "no" and needs_float32(self._task, inputs.get("labels")):
                 stack.enter_context(without_accelerates_autocast(self.model))
                 stack.enter_context(torch.autocast(self.args.device.type, enabled=False))
             return super().prediction_step(model, inputs, *args, **kwargs)
@@ -447,7 +450,7 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
         return flatten(scores, prefix, stated_direction(self.args.metric_for_best_model, self.args.greater_is_better))
 
     def _outputs(self) -> Outputs:
-        is_usable = self._task.has_positive_class or self.args.positive_class is None
+        is_usable = not isinstance(self._task, MultiLabel | StructuredTask) or self.args.positive_class is None
         require(is_usable, "positive_class needs two classes. Leave it out.")
         of_data, of_model = class_names(self.train_dataset), label_names(self.model)
         return Outputs(

@@ -11,27 +11,27 @@ from transformers import Trainer
 
 from ..common.files import explaining_failed_writes, remove, write_text
 from ..common.randomness import forked_random
+from ..data.batching.prepare import PreparedModel
+from ..engine.evaluation.loop import Evaluator
 from ..errors import NonFiniteError
-from ..evaluation.loop import Evaluator
-from ..hub import publish
-from ..hub.card import build_card
-from ..hub.publish import Destination
-from ..hub.redact import redact
-from ..inputs.prepare import PreparedModel
 from ..metrics.summaries import Scores
 from ..models.adapters import is_peft_model
 from ..models.batchnorm import batchnorm_layers
 from ..models.export import export_model
 from ..models.processors import Processor
-from ..results.description import DataDescription, domains_trained_on, read_description, write_description
-from ..results.record import RunRecord
-from ..results.reference import Reference, write_reference
-from ..training import checkpoints
-from ..training.hooks import TrainingHooks
-from ..training.output_dir import RunFolder
-from ..training.plan import RunPlan
-from ..training.profile import measure_sources
-from ..training.resume import on_first_rank
+from ..reports.description import DataDescription, domains_trained_on, read_description, write_description
+from ..reports.hub import publish
+from ..reports.hub.card import build_card
+from ..reports.hub.publish import Destination
+from ..reports.hub.redact import redact
+from ..reports.record import RunRecord
+from ..reports.reference import Reference, write_reference
+from . import checkpoints
+from .hooks import TrainingHooks
+from .output_dir import RunFolder
+from .plan import RunPlan
+from .profile import measure_sources
+from .resume import on_first_rank
 
 
 class SavingTrainer(Trainer):

@@ -17,11 +17,11 @@ from transformers import (
 )
 
 from ..config import DGConfig
+from ..data.tables.rows import Rows, RowsByDomain
 from ..errors import require
 from ..modalities.base import Collator
 from ..models.loading import load_processor, load_whole
 from ..models.processors import Processor
-from ..tables.rows import Rows, RowsByDomain
 from ..tasks.base import Task
 from ..tasks.generation import Generation
 from .base import DGTrainer

@@ -11,7 +11,7 @@ import torch
 
 import hf_dgsam
 from hf_dgsam import load_domain_dataset
-from hf_dgsam.training import features
+from hf_dgsam.trainer import features
 from tests.helpers import flat, read_json, trained
 
 

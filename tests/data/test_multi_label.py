@@ -8,7 +8,7 @@ import transformers
 from sklearn.metrics import f1_score, roc_auc_score
 
 from hf_dgsam import load_domain_dataset
-from hf_dgsam.tables.columns import named_values
+from hf_dgsam.data.tables.columns import named_values
 from tests.helpers import read_json
 
 SETS = [["alive", "animal"], ["made"], [], ["alive"]]

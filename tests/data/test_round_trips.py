@@ -10,7 +10,7 @@ import soundfile
 from PIL import Image
 
 from hf_dgsam import load_domain_dataset
-from hf_dgsam.tables.columns import named_values
+from hf_dgsam.data.tables.columns import named_values
 from hf_dgsam.tasks.segmentation.masks import read_classes
 from tests.data.test_declared import photo, tagged, write
 

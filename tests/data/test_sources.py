@@ -290,8 +290,8 @@ def write_awkward(kind):
 @pytest.mark.parametrize("how", ["checked", "unchecked", "stored"])
 @pytest.mark.parametrize("kind", ["colour png", "colour tif", "grey png", "turned tif"])
 def test_one_decoder_serves_training_and_indexing(kind, how):
+    from hf_dgsam.data.tables.columns import undecoded
     from hf_dgsam.modalities.pixels.images import read_image
-    from hf_dgsam.tables.columns import undecoded
 
     true, source = write_awkward(kind), "data"
     if how == "stored":

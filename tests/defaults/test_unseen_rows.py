@@ -121,7 +121,7 @@ def test_further_training_never_validates_on_the_bases_training_rows(rows, flags
 
 def test_a_base_from_the_hub_is_not_tested_at_its_own_sites(probe, monkeypatch):
     probe(reviews("abc"))
-    monkeypatch.setattr("hf_dgsam.results.description.hf_hub_download", lambda model, name: f"run/{name}")
+    monkeypatch.setattr("hf_dgsam.reports.description.hf_hub_download", lambda model, name: f"run/{name}")
     refusal = probe(
         reviews("abc"), "--model_name_or_path", "someone/run", "--test_domain", "a", output_dir="x", status=2
     )

@@ -18,7 +18,7 @@ from hf_dgsam.engine.finiteness import Readback
 from hf_dgsam.objectives import OBJECTIVES
 from hf_dgsam.steps import STEP_RULES
 from tests import reference, stand_ins
-from tests.evaluation import test_scores
+from tests.engine.evaluation import test_scores
 from tests.helpers import Net, Trajectory, flat, make_trainer, trained, use_scaler, vector_data
 
 DATA = vector_data([40, 40, 40])
@@ -200,7 +200,7 @@ def hosts_without_a_shared_disk_end_with_the_best_weights():
 
 
 def probes_and_fine_tunes():
-    from tests.training.test_fine_tuning import Blocks
+    from tests.trainer.test_fine_tuning import Blocks
 
     probed = trained(data=DATA, trainer={"eval_dataset": vector_data(seed=1)}, head_init="probe", trainable="none")
     torch.save(flat(probed.model), f"probe-{dist.get_rank()}.pt")

@@ -81,7 +81,7 @@ def test_logging_does_read(image_splits):
 
 
 def test_evaluation_reads_once_for_a_domain_and_moves_bytes(models, image_splits, monkeypatch):
-    from hf_dgsam.inputs import loaders
+    from hf_dgsam.data.batching import loaders
 
     trainer, moved, real = (
         make_trainer(models["vit"], image_splits["train"], per_device_eval_batch_size=2),

@@ -18,8 +18,8 @@ from hf_dgsam import load_domain_dataset
 from hf_dgsam.errors import NonFiniteError
 from hf_dgsam.fitting import devices, rules, runs, search
 from hf_dgsam.fitting.problem import build_problem
-from hf_dgsam.runs.experiment import Experiment
 from hf_dgsam.sweeps.launching import run_job
+from hf_dgsam.trainer.runs.experiment import Experiment
 from tests.fitting.test_fit import noisy_sites, same_weights
 from tests.helpers import read_json
 from tests.stand_ins import reviews

@@ -37,7 +37,7 @@ def test_the_fit_equals_scikit_learns(penalty, regression, has_bias, monkeypatch
     theirs.fit(standard, y, sample_weight=weights)
     task, examples = REGRESSION if regression else CLASSIFICATION, Examples(*map(torch.tensor, (x, y, weights)))
     probe = LinearProbe(
-        examples, 1 if regression else 3, task.row_losses, has_classes=task.has_classes, has_bias=has_bias
+        examples, 1 if regression else 3, task.row_losses, has_classes=task.labels.are_classes, has_bias=has_bias
     )
     head = probe.fit(penalty)
     logits = torch.tensor(x) @ head.weight.T + head.bias

@@ -57,7 +57,7 @@ def test_a_stopped_fit_keeps_its_model_until_it_has_started_again_and_finished(c
     weights, words = Path("stopped_fit/model.safetensors").read_bytes(), [*FIT.split(), "stopped_fit", "--max_steps", 2]
     assert "Leaderboard" in cli("report", "stopped_fit").out and not read_json("stopped_fit/fit.json")["finished"]
     with monkeypatch.context() as patch:
-        patch.setattr("hf_dgsam.runs.experiment.Experiment.run", kill)
+        patch.setattr("hf_dgsam.trainer.runs.experiment.Experiment.run", kill)
         assert "An earlier release began this fit" in cli(*words, status=130).err
     assert Path("stopped_fit/model.safetensors").read_bytes() == weights
     cli(*words)

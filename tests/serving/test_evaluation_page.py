@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from hf_dgsam import load_domain_dataset
+from hf_dgsam.data.tables.columns import ONE_DOMAIN
 from hf_dgsam.serving.model import SavedModel
-from hf_dgsam.tables.columns import ONE_DOMAIN
 from tests.stand_ins import reviews
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from hf_dgsam.metrics.distance import FeatureProfile
-from hf_dgsam.results.reference import COVERAGES, Reference
+from hf_dgsam.reports.reference import COVERAGES, Reference
 from tests.helpers import read_json
 from tests.stand_ins import reviews
 

@@ -11,11 +11,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from hf_dgsam.runs.recipe import build_recipe
 from hf_dgsam.sweeps.jobs import read_sweep
+from hf_dgsam.trainer.runs.recipe import build_recipe
 from tests import stand_ins
 from tests.helpers import read_json
-from tests.results.test_report import result, write
+from tests.reports.test_report import result, write
 
 
 def jobs(path, **flags):

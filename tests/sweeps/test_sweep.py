@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from hf_dgsam.results.report import build_report
-from hf_dgsam.results.store import read_results
+from hf_dgsam.reports.report import build_report
+from hf_dgsam.reports.store import read_results
 from hf_dgsam.sweeps import launching as running
 from hf_dgsam.sweeps.jobs import read_sweep
 from tests.helpers import read_json

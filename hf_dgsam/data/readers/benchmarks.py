@@ -15,9 +15,9 @@ import pyarrow.compute as pc
 from ...common.names import loose_key
 from ...common.text_files import read_text
 from ...errors import UsageError, require
-from ...tables.categories import read_values
-from ...tables.columns import arrow_column
-from ...tables.raw import RawData, new_fingerprint
+from ..tables.categories import read_values
+from ..tables.columns import arrow_column
+from ..tables.raw import RawData, new_fingerprint
 from .folders import Entry, Listing, is_clutter, list_folder, walk
 from .list_files import read_list
 

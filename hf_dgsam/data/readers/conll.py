@@ -11,8 +11,8 @@ import conllu
 
 from ...common.names import find_name
 from ...errors import UsageError, require
-from ...tables.raw import ColumnNames
 from ...tasks.tagging.scores import is_entity_tag
+from ..tables.raw import ColumnNames
 
 logger = logging.getLogger(__name__)
 

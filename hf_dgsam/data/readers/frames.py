@@ -14,7 +14,7 @@ from ...common.names import loose_key
 from ...errors import first_few, require
 from ...modalities import IMAGES
 from ...modalities.pixels.images import is_image_name
-from ...tables.raw import new_fingerprint
+from ..tables.raw import new_fingerprint
 
 
 def read_frame(frame: pd.DataFrame) -> datasets.Dataset:

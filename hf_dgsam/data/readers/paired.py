@@ -15,9 +15,9 @@ from PIL import Image
 from ...common.names import spelling_key
 from ...errors import first_few, require
 from ...modalities.pixels.images import is_image_name
-from ...tables.raw import RawData, dataset_from
 from ...tasks import DETECTION, SEGMENTATION
 from ...tasks.base import Task
+from ..tables.raw import RawData, dataset_from
 from .boxes import CLASS_LISTS, YoloSettings, voc_objects, yolo_objects, yolo_settings
 from .folders import suffix_of
 from .layout import IMAGE_FOLDER, TARGET_FOLDER, Parts, is_split_name, shared_folders
@@ -154,7 +154,7 @@ class Pairs:
         if needs_labels:
             require_no_lost_site(self.root, self.images, self.others, "are not arranged like the other sites'")
             partners, strays = self._partners(self.masks if task is SEGMENTATION else self.boxes)
-            columns[task.column] = (
+            columns[task.labels.column] = (
                 self._masks(partners, paths) if task is SEGMENTATION else self._boxes(partners, paths)
             )
             strays = [parts for parts in strays if self._role(parts, self._targets)]

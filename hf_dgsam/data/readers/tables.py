@@ -17,10 +17,10 @@ from ...common.names import find_name, loose_key, tidy
 from ...common.text_files import read_text
 from ...errors import UsageError, first_few, require
 from ...modalities.pixels.images import require_no_scans
-from ...tables.numbers import MISSING, DoubtfulNumber, is_number, parse_column
-from ...tables.raw import ColumnNames, RawData, ReadingOptions, dataset_from
 from ...tasks import DETECTION, TAGGING
-from ...tasks.tagging.task import WORD_COLUMNS
+from ...tasks.tagging.labels import WORD_COLUMNS
+from ..tables.numbers import MISSING, DoubtfulNumber, is_number, parse_column
+from ..tables.raw import ColumnNames, RawData, ReadingOptions, dataset_from
 from .conll import CONLL_SUFFIXES, TAG, is_conll, read_sentences
 from .delimited import HEADER_SEARCH_ROWS, Row, read_delimited
 from .json_rows import read_records
@@ -110,7 +110,9 @@ def read_sheet(path: Path, names: ColumnNames, options: ReadingOptions) -> Sheet
     first_line = text.lstrip().partition("\n")[0].strip().split("\t")
     first_cells, is_untagged = set(map(loose_key, first_line)), names.optional and not TAG.fullmatch(first_line[-1])
     has_header = bool(first_cells & {*WORD_COLUMNS, loose_key(names.text or "text")}) and (
-        is_untagged or len(first_cells) == 1 or bool(first_cells & {*wanted, *map(loose_key, TAGGING.usual_columns)})
+        is_untagged
+        or len(first_cells) == 1
+        or bool(first_cells & {*wanted, *map(loose_key, TAGGING.labels.usual_columns)})
     )
     if may_be_conll and not has_header and names.optional and not is_conll(text):
         lines = {number: {"words": line.split()} for number, line in enumerate(text.splitlines(), 1) if line.strip()}

@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from ...errors import UsageError, first_few, require
-from ...tables.columns import arrow_column
-from ...tables.provenance import with_provenance
-from ...tables.raw import ColumnNames, RawData, ReadingOptions, dataset_from
 from ..standardize import standardize
+from ..tables.columns import arrow_column
+from ..tables.provenance import with_provenance
+from ..tables.raw import ColumnNames, RawData, ReadingOptions, dataset_from
 from .tables import read_tables
 
 COUNTRIES = {

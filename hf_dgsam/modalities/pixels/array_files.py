@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ...data.tables.raw import RawData
 from ...errors import UsageError, require
-from ...tables.raw import RawData
 from .arrays import guess_channel_axis, load_array, read_array
 from .verify import Verdict, content_digest, values_digest
 

@@ -16,10 +16,10 @@ from tqdm.auto import tqdm
 
 from ...common.cache import use_entry
 from ...common.files import write_json
+from ...data.tables.columns import arrow_column, holds_strings, undecoded
+from ...data.tables.provenance import read_provenance
+from ...data.tables.raw import RawData, ReadingOptions
 from ...errors import UsageError, first_few, require
-from ...tables.columns import arrow_column, holds_strings, undecoded
-from ...tables.provenance import read_provenance
-from ...tables.raw import RawData, ReadingOptions
 from ..base import StoredInputs
 from .array_files import check_array, common_channel_axis
 from .arrays import needs_array_reading
@@ -142,12 +142,12 @@ def readable_stored_images(raw: RawData, column: str) -> np.ndarray:
     return readable
 
 
-def file_digests(dataset: datasets.Dataset, files: pa.Array, of_values: bool = False) -> pa.Array | None:
+def file_digests(dataset: datasets.Dataset, files: pa.Array, decoded: bool = False) -> pa.Array | None:
     """Of the bytes or, for files that were checked, of the decoded values."""
     paths = files.dictionary_encode()
     verdicts = known_verdicts(read_provenance(dataset).get("checked", ""))
     digests = {
-        verdict.converted or path: verdict.values if of_values else verdict.digest for path, verdict in verdicts.items()
+        verdict.converted or path: verdict.values if decoded else verdict.digest for path, verdict in verdicts.items()
     }
     distinct = paths.dictionary.to_pylist()
     unknown_files = [path for path in distinct if path not in digests]

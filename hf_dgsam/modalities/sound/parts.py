@@ -11,9 +11,9 @@ import numpy as np
 from ...common.cache import use_entry
 from ...common.files import explaining_failed_writes
 from ...common.names import find_name
+from ...data.tables.columns import arrow_column
+from ...data.tables.raw import RawData
 from ...errors import SaveError, UsageError, require
-from ...tables.columns import arrow_column
-from ...tables.raw import RawData
 from ..pixels.verify import check_key, content_digest
 from .recordings import decode, seconds_of, write_wav
 

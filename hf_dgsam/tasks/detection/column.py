@@ -10,12 +10,14 @@ import numpy as np
 import pyarrow as pa
 
 from ...common.names import natural_key
+from ...data.tables.categories import Encoded, Values, encode_names
+from ...data.tables.columns import arrow_column, domains_or_one, undecoded
+from ...data.tables.raw import RawData, ReadingOptions, new_fingerprint
 from ...errors import UsageError, require
 from ...modalities.pixels.images import image_size
-from ...tables.categories import Encoded, Values, encode_names
-from ...tables.columns import arrow_column, domains_or_one, undecoded
-from ...tables.raw import RawData, ReadingOptions
+from ..classes import numbering_in
 from ..label_cells import flag_of
+from ..structured import PartLabels
 
 logger = logging.getLogger(__name__)
 
@@ -40,44 +42,91 @@ FORMAT = "Is box_format right?"
 SHAPE = 'Write them as {"bbox": [[x, y, width, height]], "category": ["name"]}.'
 
 
-def encode_objects(raw: RawData, column: str, options: ReadingOptions) -> Encoded:
-    boxes, categories, crowds, starts, empty = list[Any](), list[Any](), list[bool](), [0], []
-    for row, cell in enumerate(arrow_column(raw.dataset, column).to_pylist()):
-        try:
-            own_boxes, own_categories, own_crowds = _read_cell(cell, options.box_format == "xyxy")
-        except (AttributeError, RecursionError, TypeError, ValueError) as error:
-            raise UsageError(f"{raw.where(row)}: {column!r} cannot be read ({error}). {SHAPE}") from None
-        require(
-            not own_boxes or np.max(own_boxes) >= FRACTIONS_BELOW or not np.mod(own_boxes, 1).any(),
-            f"{raw.where(row)}: the boxes look like fractions of the image. Give pixels.",
+class Boxes(PartLabels):
+    column = "objects"
+    usual_columns = ("objects", "label")
+    reading_options = ("box_format",)
+    fewest_classes = 1
+
+    def encode(self, raw: RawData, column: str, options: ReadingOptions) -> Encoded:
+        boxes, categories, crowds, starts, empty = list[Any](), list[Any](), list[bool](), [0], []
+        for row, cell in enumerate(arrow_column(raw.dataset, column).to_pylist()):
+            try:
+                own_boxes, own_categories, own_crowds = _read_cell(cell, options.box_format == "xyxy")
+            except (AttributeError, RecursionError, TypeError, ValueError) as error:
+                raise UsageError(f"{raw.where(row)}: {column!r} cannot be read ({error}). {SHAPE}") from None
+            require(
+                not own_boxes or np.max(own_boxes) >= FRACTIONS_BELOW or not np.mod(own_boxes, 1).any(),
+                f"{raw.where(row)}: the boxes look like fractions of the image. Give pixels.",
+            )
+            has_area = [min(box[2:]) > 0 for box in own_boxes]
+            boxes += compress(own_boxes, has_area)
+            categories += compress(own_categories, has_area)
+            crowds += compress(own_crowds, has_area)
+            empty += [row] * has_area.count(False)
+            starts.append(len(boxes))
+        if empty:
+            cause = f"{raw.where(empty[0])}: a box has no width or height"
+            require(
+                len(empty) <= max(1, len(boxes) // 10) <= len(boxes),
+                f"{cause}, as have {len(empty) - 1} more. {FORMAT}",
+            )
+            logger.warning("%s. %d such box(es) are dropped.", cause, len(empty))
+            raw.reasons.append(f"{len(empty)} box(es) with no width or height are dropped.")
+        require(boxes, f"No row of {raw.origin} has a box. {SHAPE}")
+        if names := _stored_names(raw.dataset.features[column]):
+            values = Values(names, np.array(categories, dtype=int), True)
+        else:
+            texts, ids = np.unique(categories, return_inverse=True)
+            values = Values(texts.tolist(), ids, False)
+        sites = np.repeat(raw.sites(), np.diff(starts))
+        numbers, classes = encode_names(values, "class", options.merge_names, natural_key, sites)
+        lists = [pa.ListArray.from_arrays(starts, each) for each in (pa.array(boxes, pa.list_(pa.float32())), numbers)]
+        feature = {"bbox": datasets.List(datasets.List(datasets.Value("float32"))), "category": datasets.List(classes)}
+        if any(crowds):
+            lists.append(pa.ListArray.from_arrays(starts, pa.array(crowds)))
+            feature["iscrowd"] = datasets.List(datasets.Value("bool"))
+        return pa.StructArray.from_arrays(lists, list(feature)), feature
+
+    def check_loaded(self, raw: RawData, dataset: datasets.Dataset, raw_rows: np.ndarray) -> None:
+        """A wrong format shows in a sample of each site: corners taken for sizes leave the image."""
+        require("image" in dataset.column_names, f"{raw.origin} has no images to go with its boxes. Set image_column.")
+        stored = undecoded(dataset.select_columns(["image", "objects"]))
+        for rows in domains_or_one(dataset, "domain").rows().values():
+            for place in rows[:: 1 + len(rows) // CHECKED_ROWS].tolist():
+                if len(boxes := np.array((row := stored[place])["objects"]["bbox"])):
+                    size, ends = np.array(image_size(row["image"])), boxes[:, :2] + boxes[:, 2:]
+                    require(
+                        (ends <= (1 + OVERHANG) * size + 1).all() and (boxes[:, :2] >= -OVERHANG * size - 1).all(),
+                        f"{raw.where(raw_rows[place])}: a box lies outside the image of {size[0]} × {size[1]} pixels. "
+                        "If the boxes are two corners, set box_format to xyxy.",
+                    )
+
+    def check_repeated_file(self, raw: RawData, path: str, rows: tuple[int, int], labels: pa.Array) -> None:
+        raise UsageError(
+            f"{raw.where(rows[1])}: {path} is also in {raw.locate(rows[0])}. Put all its boxes in one row."
         )
-        has_area = [min(box[2:]) > 0 for box in own_boxes]
-        boxes += compress(own_boxes, has_area)
-        categories += compress(own_categories, has_area)
-        crowds += compress(own_crowds, has_area)
-        empty += [row] * has_area.count(False)
-        starts.append(len(boxes))
-    if empty:
-        cause = f"{raw.where(empty[0])}: a box has no width or height"
-        require(
-            len(empty) <= max(1, len(boxes) // 10) <= len(boxes), f"{cause}, as have {len(empty) - 1} more. {FORMAT}"
-        )
-        logger.warning("%s. %d such box(es) are dropped.", cause, len(empty))
-        raw.reasons.append(f"{len(empty)} box(es) with no width or height are dropped.")
-    require(boxes, f"No row of {raw.origin} has a box. {SHAPE}")
-    if names := _stored_names(raw.dataset.features[column]):
-        values = Values(names, np.array(categories, dtype=int), True)
-    else:
-        texts, ids = np.unique(categories, return_inverse=True)
-        values = Values(texts.tolist(), ids, False)
-    sites = np.repeat(raw.sites(), np.diff(starts))
-    numbers, classes = encode_names(values, "class", options.merge_names, natural_key, sites)
-    lists = [pa.ListArray.from_arrays(starts, each) for each in (pa.array(boxes, pa.list_(pa.float32())), numbers)]
-    feature = {"bbox": datasets.List(datasets.List(datasets.Value("float32"))), "category": datasets.List(classes)}
-    if any(crowds):
-        lists.append(pa.ListArray.from_arrays(starts, pa.array(crowds)))
-        feature["iscrowd"] = datasets.List(datasets.Value("bool"))
-    return pa.StructArray.from_arrays(lists, list(feature)), feature
+
+    def for_model(self, dataset: datasets.Dataset, outputs: list[str]) -> datasets.Dataset:
+        classes = self.classes(dataset) or []
+        return _renumbered(dataset, numbering_in(outputs, classes, range(len(classes))), outputs)
+
+    def with_only_classes(self, dataset: datasets.Dataset, is_kept: np.ndarray) -> datasets.Dataset:
+        names = np.array(self.classes(dataset))[is_kept].tolist()
+        return _renumbered(dataset, np.where(is_kept, is_kept.cumsum() - 1, -1), names)
+
+
+def _renumbered(dataset: datasets.Dataset, numbering: np.ndarray, classes: list[str]) -> datasets.Dataset:
+    """Without the boxes whose new number is -1."""
+    cells = []
+    for cell in arrow_column(dataset, "objects").to_pylist():
+        cell["category"] = numbering[cell["category"]].tolist()
+        cells.append({key: list(compress(own, [n >= 0 for n in cell["category"]])) for key, own in cell.items()})
+    feature = dataset.features["objects"] | {"category": datasets.List(datasets.ClassLabel(names=classes))}
+    column = pa.array(cells, datasets.Features(objects=feature).arrow_schema.field(0).type)
+    return dataset.remove_columns("objects").add_column(
+        "objects", column, feature=feature, new_fingerprint=new_fingerprint()
+    )
 
 
 def _stored_names(feature: Any) -> list[str] | None:
@@ -109,17 +158,3 @@ def _read_cell(cell: Any, has_corners: bool) -> tuple[list[list[float]], list[st
     if any(len(own) != len(boxes) or None in own for own in marks):
         raise ValueError("each box needs a 0 or a 1 as its iscrowd")
     return boxes.tolist(), list(map(str, categories)), [any(own[box] for own in marks) for box in range(len(boxes))]
-
-
-def require_boxes_inside(raw: RawData, dataset: datasets.Dataset, raw_rows: np.ndarray) -> None:
-    """A wrong format shows in a sample of each site: corners taken for sizes leave the image."""
-    stored = undecoded(dataset.select_columns(["image", "objects"]))
-    for rows in domains_or_one(dataset, "domain").rows().values():
-        for place in rows[:: 1 + len(rows) // CHECKED_ROWS].tolist():
-            if len(boxes := np.array((row := stored[place])["objects"]["bbox"])):
-                size, ends = np.array(image_size(row["image"])), boxes[:, :2] + boxes[:, 2:]
-                require(
-                    (ends <= (1 + OVERHANG) * size + 1).all() and (boxes[:, :2] >= -OVERHANG * size - 1).all(),
-                    f"{raw.where(raw_rows[place])}: a box lies outside the image of {size[0]} × {size[1]} pixels. "
-                    "If the boxes are two corners, set box_format to xyxy.",
-                )

@@ -8,16 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-import numpy as np
 import pyarrow as pa
 
+from ...data.tables.categories import Encoded
+from ...data.tables.columns import arrow_column
+from ...data.tables.raw import RawData
 from ...errors import first_few, require
 from ...modalities.pixels.image_files import image_paths
-from ...modalities.pixels.images import image_bytes, image_size
+from ...modalities.pixels.images import image_bytes
 from ...modalities.pixels.verify import Verdict, content_digest, verify_images
-from ...tables.categories import Encoded
-from ...tables.columns import arrow_column, read_domains, undecoded
-from ...tables.raw import RawData
 from .masks import GREY, IGNORED, Code, codes_in, read_mask
 
 SMALL_NUMBERS = 40
@@ -133,32 +132,3 @@ def _are_colours(found: list[list[Code]]) -> bool:
         if number is None or colour % GREY or number == 0:
             colours[number].add(colour)
     return None in colours or any(len(own) > 1 for own in colours.values())
-
-
-def require_matching_masks(raw: RawData, dataset: datasets.Dataset, raw_rows: np.ndarray) -> None:
-    stored = undecoded(dataset.select_columns(["image"]))
-    images = (cell for batch in stored.iter(256) for cell in batch["image"])
-    faults = [
-        f"{raw.locate(int(row))} (image {own[0]} × {own[1]}, mask {size[0]} × {size[1]})"
-        for row, cell, size in zip(raw_rows, images, arrow_column(dataset, "mask", "size").to_pylist(), strict=True)
-        if (own := image_size(cell)) != tuple(size)
-    ]
-    require(
-        not faults,
-        f"{len(faults)} of the masks in {raw.origin} differ in size from their images: {first_few(faults, 5)}. "
-        "Resize them by nearest neighbour.",
-    )
-    codes = arrow_column(dataset, "mask", "codes").to_pylist()
-    for name, rows in read_domains(dataset, "domain").rows().items():
-        # Its 255 was ignored, since other domains hold other values.
-        is_empty = all(codes[row] == [0] for row in rows) and any(own != [0] for own in codes)
-        require(
-            not (is_empty and any(_has_ignored(dataset, int(row)) for row in rows[:50])),
-            f"The masks of {name!r} hold only 0 and 255, and those of other domains hold class numbers, beside which "
-            "255 is ignored. Save them all in one way.",
-        )
-
-
-def _has_ignored(dataset: datasets.Dataset, row: int) -> bool:
-    cell = dataset.select_columns(["mask"])[row]["mask"]
-    return not cell["by_colour"] and bool(np.any(read_mask(image_bytes(cell)).numbers == IGNORED))

@@ -8,7 +8,8 @@ import numpy as np
 from transformers import DataCollatorForTokenClassification
 
 from ...common.options import MethodOptions
-from ...modalities.base import Collator, Row, StoredBatch
+from ...common.types import Row
+from ...modalities.base import Collator, StoredBatch
 from ...modalities.text import TextEncoder
 
 NO_LABEL = -100

@@ -6,7 +6,7 @@ import pytest
 
 from hf_dgsam import leave_one_domain_out, load_domain_dataset
 from hf_dgsam.data.readers.benchmarks import BENCHMARKS
-from hf_dgsam.tables.provenance import read_provenance
+from hf_dgsam.data.tables.provenance import read_provenance
 from tests.stand_ins import write_images
 
 CLASSES = ("The_Eiffel_Tower", "empty", "train")

@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 from hf_dgsam import load_domain_dataset
+from hf_dgsam.data.tables.provenance import read_provenance
 from hf_dgsam.modalities.pixels import verify
-from hf_dgsam.tables.provenance import read_provenance
 
 CLEAN = ["a/cat/1.jpg", "a/dog/1.jpg", "b/cat/1.jpg", "b/dog/1.jpg"]
 CLEAN_ROWS = [("a", "cat"), ("a", "dog"), ("b", "cat"), ("b", "dog")]

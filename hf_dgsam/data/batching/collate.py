@@ -1,0 +1,126 @@
+"""From row numbers to a model's inputs: the user's transform or our encoder, then the collator."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import datasets
+import numpy as np
+import torch
+from transformers import DataCollatorForTokenClassification, DataCollatorWithPadding, default_data_collator
+
+from ...errors import require
+from ...modalities.base import Collator, Encoder, StoredBatch
+from ...tasks import declared_task
+from ..tables.columns import first_row, has_transform, undecoded
+from ..tables.provenance import read_provenance
+from ..tables.rows import Rows
+from .dense import DenseColumn
+from .raw_columns import LABEL_KEYS, raw_modality
+
+MEASURED_AT_ONCE = 4096
+PADDING_COLLATORS = (DataCollatorWithPadding, DataCollatorForTokenClassification)
+
+
+@dataclass(frozen=True)
+class InputPipeline:
+    """How rows become one model's inputs."""
+
+    arguments: list[str]
+    """Those of the model's `forward`."""
+    encoder: Encoder | None = None
+    collator: Collator | None = None
+    """The user's."""
+    domain_column: str = "domain"
+    remove_unused_columns: bool = True
+    outputs: int = 0
+    """How many named outputs the model has, which may be more than the data has classes."""
+
+    def finish(self, inputs: Any) -> Any:
+        """The step that `RowReader.read` leaves for the model's device."""
+        return inputs if self.encoder is None else self.encoder.finish(inputs, self.arguments)
+
+
+class RowReader:
+    """Reads and collates rows of one data set through an `InputPipeline`."""
+
+    def __init__(self, dataset: Rows, pipeline: InputPipeline) -> None:
+        self.pipeline, self._facts = pipeline, read_provenance(dataset)
+        self._convert_label = declared_task(dataset).labels.converter(dataset, pipeline.outputs)
+        self.encoder = pipeline.encoder if raw_modality(dataset, pipeline.collator, pipeline.arguments) else None
+        """None if the user's own code has prepared the rows."""
+        self.collator = pipeline.collator or (pipeline.encoder or Encoder()).default_collator()
+
+        present = [key for key in first_row(dataset) if key not in (pipeline.domain_column, "domain")]
+        encoded = list(self.encoder.columns) if self.encoder else []
+        require(
+            set(encoded) <= set(present),
+            f"The model is prepared for rows with {' and '.join(encoded)}, which these lack. Load them the same way.",
+        )
+        wanted = [key for key in present if key in (*pipeline.arguments, *LABEL_KEYS) and key not in encoded]
+        # With no input that the model knows by name, the user's collator must be what makes one.
+        collator_makes_inputs = pipeline.collator is not None and set(wanted) <= set(LABEL_KEYS)
+        keep_all = not encoded and (not pipeline.remove_unused_columns or collator_makes_inputs)
+        self.keys = present if keep_all else wanted
+
+        self._dense: dict[str, DenseColumn] = {}
+        self._is_all_dense = False
+        if isinstance(dataset, datasets.Dataset) and not has_transform(dataset):
+            if self.collator is default_data_collator and dataset.format["type"] is None:
+                self._dense = {key: column for key in self.keys if (column := DenseColumn.of(dataset, key))}
+            others = [key for key in (*self.keys, *encoded) if key not in self._dense]
+            self._is_all_dense = not others
+            dataset = dataset.select_columns(others or self.keys)  # without columns it would have no rows
+            dataset = undecoded(dataset) if encoded else dataset
+        self.dataset = dataset
+
+    @property
+    def runs_only_our_code(self) -> bool:
+        """Whether rows are read with no transform or collator of the user's, so that threads are safe."""
+        is_stored = isinstance(self.dataset, datasets.Dataset) and not has_transform(self.dataset)
+        is_stock = self.collator is default_data_collator or type(self.collator) in PADDING_COLLATORS
+        return is_stored and is_stock and self.pipeline.encoder is not None
+
+    def by_length(self, rows: np.ndarray) -> np.ndarray:
+        """The rows from the shortest, if a batch is padded to its longest."""
+        if self.encoder is None or self.encoder.fixes_shape:
+            return rows
+        pieces = (self._stored(each.tolist()) for each in np.array_split(rows, 1 + len(rows) // MEASURED_AT_ONCE))
+        return rows[np.argsort([each for piece in pieces for each in self.encoder.lengths(piece)], kind="stable")]
+
+    def scored_at_once(self, batch_size: int) -> int:
+        return 1 if self.encoder and self.encoder.scores_rows_alone else batch_size
+
+    def stored_rows(self, indices: Sequence[int]) -> Iterator[Any]:
+        """They are read only on demand."""
+        yield from self._stored(indices)
+
+    def _stored(self, indices: Sequence[int]) -> list[Any]:
+        if self._is_all_dense:
+            return [{} for _ in indices]
+        fetch = getattr(self.dataset, "__getitems__", None)
+        return fetch(list(indices)) if fetch else [self.dataset[index] for index in indices]
+
+    def for_another_thread(self) -> "RowReader":
+        reader = copy.copy(self)
+        reader.encoder = self.encoder and self.encoder.for_another_thread()
+        return reader
+
+    def read(self, indices: Sequence[int], seeds: Sequence[Sequence[int]] | None = None) -> Any:
+        """Collated inputs, still to be `finish`ed. With a seed for each row, they are augmented."""
+        stored = self._stored(indices)
+        rows = [{key: row[key] for key in self.keys if key in row} for row in stored]
+        for key, column in self._dense.items():
+            for row, value in zip(rows, column.read(indices), strict=True):
+                row[key] = value.tolist() if key in LABEL_KEYS else value  # the stock collator takes no label tensor
+        if self._convert_label is not None:
+            rows = [row | {key: self._convert_label(row[key]) for key in row.keys() & LABEL_KEYS} for row in rows]
+        if self.encoder is None:
+            return self.collator(rows)
+        batch = StoredBatch(indices, stored, rows, seeds, self._facts)
+        with torch.autocast("cpu", enabled=False):  # a caller's mixed precision is for the model, not its processor
+            return self.encoder.encode(batch, self.pipeline.collator, self.pipeline.arguments)
+
+    def read_finished(self, indices: Sequence[int]) -> Any:
+        return self.pipeline.finish(self.read(indices))

@@ -1,0 +1,175 @@
+"""Data sets for `DataLoader` that read a whole batch in one go."""
+
+import copy
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from itertools import dropwhile, islice
+from typing import Any, TypedDict
+
+import numpy as np
+import torch
+from accelerate.utils import send_to_device
+from torch.utils.data import DataLoader, Dataset
+from transformers import TrainingArguments
+
+from ...common.randomness import forked_random
+from .collate import RowReader
+from .prefetch import BlockThreads, read_ahead
+from .sampler import DomainGroupedBatchSampler, GroupedBatch
+
+AUGMENTATION = 4
+
+
+class MicroBatch(TypedDict):
+    """What the training loader yields."""
+
+    blocks: dict[int, dict[str, Any]]
+    domains: list[int]
+    """Those of the blocks that train, in the update's order."""
+    update: int
+
+
+class PlainRows(Dataset[Any]):
+    """Rows as they are evaluated."""
+
+    def __init__(self, reader: RowReader) -> None:
+        self.reader = reader
+
+    def __len__(self) -> int:
+        return len(self.reader.dataset)
+
+    def __getitems__(self, indices: Sequence[int]) -> Any:
+        return self.reader.read_finished(indices)
+
+
+class UnfinishedRows(PlainRows):
+    """Rows as they are evaluated, with their pixels still 8-bit."""
+
+    def __getitems__(self, indices: Sequence[int]) -> Any:
+        return self.reader.read(indices)
+
+
+class TrainingRows(PlainRows):
+    """Reads one micro-batch as separately collated blocks, with their domains in a separate entry."""
+
+    def __init__(self, reader: RowReader, seed: int) -> None:
+        super().__init__(reader)
+        self.seed = seed
+
+    def __getitems__(self, batch: GroupedBatch) -> MicroBatch:  # type: ignore[override]
+        return {
+            "blocks": dict(zip((block.domain for block in batch.blocks), self._read_blocks(batch), strict=True)),
+            "domains": [block.domain for block in batch.blocks if block.trains],
+            "update": batch.update,
+        }
+
+    def _read_blocks(self, batch: GroupedBatch) -> list[dict[str, Any]]:
+        blocks = []
+        for rows, seeds in self._rows_and_seeds(batch):
+            # The user's transform and collator draw from the global generators.
+            with forked_random(seed=int(np.random.SeedSequence(seeds[0]).generate_state(1)[0])):
+                blocks.append(dict(self.reader.read(rows, seeds)))
+        return blocks
+
+    def _rows_and_seeds(self, batch: GroupedBatch) -> Iterator[tuple[list[int], list[list[int]]]]:
+        rows = iter(batch)
+        for domain, trains, position, size in batch.blocks:
+            seeds = [[self.seed, AUGMENTATION, domain, trains, position + step] for step in range(size)]
+            yield list(islice(rows, size)), seeds
+
+
+class PrefetchedRows(TrainingRows):
+    """Knows from the sampler which micro-batches come next, across epochs too, and has threads read them early."""
+
+    def __init__(self, reader: RowReader, sampler: DomainGroupedBatchSampler, args: TrainingArguments) -> None:
+        super().__init__(reader, sampler.seed)
+        self._sampler, self._args = copy.copy(sampler), args
+        self._sampler.forget_position()
+        self._threads: BlockThreads | None = None
+        self._upcoming: Iterator[GroupedBatch] = iter(())
+        self._waiting: deque[tuple[GroupedBatch, list[Future[dict[str, Any]]]]] = deque()
+
+    def _read_blocks(self, batch: GroupedBatch) -> list[dict[str, Any]]:
+        def is_another(other: GroupedBatch) -> bool:
+            return (other.update, other.blocks) != (batch.update, batch.blocks)
+
+        if self._threads is None or is_another(self._waiting[0][0]):  # the start of a run, or a jump
+            self.close()
+            self._threads = BlockThreads(self.reader, self._args)
+            self._upcoming = dropwhile(is_another, self._sampler.batches_from(batch.update))
+        ahead = self._sampler.gradient_accumulation_steps + math.ceil(self._threads.count / len(batch.blocks))
+        while len(self._waiting) <= ahead:
+            upcoming = next(self._upcoming)
+            self._waiting.append((upcoming, [self._threads.submit(*each) for each in self._rows_and_seeds(upcoming)]))
+        return [future.result() for future in self._waiting.popleft()[1]]
+
+    def close(self) -> None:
+        if self._threads is not None:
+            self._threads.close()
+        self._threads = None
+        self._waiting.clear()
+
+
+def _already_collated(batch: Any) -> Any:
+    return batch
+
+
+def _start_worker(_: int) -> None:
+    import cv2
+
+    cv2.setNumThreads(0)  # the workers already fill the cores
+
+
+def make_loader(
+    rows: PlainRows, batch_sampler: Iterable[list[int]], args: TrainingArguments, *, persistent: bool = False
+) -> DataLoader[Any]:
+    workers = args.dataloader_num_workers
+    return DataLoader(
+        rows,
+        batch_sampler=batch_sampler,
+        collate_fn=_already_collated,
+        num_workers=workers,
+        worker_init_fn=_start_worker,
+        pin_memory=args.dataloader_pin_memory,
+        persistent_workers=persistent and workers > 0,
+        prefetch_factor=args.dataloader_prefetch_factor,
+        multiprocessing_context=getattr(args, "dataloader_multiprocessing_context", None) if workers else None,
+    )
+
+
+def uses_threads(reader: RowReader, args: TrainingArguments) -> bool:
+    return args.dataloader_num_workers == 0 and reader.runs_only_our_code
+
+
+def training_loader(reader: RowReader, sampler: DomainGroupedBatchSampler, args: TrainingArguments) -> DataLoader[Any]:
+    rows = PrefetchedRows(reader, sampler, args) if uses_threads(reader, args) else TrainingRows(reader, sampler.seed)
+    loader = make_loader(rows, sampler, args, persistent=args.dataloader_persistent_workers)
+    loader.generator = torch.Generator()  # or each epoch would draw from the stream that dropout uses
+    return loader
+
+
+def unfinished_batches(
+    reader: RowReader, batches: list[list[int]], args: TrainingArguments
+) -> Iterable[dict[str, Any]]:
+    """Rows as they are evaluated, on the CPU and with 8-bit pixels."""
+    return (
+        read_ahead(reader, batches, args)
+        if uses_threads(reader, args)
+        else make_loader(UnfinishedRows(reader), batches, args)
+    )
+
+
+def scoring_batches(reader: RowReader, batches: list[list[int]], args: TrainingArguments) -> Iterator[dict[str, Any]]:
+    """The model's inputs on the device, to which pixels travel as bytes."""
+    for inputs in unfinished_batches(reader, batches, args):
+        yield reader.pipeline.finish(to_device(inputs, args))
+
+
+def to_device(inputs: Any, args: TrainingArguments) -> Any:
+    return send_to_device(inputs, args.device, non_blocking=args.dataloader_pin_memory and args.device.type == "cuda")
+
+
+def chunks(rows: Sequence[int] | np.ndarray, size: int) -> list[list[int]]:
+    return [np.asarray(rows[start : start + size]).tolist() for start in range(0, len(rows), size)]

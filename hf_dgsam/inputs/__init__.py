@@ -1,1 +1,0 @@
-"""From a data set's rows to a model's inputs."""

@@ -1,1 +1,0 @@
-"""Planning a run, and carrying it through checkpoints."""
