@@ -1,11 +1,12 @@
 """The four questions about a fit, answered from `fit.json` alone. The page, the terminal and the card show them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from ..common.formatting import duration, number, percent
+from ..common.types import Json
 from ..metrics.table import metric_named
 from ..reports.estimate import FEWEST_FOR_FIRM_INTERVAL, REPORTED_COVERAGE, Estimate, is_of_the_model
 from ..reports.grid import Grid
@@ -21,7 +22,7 @@ OUTCOMES = {
     "few_rows": "left: too few rows",
     "no_profile": "left: too few source rows",
 }
-Fit = Mapping[str, Any]
+Fit = Json
 
 
 class Answer(NamedTuple):
@@ -148,7 +149,7 @@ def _sets(estimate: Estimate, most: int | None) -> Grid | None:
     if not (sets := estimate.get("sets")):
         return None
 
-    def cells(own: list[dict[str, Any]]) -> list[str]:
+    def cells(own: list[Json]) -> list[str]:
         sizes = [each["size"] for each in own]
         size = "unbounded" if None in sizes else number(round(fmean(sizes), 2))
         return [f"{percent(fmean(each['coverage'] for each in own))}%", size]

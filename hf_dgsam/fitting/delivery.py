@@ -6,12 +6,12 @@ from dataclasses import replace
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from huggingface_hub import ModelCard
 
 from ..common.files import explaining_failed_writes, read_json, write_json, write_text
-from ..common.types import Fields
+from ..common.types import Fields, Json
 from ..metrics.details import restored_scores, stored_details
 from ..metrics.summaries import Scores
 from ..reports.description import read_description, write_description
@@ -43,7 +43,7 @@ RECORD_FILE = "record.json"
 class Delivery(NamedTuple):
     output_dir: Path
     hide_names: bool
-    call: dict[str, Any]
+    call: Json
 
 
 def _save_record(experiment: Experiment) -> None:

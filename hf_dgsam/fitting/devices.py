@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -105,7 +105,7 @@ class _Stopwatch(TrainerCallback):
     def __init__(self) -> None:
         self.ends: list[float] = []
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def on_step_end(self, *_: object, **__: object) -> None:
         self.ends.append(time.monotonic())
         timed = self.ends[WARMING_UPDATES - 1 :]
         if timed and (len(timed) > MOST_TIMED_UPDATES or timed[-1] - timed[0] > 3 * TIMING_SECONDS):

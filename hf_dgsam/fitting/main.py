@@ -19,7 +19,7 @@ from ..common.files import remove, replacing, write_text
 from ..common.options import SETTINGS, DataOptions
 from ..common.recipe_files import dump_yaml, read_mapping
 from ..common.settings import Setting
-from ..common.types import Fields
+from ..common.types import Fields, Json
 from ..data.contents import digest_of_contents, fingerprint
 from ..data.source_labels import as_sources_define_it
 from ..data.sources import Source, load_data
@@ -35,10 +35,10 @@ from ..sweeps.launching import LAUNCHERS, worker_slots
 from ..trainer.output_dir import RunFolder
 from ..trainer.resume import claimed
 from ..trainer.runs.recipe import build_recipe, check_fields
-from .call import describe_call
 from .clock import Clock, parse_time_limit
 from .delivery import RECORD_FILE, Delivery, deliver, hide_names_from_now_on, push, read_record
 from .devices import accelerator
+from .next_steps import describe_call
 from .problem import MOST_FOLDS, Problem, build_problem
 from .result import FitResult
 from .rules import CALIBRATION, derive_recipes, describe_recipe, users_fields
@@ -81,7 +81,7 @@ def fit(
     recipe: str | os.PathLike[str] | None = None,
     launcher: str = "local",
     workers: int | None = None,
-    slurm: dict[str, Any] | None = None,
+    slurm: Fields | None = None,
     push_to_hub: bool = False,
     started: float | None = None,
     **recipe_fields: Any,
@@ -154,9 +154,7 @@ def fit(
                 hide_names_from_now_on(output_dir)
         else:
             state, on_slurm = _state_in(output_dir, new, overwrite), launcher == "slurm"
-            build_recipe(
-                {"model_name_or_path": "any", "dataset_name": "any", "head_init": "probe"} | _to_check(problem)
-            )
+            _require_valid_fields(problem)
             workers = workers or (MOST_FOLDS + 1 if on_slurm else len(worker_slots(None)) if accelerator(given) else 1)
             folder, cluster = output_dir / WORK_FOLDER / RUNS_FOLDER, (slurm or {}) if on_slurm else None
             runs = Runs(folder, problem, data_fields, data_and_groups, clock, workers, cluster)
@@ -169,9 +167,10 @@ def fit(
     )
 
 
-def _to_check(problem: Problem) -> Fields:
+def _require_valid_fields(problem: Problem) -> None:
     """So that a bad value stops the fit before it starts."""
-    return users_fields(problem) | {key: value for key, value in problem.given.items() if key in CALIBRATION}
+    fields = users_fields(problem) | {key: value for key, value in problem.given.items() if key in CALIBRATION}
+    build_recipe({"model_name_or_path": "any", "dataset_name": "any", "head_init": "probe"} | fields)
 
 
 def _checked(given: Fields) -> Fields:
@@ -220,7 +219,7 @@ def _store(dataset: datasets.Dataset, path: Path) -> None:
             writer.write_table(batch)
 
 
-def _has_answered(summary: Summary, asked: State, call: dict[str, Any], output_dir: Path) -> bool:
+def _has_answered(summary: Summary, asked: State, call: Json, output_dir: Path) -> bool:
     """Whether the folder holds a finished fit with the same settings and at least this time limit."""
     is_whole = summary["finished"] and (output_dir / WORK_FOLDER / summary["refit"] / RECORD_FILE).is_file()
     if not is_whole or (summary["time_limit"] or math.inf) < (asked.time_limit or math.inf):

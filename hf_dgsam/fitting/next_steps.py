@@ -1,18 +1,24 @@
 """What to do after a fit: all as shell commands or, if the data was given as an object, all in Python."""
 
+import json
 import math
+import os
 import shlex
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from ..common.formatting import percent
+from ..common.options import has_trait
+from ..common.settings import VERBATIM
+from ..common.types import Fields, Json
 from ..metrics.table import SENSITIVITY
 from ..reports.estimate import FEWEST_FOR_FIRM_INTERVAL, FEWEST_FOR_INTERVAL, Estimate, is_of_the_model
 from ..tasks import CLASSIFICATION, LOSS_ONLY, TASKS
 
 LONGER, LOW_RECALL, RECALL_GAP, WANTED_SENSITIVITY = 4, 0.8, 0.1, 0.9
-UNKNOWN_CALL: dict[str, Any] = {"data": "YOUR_DATA", "model": "MODEL", "flags": {}}
+UNKNOWN_CALL: Json = {"data": "YOUR_DATA", "model": "MODEL", "flags": {}}
 
 
 class Step(NamedTuple):
@@ -20,35 +26,35 @@ class Step(NamedTuple):
     command: str
 
 
-def leading_estimate(fit: Mapping[str, Any]) -> Estimate | None:
+def leading_estimate(fit: Json) -> Estimate | None:
     return next((own for own in (fit["held_out_estimate"], fit["estimate"]) if own and is_of_the_model(own)), None)
 
 
-def weak_class(fit: Mapping[str, Any]) -> dict[str, Any] | None:
+def weak_class(fit: Json) -> Json | None:
     """The class with the lowest recall, if that is low, and well below the others'."""
     weakest, *others = (leading_estimate(fit) or {"classes": []}).get("classes", fit["classes"]) or [None]
     is_weak = others and weakest["recall"] < min(LOW_RECALL, fmean(each["recall"] for each in others) - RECALL_GAP)
     return weakest if is_weak else None
 
 
-def mean_sensitivity(fit: Mapping[str, Any]) -> float | None:
+def mean_sensitivity(fit: Json) -> float | None:
     values = [each[SENSITIVITY.name][0] for each in (leading_estimate(fit) or {}).get("operating_points", {}).values()]
     return fmean(known) if (known := [each for each in values if each is not None]) else None
 
 
 class _Commands:
-    def __init__(self, fit: Mapping[str, Any]) -> None:
+    def __init__(self, fit: Json) -> None:
         self.call, limit = fit["call"] or UNKNOWN_CALL, fit["time_limit"]
         self._limit = {"time_limit": _as_limit(limit)} if limit else {}
 
-    def fit(self, **changes: Any) -> str:
+    def fit(self, **changes: object) -> str:
         call, changes = self.call, {"output_dir": self.call["model"], **self._limit, **changes}
         if call["data"] is None:
             given = ", ".join(f"{key}={value!r}" for key, value in (call.get("arguments", {}) | changes).items())
             return f"hf_dgsam.fit(YOUR_DATA, {given})"
         return _command("fit", [call["data"]], call["flags"] | {key: [str(value)] for key, value in changes.items()})
 
-    def with_model(self, name: str, data: str, **flags: Any) -> str:
+    def with_model(self, name: str, data: str, **flags: object) -> str:
         model = self.call["model"]
         if self.call["data"] is not None:
             given = {"model_name_or_path": model, "dataset_name": data} | flags
@@ -59,7 +65,7 @@ class _Commands:
         return f"hf_dgsam.Predictor.from_pretrained({model!r}).predict({arguments})"
 
 
-def next_steps(fit: Mapping[str, Any]) -> Iterator[Step]:
+def next_steps(fit: Json) -> Iterator[Step]:
     commands, estimate, task = _Commands(fit), fit["estimate"], TASKS.get(fit["task"] or CLASSIFICATION.name, LOSS_ONLY)
     call, limit = commands.call, fit["time_limit"]
     if not fit["finished"]:
@@ -106,3 +112,33 @@ def _command(name: str, first: list[str], flags: Mapping[str, list[str]]) -> str
     for key, values in flags.items():
         words += [f"--{key}={values[0]}", *values[1:]] if values[0].startswith("-") else [f"--{key}", *values]
     return shlex.join(words)
+
+
+def describe_call(source: object, output_dir: Path, fields: Fields) -> Json:
+    """A fit's arguments as a command's words, with no token or absolute path. `data` is None if it was an object."""
+    given = {key: _without_paths(key, value) for key, value in fields.items() if value not in (None, [])}
+    return {
+        "data": _from_here(os.fspath(source), "YOUR_DATA") if isinstance(source, str | os.PathLike) else None,
+        "model": _from_here(str(output_dir), "MODEL"),
+        "flags": {key: _words(value) for key, value in given.items()},
+        "arguments": given,
+    }
+
+
+def _words(value: object) -> list[str]:
+    values = value if isinstance(value, list) else [value]
+    return [json.dumps(each) if isinstance(each, dict | bool) else str(each) for each in values]
+
+
+def _without_paths(key: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_without_paths(key, each) for each in value]
+    value = getattr(value, "name", value)  # of a task
+    return _from_here(value, key.upper()) if isinstance(value, str) and not has_trait(key, VERBATIM) else value
+
+
+def _from_here(text: str, placeholder: str) -> str:
+    path = Path(text)
+    if not path.is_absolute():
+        return text
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else placeholder

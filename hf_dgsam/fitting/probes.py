@@ -10,9 +10,8 @@ from ..common.allocator import keeping_freed_memory
 from ..common.types import Fields
 from ..data.batching.collate import RowReader
 from ..data.tables.columns import read_domains
-from ..models.linear_probe import Examples, LinearProbe
-from ..trainer.features import FeatureCache, cache_name, extract_features
-from ..trainer.head_init import row_weights
+from ..trainer.features import extract_features, feature_cache
+from ..trainer.head_init import linear_probe, weighted_examples
 from .calibration import scores_of
 from .clock import LONGEST_LOAD, Clock
 from .devices import Pace, build_trainer, time_scoring, with_fallbacks
@@ -52,7 +51,7 @@ class Probe:
         """Extend the sample to so many rows of each site or, `by_the_clock`, while it could still be delivered."""
         problem, clock, trainer = self._problem, self._clock, self._trainer
         run = trainer.setup
-        cache = FeatureCache(cache_name(run.runner, run.pipeline, trainer.args.mixed_precision))
+        cache = feature_cache(run)
         while self.per_site < per_site:
             step = min(MOST_PER_STEP, min(STEP_SECONDS, clock.limit / 30) / self.pace.row)
             end = min(per_site, max(self.per_site + 1, problem.sample_of(len(self._rows) + step)))
@@ -62,12 +61,12 @@ class Probe:
             clock.show(f"features for {self._name}, {problem.rows(end):,} rows")
             reader = RowReader(problem.dataset.select(rows, keep_in_memory=True), run.pipeline)
             with trainer.accelerator.autocast(), keeping_freed_memory():
-                self._features.append(extract_features(run.runner, run.task, reader, trainer.args, cache)[0])
+                self._features.append(extract_features(run, reader, cache)[0])
             self._rows, self.per_site = self._rows + rows, end
 
     def contender(self) -> Contender:
         """With its scores at left-out sites, on the sample as it is."""
-        problem, started, head = self._problem, time.monotonic(), self._trainer.setup.runner.head
+        problem, started, run = self._problem, time.monotonic(), self._trainer.setup
         features, places = torch.cat(self._features), np.zeros(len(problem.dataset), int)
         places[self._rows], sites = np.arange(len(self._rows)), read_domains(problem.dataset, "domain").ids
         penalty = float(f"{np.clip(features.shape[1] / len(features), *PENALTIES):.2g}")
@@ -76,17 +75,8 @@ class Probe:
             found.splits.append(problem.split_fields(fold, self.per_site, self.per_site))
             trained, scored = problem.split(found.splits[-1])
             labels = torch.from_numpy(np.asarray(problem.labels)[trained]).float().squeeze(1)
-            classes = labels.long().numpy() if self._fields.get("class_balanced") else None
-            weights = row_weights(sites[trained], np.ones(len(trained), bool), classes)
-            examples, kind = Examples(features[places[trained]], labels, weights), problem.task
-            probe = LinearProbe(
-                examples,
-                head.out_features,
-                kind.row_losses,
-                has_classes=kind.labels.are_classes,
-                has_bias=head.bias is not None,
-            )
-            weights_and_bias = probe.fit(found.fields["probe_penalty"])
+            examples = weighted_examples(run, features[places[trained]], labels, sites[trained])
+            weights_and_bias = linear_probe(run, examples).fit(found.fields["probe_penalty"])
             for site, rows in scored.items():
                 rows = rows[np.isin(rows, self._rows)]  # a site's given test rows are in no sample
                 logits = functional.linear(features[places[rows]].double(), *weights_and_bias).float().numpy()

@@ -4,7 +4,6 @@ import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import datasets
 import numpy as np
@@ -123,10 +122,9 @@ class Problem:
     def split(self, fields: Fields) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The rows that train in a run with these `split_fields`, and each site's rows that are scored."""
         with logging_to(io.StringIO()):
-            known = as_sources_define_it(
-                self._numbered, fields | {"task": self.task.name}
-            )  # the classes decide a sample
-            splits = leave_one_domain_out(known, **dict[str, Any](test_domain=None) | fields)
+            # The classes decide a sample.
+            known = as_sources_define_it(self._numbered, fields | {"task": self.task.name})
+            splits = leave_one_domain_out(known, **Fields(test_domain=None) | fields)
         scored = splits["test" if "test_domain" in fields else "validation"]
         trained, rows = (np.array(each.with_format("arrow")[ROW_NUMBER][:]) for each in (splits["train"], scored))
         return trained, {name: rows[own] for name, own in read_domains(scored, "domain").rows().items() if len(own)}

@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from ..common.types import Json
 from ..errors import require
 from ..reports.estimate import Estimate
 from ..serving.predictor import Predictor
@@ -30,7 +31,7 @@ class FitResult:
         output_dir: Where the model is.
     """
 
-    leaderboard: list[dict[str, Any]]
+    leaderboard: list[Json]
     chosen: str
     estimate: Estimate
     summary: Summary

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import numpy as np
 import torch
@@ -53,11 +52,11 @@ class Recipes:
 
 
 @cache
-def fixed_parts() -> dict[str, Any]:
+def fixed_parts() -> Fields:
     return read_mapping(Path(__file__).with_name("recipes.yaml"))
 
 
-def parts_for(task: str, family: str) -> dict[str, Any]:
+def parts_for(task: str, family: str) -> Fields:
     return fixed_parts().get(task) or fixed_parts()[family]
 
 
@@ -68,7 +67,7 @@ def users_fields(problem: Problem) -> Fields:
 def derive_recipes(problem: Problem, models: list[str]) -> Recipes:
     """`models` take the place of the default ones. The user's fields win over every rule."""
     parts, given, found = parts_for(problem.task.name, problem.modality.family), users_fields(problem), Recipes()
-    shared, view = _for_every_model(problem), dict[str, Any]()
+    shared, view = _for_every_model(problem), Fields()
     defaults = {each.get("model_name_or_path") for each in (parts["recipe"], *parts.get("larger", []))}
     named = "" if given.get("model_name_or_path") in defaults else given.get("model_name_or_path", "")
     require(
@@ -91,10 +90,10 @@ def derive_recipes(problem: Problem, models: list[str]) -> Recipes:
     return found
 
 
-def _add_sizes(found: Recipes, problem: Problem, parts: dict[str, Any], shared: Fields, model: str) -> Fields:
+def _add_sizes(found: Recipes, problem: Problem, parts: Fields, shared: Fields, model: str) -> Fields:
     """Of a given model, or of the default one. Returns the view of images."""
     recipe, larger = check_fields(fixed_parts()["shared"] | parts["recipe"]), parts.get("larger", [])
-    given, view = users_fields(problem), dict[str, Any]()
+    given, view = users_fields(problem), Fields()
     if model:
         recipe = {key: value for key, value in recipe.items() if key not in OF_THE_DEFAULT_MODEL}
         recipe |= check_fields(fixed_parts()["given_model"]) | {"model_name_or_path": model}

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 import numpy as np
 from transformers import ProgressCallback, TrainerCallback
@@ -59,7 +59,7 @@ class _Progress(TrainerCallback):
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def on_step_end(self, *_: object, **__: object) -> None:
         self._clock.show()
 
 
@@ -83,9 +83,8 @@ class Runs:
         fields = (contender.fields if contender.is_probe else with_batch_for(contender.fields, sites)) | split
         is_timed = self.clock.limit < math.inf and not contender.is_probe and can_end_at_any_update(fields)
         stamps = file_stamps(fields["model_name_or_path"])
-        key = digest([fields, self.data_digest, stamps, is_timed and self.clock.limit])[
-            :8
-        ]  # a limit can cut a run short
+        limit = is_timed and self.clock.limit  # which can cut a run short
+        key = digest([fields, self.data_digest, stamps, limit])[:8]
         label = "+".join(split.get("test_domain", ()))[:60] or "all"
         folder = self.folder / file_name(contender.name) / f"{file_name(label)}-{key}"
         own: Fields = {"output_dir": str(folder), "save_strategy": "no", "disable_tqdm": True}

@@ -105,9 +105,8 @@ def run_rounds(
             if rival is not None and (found := rival.lead_over(contender, metric))[0] > FAR_BEHIND * found[1] > 0:
                 return "behind"
             to_come = [updates] * sum(each is not None for later in rounds[number:] for each in later)
-            if updates * COMPARABLE_LENGTH < fmean([*contender.updates, *to_come]) and not has_finished(
-                contender, runs
-            ):
+            are_too_short = updates * COMPARABLE_LENGTH < fmean([*contender.updates, *to_come])
+            if are_too_short and not has_finished(contender, runs):
                 return "slowed"
         advance(contender, runs, max(updates, 1) * contender.costs.update)
     return "finished"

@@ -122,9 +122,8 @@ class Search:
                 wanted = self._steps * 32 if self._steps else PROBE_SHARE * clock.limit / probe.pace.row
                 self.state.probed = self.state.probed or problem.sample_of(wanted)
                 is_needed = self._steps or not (self.probe or self.recipes.sizes)
-                if not is_needed and not self._is_affordable(
-                    probe, 1, seconds if self.probe else clock.limit / 4, rows
-                ):
+                allowed = seconds if self.probe else clock.limit / 4
+                if not is_needed and not self._is_affordable(probe, 1, allowed, rows):
                     self.not_tried[name] = TOO_LITTLE_TIME
                     continue
                 probe.grow(self.state.probed)

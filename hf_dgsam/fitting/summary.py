@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 
 from ..common.formatting import duration
-from ..common.types import Fields
+from ..common.types import Fields, Json
 from ..data.baselines import Baseline
 from ..engine.evaluation.suspect_labels import relabelled_classes
 from ..metrics.details import Details, details_of
@@ -31,7 +30,7 @@ from .rules import describe_recipe
 from .schedule import Contender
 from .search import Search
 
-Summary = dict[str, Any]
+Summary = Json
 """The content of `fit.json`."""
 NO_NESTING = {"nested": False, "chosen_by_domain": None, "nested_mean": None}
 
@@ -51,15 +50,8 @@ def open_summary(path: Path) -> Summary:
         fit["held_out_estimate"] = make_estimate({}, estimate["metric"], left_out=False)
         fit["held_out_estimate"] |= {"domains": held_out, "mean": fmean(held_out.values())}
     (fit.get("call") or {}).get("flags", {}).pop("ladder", None)
-    absent: Summary = {
-        "why": "",
-        "classes": [],
-        "call": None,
-        "adapted": None,
-        "held_out_estimate": None,
-        "relabelled": [],
-    }
-    return absent | {"task": None, "max_steps": None} | fit
+    absent: Summary = dict.fromkeys(("call", "adapted", "held_out_estimate", "task", "max_steps"))
+    return absent | {"why": "", "classes": [], "relabelled": []} | fit
 
 
 def baseline_scores(problem: Problem, chosen: Contender, with_held_out: bool) -> tuple[str | None, dict[str, float]]:
@@ -114,7 +106,7 @@ class Findings:
             estimate["positive_class"] = outputs.names(2)[outputs.positive]
         return estimate
 
-    def _classes(self, scores: Scores, with_own_rows: bool) -> list[dict[str, Any]]:
+    def _classes(self, scores: Scores, with_own_rows: bool) -> list[Json]:
         """For each class, the mean recall over the sites that have it. The lowest comes first."""
         recalls, rows = dict[str, list[float]](), {} if with_own_rows else dict(self.search.problem.class_rows)
         for details in (details_of(own) or Details(0) for own in scores.values()):
@@ -178,10 +170,12 @@ class Findings:
             "outcomes": {site: outcome for site, (outcome, _) in (left_out | self.adapted).items()},
         }
 
-    def _leaderboard(self, estimate: Estimate) -> list[dict[str, Any]]:
+    def _leaderboard(self, estimate: Estimate) -> list[Json]:
         metric, entries = metric_named(estimate["metric"]), []
 
-        def add(name: str, by_site: Any, seconds: float = 0, rate: float | None = None, recipe: Any = None) -> None:
+        def add(
+            name: str, by_site: Json, seconds: float = 0, rate: float | None = None, recipe: Fields | None = None
+        ) -> None:
             known = sorted((score for score in by_site.values() if score is not None), key=lambda s: metric.sign * s)
             scores = {"mean": fmean(known) if known else None, "worst": known[0] if known else None, "domains": by_site}
             entries.append(
@@ -190,13 +184,8 @@ class Findings:
 
         for each in (self.search.board | {self.chosen.name: self.chosen}).values():
             own = estimate if each is self.chosen else make_estimate(each.scores, metric.name, left_out=False)
-            add(
-                each.name,
-                own["domains"],
-                round(each.seconds, 1),
-                round(each.rows_per_second, 1),
-                public_recipe(each.fields),
-            )
+            seconds, rate = round(each.seconds, 1), round(each.rows_per_second, 1)
+            add(each.name, own["domains"], seconds, rate, public_recipe(each.fields))
         for name, by_site in baselines_of(estimate).items():
             add(name.removeprefix("the "), by_site)
         return sorted(entries, key=lambda each: -np.inf if each["mean"] is None else -metric.sign * each["mean"])

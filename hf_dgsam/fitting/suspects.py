@@ -1,11 +1,11 @@
 """`suspect_labels.csv`, and its first rows for the page."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from ..common.compat import selected_rows
+from ..common.types import Row
 from ..data.tables.columns import named_values, undecoded
 from ..data.tables.provenance import read_provenance, with_provenance
 from ..engine.evaluation.suspect_labels import rank_labels
@@ -16,7 +16,7 @@ from .problem import Predicted, Problem
 MOST_SHOWN = 8
 
 
-def write_suspects(path: Path, problem: Problem, predicted: Predicted, outputs: Outputs) -> list[dict[str, Any]]:
+def write_suspects(path: Path, problem: Problem, predicted: Predicted, outputs: Outputs) -> list[Row]:
     """Every row that was left out, the likeliest error first. Returns the first few that the model disagrees with."""
     if not predicted or (found := rank_labels(problem.task, predicted)) is None:
         return []

@@ -78,10 +78,8 @@ def choose_view(features_of: FeaturesOf, labels: Tensor, task: Task, outputs: in
     share = min(better, key=lambda each: loss[each].mean(), default=1.0)
 
     view, upright = central(share, size), features[share]
-    turned, mirrored = (
-        features_of(lambda pixels: _turned(view(pixels))),
-        features_of(lambda pixels: view(pixels).flip(-1)),
-    )
+    turned = features_of(lambda pixels: _turned(view(pixels)))
+    mirrored = features_of(lambda pixels: view(pixels).flip(-1))
     turns_harm, flips_harm = (
         _standard_errors(each - loss[share]) > CLEAR_HARM and each.mean() > (1 + HARMFUL_RISE) * loss[share].mean()
         for each in losses(upright, turned, mirrored)

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -18,6 +18,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ..common.files import without_local_paths
 from ..common.names import find_name
 from ..common.options import MethodOptions
+from ..common.types import Fields, Json, Row
 from ..data.tables.columns import arrow_column, domains_or_one, holds_strings
 from ..data.tables.provenance import read_provenance
 from ..data.tables.raw import ColumnNames, RawData, ReadingOptions
@@ -29,8 +30,7 @@ from ..models.resizing import fit_to_image_size
 from ..models.vision import ImageFormat, declared_format
 from .base import Encoder, Prepared, StoredInputs
 from .image import LONGER_SIDE, Images
-from .pixels.array_files import check_array
-from .pixels.arrays import is_array_name, read_array
+from .pixels.arrays import check_array, is_array_name, read_array
 from .pixels.image_files import FILES_TO_JUDGE_BY, file_digests, holds_files, image_paths
 from .pixels.transforms import ImagePipeline, augmentations, random_crop_box, statistics_on
 
@@ -59,9 +59,7 @@ print(logits := model((array - mean) / std).logits)
 class ArrayPipeline(ImagePipeline):
     columns: ClassVar[tuple[str, ...]] = ("array",)
 
-    def example(
-        self, row: Mapping[str, Any], rng: np.random.Generator | None, facts: Mapping[str, Any]
-    ) -> tuple[np.ndarray, dict[str, Any]]:
+    def example(self, row: Row, rng: np.random.Generator | None, facts: Json) -> tuple[np.ndarray, Row]:
         array, mean = read_array(row["array"], facts.get("channel_axis")), np.array(self.format.mean, np.float32)
         if len(array) != len(self.format.mean):
             raise ValueError(f"it has {len(array)} channels, and the model takes {len(self.format.mean)}")
@@ -105,7 +103,7 @@ class Arrays(Images):
         # A column of arrays that nobody named stays, for a user's own transform.
         return replace(super().read(raw, column, options), keeps_source=not _is_wanted(raw, options))
 
-    def reading_options(self, config: PreTrainedConfig) -> dict[str, Any]:
+    def reading_options(self, config: PreTrainedConfig) -> Fields:
         return {"as_arrays": True} if stored_array_format(config) else {}
 
     def passed_over(self, raw: RawData, used: str | None, names: ColumnNames, options: ReadingOptions) -> None:
@@ -113,11 +111,11 @@ class Arrays(Images):
         if used and not names.image and (column := self.find_column(raw, [], options)):
             logger.warning("The input is the column %r. To use the arrays in %r, set as_arrays.", used, column)
 
-    def holds(self, row: Mapping[str, Any], dataset: Rows) -> bool:
+    def holds(self, row: Row, dataset: Rows) -> bool:
         """Only if `load_domain_dataset` has found arrays. A column's name alone does not show it."""
         return "channel_axis" in read_provenance(dataset) and "array" in row
 
-    def is_read_as_stored(self, row: Mapping[str, Any], arguments: Sequence[str]) -> bool:
+    def is_read_as_stored(self, row: Row, arguments: Sequence[str]) -> bool:
         return bool(arguments) and arguments[0] in row
 
     def contents(self, dataset: datasets.Dataset, decoded: bool = False) -> pa.Array | None:
@@ -126,11 +124,11 @@ class Arrays(Images):
     def is_in_files(self, dataset: datasets.Dataset) -> bool:
         return self.holds(dataset.features, dataset) and holds_strings(dataset, "array")
 
-    def traits(self, row: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, float]:
+    def traits(self, row: Row, facts: Json) -> dict[str, float]:
         values = read_array(row["array"], facts.get("channel_axis"))
         return {LONGER_SIDE: max(values.shape[1:]), "largest value": float(np.nanmax(np.abs(values)))}
 
-    def show(self, row: Mapping[str, Any]) -> dict[str, str | None]:
+    def show(self, row: Row) -> dict[str, str | None]:
         return {"image": None, "caption": without_local_paths(row["array"]) if isinstance(row["array"], str) else ""}
 
     def prepare(
@@ -164,7 +162,7 @@ class Arrays(Images):
         np.save(file := path.with_suffix(".npy"), values.transpose(2, 0, 1))
         return {self.name: str(file)}
 
-    def row_from(self, value: Any, model: str, scratch: Path) -> dict[str, Any]:
+    def row_from(self, value: Any, model: str, scratch: Path) -> Row:
         if isinstance(value, np.ndarray):
             np.save(path := scratch.with_suffix(".npy"), value, allow_pickle=False)
         elif isinstance(value, bytes):
@@ -174,7 +172,7 @@ class Arrays(Images):
             path = Path(value).absolute()
         return {self.name: str(path)}
 
-    def preprocessing(self, model: PreTrainedModel, processor: Any) -> dict[str, Any]:
+    def preprocessing(self, model: PreTrainedModel, processor: Processor) -> Json:
         return {"array_format": model.config.array_format}
 
     def usage(self, repo_id: str, channels: int | None) -> str | None:

@@ -12,12 +12,13 @@ import datasets
 import numpy as np
 import pyarrow as pa
 import transformers
-from transformers import PreTrainedConfig, PreTrainedModel, default_data_collator
+from transformers import PreTrainedConfig, PreTrainedModel, SequenceFeatureExtractor, default_data_collator
 
 from ..common.compat import with_feature
 from ..common.files import without_local_paths
 from ..common.names import find_name
 from ..common.options import MethodOptions
+from ..common.types import Fields, Inputs, Json, Row
 from ..data.tables.columns import arrow_column, holds_strings
 from ..data.tables.provenance import read_provenance
 from ..data.tables.raw import ColumnNames, RawData, ReadingOptions
@@ -28,11 +29,11 @@ from ..models.loading import load_processor
 from ..models.processors import Processor, base_model_name
 from .base import Architecture, Collator, Encoder, Modality, Prepared, StoredBatch, StoredInputs
 from .pixels.image_files import accept_verdicts, file_digests, holds_files, image_paths
+from .pixels.images import file_bytes
 from .pixels.verify import check_key, content_digest, verify_images
 from .sound.parts import cut_parts, declared_parts
 from .sound.recordings import (
     Cell,
-    audio_bytes,
     check_recording,
     decode,
     is_audio_name,
@@ -56,7 +57,7 @@ class AudioEncoder(Encoder):
     columns: ClassVar[tuple[str, ...]] = ("audio",)
     settings: ClassVar[tuple[str, ...]] = ("max_seconds", "random_speed")
 
-    extractor: Any
+    extractor: SequenceFeatureExtractor
     seconds: float
     """The most of a training recording that the model hears at a time."""
     varies_speed: bool = True
@@ -69,15 +70,15 @@ class AudioEncoder(Encoder):
     def fixes_shape(self) -> bool:  # type: ignore[override]
         return not self.scores_rows_alone
 
-    def lengths(self, stored: list[dict[str, Any]]) -> list[int]:
+    def lengths(self, stored: list[Row]) -> list[int]:
         return [round(1000 * seconds_of(row["audio"])) for row in stored]
 
-    def remarks_on(self, row: Callable[[], dict[str, Any]]) -> dict[str, bool]:
+    def remarks_on(self, row: Callable[[], Row]) -> dict[str, bool]:
         limit = fixed_seconds(self.extractor)
         return {} if limit is None else {"truncated": seconds_of(row()["audio"]) > limit}
 
     def waveform(self, cell: Cell, rng: np.random.Generator | None = None) -> np.ndarray:
-        (samples, own_rate), rate = decode(audio_bytes(cell)), self.extractor.sampling_rate
+        (samples, own_rate), rate = decode(file_bytes(cell)), self.extractor.sampling_rate
         samples = resampled(samples, Fraction(rate, own_rate))
         if rng is not None and self.varies_speed:
             samples = resampled(samples, Fraction(20, int(rng.integers(17, 24)))) * np.float32(2 ** rng.uniform(-2, 1))
@@ -86,7 +87,7 @@ class AudioEncoder(Encoder):
             samples = samples[(start := int(rng.integers(spare + 1))) : len(samples) - spare + start]
         return np.pad(samples, (0, max(0, FEWEST_SAMPLES - len(samples))))
 
-    def encode(self, batch: StoredBatch, collator: Collator | None, arguments: Sequence[str]) -> Any:
+    def encode(self, batch: StoredBatch, collator: Collator | None, arguments: Sequence[str]) -> Inputs:
         waves, rate = [], self.extractor.sampling_rate
         for place, (index, row) in enumerate(zip(batch.numbers, batch.stored, strict=True)):
             rng = None if batch.seeds is None else np.random.default_rng(batch.seeds[place])
@@ -149,7 +150,7 @@ class Audio(Modality):
             flag = "text_column" if find_name("text", [used]) else "image_column"
             raise UsageError(f"{raw.origin} has two inputs. Set audio_column to {column}, or {flag} to {used}.")
 
-    def holds(self, row: Mapping[str, Any], dataset: Rows) -> bool:
+    def holds(self, row: Row, dataset: Rows) -> bool:
         """Only if `load_domain_dataset` has taken recordings for the input."""
         return "audio" in row and bool(read_provenance(dataset).get("has_audio"))
 
@@ -157,21 +158,21 @@ class Audio(Modality):
         if self.is_in_files(dataset):
             return file_digests(dataset, arrow_column(dataset, "audio"), decoded)
         if self.holds(dataset.features, dataset):
-            return pa.array([content_digest(audio_bytes(cell)) for cell in _cells(dataset, "audio")])
+            return pa.array([content_digest(file_bytes(cell)) for cell in _cells(dataset, "audio")])
         return None
 
     def is_in_files(self, dataset: datasets.Dataset) -> bool:
         return self.holds(dataset.features, dataset) and holds_strings(dataset, "audio")
 
-    def traits(self, row: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, float]:
-        samples, rate = decode(audio_bytes(row["audio"]))
+    def traits(self, row: Row, facts: Json) -> dict[str, float]:
+        samples, rate = decode(file_bytes(row["audio"]))
         return {"length in seconds": len(samples) / rate, "sampling rate": rate}
 
-    def show(self, row: Mapping[str, Any]) -> dict[str, str | None]:
+    def show(self, row: Row) -> dict[str, str | None]:
         name = without_local_paths(row.get("path")) or "A recording"
         return {"image": None, "caption": f"{name} ({seconds_of(row['audio']):.1f} s)"}
 
-    def fit_fields(self, sources: datasets.Dataset) -> dict[str, Any]:
+    def fit_fields(self, sources: datasets.Dataset) -> Fields:
         return {"max_seconds": _usual_seconds(sources)}
 
     def prepare(
@@ -195,7 +196,7 @@ class Audio(Modality):
         write_wav(file := path.with_suffix(".wav"), rng.uniform(-0.5, 0.5, 4000 + 1000 * size), 16_000)
         return {self.name: str(file)}
 
-    def row_from(self, value: Any, model: str, scratch: Path) -> dict[str, Any]:
+    def row_from(self, value: Any, model: str, scratch: Path) -> Row:
         """Bare samples are at the model's own rate."""
         path = scratch.with_suffix(".wav")
         if isinstance(value, np.ndarray):
@@ -225,7 +226,7 @@ def _usual_seconds(dataset: Rows) -> int:
     return max(1, math.ceil(np.quantile(_durations(dataset), HEARD_WHOLE)))
 
 
-def _extractor_of(model: PreTrainedModel, given: Any) -> Any:
+def _extractor_of(model: PreTrainedModel, given: Processor | None) -> SequenceFeatureExtractor:
     given = getattr(model, "dg_processor", None) or getattr(given, "feature_extractor", given)
     require(
         given or base_model_name(model), "The data holds recordings. Pass the feature extractor as processing_class."

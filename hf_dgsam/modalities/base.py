@@ -1,7 +1,7 @@
 """What a kind of input, such as images or text, must know."""
 
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
@@ -12,7 +12,7 @@ import pyarrow as pa
 from transformers import PreTrainedConfig, PreTrainedModel, default_data_collator
 
 from ..common.options import MethodOptions
-from ..common.types import Row
+from ..common.types import Fields, Inputs, Json, Row
 from ..data.tables.categories import Encoded
 from ..data.tables.raw import ColumnNames, RawData, ReadingOptions
 from ..data.tables.rows import Rows
@@ -39,7 +39,7 @@ class StoredInputs:
     """Its new values, if they change."""
     paths: list[str] | None = None
     readable: np.ndarray | None = None
-    facts: dict[str, Any] = field(default_factory=dict)
+    facts: Json = field(default_factory=dict)
     """For the provenance."""
     keeps_source: bool = False
     """Whether the source's column stays beside the new one."""
@@ -57,7 +57,7 @@ class StoredBatch(NamedTuple):
     """The labels, and other columns that the model takes as they are."""
     seeds: Sequence[Sequence[int]] | None
     """One for each row, if it is to be augmented."""
-    facts: Mapping[str, Any]
+    facts: Json
     """The data's provenance."""
 
 
@@ -77,11 +77,11 @@ class Encoder:
         """Whether padding would change a row's outputs."""
         return False
 
-    def encode(self, batch: StoredBatch, collator: Collator | None, arguments: Sequence[str]) -> Any:
+    def encode(self, batch: StoredBatch, collator: Collator | None, arguments: Sequence[str]) -> Inputs:
         """`collator` is the user's, if there is one. `arguments` are those of the model's `forward`."""
         raise NotImplementedError
 
-    def finish(self, inputs: Any, arguments: Sequence[str]) -> Any:
+    def finish(self, inputs: Inputs, arguments: Sequence[str]) -> Inputs:
         """The last step, which runs on the model's device."""
         return inputs
 
@@ -104,7 +104,7 @@ class Encoder:
         return None
 
     @property
-    def normalization(self) -> list[Any] | None:
+    def normalization(self) -> list[object] | None:
         """What a checkpoint must share with the run that resumes it."""
         return None
 
@@ -164,7 +164,7 @@ class Modality:
     def read(self, raw: RawData, column: str, options: ReadingOptions) -> StoredInputs:
         raise NotImplementedError
 
-    def reading_options(self, config: PreTrainedConfig) -> dict[str, Any]:
+    def reading_options(self, config: PreTrainedConfig) -> Fields:
         """Those that data needs for a saved model with this configuration."""
         return {}
 
@@ -180,11 +180,11 @@ class Modality:
     def is_prepared_in(self, names: Collection[object]) -> bool:
         return any(each in names for each in self.model_inputs)
 
-    def holds(self, row: Mapping[str, Any], dataset: Rows) -> bool:
+    def holds(self, row: Row, dataset: Rows) -> bool:
         """Whether the data, of which `row` is one, has this input in raw form."""
         raise NotImplementedError
 
-    def is_read_as_stored(self, row: Mapping[str, Any], arguments: Sequence[str]) -> bool:
+    def is_read_as_stored(self, row: Row, arguments: Sequence[str]) -> bool:
         """Whether a model with these arguments takes a column of the row instead."""
         return False
 
@@ -199,17 +199,17 @@ class Modality:
         """Whether its column holds paths, which must not count in the data's fingerprint."""
         return False
 
-    def traits(self, row: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, float]:
+    def traits(self, row: Row, facts: Json) -> dict[str, float]:
         """Plain properties of a stored row, by which new data may differ from the sources."""
         return {}
 
-    def show(self, row: Mapping[str, Any]) -> dict[str, str | None]:
+    def show(self, row: Row) -> dict[str, str | None]:
         """An `image`, as a data URL, and a `caption` for a page."""
         raise NotImplementedError
 
     # Models
 
-    def fit_fields(self, sources: datasets.Dataset) -> dict[str, Any]:
+    def fit_fields(self, sources: datasets.Dataset) -> Fields:
         """What every model of `fit` gets."""
         return {}
 
@@ -235,11 +235,11 @@ class Modality:
         """A table's row with a made-up input, which grows with `size` from 1. A file is `path` with a suffix."""
         raise NotImplementedError
 
-    def row_from(self, value: Any, model: str, scratch: Path) -> dict[str, Any]:
+    def row_from(self, value: Any, model: str, scratch: Path) -> Row:
         """A table's row for one input as `pipeline` takes it. Any file that it needs is `scratch` with a suffix."""
         raise NotImplementedError
 
-    def preprocessing(self, model: PreTrainedModel, processor: Any) -> dict[str, Any]:
+    def preprocessing(self, model: PreTrainedModel, processor: Processor) -> Json:
         """What code of another language must do to an input."""
         return json.loads(processor.to_json_string())
 

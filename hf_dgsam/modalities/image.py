@@ -1,7 +1,7 @@
 """Ordinary images, as 8-bit RGB."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -18,6 +18,7 @@ from ..common.compat import with_feature
 from ..common.files import without_local_paths
 from ..common.names import find_name
 from ..common.options import MethodOptions
+from ..common.types import Inputs, Json, Row
 from ..data.tables.columns import arrow_column, undecoded
 from ..data.tables.raw import RawData, ReadingOptions
 from ..data.tables.rows import Rows
@@ -56,7 +57,7 @@ class ProcessorEncoder(Encoder):
 
     processor: Callable[..., Any]
 
-    def encode(self, batch: StoredBatch, collator: Collator | None, arguments: Sequence[str]) -> Any:
+    def encode(self, batch: StoredBatch, collator: Collator | None, arguments: Sequence[str]) -> Inputs:
         images = []
         for index, row in zip(batch.numbers, batch.stored, strict=True):
             with naming_the_row(row["image"], index):
@@ -96,7 +97,7 @@ class Images(Modality):
             return dataset
         return with_feature(dataset, "image", OurImage(mode="RGB", decode=feature.decode))
 
-    def holds(self, row: Mapping[str, Any], dataset: Rows) -> bool:
+    def holds(self, row: Row, dataset: Rows) -> bool:
         return isinstance(row.get("image"), Image.Image)
 
     def contents(self, dataset: datasets.Dataset, decoded: bool = False) -> pa.Array | None:
@@ -109,17 +110,17 @@ class Images(Modality):
         digests = pa.array([cell and content_digest(cell["bytes"] or str(cell["path"]).encode()) for cell in cells])
         return stored_pixel_digests(dataset, digests) if decoded else digests
 
-    def traits(self, row: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, float]:
+    def traits(self, row: Row, facts: Json) -> dict[str, float]:
         pixels = np.asarray(read_image(row["image"], allow_truncated=True))
         is_grey = (pixels == pixels[..., :1]).all()
         return {LONGER_SIDE: max(pixels.shape[:2]), "number of colour channels": 1 if is_grey else 3}
 
-    def show(self, row: Mapping[str, Any]) -> dict[str, str | None]:
+    def show(self, row: Row) -> dict[str, str | None]:
         image = read_image(row["image"], allow_truncated=True)
         image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
         return {"image": data_url(image, "jpeg"), "caption": without_local_paths(row.get("path"))}
 
-    def picture(self, row: Mapping[str, Any]) -> Image.Image:
+    def picture(self, row: Row) -> Image.Image:
         return read_kept_image(row["image"], allow_truncated=True)
 
     def prepare(
@@ -156,7 +157,7 @@ class Images(Modality):
         blocks.resize((64 + 8 * size, 96)).save(file := path.with_suffix(".png"))
         return {self.name: str(file)}
 
-    def row_from(self, value: Any, model: str, scratch: Path) -> dict[str, Any]:
+    def row_from(self, value: Any, model: str, scratch: Path) -> Row:
         if isinstance(value, np.ndarray):
             if value.dtype != np.uint8 or value.shape[2:] not in ((), (3,), (4,)) or value.ndim < 2:
                 raise TypeError(f"it is {value.dtype} of shape {value.shape}, and not uint8 of height × width × 3")

@@ -12,11 +12,17 @@ import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from transformers import DataCollatorWithPadding, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    BatchEncoding,
+    DataCollatorWithPadding,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from ..common.names import find_name, spelling_key, tidy
 from ..common.options import MethodOptions
-from ..common.types import Row
+from ..common.types import Fields, Inputs, Json, Row
 from ..data.tables.categories import read_values
 from ..data.tables.columns import arrow_column, holds_strings
 from ..data.tables.provenance import read_provenance
@@ -49,7 +55,7 @@ class TextEncoder(Encoder):
     length_step: int | None = None
     """Batches are padded to a multiple of it."""
 
-    def encode(self, batch: StoredBatch, collator: Collator | None, arguments: Sequence[str]) -> Any:
+    def encode(self, batch: StoredBatch, collator: Collator | None, arguments: Sequence[str]) -> Inputs:
         encoded = self._tokens(batch.stored)
         for key in set(encoded) & set(arguments):
             for row, values in zip(batch.passed_on, encoded[key], strict=True):
@@ -59,7 +65,7 @@ class TextEncoder(Encoder):
     def lengths(self, stored: list[Row]) -> list[int]:
         return list(map(len, self._tokens(stored)["input_ids"]))
 
-    def _tokens(self, stored: list[Row]) -> Any:
+    def _tokens(self, stored: list[Row]) -> BatchEncoding:
         texts = ([row[column] for row in stored] for column in self.columns)
         return self.tokenizer(*texts, truncation=True, max_length=self.max_length)
 
@@ -112,7 +118,7 @@ class Texts(Modality):
         texts = arrow_column(raw.dataset, column).cast(pa.string()).fill_null("")
         return StoredInputs(self.name, (texts, datasets.Value("string")))
 
-    def holds(self, row: Mapping[str, Any], dataset: Rows) -> bool:
+    def holds(self, row: Row, dataset: Rows) -> bool:
         return isinstance(row.get("text"), str)
 
     def contents(self, dataset: datasets.Dataset, decoded: bool = False) -> pa.Array | None:
@@ -130,10 +136,10 @@ class Texts(Modality):
         keys = [spelling_key(unicodedata.normalize("NFKC", text)) for text in distinct.dictionary.to_pylist()]
         return pa.array(keys, pa.string()).take(distinct.indices)
 
-    def traits(self, row: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, float]:
+    def traits(self, row: Row, facts: Json) -> dict[str, float]:
         return {"length in characters": len(row.get("text") or "")}
 
-    def show(self, row: Mapping[str, Any]) -> dict[str, str | None]:
+    def show(self, row: Row) -> dict[str, str | None]:
         texts = [row[column] for column in PairEncoder.columns if isinstance(row.get(column), str)]
         shown = (text[:LONGEST_SHOWN] + "…" * (len(text) > LONGEST_SHOWN) for text in texts)
         return {"image": None, "caption": " ‖ ".join(shown)}
@@ -142,10 +148,10 @@ class Texts(Modality):
         columns = [arrow_column(dataset, name).take(rows) for name in PairEncoder.columns if name in dataset.features]
         return [" ".join(filter(None, own)) for own in zip(*(each.to_pylist() for each in columns), strict=True)]
 
-    def fit_fields(self, sources: datasets.Dataset) -> dict[str, Any]:
+    def fit_fields(self, sources: datasets.Dataset) -> Fields:
         return {"pooling": "auto", "sort_by_length": True}
 
-    def reading_options(self, config: PreTrainedConfig) -> dict[str, Any]:
+    def reading_options(self, config: PreTrainedConfig) -> Fields:
         """Our own models read a second text only if they were trained with one."""
         is_single = is_ours(config) and not getattr(config, PAIRS_KEY, False)
         return {"text_pair_column": ""} if is_single else {}
@@ -175,14 +181,14 @@ class Texts(Modality):
         columns = (PairEncoder if getattr(config, PAIRS_KEY, False) else TextEncoder).columns
         return {column: " ".join(rng.choice(STAND_IN_WORDS, 1 + size)) for column in columns}
 
-    def row_from(self, value: Any, model: str, scratch: Path) -> dict[str, Any]:
+    def row_from(self, value: Any, model: str, scratch: Path) -> Row:
         row = dict(value) if isinstance(value, Mapping) else {"text": value}
         row = {key: own.decode("utf-8-sig") if isinstance(own, bytes) else own for key, own in row.items()}
         if "text" not in row or not all(isinstance(row.get(key), str | None) for key in PairEncoder.columns):
             raise TypeError(f"a text is a string, or a mapping with text and {PAIR}")
         return {key: (row[key] or "").encode().decode() for key in PairEncoder.columns if key in row}
 
-    def preprocessing(self, model: PreTrainedModel, processor: Any) -> dict[str, Any]:
+    def preprocessing(self, model: PreTrainedModel, processor: Processor) -> Json:
         names = ("model_max_length", "padding_side", "pad_token", "pad_token_id")
         return {name: getattr(processor, name) for name in names}
 

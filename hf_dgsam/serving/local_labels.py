@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -11,6 +11,7 @@ import datasets
 import numpy as np
 
 from ..common.names import find_name
+from ..common.types import Fields, Row
 from ..data.sources import Source
 from ..data.tables.columns import arrow_column, group_rows, named_values
 from ..data.tables.numbers import MISSING, parse_column
@@ -26,9 +27,7 @@ WEIGHT_COLUMN = "sampling_weight"
 UNLABELLED_FOLDER = re.compile(r"(un|not?[ _\-]?)label.*|unknown", re.I)
 
 
-def with_rows_to_label(
-    saved: SavedModel, records: Sequence[dict[str, Any]], count: int, column: str = "label"
-) -> list[dict[str, Any]]:
+def with_rows_to_label(saved: SavedModel, records: Sequence[Row], count: int, column: str = "label") -> list[Row]:
     """The chosen rows first. Each predicted class gets as many as the others, so that rare classes are among them."""
     rng, usable = np.random.default_rng(0), [row for row, each in enumerate(records) if each["prediction"] is not None]
     require(0 < count <= len(usable), f"to_label must be between 1 and the {len(usable)} rows, not {count}.")
@@ -48,7 +47,7 @@ def with_rows_to_label(
 
 
 def labelled_rows(
-    saved: SavedModel, site: datasets.Dataset, source: Source | None, reading: Mapping[str, Any]
+    saved: SavedModel, site: datasets.Dataset, source: Source | None, reading: Fields
 ) -> datasets.Dataset | None:
     """`site` is the `source`, read with no need for labels."""
     labels, is_flags = _label_cells(saved, site, source, reading)
@@ -70,7 +69,7 @@ def labelled_rows(
 
 
 def _label_cells(
-    saved: SavedModel, site: datasets.Dataset, source: Source | None, reading: Mapping[str, Any]
+    saved: SavedModel, site: datasets.Dataset, source: Source | None, reading: Fields
 ) -> tuple[list[Any] | None, bool]:
     """Each row's label, or None where it has none; and whether the labels are in several 0/1 columns."""
     named = reading.get("label_column") or saved.description.flag_columns

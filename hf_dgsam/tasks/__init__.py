@@ -137,7 +137,7 @@ def task_of_config(config: PreTrainedConfig) -> Task:
     )
 
 
-def task_of_outputs(declared: Task, logits: Any, labels: Any) -> Task | None:
+def task_of_outputs(declared: Task, logits: object, labels: object) -> Task | None:
     """The task whose loss takes a batch's logits and labels, if there is one."""
     if not isinstance(logits, Tensor) or not isinstance(labels, Tensor) or labels.ndim == 0:
         return None

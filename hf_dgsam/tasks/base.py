@@ -1,12 +1,13 @@
 """What a task, such as classification or detection, must know."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..common.types import Row
 from ..data.tables.categories import Encoded
 from ..data.tables.raw import RawData, ReadingOptions
 from ..data.tables.rows import Rows
@@ -16,7 +17,7 @@ from ..modalities.base import Encoder
 from ..models.linear_probe import RowLosses
 from .labels import Labels, LabelSurvey
 from .models import ModelKind
-from .outputs import DomainOutputs, Outputs, main_logits
+from .outputs import DomainOutputs, Logits, Outputs, main_logits
 from .page import Page
 from .sets import PredictionSets
 
@@ -73,7 +74,7 @@ class Task:
         """
         return {}
 
-    def describe(self, logits: Tensor, outputs: Outputs) -> dict[str, Any]:
+    def describe(self, logits: Tensor, outputs: Outputs) -> Row:
         """Turn logits into a prediction.
 
         Args:
@@ -123,9 +124,7 @@ class Task:
         """Whether these are logits and labels that `loss` takes."""
         return logits.is_floating_point() and len(logits) == len(labels)
 
-    def row_outputs(
-        self, logits: Any, labels: Any, rows: Iterable[Mapping[str, Any]], encoder: Encoder | None
-    ) -> list[Any]:
+    def row_outputs(self, logits: Logits, labels: Any, rows: Iterable[Row], encoder: Encoder | None) -> list[Any]:
         """What `score` needs of each row of a batch, if the outputs make no table."""
         return []
 
@@ -133,13 +132,11 @@ class Task:
         """Like `measure`, and it may fill in the `details`. It may overwrite the logits."""
         return {name: float(value) for name, value in self.measure(found.logits, found.labels).items()}
 
-    def examples(self, found: DomainOutputs, outputs: Outputs) -> dict[str, Any]:
+    def examples(self, found: DomainOutputs, outputs: Outputs) -> Row:
         """The arguments for an `evaluate` module."""
         described = (self.describe(row, outputs)["prediction"] for row in torch.from_numpy(found.logits))
         return {"predictions": list(described), "references": found.labels[:, 0]}
 
-    def predictions(
-        self, logits: Any, rows: Iterable[Mapping[str, Any]], outputs: Outputs, encoder: Encoder
-    ) -> list[dict[str, Any]]:
+    def predictions(self, logits: Logits, rows: Iterable[Row], outputs: Outputs, encoder: Encoder) -> list[Row]:
         """For each of a batch's `rows`, which are read only on demand."""
         return [self.describe(each, outputs) for each in main_logits(logits)]

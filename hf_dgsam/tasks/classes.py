@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import datasets
 import numpy as np
@@ -11,6 +10,7 @@ import pyarrow.compute as pc
 from torch import Tensor
 
 from ..common.names import find_name
+from ..common.types import Row
 from ..data.tables.categories import Encoded
 from ..data.tables.columns import Domains, read_labels
 from ..data.tables.labels import encode_classes
@@ -37,11 +37,11 @@ class ClassLabels(Labels):
         return encode_classes(raw, column, options)
 
     def for_model(self, dataset: datasets.Dataset, outputs: list[str]) -> datasets.Dataset:
-        labels: Any = read_labels(dataset)
+        labels = np.asarray(read_labels(dataset))
         return with_ready_labels(dataset, numbering_in(outputs, self.classes(dataset) or [], np.unique(labels))[labels])
 
     def with_only_classes(self, dataset: datasets.Dataset, is_kept: np.ndarray) -> datasets.Dataset:
-        labels: Any = read_labels(dataset)
+        labels = np.asarray(read_labels(dataset))
         numbers = np.where(is_kept, is_kept.cumsum() - 1, NO_OUTPUT)[labels.clip(min=0)]
         names = np.array(self.classes(dataset))[is_kept].tolist()
         return with_labels(dataset, pa.array(np.where(labels < 0, labels, numbers)), datasets.ClassLabel(names=names))
@@ -61,7 +61,7 @@ class RowClasses(Task):
         """Each row's class, or its flag for each label, in the shape of the labels."""
         raise NotImplementedError
 
-    def certainty(self, prediction: Mapping[str, Any], outputs: Outputs) -> float:
+    def certainty(self, prediction: Row, outputs: Outputs) -> float:
         """Orders rows for review: how far the scores in a row's `prediction` are from another decision."""
         raise NotImplementedError
 
@@ -77,7 +77,7 @@ class RowClasses(Task):
         raise NotImplementedError
 
     def output_names(self, dataset: Rows) -> list[str]:
-        labels: Any = read_labels(dataset)
+        labels = np.asarray(read_labels(dataset))
         classes = self.labels.classes(dataset) or [str(number) for number in range(labels.max() + 1)]
         require(len(classes) > 1, f"The data has only the class {classes}. A classifier needs two or more.")
         return classes
@@ -119,7 +119,7 @@ def with_ready_labels(dataset: datasets.Dataset, labels: np.ndarray) -> datasets
     return dataset.add_column("label", labels.tolist(), new_fingerprint=new_fingerprint())
 
 
-def with_labels(dataset: datasets.Dataset, labels: pa.Array, feature: Any) -> datasets.Dataset:
+def with_labels(dataset: datasets.Dataset, labels: pa.Array, feature: object) -> datasets.Dataset:
     return dataset.remove_columns("label").add_column(
         "label", labels, feature=feature, new_fingerprint=new_fingerprint()
     )
@@ -136,7 +136,7 @@ def log_odds(probability: float) -> float:
     return math.log(max(probability, 1e-45)) - math.log(max(1 - probability, 1e-45))
 
 
-def with_scores(prediction: str, score: float, scores: Mapping[str, float]) -> dict[str, Any]:
+def with_scores(prediction: str, score: float, scores: Mapping[str, float]) -> Row:
     return {"prediction": prediction, "score": score, **{f"score_{name}": each for name, each in scores.items()}}
 
 

@@ -2,9 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Mapping
 from statistics import geometric_mean
-from typing import Any
 
 import datasets
 import numpy as np
@@ -12,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..common.types import Row
 from ..data.tables.columns import label_feature, read_labels
 from ..errors import require
 from ..metrics.details import Details, Mistake
@@ -159,7 +158,7 @@ class Classification(RowClasses):
                 details.intervals |= {name: share_interval(right, found.group_ids, among)} if among.any() else {}
         return scores | recall_keys(names, outputs, details)
 
-    def examples(self, found: DomainOutputs, outputs: Outputs) -> dict[str, Any]:
+    def examples(self, found: DomainOutputs, outputs: Outputs) -> Row:
         scores = _softmax_in_place(found.logits.copy())
         return {
             "predictions": _decisions(found.logits.argmax(axis=1), scores, outputs),
@@ -167,12 +166,12 @@ class Classification(RowClasses):
             "prediction_scores": scores[:, 1] if scores.shape[1] == 2 else scores,
         }
 
-    def describe(self, logits: Tensor, outputs: Outputs) -> dict[str, Any]:
+    def describe(self, logits: Tensor, outputs: Outputs) -> Row:
         names, scores = outputs.names(len(logits)), logits.softmax(dim=0).tolist()
         (best,) = _decisions(np.array([int(logits.argmax())]), np.array([scores]), outputs)
         return with_scores(names[best], scores[best], dict(zip(names, scores, strict=True)))
 
-    def certainty(self, prediction: Mapping[str, Any], outputs: Outputs) -> float:
+    def certainty(self, prediction: Row, outputs: Outputs) -> float:
         """With a threshold, how far the odds of the predicted class are from it."""
         if not outputs.thresholds:
             return prediction["score"]
@@ -240,7 +239,7 @@ def rare_class(dataset: object) -> str | None:
     classes = getattr(label_feature(dataset), "names", None) if isinstance(dataset, datasets.Dataset) else None
     if not classes or len(classes) != 2 or names_its_positive(classes):
         return None
-    labels: Any = read_labels(dataset)
+    labels = np.asarray(read_labels(dataset))
     return classes[0] if (labels == 1).sum() >= CLEARLY_RARER * (labels == 0).sum() > 0 else None
 
 

@@ -1,7 +1,7 @@
 """Generated text."""
 
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import EvalPrediction, PreTrainedTokenizerBase
 
+from ..common.types import Row
 from ..metrics.table import EXACT_MATCH, ROUGE_L
 from ..modalities.base import Encoder
 from .base import Task
@@ -47,12 +48,10 @@ class Generation(Task):
     def suits(self, logits: Tensor, labels: Tensor) -> bool:
         return False
 
-    def row_outputs(
-        self, logits: Any, labels: Any, rows: Iterable[Mapping[str, Any]], encoder: Encoder | None
-    ) -> list[Any]:
+    def row_outputs(self, logits: Any, labels: Any, rows: Iterable[Row], encoder: Encoder | None) -> list[Any]:
         return [] if logits is None else list(zip(self._texts(logits), self._texts(labels), strict=True))
 
-    def examples(self, found: DomainOutputs, outputs: Outputs) -> dict[str, Any]:
+    def examples(self, found: DomainOutputs, outputs: Outputs) -> Row:
         return dict(zip(("predictions", "references"), map(list, zip(*found.items, strict=True)), strict=True))
 
 

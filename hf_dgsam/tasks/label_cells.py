@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
-from typing import Any
 
 from ..data.tables.numbers import MISSING, is_number
 
@@ -40,7 +39,7 @@ def _whole(text: str) -> str:
     return re.sub(r"^([0-9]+)(\.0*|L)$", r"\1", text)
 
 
-def read_cells(cells: Sequence[Any]) -> list[list[str]]:
+def read_cells(cells: Sequence[object]) -> list[list[str]]:
     """Each row's items, which are labels or 0/1 flags. The whole column decides what separates them."""
     parsed: dict[str, list[str]] = {}
     rows = []
@@ -72,7 +71,7 @@ def _named_flags(rows: list[list[str]]) -> list[list[str]] | None:
     return [[name for name, flag in map(flags.__getitem__, items) if flag] for items in rows]
 
 
-def _from_value(value: Any) -> list[str]:
+def _from_value(value: object) -> list[str]:
     if isinstance(value, Mapping):
         listed = [value[key] for key in LABELLING_TOOLS if isinstance(value.get(key), list)]
         if listed or not value:

@@ -55,7 +55,7 @@ class LabelSets(ClassLabels):
         return (outputs,)
 
     def for_model(self, dataset: datasets.Dataset, outputs: list[str]) -> datasets.Dataset:
-        matrix: Any = self.matrix(dataset)
+        matrix = np.asarray(self.matrix(dataset))
         classes = self.classes(dataset) or []
         lacking = [name for name in outputs if not find_name(name, classes)]
         require(
@@ -68,7 +68,7 @@ class LabelSets(ClassLabels):
         return with_ready_labels(dataset, flags)
 
     def with_only_classes(self, dataset: datasets.Dataset, is_kept: np.ndarray) -> datasets.Dataset:
-        matrix: Any = self.matrix(dataset)
+        matrix = np.asarray(self.matrix(dataset))
         lists = pa.array([np.flatnonzero(row) for row in matrix[:, is_kept]], pa.list_(pa.int64()))
         names = np.array(self.classes(dataset))[is_kept].tolist()
         return with_labels(dataset, lists, datasets.List(datasets.ClassLabel(names=names)))

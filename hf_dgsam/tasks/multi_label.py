@@ -1,14 +1,13 @@
 """Any number of labels for each row."""
 
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..common.types import Row
 from ..errors import first_few
 from ..metrics.details import Details, Mistake
 from ..metrics.grouped import share_interval
@@ -115,17 +114,17 @@ class MultiLabel(RowClasses):
         scores = {"accuracy": float(right.mean()), **f1, **ranking, "ece": calibration_error(details)}
         return scores | recall_keys(names, outputs, details)
 
-    def examples(self, found: DomainOutputs, outputs: Outputs) -> dict[str, Any]:
+    def examples(self, found: DomainOutputs, outputs: Outputs) -> Row:
         scores = torch.from_numpy(found.logits).sigmoid().numpy()
         flags = {"predictions": _decisions(scores, outputs), "references": found.labels > 0.5}
         return {key: each.astype(int) for key, each in flags.items()} | {"prediction_scores": scores}
 
-    def describe(self, logits: Tensor, outputs: Outputs) -> dict[str, Any]:
+    def describe(self, logits: Tensor, outputs: Outputs) -> Row:
         names, scores = outputs.names(len(logits)), logits.sigmoid().tolist()
         prediction = SEPARATOR.join(np.array(names)[_decisions(np.array(scores), outputs)])
         return with_scores(prediction, max(scores), dict(zip(names, scores, strict=True)))
 
-    def certainty(self, prediction: Mapping[str, Any], outputs: Outputs) -> float:
+    def certainty(self, prediction: Row, outputs: Outputs) -> float:
         """Of the label whose odds are nearest to its threshold."""
         thresholds = dict.fromkeys(outputs.classes or (), 0.5) | (outputs.thresholds or {})
         return min(abs(log_odds(prediction[f"score_{name}"]) - log_odds(each)) for name, each in thresholds.items())

@@ -11,6 +11,9 @@ from ..common.names import match_name
 from ..errors import require
 from ..metrics.details import Details
 
+Logits = Tensor | Sequence[Tensor]
+"""A batch's. Some models give further tensors after them."""
+
 
 @dataclass(frozen=True)
 class Outputs:
@@ -55,5 +58,5 @@ class DomainOutputs(NamedTuple):
         return Details(len(self.rows), groups=0 if self.group_ids is None else len(np.unique(self.group_ids)))
 
 
-def main_logits(outputs: Tensor | Sequence[Tensor]) -> Tensor:
+def main_logits(outputs: Logits) -> Tensor:
     return outputs if isinstance(outputs, Tensor) else outputs[0]

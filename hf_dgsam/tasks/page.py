@@ -1,9 +1,9 @@
 """What a page shows of a task's mistakes."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..common.types import Row
 from ..metrics.details import Mistake
 from ..modalities.base import Modality
 from .outputs import Outputs
@@ -20,7 +20,7 @@ class Page:
     reliability: tuple[str, str] = ("Confidence in the likeliest class", "Share of such rows that are right")
     """The plot's axes."""
 
-    def show(self, modality: Modality, row: Mapping[str, Any], prediction: Any, outputs: Outputs) -> dict[str, Any]:
+    def show(self, modality: Modality, row: Row, prediction: Any, outputs: Outputs) -> Row:
         """A row for a page. Without a prediction, with its labels as they were read."""
         return modality.show(row)
 

@@ -3,7 +3,6 @@
 import logging
 import math
 from dataclasses import replace
-from typing import Any
 
 import datasets
 import numpy as np
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..common.types import Row
 from ..data.tables.columns import read_labels
 from ..data.tables.labels import MOST_GRADES
 from ..data.tables.provenance import with_provenance
@@ -71,14 +71,14 @@ class Regression(Task):
         pearson = float(np.corrcoef(predictions, targets)[0, 1]) if varies else math.nan
         return {"mse": float(np.mean(errors**2)), "pearson": pearson}
 
-    def describe(self, logits: Tensor, outputs: Outputs) -> dict[str, Any]:
+    def describe(self, logits: Tensor, outputs: Outputs) -> Row:
         keys = [f"prediction_{name}" for name in outputs.names(len(logits))] if len(logits) > 1 else ["prediction"]
         return dict(zip(keys, logits.tolist(), strict=True))
 
 
 def as_classes_if_whole(dataset: datasets.Dataset, is_source: np.ndarray) -> datasets.Dataset:
     """As it would have been read without the other rows, whose fractions made it a regression."""
-    targets: Any = read_labels(dataset)
+    targets = np.asarray(read_labels(dataset))
     if (targets[is_source] % 1).any():
         return dataset
     require(

@@ -1,7 +1,7 @@
 """Prediction sets: the labels whose nonconformity score is at most a cut."""
 
 import math
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from torch import Tensor
@@ -25,7 +25,7 @@ class Intervals:
     def nonconformity_scores(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return np.abs(logits[:, 0].astype(float) - labels[:, 0])
 
-    def columns(self, logits: Tensor, cut: float, outputs: Outputs) -> dict[str, Any]:
+    def columns(self, logits: Tensor, cut: float, outputs: Outputs) -> Row:
         ends = {"lower": logits.item() - cut, "upper": logits.item() + cut}
         return ends if math.isfinite(cut) else dict.fromkeys(ends)
 
@@ -53,7 +53,7 @@ class SetsOfClasses:
             ]
         )
 
-    def columns(self, logits: Tensor, cut: float, outputs: Outputs) -> dict[str, Any]:
+    def columns(self, logits: Tensor, cut: float, outputs: Outputs) -> Row:
         """The likeliest class first."""
         nonconformity, names = self.class_nonconformity(logits.numpy()[None])[0], outputs.names(len(logits))
         return {

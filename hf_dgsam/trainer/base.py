@@ -15,12 +15,13 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 from transformers import PreTrainedModel, TrainerCallback, TrainerControl, set_seed
-from transformers.trainer_utils import TrainOutput, speed_metrics
+from transformers.trainer_utils import BestRun, TrainOutput, speed_metrics
 
 from ..callbacks import AveragingCallback
 from ..common.compat import CountsTokensOfBlocks, without_accelerates_autocast
 from ..common.files import write_failure
 from ..common.memory import as_out_of_memory
+from ..common.types import Fields, Inputs
 from ..config import DGConfig
 from ..data.batching.collate import InputPipeline, RowReader
 from ..data.batching.loaders import MicroBatch, PlainRows, make_loader, training_loader
@@ -56,10 +57,9 @@ from .hooks import TrainingHooks
 from .method import Method, build_method
 from .notices import unfinished_fitting
 from .optimizer import chosen_optimizer, learning_rate_fraction, set_layer_rates
-from .output_dir import RunFolder
 from .plan import RunPlan, RunRequest, plan_run
 from .recording import guessing_warning, record_run
-from .resume import choose_start, claimed, on_first_rank, settings_kept_on_resume
+from .resume import choose_start, on_first_rank, settings_kept_on_resume
 from .saving import SavingTrainer
 
 if TYPE_CHECKING:
@@ -103,13 +103,13 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
         train_dataset: Rows | None = None,
         eval_dataset: RowsByDomain | None = None,
         processing_class: Processor | None = None,
-        *stock_arguments: Any,
+        *stock_arguments: object,
         method: StepRule | str | None = None,
         objective: Objective | str | None = None,
         averaging: AveragingCallback | str | None = None,
         peft_config: "PeftConfig | None" = None,
         evaluate_modules: Sequence[Any] = (),
-        **stock_keywords: Any,
+        **stock_keywords: object,
     ) -> None:
         args = DGConfig() if args is None else args
         require(isinstance(args, DGConfig), "args must be a DGConfig, which takes everything TrainingArguments does.")
@@ -124,16 +124,15 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
             model = self.prepared.model
         self.scores: dict[str, Scores] = {}
         """The latest per-domain scores of the finished model, by prefix."""
-        self.run_fields: dict[str, Any] = {}
+        self.run_fields: Fields = {}
         """Recipe fields that are not in `args`, for the resolved recipe and the model card."""
         self.is_run_by_command = False
         """If so, the command saves and pushes the model, once it has the held-out scores."""
-        self._replaced_checkpoints: list[Path] = []
         self._given_parts = GivenParts(method, objective, averaging)
         self._method_callbacks: list[TrainerCallback] = []
         self._plan: RunPlan | None = None
         self._plan_is_stale = True
-        self._holds_output_dir = self._chose_optimizer = False
+        self._chose_optimizer = False
         self._guessing: set[str] = set()
         self._own_metric_names: Collection[str] = ()
         self._chosen: dict[str, float] = {}
@@ -243,11 +242,11 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
                 self._told.add(notice)
                 logger.warning(notice)
 
-    def call_model_init(self, trial: Any = None) -> nn.Module:
+    def call_model_init(self, trial: object = None) -> nn.Module:
         self.prepared, self._plan_is_stale = self._prepare(super().call_model_init(trial)), True
         return self.prepared.model
 
-    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
+    def create_optimizer(self, *args: object, **kwargs: object) -> torch.optim.Optimizer:
         is_new, optimizer = self.optimizer is None, super().create_optimizer(*args, **kwargs)
         if is_new and self.args.has_layer_rates:
             set_layer_rates(optimizer, self.setup.runner, self.args)
@@ -266,22 +265,22 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
         given = (self.args.domain_column, self.processing_class, self.preparation.collator)
         return reader_for_scoring(self.model, dataset, *given)
 
-    def get_train_dataloader(self) -> DataLoader[Any]:
+    def get_train_dataloader(self) -> DataLoader:
         """Not passed through Accelerate, which would deal different domains to different ranks."""
         run = self.setup if self._make_hooks else self._replan()
         return training_loader(run.reader, run.sampler, self.args)
 
-    def get_eval_dataloader(self, eval_dataset: Rows | str | None = None) -> DataLoader[Any]:
+    def get_eval_dataloader(self, eval_dataset: Rows | str | None = None) -> DataLoader:
         dataset = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
         return self.get_test_dataloader(self.eval_dataset if dataset is None else dataset)
 
-    def get_test_dataloader(self, test_dataset: Rows) -> DataLoader[Any]:
+    def get_test_dataloader(self, test_dataset: Rows) -> DataLoader:
         rows = PlainRows(reader := self.reader_for(test_dataset))
         size = reader.scored_at_once(self.args.per_device_eval_batch_size)
         batches = BatchSampler(SequentialSampler(rows), size, drop_last=False)
         return self.accelerator.prepare(make_loader(rows, batches, self.args))
 
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[MicroBatch], Any]:
+    def get_batch_samples(self, *args: object, **kwargs: object) -> tuple[list[MicroBatch], int | None]:
         with self._hooks.data_wait.waiting() if self._hooks else nullcontext():
             return super().get_batch_samples(*args, **kwargs)
 
@@ -290,7 +289,9 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
 
     # Training
 
-    def train(self, resume_from_checkpoint: bool | str | None = None, trial: Any = None, **kwargs: Any) -> TrainOutput:
+    def train(
+        self, resume_from_checkpoint: bool | str | None = None, trial: object = None, **kwargs: object
+    ) -> TrainOutput:
         """Train, as in `Trainer`. With averaging, the model is afterwards the average.
 
         Args:
@@ -312,15 +313,11 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
                     setattr(self.args, name, value)
                 self._plan_is_stale = bool(kept)
             checkpoint = None if in_search else choose_start(self.setup, resume_from_checkpoint, self.processor_to_save)
-            folder = RunFolder(self.args.output_dir)
-            is_continued = checkpoint is not None and checkpoint.resolve().parent == folder.path.resolve()
-            replaces = self.args.overwrite_output_dir and not (in_search or is_continued)
-            self._replaced_checkpoints = folder.earlier_checkpoints() if replaces else []
             self._make_hooks = lambda: TrainingHooks(
                 self.setup, self.accelerator, self.callback_handler.callbacks, self.score, checkpoint, stack
             )
             try:
-                with as_out_of_memory():
+                with nullcontext() if in_search else self._replacing_earlier_run(checkpoint), as_out_of_memory():
                     output = super().train(checkpoint and str(checkpoint), trial, **kwargs)
             except (OSError, RuntimeError, SafetensorError) as error:
                 if self._hooks and self._hooks.checkpoint_being_saved:
@@ -329,9 +326,6 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
             finally:
                 hooks, self._hooks, self._make_hooks = self._hooks, None, None
                 self.pop_callback(TrainingHooks)
-            self._remove_replaced_checkpoints()
-            if replaces and not self.is_run_by_command:  # whose model replaces the earlier one when it is saved
-                on_first_rank(folder.remove_earlier_model, self.args.process_index)
         self._tell(unfinished_fitting(self.args, self.state))
         self._chosen = hooks.chosen if hooks else {}
         if self.args.temperature or self.args.thresholds:
@@ -355,20 +349,9 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
             self.push_to_hub()
         return output
 
-    @contextmanager
-    def holding_output_dir(self) -> Iterator[None]:
-        """Refuse other runs in `output_dir`. `train` does this by itself; a script may hold it for longer."""
-        held = self._holds_output_dir
-        with nullcontext() if held else claimed(self.args.output_dir, self.args.process_index):
-            self._holds_output_dir = True
-            try:
-                yield
-            finally:
-                self._holds_output_dir = held
-
     def hyperparameter_search(
-        self, hp_space: Any = None, compute_objective: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
+        self, hp_space: object = None, compute_objective: object = None, *args: object, **kwargs: object
+    ) -> BestRun | list[BestRun]:
         """As in `Trainer`: by default the objective is `eval_loss` or, with `compute_metrics`, the sum of its means."""
 
         def usual_objective(metrics: dict[str, float]) -> float:
@@ -377,7 +360,7 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
 
         return super().hyperparameter_search(hp_space, compute_objective or usual_objective, *args, **kwargs)
 
-    def set_initial_training_values(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def set_initial_training_values(self, *args: object, **kwargs: object) -> tuple[object, ...]:
         epochs, *rest = super().set_initial_training_values(*args, **kwargs)
         if self._make_hooks:  # by now `model_init` and a search have set the model and the settings
             self._hooks = self._make_hooks()
@@ -394,7 +377,7 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
         return self._hooks.step(model, inputs, self.current_gradient_accumulation_steps, fraction)
 
     def compute_loss(
-        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, *args: Any, **kwargs: Any
+        self, model: nn.Module, inputs: Inputs, return_outputs: bool = False, *args: object, **kwargs: object
     ) -> Any:
         if self._supplies_loss and "labels" in inputs:
             outputs = model(**{key: value for key, value in inputs.items() if key != "labels"})
@@ -404,13 +387,13 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
         # `prediction_step` would take bare logits for a tuple, and drop their first row as the loss.
         return (result[0], {"logits": result[1]}) if return_outputs and isinstance(result[1], Tensor) else result
 
-    def loss_and_outputs(self, model: nn.Module, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
+    def loss_and_outputs(self, model: nn.Module, inputs: Inputs) -> tuple[Tensor, Any]:
         """One block's mean loss. A user's `compute_loss_func` is told the number of labels in that block."""
         count = super().get_batch_samples(iter([inputs]), 1, self.args.device)[1] if self.compute_loss_func else None
         with self.compute_loss_context_manager():
             return self.compute_loss(model, inputs, return_outputs=True, num_items_in_batch=count)
 
-    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+    def floating_point_ops(self, inputs: Inputs) -> int:
         if "blocks" not in inputs:
             return super().floating_point_ops(inputs)
         name, blocks = getattr(self.model, "main_input_name", "input_ids"), map(inputs["blocks"].get, inputs["domains"])
@@ -420,7 +403,7 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
             block[name].numel() for block in blocks if isinstance(block.get(name), Tensor)
         )
 
-    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+    def log(self, logs: dict[str, float], *args: object, **kwargs: object) -> None:
         if self._hooks is not None and "loss" in logs:
             logs = logs | self._hooks.shared.engine.take_logs()
         super().log(logs, *args, **kwargs)
@@ -439,7 +422,7 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
         with self.evaluator(ignore_keys) as evaluator:
             return evaluator.score(dataset).scores
 
-    def prediction_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Prediction:
+    def prediction_step(self, model: nn.Module, inputs: Inputs, *args: object, **kwargs: object) -> Prediction:
         with ExitStack() as stack:
             if self.args.mixed_precision != "no" and needs_float32(self._task, inputs.get("labels")):
                 stack.enter_context(without_accelerates_autocast(self.model))
@@ -464,7 +447,7 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
     def evaluator(self, ignore_keys: list[str] | None = None, *, cached: bool = True) -> Iterator[Evaluator]:
         """The one path from rows to the model's outputs. If `cached`, a frozen model's stored features may serve."""
 
-        def predict(inputs: dict[str, Any]) -> Prediction:
+        def predict(inputs: Inputs) -> Prediction:
             with self.accelerator.autocast():
                 return self.prediction_step(self.model, inputs, self.args.prediction_loss_only, ignore_keys)
 
@@ -474,9 +457,7 @@ class DGTrainer(CountsTokensOfBlocks, SavingTrainer):
         with evaluation_mode(self.model), as_out_of_memory(), ExitStack() as stack:
             is_frozen = self.train_dataset is not None and self.args.trainable == "none"
             if cached and is_frozen and self.setup.scores_from_features:
-                stored = predicting_from_cache(
-                    self.setup.runner, self.preparation, self.args, self.accelerator.autocast
-                )
+                stored = predicting_from_cache(self.setup, self.accelerator.autocast)
                 evaluator = replace(evaluator, predict=stack.enter_context(stored), takes_unfinished=True)
             yield evaluator
 

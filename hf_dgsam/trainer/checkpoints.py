@@ -4,17 +4,15 @@ import json
 import logging
 import re
 import zipfile
-from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
 
 from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedModel
 
 from ..common.compat import keys_left_unsaved
 from ..common.recipe_files import with_added_options
-from ..common.state_files import load_state, read_outline, save_state
+from ..common.state_files import read_outline
+from ..common.types import Json
 from ..errors import first_few, require
 from ..models.adapters import is_peft_model
 
@@ -24,7 +22,7 @@ SHARED_STATE = "dg_state"
 MARKER = ".hf_dgsam"
 
 
-def _rank_state(rank: int) -> str:
+def rank_state(rank: int) -> str:
     return f"dg_state_rank{rank}"
 
 
@@ -43,37 +41,7 @@ ADDED_SETTINGS = {
 """What the runs of earlier releases did, whose checkpoints do not name these settings."""
 
 
-class Stateful(Protocol):
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
-
-
-@dataclass(frozen=True)
-class ExtraState:
-    """The objects whose state a checkpoint holds beside the stock files, by name."""
-
-    rank: int
-    shared: Mapping[str, Stateful]
-    """Alike on all ranks."""
-    local: Mapping[str, Stateful]
-
-    def save(self, folder: Path, header: dict[str, Any] | None) -> None:
-        """Only the rank that is given the `header` writes the shared state."""
-        save_state(folder / _rank_state(self.rank), {name: each.state_dict() for name, each in self.local.items()})
-        if header is not None:
-            shared = {name: each.state_dict() for name, each in self.shared.items()}
-            save_state(folder / SHARED_STATE, header | {"callbacks": shared})
-
-    def load(self, folder: Path) -> None:
-        local, shared = load_state(folder / _rank_state(self.rank)), load_state(folder / SHARED_STATE)["callbacks"]
-        for name, each in self.local.items():
-            each.load_state_dict(local[name])
-        for name in self.shared.keys() & shared.keys():
-            self.shared[name].load_state_dict(shared[name])
-
-
-def read_header(folder: Path) -> dict[str, Any]:
+def read_header(folder: Path) -> Json:
     """The run's `signature`, the `step`, and whether the run had `stopped` early."""
     return read_outline(folder / SHARED_STATE)
 
@@ -99,7 +67,7 @@ def is_ours(folder: Path) -> bool:
     return (
         not names
         or MARKER in names
-        or f"{_rank_state(0)}.json" in names
+        or f"{rank_state(0)}.json" in names
         or (looks_saved and has_weights and "trainer_state.json" in names)
     )
 
@@ -143,7 +111,7 @@ def find_fault(folder: Path) -> str | None:
         *(path.name for path in folder.glob("*config.json")),
     ]
     names += [f"rng_state_{rank}.pth" for rank in ranks] if len(ranks) > 1 else ["rng_state.pth"]
-    names += [_rank_state(rank) + suffix for rank in ranks for suffix in (".json", ".safetensors")]
+    names += [rank_state(rank) + suffix for rank in ranks for suffix in (".json", ".safetensors")]
     broken = (path for path in (*(folder / name for name in names), *_weight_files(folder)) if not _is_whole(path))
     return next((f"{path.name} is missing or cut short" for path in broken), None)
 
@@ -169,12 +137,12 @@ def set_aside(folders: list[Path]) -> None:
         folder.rename(target)
 
 
-def stored_signature(folder: Path) -> dict[str, Any]:
+def stored_signature(folder: Path) -> Json:
     stored = ADDED_SETTINGS | read_header(folder)["signature"]
     return stored | {"method_kwargs": with_added_options(stored["method"], stored["method_kwargs"])}
 
 
-def require_same_run(folder: Path, signature: dict[str, Any], model: PreTrainedModel) -> None:
+def require_same_run(folder: Path, signature: Json, model: PreTrainedModel) -> None:
     signature = json.loads(json.dumps(signature))
     differences = [
         f"{key} was {was!r} and is now {signature.get(key)!r}"

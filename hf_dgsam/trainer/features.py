@@ -18,19 +18,18 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 from torch import Tensor
 from tqdm.auto import tqdm
-from transformers import TrainingArguments
 
 from ..common.cache import keep_within_limit, use_entry
 from ..common.files import file_digest, replacing
 from ..common.randomness import forked_random
-from ..data.batching.collate import InputPipeline, RowReader
+from ..common.types import Inputs
+from ..data.batching.collate import RowReader
 from ..data.batching.loaders import chunks, to_device, unfinished_batches
 from ..engine.evaluation.loop import Prediction
 from ..errors import not_finite_outputs
 from ..models.batchnorm import evaluation_mode
-from ..models.forward import ModelRunner
 from ..models.labels import TRAINED_KEY
-from ..tasks.base import Task
+from .plan import RunPlan
 
 logger = logging.getLogger(__name__)
 
@@ -117,19 +116,20 @@ class FeatureCache:
             )
 
 
-def cache_name(runner: ModelRunner, pipeline: InputPipeline, precision: str) -> str:
+def feature_cache(run: RunPlan) -> FeatureCache:
     """Changes with any weight below the head, with the model's configuration, and with how pixels are normalised."""
+    runner, precision = run.runner, run.args.mixed_precision
     config = getattr(runner.model, "config", None)
     described = config.to_dict() if hasattr(config, "to_dict") else {"layers": repr(runner.model)}  # type: ignore[union-attr]
     settings = {key: value for key, value in described.items() if not re.search(OF_THE_HEAD, key)}
-    images = pipeline.encoder and pipeline.encoder.cache_key
+    images = run.pipeline.encoder and run.pipeline.encoder.cache_key
     scales = [getattr(each, "scaling", None) for each in runner.model.modules()]  # such as an adapter's
     digest = hashlib.sha256(repr((type(runner.model), sorted(settings.items()), scales, images, precision)).encode())
     in_head = {tensor.data_ptr() for tensor in runner.head.parameters()}
     for name, tensor in runner.model.state_dict().items():
         if tensor.data_ptr() not in in_head and ".original_module." not in name:  # PEFT's unused copy of the head
             digest.update(_bytes(tensor))
-    return digest.hexdigest()[:24]
+    return FeatureCache(digest.hexdigest()[:24])
 
 
 def _bytes(tensor: Tensor) -> bytes:
@@ -146,11 +146,9 @@ def _row_key(inputs: Mapping[str, Tensor], row: int) -> bytes:
     return digest.digest()[:16]
 
 
-def extract_features(
-    runner: ModelRunner, task: Task, reader: RowReader, args: TrainingArguments, cache: FeatureCache
-) -> tuple[Tensor, Tensor]:
+def extract_features(run: RunPlan, reader: RowReader, cache: FeatureCache) -> tuple[Tensor, Tensor]:
     """The features and the label of each row, as it is evaluated. Every rank computes a share, and gets all."""
-    rows = len(reader.dataset)
+    runner, task, args, rows = run.runner, run.task, run.args, len(reader.dataset)
     order = reader.by_length(np.arange(rows)) if args.sort_by_length else np.arange(rows)
     batches = chunks(order, reader.scored_at_once(args.per_device_eval_batch_size))[
         args.process_index :: args.world_size
@@ -171,7 +169,7 @@ def extract_features(
     with evaluation_mode(runner.model), forked_random(args.device, seed=args.seed), closing(cache):
         for indices, inputs in zip(batches, progress, strict=True):
             labels[indices] = inputs[runner.label_key].reshape(-1, *labels.shape[1:]).float()
-            features[indices] = _features_of(inputs, runner, reader.pipeline, args, cache)
+            features[indices] = _features_of(inputs, run, cache)
     if args.world_size > 1:  # each row is zero on all ranks but one
         for piece in (*features.split(ROWS_PER_FILE), labels):
             torch.distributed.all_reduce(total := piece.to(args.device))
@@ -182,13 +180,8 @@ def extract_features(
 
 
 @torch.no_grad()
-def _features_of(
-    inputs: Mapping[str, Tensor],
-    runner: ModelRunner,
-    pipeline: InputPipeline,
-    args: TrainingArguments,
-    cache: FeatureCache,
-) -> Tensor:
+def _features_of(inputs: Inputs, run: RunPlan, cache: FeatureCache) -> Tensor:
+    runner, args = run.runner, run.args
     unlabelled = {name: value for name, value in inputs.items() if name != runner.label_key}
     keys = [_row_key(unlabelled, row) for row in range(len(inputs[runner.label_key]))]
     found: list[Any] = [cache.get(key) for key in keys]
@@ -196,7 +189,7 @@ def _features_of(
     def computed(rows: list[int]) -> np.ndarray:
         part, seen = {name: value[rows] for name, value in inputs.items()}, []
         with runner.head.register_forward_pre_hook(lambda _, given: seen.append(given[0])):
-            runner.forward(runner.model, pipeline.finish(to_device(part, args)))
+            runner.forward(runner.model, run.pipeline.finish(to_device(part, args)))
         return _pooled(seen[-1], part).float().cpu().numpy()
 
     stored = [row for row, each in enumerate(found) if each is not None]
@@ -212,22 +205,20 @@ def _features_of(
 
 @contextmanager
 def predicting_from_cache(
-    runner: ModelRunner,
-    pipeline: InputPipeline,
-    args: TrainingArguments,
-    autocast: Callable[[], AbstractContextManager[None]],
-) -> Iterator[Callable[[dict[str, Any]], Prediction]]:
+    run: RunPlan, autocast: Callable[[], AbstractContextManager[None]]
+) -> Iterator[Callable[[Inputs], Prediction]]:
     """Scores a pure probe without running its backbone on rows that it has seen. It takes unfinished inputs."""
+    runner = run.runner
 
     @torch.no_grad()
-    def predict(inputs: dict[str, Any]) -> Prediction:
+    def predict(inputs: Inputs) -> Prediction:
         with autocast():  # but not the head, which is cheap, and is served in float32
-            features = _features_of(inputs, runner, pipeline, args, cache)
+            features = _features_of(inputs, run, cache)
         logits = runner.head(features.to(runner.head.weight))
         labels = inputs[runner.label_key].to(logits.device)
         return runner.loss_from_logits(logits, labels), logits, labels
 
-    with closing(FeatureCache(cache_name(runner, pipeline, args.mixed_precision))) as cache:
+    with closing(feature_cache(run)) as cache:
         yield predict
 
 

@@ -16,8 +16,9 @@ from ..models.labels import require_same_numbering
 from ..models.linear_probe import Examples, Head, LinearProbe
 from ..models.zero_shot import ZeroShotHead
 from ..tasks import class_names
-from .features import FeatureCache, cache_name, extract_features
+from .features import FeatureCache, extract_features, feature_cache
 from .plan import RunPlan
+from .profile import evenly_spaced
 from .resume import on_first_rank
 
 logger = logging.getLogger(__name__)
@@ -29,32 +30,22 @@ ZERO_SHOT_ROWS = 64
 def fit_probe(run: RunPlan) -> dict[str, float]:
     """Set the head's weights on every rank. Returns the penalty that was chosen."""
     args, runner = run.args, run.runner
-    cache = FeatureCache(cache_name(runner, run.pipeline, args.mixed_precision))
+    cache = feature_cache(run)
     reader, domains = _probed_rows(run)
-    features, labels = extract_features(runner, run.task, reader, args, cache)
+    features, labels = extract_features(run, reader, cache)
     validation = _validation_examples(run, cache) if args.probe_penalty is None else None
 
     def fit() -> tuple[float, Head]:
+        def examples(kept: np.ndarray | None = None) -> Examples:
+            return weighted_examples(run, on_device, labels, domains, kept)
+
         on_device = features.to(args.device) if args.device.type == "cuda" else features
-        classes = labels.long().numpy() if args.class_balanced else None
-        kind = {"has_classes": run.task.labels.are_classes, "has_bias": runner.head.bias is not None}
-
-        def probe_on(kept: np.ndarray) -> LinearProbe:
-            return LinearProbe(
-                Examples(on_device, labels, row_weights(domains, kept, classes)),
-                runner.head.out_features,
-                run.task.row_losses,
-                **kind,
-            )
-
-        everything = np.ones(len(labels), dtype=bool)
-        if args.probe_penalty is not None:
-            return args.probe_penalty, probe_on(everything).fit(args.probe_penalty)
         if validation is not None:
-            return probe_on(everything).fit_best(validation)
-        aside = np.random.default_rng(args.seed).permutation(len(labels)) % OWN_VALIDATION_EVERY == 0
-        penalty, _ = probe_on(~aside).fit_best(Examples(on_device, labels, row_weights(domains, aside, classes)))
-        return penalty, probe_on(everything).fit(penalty)
+            return linear_probe(run, examples()).fit_best(validation)
+        if (penalty := args.probe_penalty) is None:
+            aside = np.random.default_rng(args.seed).permutation(len(labels)) % OWN_VALIDATION_EVERY == 0
+            penalty, _ = linear_probe(run, examples(~aside)).fit_best(examples(aside))
+        return penalty, linear_probe(run, examples()).fit(penalty)
 
     penalty, head = on_first_rank(fit, args.process_index)
     with torch.no_grad():
@@ -63,6 +54,13 @@ def fit_probe(run: RunPlan) -> dict[str, float]:
             runner.head.bias.copy_(head.bias.to(runner.head.bias.dtype))
     logger.info("The head starts as a linear probe, with a penalty of %g.", penalty)
     return {"probe_penalty": penalty}
+
+
+def linear_probe(run: RunPlan, examples: Examples) -> LinearProbe:
+    head, task = run.runner.head, run.task
+    assert task.row_losses
+    has_classes, has_bias = task.labels.are_classes, head.bias is not None
+    return LinearProbe(examples, head.out_features, task.row_losses, has_classes=has_classes, has_bias=has_bias)
 
 
 def _probed_rows(run: RunPlan) -> tuple[RowReader, np.ndarray]:
@@ -83,12 +81,14 @@ def _selected(dataset: Rows, rows: list[int]) -> Rows:
     )
 
 
-def row_weights(domains: np.ndarray, kept: np.ndarray, classes: np.ndarray | None) -> Tensor:
-    """Domains count alike and, given `classes`, so do the classes within each."""
-    weights = kept.astype(np.float64)
-    for groups in ([] if classes is None else [domains * (classes.max() + 1) + classes]) + [domains]:
+def weighted_examples(
+    run: RunPlan, features: Tensor, labels: Tensor, domains: np.ndarray, kept: np.ndarray | None = None
+) -> Examples:
+    """Domains count alike and, with `class_balanced`, so do the classes within each. Only the `kept` rows count."""
+    weights, classes = np.ones(len(labels)) if kept is None else kept.astype(np.float64), labels.long().numpy()
+    for groups in [domains * (classes.max() + 1) + classes, domains] if run.args.class_balanced else [domains]:
         weights /= np.bincount(groups, weights).clip(min=1e-300)[groups]
-    return torch.from_numpy(weights / weights.sum())
+    return Examples(features, labels, torch.from_numpy(weights / weights.sum()))
 
 
 def _validation_examples(run: RunPlan, cache: FeatureCache) -> Examples | None:
@@ -98,25 +98,21 @@ def _validation_examples(run: RunPlan, cache: FeatureCache) -> Examples | None:
     parts = list(dataset.values()) if isinstance(dataset, Mapping) else [dataset]
     for part in parts:
         require_same_numbering(class_names(run.train_dataset), class_names(part))
-    extracted = [
-        extract_features(run.runner, run.task, RowReader(part, run.pipeline), run.args, cache) for part in parts
-    ]
+    extracted = [extract_features(run, RowReader(part, run.pipeline), cache) for part in parts]
     features, labels = (torch.cat(each) if each[1:] else each[0] for each in zip(*extracted, strict=True))
     domains = (
         np.repeat(range(len(parts)), list(map(len, parts)))
         if isinstance(dataset, Mapping)
         else domains_or_one(dataset, run.args.domain_column).ids
     )
-    classes = labels.long().numpy() if run.args.class_balanced else None
-    return Examples(features, labels, row_weights(domains, np.ones(len(labels), dtype=bool), classes))
+    return weighted_examples(run, features, labels, domains)
 
 
 def set_zero_shot_head(run: RunPlan, text_head: ZeroShotHead) -> None:
     """Its scale comes from the features of some source rows. No label is used."""
     dataset, runner = run.train_dataset, run.runner
-    rows = np.unique(np.linspace(0, len(dataset) - 1, ZERO_SHOT_ROWS, dtype=int)).tolist()
-    cache = FeatureCache(cache_name(runner, run.pipeline, run.args.mixed_precision))
-    features, _ = extract_features(runner, run.task, RowReader(_selected(dataset, rows), run.pipeline), run.args, cache)
+    reader = RowReader(_selected(dataset, evenly_spaced(len(dataset), ZERO_SHOT_ROWS)), run.pipeline)
+    features, _ = extract_features(run, reader, feature_cache(run))
     with torch.no_grad():
         runner.head.weight.copy_(text_head.weight(features))
         runner.head.bias.zero_()

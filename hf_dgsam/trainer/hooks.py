@@ -12,10 +12,11 @@ from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
-from transformers import EarlyStoppingCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import EarlyStoppingCallback, TrainerCallback, TrainerState, TrainingArguments
 
 from ..callbacks.base import DGCallback, Run
 from ..common.allocator import keeping_freed_memory
+from ..common.state_files import load_state, save_state
 from ..common.types import Inputs
 from ..data.batching.loaders import MicroBatch, PrefetchedRows, TrainingRows, to_device
 from ..data.tables.rows import RowsByDomain
@@ -68,15 +69,7 @@ class TrainingHooks(TrainerCallback):
     def _own_callbacks(self) -> list[DGCallback]:
         return [each for each in self._callbacks if isinstance(each, DGCallback)]
 
-    @property
-    def _extra_state(self) -> checkpoints.ExtraState:
-        method = self._run.method
-        local = {"rule": method.rule, "objective": method.objective}
-        return checkpoints.ExtraState(self._run.args.process_index, {c.title: c for c in self._own_callbacks}, local)
-
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **kwargs: Any) -> None:
         run, runner = self._run, self._run.runner
         if args.tune_model and args.device.type == "cpu":
             self._stack.enter_context(keeping_freed_memory())
@@ -120,18 +113,14 @@ class TrainingHooks(TrainerCallback):
             self._stack.callback(callback.detach)
         self._next_epoch = state.global_step // run.sampler.updates_per_epoch
         if self._checkpoint is not None:
-            self._extra_state.load(self._checkpoint)
+            self._load_extra_state(self._checkpoint)
             restore_stock_state(self._checkpoint, state, self._callbacks, args.load_best_model_at_end)
 
-    def on_epoch_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_epoch_begin(self, *_: object, **__: object) -> None:
         self._run.sampler.set_epoch(self._next_epoch)
         self._next_epoch += 1
 
-    def on_step_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         run = self._run
         self.shared.rule_is_active = state.global_step >= run.plan.rule_start
         if self.shared.rule_is_active and run.method.radius_is_auto:
@@ -155,7 +144,7 @@ class TrainingHooks(TrainerCallback):
             (run.method.rule if self.shared.rule_is_active else ERM()).step(passes)
         return passes.reported_loss()
 
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+    def on_step_end(self, *_: object, **__: object) -> None:
         self.data_wait.end_update()
 
     def save_extra_state(self, folder: Path, step: int) -> None:
@@ -172,14 +161,26 @@ class TrainingHooks(TrainerCallback):
             "scaler": self._accelerator.scaler is not None,
             **({"chosen": self.chosen} if self.chosen else {}),
         }
-        self._extra_state.save(folder, header if self._run.args.should_save else None)
+        method, args = self._run.method, self._run.args
+        local = {"rule": method.rule.state_dict(), "objective": method.objective.state_dict()}
+        save_state(folder / checkpoints.rank_state(args.process_index), local)
+        if args.should_save:  # the callbacks' state is alike on all ranks
+            shared = {each.title: each.state_dict() for each in self._own_callbacks}
+            save_state(folder / checkpoints.SHARED_STATE, header | {"callbacks": shared})
 
-    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+    def _load_extra_state(self, folder: Path) -> None:
+        local = load_state(folder / checkpoints.rank_state(self._run.args.process_index))
+        shared = load_state(folder / checkpoints.SHARED_STATE)["callbacks"]
+        self._run.method.rule.load_state_dict(local["rule"])
+        self._run.method.objective.load_state_dict(local["objective"])
+        for callback in self._own_callbacks:
+            if callback.title in shared:
+                callback.load_state_dict(shared[callback.title])
+
+    def on_save(self, *_: object, **__: object) -> None:
         self.checkpoint_being_saved = None
 
-    def on_train_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_train_end(self, args: TrainingArguments, *_: object, **__: object) -> None:
         """Score the live weights while the model still holds them."""
         run = self._run
         self.shared.engine.settle()

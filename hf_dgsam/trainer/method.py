@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from transformers import TrainerCallback, TrainingArguments
 
@@ -11,6 +10,7 @@ from ..callbacks.diagnostics import HeadGradientCallback
 from ..callbacks.interpolation import InterpolationCallback
 from ..callbacks.warm_start import WarmStartCallback
 from ..common.options import MethodOptions
+from ..common.types import Fields
 from ..engine.part import Part, Plan
 from ..errors import require
 from ..objectives import Objective
@@ -35,7 +35,7 @@ class Method:
     def callbacks(self) -> list[TrainerCallback]:
         return [*self.parts[2:], *(callback for part in self.parts for callback in part.callbacks())]
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Fields:
         """The parts' names and settings, as the fields of a recipe."""
         return {
             "method": self.rule.title,

@@ -1,9 +1,8 @@
 """The optimizer that the papers use, and what a step rule may know of any."""
 
-from typing import Any
-
 import torch
 
+from ..common.types import Fields
 from ..config import DGConfig
 from ..errors import require
 from ..models.forward import ModelRunner
@@ -12,7 +11,7 @@ from ..steps.base import StepRule
 
 def chosen_optimizer(
     args: DGConfig, rule: StepRule, user_gave_one: bool
-) -> tuple[type[torch.optim.Optimizer], dict[str, Any]] | None:
+) -> tuple[type[torch.optim.Optimizer], Fields] | None:
     """The class and arguments of the rule's own optimizer, or of Adam with L2, if the settings ask for either."""
     chooser, chosen = rule.title, rule.optimizer(args)
     require(
@@ -42,7 +41,7 @@ def set_layer_rates(optimizer: torch.optim.Optimizer, runner: ModelRunner, args:
     """Split a new optimizer's groups by learning rate. The first, which gets logged, is the backbone's top."""
     names = {id(parameter): name for name, parameter in runner.model.named_parameters()}
     decay = 1.0 if args.layer_decay is None else args.layer_decay
-    groups: dict[tuple[bool, int, int], dict[str, Any]] = {}
+    groups: dict[tuple[bool, int, int], Fields] = {}
     for number, group in enumerate(optimizer.param_groups):
         for parameter in group["params"]:
             name = names[id(parameter)]

@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Collection, Mapping
-from typing import Any
 
 from transformers import TrainerState
 
+from ..common.types import Fields
 from ..data.tables.provenance import read_provenance
 from ..metrics.summaries import Scores, stated_direction
 from ..models.adapters import is_peft_model, without_adapter
@@ -22,7 +22,7 @@ def record_run(
     scores: Mapping[str, Scores],
     guessing: Collection[str],
     chosen: Mapping[str, float],
-    run_fields: Mapping[str, Any],
+    run_fields: Fields,
 ) -> RunRecord:
     """`guessing` holds the prefixes whose scores are at chance; `run_fields`, the fields that `DGConfig` lacks."""
     model, provenance, rows = run.runner.model, read_provenance(run.train_dataset), run.domains.counts()
@@ -66,7 +66,7 @@ def record_run(
     )
 
 
-def _resolved_recipe(run: RunPlan, run_fields: Mapping[str, Any]) -> dict[str, Any]:
+def _resolved_recipe(run: RunPlan, run_fields: Fields) -> Fields:
     provenance, method = read_provenance(run.train_dataset), run.method.describe()
     recipe = {
         "model_name_or_path": run.prepared.base_model,

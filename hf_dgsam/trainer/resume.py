@@ -14,6 +14,7 @@ from transformers.trainer_callback import ExportableState
 
 from ..common.options import values_with_trait
 from ..common.settings import FIXED
+from ..common.types import Fields, Json
 from ..data.contents import digest_of_contents, fingerprint
 from ..data.tables.columns import domains_or_one
 from ..errors import UsageError, require
@@ -29,7 +30,7 @@ Decision = TypeVar("Decision")
 ADAPTER_SETTINGS = ("r", "lora_alpha", "lora_dropout", "use_rslora")
 
 
-def signature(run: RunPlan) -> dict[str, Any]:
+def signature(run: RunPlan) -> Json:
     """What a checkpoint must share with this run to be resumed."""
     args, plan, validation = run.args, run.plan, run.eval_dataset
     encoder = run.pipeline.encoder
@@ -64,7 +65,7 @@ def signature(run: RunPlan) -> dict[str, Any]:
     }
 
 
-def settings_kept_on_resume(run: RunPlan, resume: bool | str | os.PathLike[str]) -> dict[str, Any]:
+def settings_kept_on_resume(run: RunPlan, resume: bool | str | os.PathLike[str]) -> Fields:
     """Those that the user has left open, and that the checkpoint's run resolved otherwise than this one."""
     newest = partial(checkpoints.newest_complete, Path(run.args.output_dir), quiet=True)
     checkpoint = newest()[0] if isinstance(resume, bool) else Path(resume)

@@ -1,6 +1,7 @@
 """The overrides of `Trainer` that save and publish a model."""
 
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -31,7 +32,7 @@ from .hooks import TrainingHooks
 from .output_dir import RunFolder
 from .plan import RunPlan
 from .profile import measure_sources
-from .resume import on_first_rank
+from .resume import claimed, on_first_rank
 
 
 class SavingTrainer(Trainer):
@@ -39,7 +40,8 @@ class SavingTrainer(Trainer):
 
     _hooks: TrainingHooks | None
     _files_about_model: set[str]
-    _replaced_checkpoints: list[Path]
+    _replaced_checkpoints: Sequence[Path] = ()
+    _holds_output_dir = False
     scores: dict[str, Scores]
     prepared: PreparedModel
     is_run_by_command: bool
@@ -92,6 +94,32 @@ class SavingTrainer(Trainer):
         if self.train_dataset is not None and hasattr(self.model, "config"):
             write_reference(folder, reference)
             write_description(folder, DataDescription.of(self.train_dataset, self.hides_names))
+
+    @contextmanager
+    def holding_output_dir(self) -> Iterator[None]:
+        """Refuse other runs in `output_dir`. `train` does this by itself; a script may hold it for longer."""
+        held = self._holds_output_dir
+        with nullcontext() if held else claimed(self.args.output_dir, self.args.process_index):
+            self._holds_output_dir = True
+            try:
+                yield
+            finally:
+                self._holds_output_dir = held
+
+    @contextmanager
+    def _replacing_earlier_run(self, checkpoint: Path | None) -> Iterator[None]:
+        """With `overwrite_output_dir`, the earlier run goes only once this one has something to put in its place."""
+        folder = RunFolder(self.args.output_dir)
+        is_continued = checkpoint is not None and checkpoint.resolve().parent == folder.path.resolve()
+        replaces = self.args.overwrite_output_dir and not is_continued
+        self._replaced_checkpoints = folder.earlier_checkpoints() if replaces else []
+        try:
+            yield
+            self._remove_replaced_checkpoints()
+        finally:
+            self._replaced_checkpoints = []
+        if replaces and not self.is_run_by_command:  # whose model replaces the earlier one when it is saved
+            on_first_rank(folder.remove_earlier_model, self.args.process_index)
 
     def _remove_replaced_checkpoints(self) -> None:
         if self.args.overwrite_output_dir:

@@ -72,7 +72,7 @@ class Seq2SeqDGTrainer(DGTrainer, Seq2SeqTrainer):
             # A model that is not given the labels cannot make its decoder's inputs from them.
             withholds_labels = args.label_smoothing_factor or keywords.get("compute_loss_func")
             data_collator = DataCollatorForSeq2Seq(processing_class, model if withholds_labels else None)
-        self._generation_options: dict[str, Any] = {}
+        self._generation_options: dict[str, object] = {}
         self._generation = Generation(processing_class) if args.predict_with_generate and has_tokenizer else None
         if self._generation and not stock_arguments and not keywords.get("compute_metrics"):
             keywords["compute_metrics"] = self._generation.compute_metrics
@@ -88,7 +88,7 @@ class Seq2SeqDGTrainer(DGTrainer, Seq2SeqTrainer):
         eval_dataset: RowsByDomain | str | None = None,
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
-        **generation_options: Any,
+        **generation_options: object,
     ) -> dict[str, float]:
         """As in `DGTrainer`. Further arguments go to `generate`."""
         with self._generating_with(generation_options):
@@ -99,13 +99,13 @@ class Seq2SeqDGTrainer(DGTrainer, Seq2SeqTrainer):
         test_dataset: Rows,
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "test",
-        **generation_options: Any,
+        **generation_options: object,
     ) -> Any:
         with self._generating_with(generation_options):
             return super().predict(test_dataset, ignore_keys, metric_key_prefix)
 
     @contextmanager
-    def _generating_with(self, options: dict[str, Any]) -> Iterator[None]:
+    def _generating_with(self, options: dict[str, object]) -> Iterator[None]:
         self._generation_options = options
         try:
             yield

@@ -1,8 +1,6 @@
 """Running the model once before training, to learn what it is and to refuse early what cannot work."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +8,7 @@ from accelerate.utils import send_to_device
 
 from ..common.memory import as_out_of_memory
 from ..common.randomness import forked_random
+from ..common.types import Inputs
 from ..data.batching.collate import RowReader
 from ..data.tables.columns import read_labels
 from ..data.tables.rows import Rows
@@ -25,7 +24,7 @@ TRIAL_ROWS = 4
 
 @dataclass(frozen=True)
 class TrialBatch:
-    inputs: Mapping[str, Any]
+    inputs: Inputs
     rows: int
     facts: ModelFacts
     can_join: bool

@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import datasets
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...common.compat import BatchNorm
 from ...metrics.activations import FAR, Activations, BatchNormProfile
 from ...metrics.distance import FEWEST_IN_A_MEAN
 from ...metrics.site_classes import site_discriminant
@@ -147,11 +148,11 @@ def describes(profile: BatchNormProfile | None, model: nn.Module) -> bool:
 class _MomentMatcher:
     """A hook that gives one layer's normalised input a `target` mean and variance."""
 
-    def __init__(self, layer: Any, target: Tensor) -> None:
+    def __init__(self, layer: BatchNorm, target: Tensor) -> None:
         self._target, self._floor = target, LEAST_VARIANCE * (layer.running_var + layer.eps)
         self._batches: list[Tensor] = []
 
-    def __call__(self, layer: Any, inputs: tuple[Tensor, ...]) -> None:
+    def __call__(self, layer: BatchNorm, inputs: tuple[Tensor, ...]) -> None:
         values = by_channel(inputs[0])
         variance, mean = torch.var_mean(values, dim=(0, 2), correction=0)
         self._batches.append(torch.stack([torch.full_like(mean, values[:, 0].numel()), mean, variance]))
@@ -180,9 +181,9 @@ def restoring_statistics(model: nn.Module) -> Iterator[Callable[[], None]]:
 @contextmanager
 def watching_batchnorm(model: nn.Module) -> Iterator[Callable[[], tuple[np.ndarray, np.ndarray]]]:
     """The yielded function gives the `means` and `squares` of `Activations`, for the rows since its last call."""
-    seen: dict[Any, list[Tensor]] = {layer: [] for layer in batchnorm_layers(model)}
+    seen: dict[BatchNorm, list[Tensor]] = {layer: [] for layer in batchnorm_layers(model)}
 
-    def note(layer: Any, inputs: tuple[Tensor, ...]) -> None:
+    def note(layer: BatchNorm, inputs: tuple[Tensor, ...]) -> None:
         variance, mean = torch.var_mean(by_channel(inputs[0]), dim=2, correction=0)
         scale = layer.running_var + layer.eps
         mean = (mean - layer.running_mean) / scale.sqrt()

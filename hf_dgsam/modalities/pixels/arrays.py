@@ -2,17 +2,22 @@
 
 import os
 import zipfile
+from collections import Counter
 from typing import Any
 
 import numpy as np
 
-from .images import CORRECTED, MAX_PIXELS, open_image
+from ...data.tables.raw import RawData
+from ...errors import UsageError, require
+from .images import CORRECTED, MAX_PIXELS, file_bytes, open_image
 from .tiff import read_tiff
+from .verify import Verdict, content_digest, file_check, values_digest
 
 ARRAY_SUFFIXES, TIFF_SUFFIXES = (".npy", ".npz"), (".tif", ".tiff")
 WILDS_KEY = "x"
 MOST_COLOUR_BANDS = 4
 TOO_LARGE = f"it has more than the limit of {MAX_PIXELS:,} values"
+MISSING_VALUES = "These files hold values that are not finite, which count as their channel's mean"
 
 
 def is_array_name(name: str) -> bool:
@@ -90,3 +95,31 @@ def read_array(cell: Any, channel_axis: str | None) -> np.ndarray:
     if (axis := channel_axis or guess_channel_axis(array.shape)) is None:
         raise ValueError(f"its shape {array.shape} does not show which axis holds the channels; set channel_axis")
     return array[None] if array.ndim == 2 else array if axis == "first" else np.moveaxis(array, -1, 0)
+
+
+@file_check
+def check_array(path: str) -> Verdict:
+    array = load_array(path)
+    remark = "" if np.isfinite(array).all() else MISSING_VALUES
+    values = values_digest(read_array(array, guess_channel_axis(array.shape) or "first"))
+    return Verdict(digest=content_digest(file_bytes(path)), remark=remark, shape=array.shape, values=values)
+
+
+def common_channel_axis(raw: RawData, shapes: dict[int, tuple[int, ...]], given: str | None) -> str:
+    """`shapes` are by row. All must have the same number of channels."""
+    guesses = Counter(guess_channel_axis(shape) for shape in shapes.values())
+    guesses.pop(None, None)
+    require(
+        given or guesses,
+        f"The shape {next(iter(shapes.values()))} in {raw.origin} does not show which axis holds the channels. "
+        "Set channel_axis to first or last.",
+    )
+    axis = given or str(guesses.most_common(1)[0][0])
+    channels = {row: 1 if len(shape) == 2 else shape[0 if axis == "first" else 2] for row, shape in shapes.items()}
+    usual = Counter(channels.values()).most_common(1)[0][0]
+    for row in (row for row, count in channels.items() if count != usual):
+        raise UsageError(
+            f"{raw.where(row)} has the shape {shapes[row]}, but the other arrays have {usual} channels on their {axis} "
+            "axis. Save all alike or, if that is the wrong axis, set channel_axis."
+        )
+    return axis

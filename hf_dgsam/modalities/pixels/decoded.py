@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from PIL import Image
 
+from ...common.types import Row
 from .images import read_image
 
 MOST_BYTES = 2**29
@@ -31,7 +32,7 @@ def keeping_decoded_images() -> Iterator[None]:
         _kept.room, _kept.by_path = 0, {}
 
 
-def read_kept_image(cell: Image.Image | Mapping[str, str], allow_truncated: bool) -> Image.Image:
+def read_kept_image(cell: Image.Image | Row, allow_truncated: bool) -> Image.Image:
     """As `read_image`. The caller must not change the image."""
     path = cell["path"] if isinstance(cell, Mapping) and not cell["bytes"] else ""
     if (image := _kept.by_path.get(path)) is None:

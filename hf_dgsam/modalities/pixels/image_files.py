@@ -21,8 +21,7 @@ from ...data.tables.provenance import read_provenance
 from ...data.tables.raw import RawData, ReadingOptions
 from ...errors import UsageError, first_few, require
 from ..base import StoredInputs
-from .array_files import check_array, common_channel_axis
-from .arrays import needs_array_reading
+from .arrays import check_array, common_channel_axis, needs_array_reading
 from .images import read_image
 from .verify import Verdict, check_key, content_digest, known_verdicts, values_digest, verify_images
 

@@ -3,7 +3,7 @@
 import base64
 import io
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import datasets
 import numpy as np
 from PIL import Image
 
+from ...common.types import Row
 from ...errors import require
 from .tiff import read_tiff
 
@@ -119,10 +120,10 @@ def open_mask(content: bytes) -> Image.Image:
     return image
 
 
-def image_size(cell: Image.Image | Mapping[str, Any]) -> tuple[int, int]:
+def image_size(cell: Image.Image | Row) -> tuple[int, int]:
     """The width and height that `read_image` gives, from the file's header where that tells."""
     if not isinstance(cell, Image.Image):
-        with suppress(OSError), Image.open(io.BytesIO(image_bytes(cell)), formats=["PNG", "JPEG", "BMP"]) as image:
+        with suppress(OSError), Image.open(io.BytesIO(file_bytes(cell)), formats=["PNG", "JPEG", "BMP"]) as image:
             if "exif" not in image.info:
                 return image.size
     return read_image(cell, allow_truncated=True).size
@@ -187,20 +188,20 @@ def _redo_in_full_depth(image: Image.Image, content: bytes) -> None:
     image.paste(colours)
 
 
-def image_bytes(cell: Mapping[str, Any]) -> bytes:
-    """The file behind an undecoded image cell of `datasets`."""
-    return cell["bytes"] or Path(cell["path"]).read_bytes()
+def file_bytes(cell: str | Row) -> bytes:
+    """Of a path, or of an undecoded cell of `datasets`, which has `bytes` or a `path`."""
+    return Path(cell).read_bytes() if isinstance(cell, str) else cell["bytes"] or Path(cell["path"]).read_bytes()
 
 
-def read_image(cell: Image.Image | Mapping[str, Any], allow_truncated: bool = False) -> Image.Image:
+def read_image(cell: Image.Image | Row, allow_truncated: bool = False) -> Image.Image:
     """An image from a PIL image, or from the `bytes` or `path` of a `datasets` cell."""
-    return to_rgb(cell if isinstance(cell, Image.Image) else open_image(image_bytes(cell), allow_truncated))
+    return to_rgb(cell if isinstance(cell, Image.Image) else open_image(file_bytes(cell), allow_truncated))
 
 
 class OurImage(datasets.Image):
     """Makes `dataset[i]` decode as training does. It is stored as, and equal to, a plain `datasets.Image`."""
 
-    def decode_example(self, value: Mapping[str, Any], *args: Any, **kwargs: Any) -> Image.Image:
+    def decode_example(self, value: Row, *args: object, **kwargs: object) -> Image.Image:
         if not value["bytes"] and not os.path.isfile(value["path"] or ""):
             return to_rgb(super().decode_example(value, *args, **kwargs))  # such as a URL
         image = read_image(value, allow_truncated=True)

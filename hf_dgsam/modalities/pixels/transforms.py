@@ -1,11 +1,11 @@
 """From image files to a model's pixels, with augmentation. They stay 8-bit until they reach the model's device."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import default_data_collator
 
 from ...common.options import MethodOptions
+from ...common.types import Inputs, Json, Row
 from ...errors import UsageError, require
 from ...models.vision import ImageFormat
 from ..base import Collator, Encoder, StoredBatch
@@ -64,18 +65,16 @@ class ImagePipeline(Encoder):
     def _warps(self) -> bool:
         return self.rotation or bool(self.zoom_strength)
 
-    def example(
-        self, row: Mapping[str, Any], rng: np.random.Generator | None, facts: Mapping[str, Any]
-    ) -> tuple[np.ndarray, dict[str, Any]]:
+    def example(self, row: Row, rng: np.random.Generator | None, facts: Json) -> tuple[np.ndarray, Row]:
         """A row's pixels, augmented if `rng` is given, and any labels that move with them. `facts` are the data's."""
         image = read_kept_image(row["image"], facts.get("allows_truncated", False))
         return self.resize(image) if rng is None else self.augment(image, rng), {}
 
-    def collate(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    def collate(self, rows: list[Row]) -> Row:
         """All but the pixels."""
         return default_data_collator(rows)
 
-    def encode(self, batch: StoredBatch, collator: Collator | None, arguments: Sequence[str]) -> Any:
+    def encode(self, batch: StoredBatch, collator: Collator | None, arguments: Sequence[str]) -> Inputs:
         pixels, views, stains, rows = [], [], [], batch.passed_on
         for place, (index, row) in enumerate(zip(batch.numbers, batch.stored, strict=True)):
             rng = None if batch.seeds is None else np.random.default_rng(batch.seeds[place])
@@ -100,7 +99,7 @@ class ImagePipeline(Encoder):
         finished = self.finish(unfinished | {key: [row[key] for row in rows] for key in rows[0]}, arguments)
         return collator([{key: own[place] for key, own in finished.items()} for place in range(len(rows))])
 
-    def finish(self, inputs: Any, arguments: Sequence[str]) -> Any:
+    def finish(self, inputs: Inputs, arguments: Sequence[str]) -> Inputs:
         """Augment and normalise pixels that `encode` left as bytes, which are a quarter of the size to move."""
         if "_pixels" not in inputs:
             return inputs
@@ -116,7 +115,7 @@ class ImagePipeline(Encoder):
         share = self.format.size / self.format.uncropped_size
         return draw_view(rng, self.zoom_strength, self.rotation, share, self.crop * LARGEST_SHIFT)
 
-    def labels_in_view(self, labels: dict[str, Any], view: np.ndarray) -> dict[str, Any]:
+    def labels_in_view(self, labels: Row, view: np.ndarray) -> Row:
         """Those of `example`, as a view of the image shows them."""
         return labels
 
@@ -125,7 +124,7 @@ class ImagePipeline(Encoder):
         return self.format.size or None
 
     @property
-    def normalization(self) -> list[Any]:
+    def normalization(self) -> list[object]:
         return [self.format.mean, self.format.std, self.format.bgr]
 
     @property
@@ -206,7 +205,7 @@ def random_crop_box(width: int, height: int, rng: np.random.Generator) -> tuple[
 
 
 @contextmanager
-def naming_the_row(cell: Any, index: int) -> Iterator[None]:
+def naming_the_row(cell: object, index: int) -> Iterator[None]:
     try:
         yield
     except (OSError, SyntaxError, TypeError, ValueError) as error:

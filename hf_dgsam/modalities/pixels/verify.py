@@ -8,14 +8,16 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm.auto import tqdm
 
 from ...common.cache import keep_within_limit, use_entry
-from ...common.files import replacing, write_text
-from .images import CUT_SHORT, REMARK, STRETCHED, open_image, stock_decoding_is_right, to_rgb
+from ...common.files import explaining_failed_writes, replacing, write_text
+from ...common.types import Row
+from ...errors import SaveError
+from .images import CUT_SHORT, REMARK, STRETCHED, file_bytes, open_image, stock_decoding_is_right, to_rgb
 
 logger = logging.getLogger(__name__)
 
@@ -23,9 +25,9 @@ CHUNK = 2048
 
 
 class Verdict(NamedTuple):
-    size: int
-    modified: int
-    digest: str
+    size: int = 0
+    modified: int = 0
+    digest: str = ""
     problem: str = ""
     converted: str = ""
     """A plain RGB copy in the cache, made where stock decoding would give wrong pixels to a user's own transform."""
@@ -38,6 +40,27 @@ class Verdict(NamedTuple):
     converted_size: int = 0
     stretched: Sequence[float] = ()
     """The range of an image of more than 8 bits."""
+
+
+def file_check(examine: Callable[[Any], Verdict]) -> Callable[[str | Row], Verdict]:
+    """For a path, or a cell that holds a file. The verdict gets the file's size and time, or what went wrong."""
+
+    def check(cell: str | Row) -> Verdict:
+        try:
+            if not isinstance(cell, str):
+                return examine(cell)
+            if not os.path.isfile(cell):
+                raise FileNotFoundError
+            status = os.stat(cell)
+            return examine(cell)._replace(size=status.st_size, modified=status.st_mtime_ns)
+        except FileNotFoundError:
+            return Verdict(problem="the file is missing")
+        except SaveError:
+            raise
+        except Exception as error:  # decoders raise anything from SyntaxError to struct.error
+            return Verdict(problem=getattr(error, "strerror", None) or str(error))
+
+    return check
 
 
 def check_key(source: str) -> str:
@@ -77,12 +100,14 @@ def verify_images(
             with progress, ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
                 for start in range(0, len(unchecked), CHUNK):
                     chunk = unchecked[start : start + CHUNK]
-                    verdicts.update(zip(chunk, pool.map(check or partial(_check, copies), chunk), strict=True))
+                    verdicts.update(
+                        zip(chunk, pool.map(check or file_check(partial(_check, copies)), chunk), strict=True)
+                    )
                     progress.update(len(chunk))
         finally:
             _remember(cache, verdicts)
         keep_within_limit()
-    cut_short = Verdict(0, 0, "", "image file is truncated")
+    cut_short = Verdict(problem="image file is truncated")
     return [cut_short if verdicts[path].was_truncated and not allow_truncated else verdicts[path] for path in paths]
 
 
@@ -104,23 +129,20 @@ def _is_current(path: str, verdict: Verdict) -> bool:
 
 
 def _check(copies: Path, path: str) -> Verdict:
-    if not os.path.isfile(path):
-        return Verdict(0, 0, "", "the file is missing")
-    try:
-        status, content = os.stat(path), Path(path).read_bytes()
-        image = open_image(content, allow_truncated=True)
-        remark = image.info.get(REMARK, "")
-        needs_copy, stretched = not stock_decoding_is_right(image), image.info.get(STRETCHED)
-        plain = to_rgb(image)
-    except Exception as error:  # decoders raise anything from SyntaxError to struct.error
-        return Verdict(0, 0, "", getattr(error, "strerror", None) or str(error))
+    image = open_image(content := file_bytes(path), allow_truncated=True)
+    remark, stretched = image.info.get(REMARK, ""), image.info.get(STRETCHED)
+    needs_copy, plain = not stock_decoding_is_right(image), to_rgb(image)
     verdict = Verdict(
-        status.st_size, status.st_mtime_ns, content_digest(content), remark=remark, was_truncated=remark == CUT_SHORT
-    )._replace(values=values_digest(np.asarray(plain)), stretched=stretched or image.info.get(STRETCHED, ()))
+        digest=content_digest(content),
+        remark=remark,
+        was_truncated=remark == CUT_SHORT,
+        values=values_digest(np.asarray(plain)),
+        stretched=stretched or image.info.get(STRETCHED, ()),
+    )
     if not needs_copy:
         return verdict
     copy = copies / f"{verdict.digest}.png"
     plain.info.clear()
-    with replacing(copy) as temporary:
+    with explaining_failed_writes(copies), replacing(copy) as temporary:
         plain.save(temporary, format="PNG", compress_level=1)
     return verdict._replace(converted=str(copy), converted_size=copy.stat().st_size)

@@ -1,8 +1,7 @@
 """Decoding and checking recordings."""
 
 import io
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from fractions import Fraction
 from pathlib import Path
@@ -11,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from ...common.files import replacing
-from ..pixels.verify import Verdict, content_digest, values_digest
+from ...common.types import Row
+from ..pixels.images import file_bytes
+from ..pixels.verify import Verdict, content_digest, file_check, values_digest
 
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aif", ".aiff")
 FORMATS = "wav,w64,flac,mp3,ogg,aiff"
@@ -19,16 +20,12 @@ MAX_SECONDS = 600
 HEADER_BYTES, UNKNOWN_LENGTH = 64, 0x7FFF0000
 """Some programs miscount their header, and one that writes to a pipe declares the most that it can."""
 
-Cell = str | Mapping[str, Any]
+Cell = str | Row
 """A path, or the `bytes` and `path` of `datasets.Audio`."""
 
 
 def is_audio_name(name: str) -> bool:
     return name.lower().endswith(AUDIO_SUFFIXES)
-
-
-def audio_bytes(cell: Cell) -> bytes:
-    return Path(cell).read_bytes() if isinstance(cell, str) else cell["bytes"] or Path(cell["path"]).read_bytes()
 
 
 @contextmanager
@@ -83,7 +80,7 @@ def _mixed(frame: Any) -> np.ndarray:
 
 def seconds_of(cell: Cell) -> float:
     """Without decoding it. A header may lack the length, or be wrong about it."""
-    with suppress(OSError), _opened(io.BytesIO(audio_bytes(cell))) as container:  # it is named when it is read
+    with suppress(OSError), _opened(io.BytesIO(file_bytes(cell))) as container:  # it is named when it is read
         packets = container.demux(audio=0)
         return float(sum(each.duration or 0 for each in packets) * container.streams.audio[0].time_base)
     return 0.0
@@ -104,13 +101,7 @@ def resampled(samples: np.ndarray, ratio: Fraction) -> np.ndarray:
     return samples if ratio == 1 else resample_poly(samples, ratio.numerator, ratio.denominator).astype(np.float32)
 
 
+@file_check
 def check_recording(cell: Cell) -> Verdict:
-    try:
-        status = os.stat(cell) if isinstance(cell, str) else None
-        samples, _ = decode(content := audio_bytes(cell))
-    except FileNotFoundError:
-        return Verdict(0, 0, "", "the file is missing")
-    except (OSError, TypeError) as error:
-        return Verdict(0, 0, "", getattr(error, "strerror", None) or str(error))
-    stamp = (status.st_size, status.st_mtime_ns) if status else (0, 0)
-    return Verdict(*stamp, content_digest(content), values=values_digest(samples))
+    samples, _ = decode(content := file_bytes(cell))
+    return Verdict(digest=content_digest(content), values=values_digest(samples))

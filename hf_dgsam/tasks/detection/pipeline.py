@@ -4,16 +4,19 @@ import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor
+from transformers import BaseImageProcessor
 from transformers.image_transforms import center_to_corners_format
 
+from ...common.types import Json, Row
 from ...modalities.pixels.decoded import read_kept_image
 from ...modalities.pixels.transforms import ImagePipeline, random_crop_box
+from ..outputs import Logits
 
 LEAST_VISIBLE_SHARE = 0.25
 
@@ -37,11 +40,9 @@ class BoxPipeline(ImagePipeline):
     columns: ClassVar[tuple[str, ...]] = ("image", "objects")
     border: ClassVar[str] = "zeros"  # a reflection would show objects that have no box
 
-    processor: Any = field(default=None, compare=False)
+    processor: BaseImageProcessor = field(default=None, compare=False)
 
-    def example(
-        self, row: Mapping[str, Any], rng: np.random.Generator | None, facts: Mapping[str, Any]
-    ) -> tuple[np.ndarray, dict[str, Any]]:
+    def example(self, row: Row, rng: np.random.Generator | None, facts: Json) -> tuple[np.ndarray, Row]:
         from ...modalities.pixels import pixel_operations  # OpenCV is slow to import
 
         image = read_kept_image(row["image"], facts.get("allows_truncated", False))
@@ -67,14 +68,14 @@ class BoxPipeline(ImagePipeline):
         }
         return pixels if rng is None else self.recolor(pixels, rng), {"labels": labels}
 
-    def labels_in_view(self, labels: dict[str, Any], view: np.ndarray) -> dict[str, Any]:
+    def labels_in_view(self, labels: Row, view: np.ndarray) -> Row:
         own = dict(labels["labels"])
         for classes, boxes in (("class_labels", "boxes"), ("crowd_classes", "crowd_boxes")):
             moved, kept = _boxes_in_view(own[boxes], torch.from_numpy(view))
             own[classes], own[boxes] = own[classes][kept], moved[kept]
         return {"labels": own}
 
-    def collate(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    def collate(self, rows: list[Row]) -> Row:
         return {"labels": [row["labels"] for row in rows]}
 
     def idle_settings(self) -> dict[str, str]:
@@ -83,7 +84,7 @@ class BoxPipeline(ImagePipeline):
             "center_crop": "a detector sees the whole image",
         }
 
-    def boxes_found(self, outputs: Sequence[Any], labels: Sequence[Mapping[str, Tensor]]) -> list[ImageBoxes]:
+    def boxes_found(self, outputs: Logits, labels: Sequence[Mapping[str, Tensor]]) -> list[ImageBoxes]:
         sizes = torch.stack([each["orig_size"] for each in labels]).cpu()
         found = post_processed(self.processor, outputs, 0.0, sizes)
         images = []
@@ -117,7 +118,9 @@ def _boxes_in_view(boxes: Tensor, view: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat([(low + high) / 2, high - low], dim=1), visible > LEAST_VISIBLE_SHARE
 
 
-def post_processed(processor: Any, outputs: Sequence[Any], least_score: float, sizes: Any) -> list[dict[str, Tensor]]:
+def post_processed(
+    processor: BaseImageProcessor, outputs: Logits, least_score: float, sizes: object
+) -> list[dict[str, Tensor]]:
     """By the processor, as in `pipeline`. Of a detector's outputs, the first tensors are its logits and boxes."""
     logits, boxes, *_ = (each.cpu() for each in outputs if isinstance(each, Tensor))
     process = processor.post_process_object_detection

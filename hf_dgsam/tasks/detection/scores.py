@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...common.types import Json
 from .pipeline import ImageBoxes
 
 LEAST_SCORE = LEAST_OVERLAP = 0.5
@@ -57,7 +58,7 @@ def _average_precisions(images: Sequence[ImageBoxes]) -> dict[str, float]:
     return {"map": fmean(by_overlap), "map_50": by_overlap[0], "map_75": by_overlap[5]}
 
 
-def _annotations(image: int, boxes: np.ndarray, classes: np.ndarray) -> list[dict[str, Any]]:
+def _annotations(image: int, boxes: np.ndarray, classes: np.ndarray) -> list[Json]:
     return [
         {"image_id": image, "category_id": kind, "iscrowd": 0}
         | {"bbox": [left, top, right - left, bottom - top], "area": (right - left) * (bottom - top)}
@@ -65,7 +66,7 @@ def _annotations(image: int, boxes: np.ndarray, classes: np.ndarray) -> list[dic
     ]
 
 
-def _as_coco(annotations: list[dict[str, Any]], images: int, classes: list[int]) -> Any:
+def _as_coco(annotations: list[Json], images: int, classes: list[int]) -> Any:
     from pycocotools.coco import COCO
 
     coco = COCO()

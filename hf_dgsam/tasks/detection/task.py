@@ -1,6 +1,6 @@
 """Boxes round the objects in each image."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from ...common.files import without_local_paths
 from ...common.options import MethodOptions
+from ...common.types import Row
 from ...errors import require
 from ...metrics.details import Details, Mistake
 from ...metrics.table import DETECTION_ACCURACY, MAP, MAP_50, MAP_75
@@ -22,7 +23,7 @@ from ...modalities.pixels.transforms import augmentations
 from ...models.detectors import detector_processor, use_local_box_count
 from ...models.processors import Processor, processor_of
 from ..curves import largest
-from ..outputs import DomainOutputs, Outputs
+from ..outputs import DomainOutputs, Logits, Outputs
 from ..page import Page
 from ..structured import PartModel, StructuredTask
 from .column import Boxes
@@ -49,7 +50,7 @@ class Detector(PartModel):
 
 
 class BoxPage(Page):
-    def show(self, modality: Modality, row: Mapping[str, Any], prediction: Any, outputs: Outputs) -> dict[str, Any]:
+    def show(self, modality: Modality, row: Row, prediction: Any, outputs: Outputs) -> Row:
         """The image with its true boxes, and with the predicted ones."""
         image, true = read_image(row["image"], allow_truncated=True), row["objects"]
         named = {"bbox": true["bbox"], "category": [(outputs.classes or [])[each] for each in true["category"]]}
@@ -72,9 +73,7 @@ class Detection(StructuredTask):
     def suits(self, logits: Tensor, labels: Tensor) -> bool:
         return False
 
-    def row_outputs(
-        self, logits: Any, labels: Any, rows: Iterable[Mapping[str, Any]], encoder: Encoder | None
-    ) -> list[Any]:
+    def row_outputs(self, logits: Logits, labels: Any, rows: Iterable[Row], encoder: Encoder | None) -> list[Any]:
         return encoder.boxes_found(logits, labels) if isinstance(encoder, BoxPipeline) else []
 
     def score(self, found: DomainOutputs, outputs: Outputs, details: Details) -> dict[str, float]:
@@ -82,7 +81,7 @@ class Detection(StructuredTask):
         details.mistakes = [Mistake(int(found.rows[i]), "", "", float(errors[i])) for i in largest(errors, errors > 0)]
         return score_boxes(found.items)
 
-    def examples(self, found: DomainOutputs, outputs: Outputs) -> dict[str, Any]:
+    def examples(self, found: DomainOutputs, outputs: Outputs) -> Row:
         """Boxes are two corners, in pixels."""
         return {
             "predictions": [
@@ -91,9 +90,7 @@ class Detection(StructuredTask):
             "references": [{"boxes": each.true_boxes, "labels": each.true_classes} for each in found.items],
         }
 
-    def predictions(
-        self, logits: Any, rows: Iterable[Mapping[str, Any]], outputs: Outputs, encoder: Any
-    ) -> list[dict[str, Any]]:
+    def predictions(self, logits: Logits, rows: Iterable[Row], outputs: Outputs, encoder: Any) -> list[Row]:
         sizes, described = [image_size(row["image"])[::-1] for row in rows], []
         for found in post_processed(encoder.processor, logits, LEAST_SCORE, sizes):
             corners, names = found["boxes"], [(outputs.classes or [])[each] for each in found["labels"].tolist()]
@@ -104,7 +101,7 @@ class Detection(StructuredTask):
         return described
 
 
-def _with_boxes(image: Image.Image, boxes: Mapping[str, Any], side: int = 280) -> str:
+def _with_boxes(image: Image.Image, boxes: Row, side: int = 280) -> str:
     scale = side / max(image.size)
     drawing = ImageDraw.Draw(small := image.resize([max(1, round(scale * each)) for each in image.size]))  # type: ignore[arg-type]
     for box, name in zip(boxes["bbox"], boxes["category"], strict=True):

@@ -10,13 +10,14 @@ from typing import Any
 import datasets
 import pyarrow as pa
 
+from ...common.types import Row
 from ...data.tables.categories import Encoded
 from ...data.tables.columns import arrow_column
 from ...data.tables.raw import RawData
 from ...errors import first_few, require
 from ...modalities.pixels.image_files import image_paths
-from ...modalities.pixels.images import image_bytes
-from ...modalities.pixels.verify import Verdict, content_digest, verify_images
+from ...modalities.pixels.images import file_bytes
+from ...modalities.pixels.verify import Verdict, content_digest, file_check, verify_images
 from .masks import GREY, IGNORED, Code, codes_in, read_mask
 
 SMALL_NUMBERS = 40
@@ -26,7 +27,7 @@ EDGE_SHARE = 0.02
 """Of the black or the white pixels, whichever are fewer."""
 
 
-def mask_feature(classes: list[str]) -> dict[str, Any]:
+def mask_feature(classes: list[str]) -> Row:
     whole = datasets.List(datasets.Value("int32"))
     return {
         "path": datasets.Value("string"),
@@ -39,25 +40,18 @@ def mask_feature(classes: list[str]) -> dict[str, Any]:
     }
 
 
-def as_column(cells: list[dict[str, Any]], classes: list[str]) -> Encoded:
+def as_column(cells: list[Row], classes: list[str]) -> Encoded:
     feature = mask_feature(classes)
     return pa.array(cells, datasets.Features(mask=feature).arrow_schema.field(0).type), feature
 
 
-def _check(source: str | dict[str, Any]) -> Verdict:
-    """A file by its path, or a cell that holds one."""
-    try:
-        status = os.stat(source) if isinstance(source, str) else None
-        mask = read_mask(content := Path(source).read_bytes() if isinstance(source, str) else image_bytes(source))
-        stamp = (status.st_size, status.st_mtime_ns) if status else (0, 0)
-        return Verdict(*stamp, content_digest(content), shape=mask.colours.shape, values=json.dumps(codes_in(mask)))
-    except FileNotFoundError:
-        return Verdict(0, 0, "", "the file is missing")
-    except Exception as error:  # decoders raise anything from SyntaxError to struct.error
-        return Verdict(0, 0, "", getattr(error, "strerror", None) or str(error))
+@file_check
+def _check(cell: str | Row) -> Verdict:
+    mask = read_mask(content := file_bytes(cell))
+    return Verdict(digest=content_digest(content), shape=mask.colours.shape, values=json.dumps(codes_in(mask)))
 
 
-def _stored_cells(raw: RawData, column: str) -> tuple[list[dict[str, Any]], list[Verdict]]:
+def _stored_cells(raw: RawData, column: str) -> tuple[list[Row], list[Verdict]]:
     feature = raw.dataset.features[column]
     if not isinstance(feature, dict) and (paths := image_paths(raw, column)) is not None:
         files = [os.path.join(os.path.abspath(raw.folder or "."), path) for path in paths]

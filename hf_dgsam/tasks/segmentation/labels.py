@@ -1,18 +1,17 @@
 """Masks as a task's labels."""
 
-from typing import Any
-
 import datasets
 import numpy as np
 import pyarrow as pa
 
 from ...common.names import find_name
+from ...common.types import Row
 from ...data.tables.categories import Encoded
 from ...data.tables.columns import arrow_column, read_domains, undecoded
 from ...data.tables.raw import ColumnNames, RawData, ReadingOptions, new_fingerprint
 from ...data.tables.rows import Rows
 from ...errors import first_few, require
-from ...modalities.pixels.images import image_bytes, image_size
+from ...modalities.pixels.images import file_bytes, image_size
 from ..classes import numbering_in
 from ..structured import PartLabels
 from .column import as_column, encode_masks
@@ -90,9 +89,9 @@ class Masks(PartLabels):
 
 def _has_ignored(dataset: datasets.Dataset, row: int) -> bool:
     cell = dataset.select_columns(["mask"])[row]["mask"]
-    return not cell["by_colour"] and bool(np.any(read_mask(image_bytes(cell)).numbers == IGNORED))
+    return not cell["by_colour"] and bool(np.any(read_mask(file_bytes(cell)).numbers == IGNORED))
 
 
-def _with_masks(dataset: datasets.Dataset, cells: list[dict[str, Any]], classes: list[str]) -> datasets.Dataset:
+def _with_masks(dataset: datasets.Dataset, cells: list[Row], classes: list[str]) -> datasets.Dataset:
     column, feature = as_column(cells, classes)
     return dataset.remove_columns("mask").add_column("mask", column, feature=feature, new_fingerprint=new_fingerprint())

@@ -1,12 +1,13 @@
 """Mask files. A pixel's code is its class number or, in masks of colours, 0xRRGGBB."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from ...modalities.pixels.images import image_bytes, open_mask
+from ...common.types import Row
+from ...modalities.pixels.images import file_bytes, open_mask
 
 IGNORED = 255
 GREY = 0x010101
@@ -74,9 +75,9 @@ def codes_in(mask: Mask) -> list[Code]:
     return list(map(Code, numbers, mask.colours.flat[places].tolist(), counts.tolist(), solid.tolist()))
 
 
-def read_classes(cell: Mapping[str, Any]) -> np.ndarray:
+def read_classes(cell: Row) -> np.ndarray:
     """From a cell of the `mask` column: each pixel's class, or IGNORED."""
-    mask = read_mask(image_bytes(cell))
+    mask = read_mask(file_bytes(cell))
     codes = mask.colours if cell["by_colour"] else mask.numbers
     classes = np.full(mask.colours.shape, IGNORED, dtype=np.uint8)
     for code, number in zip(cell["codes"], cell["category"], strict=True):

@@ -1,8 +1,8 @@
 """Images with masks as a model's input, and its logits as masks again."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
+from ...common.types import Inputs, Json, Row
 from ...modalities.pixels.batch_augmentation import apply_views
 from ...modalities.pixels.decoded import read_kept_image
 from ...modalities.pixels.transforms import ImagePipeline, random_crop_box
@@ -25,9 +26,7 @@ class MaskPipeline(ImagePipeline):
 
     columns: ClassVar[tuple[str, ...]] = ("image", "mask")
 
-    def example(
-        self, row: Mapping[str, Any], rng: np.random.Generator | None, facts: Mapping[str, Any]
-    ) -> tuple[np.ndarray, dict[str, Any]]:
+    def example(self, row: Row, rng: np.random.Generator | None, facts: Json) -> tuple[np.ndarray, Row]:
         image, whole = read_kept_image(row["image"], facts.get("allows_truncated", False)), read_classes(row["mask"])
         window = random_crop_box(*image.size, rng) if rng is not None and self.crop else (0, 0, *image.size)
         if (whole[window[1] : window[3], window[0] : window[2]] == IGNORED).all():
@@ -42,7 +41,7 @@ class MaskPipeline(ImagePipeline):
             pixels = self.recolor(np.ascontiguousarray(pixels), rng)
         return pixels, {"labels": torch.from_numpy(classes.astype(np.int64))}
 
-    def finish(self, inputs: Any, arguments: Sequence[str]) -> Any:
+    def finish(self, inputs: Inputs, arguments: Sequence[str]) -> Inputs:
         if "_views" not in inputs:
             return super().finish(inputs, arguments)
         masks, views = inputs["labels"], inputs["_views"]
@@ -65,7 +64,7 @@ class MaskPipeline(ImagePipeline):
         return {"center_crop": "a mask covers the whole image"}
 
 
-def enlarged(logits: Tensor, size: Any) -> Tensor:
+def enlarged(logits: Tensor, size: Sequence[int]) -> Tensor:
     """As the models' own loss and `pipeline` do it."""
     return functional.interpolate(logits, size=tuple(size), mode="bilinear", align_corners=False)
 

@@ -1,6 +1,6 @@
 """A class for each pixel."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ...common.files import without_local_paths
 from ...common.options import MethodOptions
+from ...common.types import Row
 from ...errors import UsageError
 from ...metrics.details import Details, Mistake
 from ...metrics.table import DICE, IOU
@@ -22,7 +23,7 @@ from ...modalities.pixels.images import data_url, image_size, read_image
 from ...modalities.pixels.transforms import augmentations
 from ...models.processors import Processor
 from ...models.segmenters import segmenter_processor
-from ..outputs import DomainOutputs, Outputs, main_logits
+from ..outputs import DomainOutputs, Logits, Outputs, main_logits
 from ..page import Page
 from ..structured import PartModel, StructuredTask
 from .labels import Masks
@@ -46,7 +47,7 @@ class Segmenter(PartModel):
 
 
 class MaskPage(Page):
-    def show(self, modality: Modality, row: Mapping[str, Any], prediction: Any, outputs: Outputs) -> dict[str, Any]:
+    def show(self, modality: Modality, row: Row, prediction: Any, outputs: Outputs) -> Row:
         """The image under its true mask, and under the predicted one."""
         image = read_image(row["image"], allow_truncated=True).copy()
         image.thumbnail((2 * THUMBNAIL_SIDE,) * 2)
@@ -86,9 +87,7 @@ class Segmentation(StructuredTask):
     def suits(self, logits: Tensor, labels: Tensor) -> bool:
         return (logits.ndim, labels.ndim) == (4, 3)
 
-    def row_outputs(
-        self, logits: Any, labels: Any, rows: Iterable[Mapping[str, Any]], encoder: Encoder | None
-    ) -> list[Any]:
+    def row_outputs(self, logits: Logits, labels: Any, rows: Iterable[Row], encoder: Encoder | None) -> list[Any]:
         if not isinstance(encoder, MaskPipeline) or logits is None:
             return []
         masks = (read_classes(row["mask"]) for row in rows)
@@ -99,12 +98,10 @@ class Segmentation(StructuredTask):
         count = 1 + max(int(each[:, 0].max()) for each in found.items)
         return score_masks(found, outputs.names(count), details)
 
-    def examples(self, found: DomainOutputs, outputs: Outputs) -> dict[str, Any]:
+    def examples(self, found: DomainOutputs, outputs: Outputs) -> Row:
         raise UsageError("evaluate_modules would need every mask in memory. Leave it out, or use compute_metrics.")
 
-    def predictions(
-        self, logits: Any, rows: Iterable[Mapping[str, Any]], outputs: Outputs, encoder: Encoder
-    ) -> list[dict[str, Any]]:
+    def predictions(self, logits: Logits, rows: Iterable[Row], outputs: Outputs, encoder: Encoder) -> list[Row]:
         names = outputs.names((scores := main_logits(logits)).shape[1])
         masks = (predicted_classes(own, *image_size(row["image"])[::-1]) for own, row in zip(scores, rows, strict=True))
         return [{"prediction": as_image(mask, names, outputs.mask_colours or {})} for mask in masks]

@@ -1,7 +1,7 @@
 """A tag for each word."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from ...common.options import MethodOptions
+from ...common.types import Row
 from ...data.tables.rows import Rows
 from ...errors import require
 from ...metrics.details import Details, Mistake
@@ -20,7 +21,7 @@ from ...modalities.base import Architecture, Encoder, Modality, Prepared
 from ...modalities.text import LENGTH_STEP
 from ...models.processors import Processor, base_model_name, longest_input, padding_tokenizer
 from ..labels import LabelSurvey
-from ..outputs import DomainOutputs, Outputs, main_logits
+from ..outputs import DomainOutputs, Logits, Outputs, main_logits
 from ..page import Page
 from ..structured import PartModel, StructuredTask
 from .labels import Tags
@@ -51,7 +52,7 @@ class Tagger(PartModel):
 
 
 class TagPage(Page):
-    def show(self, modality: Modality, row: Mapping[str, Any], prediction: Any, outputs: Outputs) -> dict[str, Any]:
+    def show(self, modality: Modality, row: Row, prediction: Any, outputs: Outputs) -> Row:
         """From shortly before the first wrong word: each word, with both tags where they differ."""
         true = [(outputs.classes or [])[tag] for tag in row["label"]]
         if prediction is None:
@@ -88,13 +89,11 @@ class Tagging(StructuredTask):
     def suits(self, logits: Tensor, labels: Tensor) -> bool:
         return logits.ndim == 3 and logits.shape[:2] == labels.shape
 
-    def _word_logits(self, logits: Any, rows: list[Mapping[str, Any]], encoder: Any) -> list[Tensor]:
+    def _word_logits(self, logits: Logits, rows: list[Row], encoder: Any) -> list[Tensor]:
         on_host = main_logits(logits).cpu()
         return [on_host[places] for places in encoder.first_tokens([row["words"] for row in rows])]
 
-    def row_outputs(
-        self, logits: Any, labels: Any, rows: Iterable[Mapping[str, Any]], encoder: Encoder | None
-    ) -> list[Any]:
+    def row_outputs(self, logits: Logits, labels: Any, rows: Iterable[Row], encoder: Encoder | None) -> list[Any]:
         if not isinstance(encoder, WordEncoder) or logits is None:
             return []
         rows = list(rows)
@@ -106,16 +105,14 @@ class Tagging(StructuredTask):
     def score(self, found: DomainOutputs, outputs: Outputs, details: Details) -> dict[str, float]:
         return score_tags(found, outputs.classes or [], details)
 
-    def examples(self, found: DomainOutputs, outputs: Outputs) -> dict[str, Any]:
+    def examples(self, found: DomainOutputs, outputs: Outputs) -> Row:
         """Lists of the tags' names, as `seqeval` takes them."""
         predictions, references = (
             [np.array(outputs.classes)[each[n]].tolist() for each in found.items] for n in (0, 1)
         )
         return {"predictions": predictions, "references": references}
 
-    def predictions(
-        self, logits: Any, rows: Iterable[Mapping[str, Any]], outputs: Outputs, encoder: Encoder
-    ) -> list[dict[str, Any]]:
+    def predictions(self, logits: Logits, rows: Iterable[Row], outputs: Outputs, encoder: Encoder) -> list[Row]:
         described, rows = [], list(rows)
         for own, row in zip(self._word_logits(logits, rows, encoder), rows, strict=True):
             scores, tags = own[: 0 if row["words"] == [""] else None].softmax(dim=1).max(dim=1)

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
-from transformers import DataCollatorForTokenClassification
+from transformers import BatchEncoding, DataCollatorForTokenClassification
 
 from ...common.options import MethodOptions
-from ...common.types import Row
+from ...common.types import Inputs, Row
 from ...modalities.base import Collator, StoredBatch
 from ...modalities.text import TextEncoder
 
@@ -32,7 +32,7 @@ class WordEncoder(TextEncoder):
     columns: ClassVar[tuple[str, ...]] = ("words",)
     settings: ClassVar[tuple[str, ...]] = ("max_length", "sort_by_length")
 
-    def _tokenized(self, texts: list[list[str]], **options: Any) -> Any:
+    def _tokenized(self, texts: list[list[str]], **options: object) -> BatchEncoding:
         return self.tokenizer(texts, is_split_into_words=True, **options)
 
     def remarks_on(self, row: Callable[[], Row]) -> dict[str, bool]:
@@ -54,7 +54,7 @@ class WordEncoder(TextEncoder):
             windows.append(Window(words[start:stop], start, range(done, done := max(done + 1, last))))
         return windows
 
-    def _encoded(self, windows: list[Window]) -> tuple[Any, list[list[int]]]:
+    def _encoded(self, windows: list[Window]) -> tuple[BatchEncoding, list[list[int]]]:
         """The tokens, and in each window the place of each tagged word's first token."""
         encoded = self._tokenized([each.words for each in windows], truncation=True, max_length=self.max_length)
         places = []
@@ -63,7 +63,7 @@ class WordEncoder(TextEncoder):
             places.append([firsts[word - window.start] for word in window.tagged])
         return encoded, places
 
-    def encode(self, batch: StoredBatch, collator: Collator | None, arguments: Sequence[str]) -> Any:
+    def encode(self, batch: StoredBatch, collator: Collator | None, arguments: Sequence[str]) -> Inputs:
         """A training row gives one of its windows, at random. Any other row gives them all."""
         windows: list[Window] = []
         rows: list[Row] = []

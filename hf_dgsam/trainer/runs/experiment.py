@@ -3,13 +3,12 @@
 import logging
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import datasets
 
 from ...common.files import explaining_failed_writes, write_json, write_text
 from ...common.recipe_files import dump_yaml, with_added_settings
-from ...common.types import Fields
+from ...common.types import Fields, Json
 from ...common.version import SIGNATURE, VERSION
 from ...config import DGConfig
 from ...data.contents import digest_of_contents, fingerprint
@@ -142,12 +141,12 @@ class Experiment:
     def rows(self) -> dict[str, dict[str, int]]:
         return {name: read_domains(split, "domain").counts() for name, split in self.splits.items()}
 
-    def _score_held_out(self) -> dict[str, Any]:
+    def _score_held_out(self) -> Json:
         parts = {"test": self.splits["test"], "oracle": self._oracle_rows}
         scores = {name: self.trainer.score(rows) for name, rows in parts.items() if len(rows)}
         return scores | _test_groups(scores.get("test"))
 
-    def run(self, keep_model: bool = True) -> dict[str, Any]:
+    def run(self, keep_model: bool = True) -> Json:
         """Returns the metrics of training. Without `keep_model`, only the recipe and the results are written."""
         trainer = self.trainer
         with trainer.holding_output_dir():
@@ -196,7 +195,7 @@ class Experiment:
         with trainer.evaluator(cached=False) as evaluator:
             return score_adapted(trainer.model, evaluator, self.splits["test"], trainer.scores["test"], reference)
 
-    def finished_before(self) -> dict[str, Any] | None:
+    def finished_before(self) -> Json | None:
         """The stored result, if this very run is asked to resume and has nothing left to do."""
         return self._on_first_rank(self._stored_result)
 
@@ -212,7 +211,7 @@ class Experiment:
         is_whole = self._folder.has_whole_model() or not self._folder.holds_a_model()  # a sweep keeps no weights
         return stored if is_same and is_whole and not self._folder.foreign(self._folder.earlier_run()) else None
 
-    def _identity(self) -> dict[str, Any]:
+    def _identity(self) -> Json:
         record = self.trainer.run_record()
         recipe = public_recipe(record.recipe)
         metric = metric_named(default_metric([each.name for each in task_of_data(self._rows).metrics]))
@@ -248,9 +247,7 @@ class Experiment:
             self._folder.remove_earlier_model()
         return False
 
-    def _write_files(
-        self, folder: Path, training: dict[str, Any], oracle: dict[str, Any], adapted: AdaptedScores | None
-    ) -> None:
+    def _write_files(self, folder: Path, training: Json, oracle: Json, adapted: AdaptedScores | None) -> None:
         record = self.trainer.run_record()
         excluded, rows = read_provenance(self.dataset)["excluded"], self.rows()
         write_recipe(folder, record.recipe)

@@ -4,11 +4,11 @@ import math
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
 
 from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from ...callbacks.base import DGCallback
+from ...common.types import Json
 from ...metrics.summaries import summarize
 from ...reports.criterion import Criterion
 
@@ -19,11 +19,11 @@ class HistoryCallback(DGCallback):
     name = "history"
 
     def __init__(
-        self, score_held_out: Callable[[], dict[str, Any]], when: str, has_validation: bool, criterion: Criterion
+        self, score_held_out: Callable[[], Json], when: str, has_validation: bool, criterion: Criterion
     ) -> None:
         self._score_held_out, self._when, self._has_validation = score_held_out, when, has_validation
         self._criterion = criterion
-        self.entries: list[dict[str, Any]] = []
+        self.entries: list[Json] = []
         self._seconds: list[float] = []
         self._last_step_end: float | None = None
 
@@ -32,25 +32,23 @@ class HistoryCallback(DGCallback):
         """The median time of an update. Unlike the mean, it ignores evaluations and saves."""
         return statistics.median(self._seconds) if self._seconds else None
 
-    def on_step_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_step_begin(self, *_: object, **__: object) -> None:
         self._last_step_end = self._last_step_end or time.perf_counter()
 
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **__: object) -> None:
         now = time.perf_counter()
         self._seconds.append(round(now - (self._last_step_end or now), 5))
         self._last_step_end = now
         if self._when != "none" and state.global_step >= state.max_steps and args.eval_strategy == "no":
             control.should_evaluate = self._has_validation
 
-    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **__: object) -> None:
         if self.run is None or not self.run.validation:
             return
         summary, score = summarize(self.run.validation), self._criterion.score
         validation = {key: summary[key] for key in next(iter(self.run.validation.values()))}
         validation |= self._criterion.values_in(self.run.validation)
-        entry: dict[str, Any] = {"step": state.global_step, "validation": validation}
+        entry: Json = {"step": state.global_step, "validation": validation}
         # Entries that a first-release checkpoint brought along may lack the metric.
         earlier = [score(each["validation"]) for each in self.entries if each["validation"].keys() >= validation.keys()]
         wanted = score(validation) > max(earlier, default=-math.inf) or control.should_training_stop
@@ -58,8 +56,8 @@ class HistoryCallback(DGCallback):
             entry |= self._score_held_out()
         self.entries.append(entry)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Json:
         return {"entries": self.entries, "seconds": self._seconds}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: Json) -> None:
         self.entries, self._seconds = state["entries"], state["seconds"]

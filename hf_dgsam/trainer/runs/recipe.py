@@ -1,8 +1,8 @@
 """From a recipe's fields to the objects that a run needs."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from transformers import Trainer, get_scheduler
@@ -43,7 +43,7 @@ REPLACED_BY = {"per_device_train_batch_size": "per_domain_batch_size", "num_trai
 """A later value of the first would be lost behind an earlier value of the second."""
 
 
-def check_fields(values: Mapping[str, Any]) -> Fields:
+def check_fields(values: Fields) -> Fields:
     joined = {"domain_column": comma_joined(values["domain_column"])} if "domain_column" in values else {}
     checked = convert_fields({**values, **joined}, FIELD_TYPES)
     if place := checked.get("sweep_job"):
@@ -93,7 +93,7 @@ def _without_stale_options(earlier: Fields, later: Fields) -> Fields:
     return kept
 
 
-def build_recipe(values: Mapping[str, Any]) -> Recipe:
+def build_recipe(values: Fields) -> Recipe:
     values = check_fields(values)
     run_fields = {each.name: values.pop(each.name) for each in fields(RunOptions) if each.name in values}
     options = RunOptions(**run_fields)
@@ -128,7 +128,7 @@ def _try_stock_fields(config: DGConfig) -> None:
         Trainer.get_optimizer_cls_and_kwargs(config)
 
 
-def build_recipe_for_another_machine(values: Mapping[str, Any]) -> Recipe:
+def build_recipe_for_another_machine(values: Fields) -> Recipe:
     """Checks all that does not depend on the device, as a login node must."""
     values = check_fields(values)
     return build_recipe({key: value for key, value in values.items() if not has_trait(key, NEEDS_DEVICE)})
