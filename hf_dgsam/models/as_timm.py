@@ -6,13 +6,13 @@ match the text tower. Each conversion is checked against the original on a rando
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ..common.types import Json
 from ..errors import require
 
 Tensors = dict[str, Tensor]
@@ -52,9 +52,8 @@ def timm_classifier(tower: PreTrainedModel, outputs: int, name: str) -> PreTrain
     sizes = {"img_size": config.image_size, "patch_size": config.patch_size, "embed_dim": config.hidden_size}
     sizes |= {"depth": config.num_hidden_layers, "num_heads": config.num_attention_heads}
     sizes["mlp_ratio"] = (config.intermediate_size + 0.5) / config.hidden_size  # timm rounds the width down
-    architecture, arguments, weights = (_from_dinov3 if config.model_type == "dinov3_vit" else _from_clip_or_siglip)(
-        tower
-    )
+    convert = _from_dinov3 if config.model_type == "dinov3_vit" else _from_clip_or_siglip
+    architecture, arguments, weights = convert(tower)
     wrapper = transformers.TimmWrapperConfig(
         architecture=architecture,
         model_args=sizes | arguments,
@@ -63,19 +62,15 @@ def timm_classifier(tower: PreTrainedModel, outputs: int, name: str) -> PreTrain
     )
     wrapper.name_or_path = name
     model = transformers.TimmWrapperForImageClassification(wrapper).eval()
-    network, refusal = (
-        model.timm_model,
-        f"{name!r} is built in a way that timm cannot repeat. Use one of timm's own copies.",
-    )
+    network = model.timm_model
+    refusal = f"{name!r} is built in a way that timm cannot repeat. Use one of timm's own copies."
     wanted = {key: tensor for key, tensor in network.state_dict().items() if not key.startswith("head.")}
     require(all(key in weights and weights[key].numel() == each.numel() for key, each in wanted.items()), refusal)
     network.load_state_dict({key: weights[key].reshape(each.shape) for key, each in wanted.items()}, strict=False)
     pixels = torch.randn(1, 3, config.image_size, config.image_size, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
-        ours, theirs = (
-            network.forward_head(network.forward_features(pixels), pre_logits=True),
-            tower.eval()(pixels).pooler_output,
-        )
+        ours = network.forward_head(network.forward_features(pixels), pre_logits=True)
+        theirs = tower.eval()(pixels).pooler_output
     require((ours - theirs).norm() <= 1e-3 * theirs.norm(), refusal)
     return model
 
@@ -87,13 +82,12 @@ def _renamed(weights: Tensors, names: Mapping[str, str]) -> Tensors:
 
     renamed = {rename(key): tensor for key, tensor in weights.items()}
     for key in [key for key in renamed if ".q_proj." in key]:  # timm has one layer for the three projections
-        renamed[key.replace("q_proj", "qkv")] = torch.cat(
-            [renamed[key.replace("q_proj", f"{each}_proj")] for each in "qkv"]
-        )
+        projections = [renamed[key.replace("q_proj", f"{each}_proj")] for each in "qkv"]
+        renamed[key.replace("q_proj", "qkv")] = torch.cat(projections)
     return renamed
 
 
-def _from_clip_or_siglip(tower: PreTrainedModel) -> tuple[str, dict[str, Any], Tensors]:
+def _from_clip_or_siglip(tower: PreTrainedModel) -> tuple[str, Json, Tensors]:
     weights = _renamed(tower.state_dict(), TOWER_NAMES)
     for kind in ("weight", "bias"):
         if (joined := weights.get(f"attn_pool.attention.in_proj_{kind}")) is not None:
@@ -102,7 +96,7 @@ def _from_clip_or_siglip(tower: PreTrainedModel) -> tuple[str, dict[str, Any], T
     return architecture, {"act_layer": ACTIVATIONS.get(tower.config.hidden_act, "gelu")}, weights
 
 
-def _from_dinov3(tower: PreTrainedModel) -> tuple[str, dict[str, Any], Tensors]:
+def _from_dinov3(tower: PreTrainedModel) -> tuple[str, Json, Tensors]:
     config = tower.config
     layers = {"gate_proj": "fc1_g", "up_proj": "fc1_x" if config.use_gated_mlp else "fc1", "down_proj": "fc2"}
     weights = {

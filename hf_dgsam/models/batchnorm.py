@@ -1,3 +1,5 @@
+"""Finding a model's BatchNorm layers, and renewing their statistics."""
+
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import islice
@@ -7,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..common.compat import BatchNorm
+from ..common.types import Inputs
 
 REESTIMATION_BATCHES = 500
 
@@ -32,7 +35,7 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
             module.training = mode
 
 
-def synchronize_statistics(layers: list[Any]) -> None:
+def synchronize_statistics(layers: list[BatchNorm]) -> None:
     """Give every rank the first rank's statistics, which are the ones that get saved."""
     if _has_ranks():
         for layer in layers:
@@ -41,7 +44,7 @@ def synchronize_statistics(layers: list[Any]) -> None:
 
 
 def reestimate_statistics(
-    model: nn.Module, layers: list[Any], forward: Callable[[Any], object], batches: Iterable[Any]
+    model: nn.Module, layers: list[BatchNorm], forward: Callable[[Inputs], object], batches: Iterable[Inputs]
 ) -> None:
     """Replace the layers' statistics with a plain mean over `batches`."""
     if not layers:
@@ -61,15 +64,15 @@ def reestimate_statistics(
 
 
 def pool_statistics(
-    model: nn.Module, layers: list[Any], forward: Callable[[Any], object], batches: Iterable[Any]
+    model: nn.Module, layers: list[BatchNorm], forward: Callable[[Inputs], object], batches: Iterable[Inputs]
 ) -> None:
     """Replace the layers' statistics with those of all `batches` together, on all ranks.
 
     Unlike a mean over batches, the variance then has the differences between domains that no batch shared.
     """
-    sums = {layer: layer.running_mean.new_zeros(4, layer.num_features) for layer in layers}
+    sums = {layer: layer.get_buffer("running_mean").new_zeros(4, layer.num_features) for layer in layers}
 
-    def add(layer: Any, inputs: tuple[Tensor, ...]) -> None:
+    def add(layer: BatchNorm, inputs: tuple[Tensor, ...]) -> None:
         variance, mean = torch.var_mean(by_channel(inputs[0]), dim=(0, 2), correction=0)
         sums[layer] += torch.stack([torch.ones_like(mean), mean, mean.square(), variance])
 
@@ -82,8 +85,8 @@ def pool_statistics(
             torch.distributed.all_reduce(own)
         if own[0, 0]:  # else the layer never ran
             _, mean, square, variance = own / own[0]
-            layer.running_mean.copy_(mean)
-            layer.running_var.copy_(variance + (square - mean.square()).clamp(min=0))
+            layer.get_buffer("running_mean").copy_(mean)
+            layer.get_buffer("running_var").copy_(variance + (square - mean.square()).clamp(min=0))
 
 
 def by_channel(inputs: Tensor) -> Tensor:

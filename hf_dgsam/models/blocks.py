@@ -16,7 +16,7 @@ NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, BatchNorm)
 ATTENTION = re.compile(r"(^|\.)(\w*attention|\w*attn)\.")
 
 
-def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
+def _find_blocks(model: nn.Module) -> dict[str, nn.Module]:
     """The innermost entries of a `ModuleList` or `Sequential` that hold two weight matrices or more, in order."""
 
     def matrices(module: nn.Module) -> int:
@@ -45,30 +45,19 @@ class Stack:
     def of(cls, model: nn.Module, head_name: str | None, new_modules: Collection[str]) -> "Stack":
         inner = without_adapter(model)
         prefix = next(f"{name}.".lstrip(".") for name, module in model.named_modules() if module is inner)
-        added = [
-            *(
-                head_prefixes(inner)
-                if re.search("Classification|ObjectDetection|SemanticSegmentation", type(inner).__name__)
-                else ()
-            ),
-            *(f"{n}." for n in new_modules),
-        ]
+        has_task_head = re.search("Classification|ObjectDetection|SemanticSegmentation", type(inner).__name__)
+        added = [*(head_prefixes(inner) if has_task_head else ()), *(f"{name}." for name in new_modules)]
         in_head = (*(prefix + name for name in added), *([f"{head_name}."] if head_name else []))
-        blocks = {
-            name: block
-            for name, block in find_blocks(model).items()
-            if not f"{name}.".startswith(in_head) and block not in fixed_modules(model)
-        }
-        place_of = {
-            id(parameter): place for place, block in enumerate(blocks.values()) for parameter in block.parameters()
-        }
+        below_head = [block for name, block in _find_blocks(model).items() if not f"{name}.".startswith(in_head)]
+        blocks = [block for block in below_head if block not in fixed_modules(model)]
+        place_of = {id(parameter): place for place, block in enumerate(blocks) for parameter in block.parameters()}
         depths, last_place = {}, None
         for name, parameter in model.named_parameters():
             last_place = place_of.get(id(parameter), last_place)
             # What lies between two blocks, such as a downsampling layer, goes with the upper one.
             place = -1 if last_place is None else last_place + (id(parameter) not in place_of)
             depths[name] = 0 if name.startswith(in_head) else len(blocks) - place
-        return cls(list(blocks.values()), depths, {name for name in depths if name.startswith(in_head)})
+        return cls(blocks, depths, {name for name in depths if name.startswith(in_head)})
 
     def frozen_prefix(self, model: nn.Module) -> list[nn.Module]:
         """The blocks below the lowest parameter that trains."""
@@ -94,21 +83,15 @@ def freeze_all_but(trainable: str, model: nn.Module, stack: Stack) -> None:
         if isinstance(module, NORMS) or type(module).__name__.endswith("Norm")
         for parameter in module.parameters(recurse=False)
     }
+    backbone = {name: each for name, each in model.named_parameters() if each.requires_grad and name not in stack.head}
     chosen = {
-        name
-        for name, parameter in model.named_parameters()
-        if parameter.requires_grad
-        and name not in stack.head
-        and {
-            "norms": id(parameter) in in_norms,
-            "attention": ATTENTION.search(name),
-            "last": stack.depths[name] <= int(count or 0),
-        }.get(kind)
-    }
+        "norms": {name for name, parameter in backbone.items() if id(parameter) in in_norms},
+        "attention": {name for name in backbone if ATTENTION.search(name)},
+        "last": {name for name in backbone if stack.depths[name] <= int(count or 0)},
+    }.get(kind, set())
     require(
         chosen or kind in ("head", "none"),
         f"trainable={trainable} finds no such weights that could train in this model. Choose another.",
     )
-    for name, parameter in model.named_parameters():
-        if name not in chosen and name not in stack.head:
-            parameter.requires_grad_(False)
+    for name in backbone.keys() - chosen:
+        backbone[name].requires_grad_(False)

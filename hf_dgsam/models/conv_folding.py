@@ -5,8 +5,8 @@ Only `forward` methods are replaced, and only for the run. Parameters keep their
 
 import logging
 from collections import Counter
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from ..common.compat import has_forward_hooks
 from ..common.randomness import forked_random
+from ..common.types import Inputs
 from .forward import ModelRunner
 
 logger = logging.getLogger(__name__)
@@ -27,10 +28,10 @@ MIN_INPUTS_PER_WEIGHT = 0.2
 
 
 def speed_up_convolutions(
-    runner: ModelRunner, inputs: Mapping[str, Any], batch_multiple: float, stack: ExitStack, fold: bool
+    runner: ModelRunner, inputs: Inputs, batch_multiple: float, stack: ExitStack, fold: bool
 ) -> None:
     """Tune the model until `stack` closes. A training batch is `batch_multiple` times as large as `inputs`."""
-    convolutions: list[Any] = [module for module in runner.model.modules() if _is_plain(module, nn.Conv2d)]
+    convolutions = [each for each in runner.model.modules() if type(each) is nn.Conv2d and _is_plain(each)]
     if len(convolutions) < 2:
         return
     device = convolutions[0].weight.device
@@ -43,37 +44,31 @@ def speed_up_convolutions(
             _replace_forward(patches, convolution, partial(_convolve, convolution, norm))
             if norm is not None:
                 _replace_forward(patches, norm, partial(_normalize_unless_folded, norm))
-        if _still_gives(expected, runner, inputs, device):
-            stack.enter_context(patches.pop_all())
-        else:
-            logger.info("This model depends on its memory layout, so it runs untuned.")
+        # The patched model may fail, as with `.view` on a channels-last tensor.
+        with suppress(RuntimeError), forked_random(device):
+            loss = runner.forward(runner.model, inputs).loss.detach()
+            if torch.allclose(loss, expected, rtol=0.05, atol=0.01):  # loose enough for half precision
+                stack.enter_context(patches.pop_all())
+                return
+    logger.info("This model depends on its memory layout, so it runs untuned.")
 
 
-def _still_gives(expected: Tensor, runner: ModelRunner, inputs: Mapping[str, Any], device: torch.device) -> bool:
-    try:
-        with forked_random(device):
-            loss = runner.forward(runner.model, inputs).loss
-    except RuntimeError:
-        return False  # such as `.view` on a channels-last tensor
-    return torch.allclose(loss.detach(), expected, rtol=0.05, atol=0.01)  # loose enough for half precision
-
-
-def _is_plain(module: Any, kind: type) -> bool:
-    """Whether a module is exactly of this kind, with no hook or custom `forward`."""
+def _is_plain(module: nn.Module) -> bool:
+    """Whether a module has no hook, no custom `forward` and no unusual padding."""
     hooked = has_forward_hooks(module) or "forward" in vars(module)
-    return type(module) is kind and not hooked and getattr(module, "padding_mode", "zeros") == "zeros"
+    return not hooked and getattr(module, "padding_mode", "zeros") == "zeros"
 
 
 def _find_folds(
-    runner: ModelRunner, inputs: Mapping[str, Any], convolutions: list[Any], batch_multiple: float
-) -> tuple[Tensor, dict[nn.Module, nn.Module]]:
+    runner: ModelRunner, inputs: Inputs, convolutions: Sequence[nn.Module], batch_multiple: float
+) -> tuple[Tensor, dict[nn.Module, nn.BatchNorm2d]]:
     """The loss, and the convolutions whose output goes into one frozen BatchNorm and nowhere else."""
-    norms = [norm for norm in runner.frozen_batchnorm if _is_plain(norm, nn.BatchNorm2d) and norm.affine]
+    norms = [bn for bn in runner.frozen_batchnorm if type(bn) is nn.BatchNorm2d and _is_plain(bn) and bn.affine]
     calls: Counter[nn.Module] = Counter()
-    made_by: dict[Any, nn.Module] = {}
-    candidates: list[tuple[Any, nn.Module]] = []
+    made_by: dict[object, nn.Module] = {}
+    candidates: list[tuple[object, nn.BatchNorm2d]] = []
 
-    def record(module: Any, arguments: tuple[Tensor, ...], output: Tensor) -> None:
+    def record(module: nn.Conv2d | nn.BatchNorm2d, arguments: tuple[Tensor, ...], output: Tensor) -> None:
         calls[module] += 1
         if isinstance(module, nn.BatchNorm2d):
             candidates.append((arguments[0].grad_fn, module))
@@ -81,7 +76,7 @@ def _find_folds(
             made_by[output.grad_fn] = module
 
     with ExitStack() as hooks:
-        for module in convolutions + norms:
+        for module in (*convolutions, *norms):
             hooks.enter_context(module.register_forward_hook(record))
         loss = runner.forward(runner.model, inputs).loss
     consumers = _count_consumers(loss)
@@ -89,8 +84,8 @@ def _find_folds(
     return loss.detach(), {conv: norm for conv, norm in pairs if calls[conv] == calls[norm] == 1}
 
 
-def _count_consumers(loss: Tensor) -> Counter[Any]:
-    consumers: Counter[Any] = Counter()
+def _count_consumers(loss: Tensor) -> Counter[object]:
+    consumers: Counter[object] = Counter()
     waiting = [loss.grad_fn] if loss.grad_fn else []
     while waiting:
         for node, _ in waiting.pop().next_functions:
@@ -100,12 +95,12 @@ def _count_consumers(loss: Tensor) -> Counter[Any]:
     return consumers
 
 
-def _replace_forward(stack: ExitStack, module: Any, forward: Any) -> None:
-    module.forward = forward
+def _replace_forward(stack: ExitStack, module: nn.Module, forward: Callable[[Tensor], Tensor]) -> None:
+    vars(module)["forward"] = forward
     stack.callback(delattr, module, "forward")
 
 
-def _convolve(conv: Any, norm: Any, inputs: Tensor) -> Tensor:
+def _convolve(conv: nn.Conv2d, norm: Any, inputs: Tensor) -> Tensor:
     weight, bias = conv.weight, conv.bias
     if norm is not None and not norm.training:
         scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
@@ -120,5 +115,5 @@ def _convolve(conv: Any, norm: Any, inputs: Tensor) -> Tensor:
     return functional.conv2d(inputs, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
 
 
-def _normalize_unless_folded(norm: Any, inputs: Tensor) -> Tensor:
+def _normalize_unless_folded(norm: nn.BatchNorm2d, inputs: Tensor) -> Tensor:
     return nn.BatchNorm2d.forward(norm, inputs) if norm.training else inputs

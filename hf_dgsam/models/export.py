@@ -18,31 +18,23 @@ def export_model(
 ) -> None:
     """Save a model and its processor. A checkpoint keeps the live tensor names, since `Trainer` does not rename."""
     folder.mkdir(parents=True, exist_ok=True)
-    can_merge = has_injected_adapter(model) or (
-        is_peft_model(model) and not model.active_peft_config.is_prompt_learning
-    )
-    if can_merge and merge_adapter and not checkpoint:
+    adapts_weights = is_peft_model(model) and not model.active_peft_config.is_prompt_learning
+    if (adapts_weights or has_injected_adapter(model)) and merge_adapter and not checkpoint:
         model = merged_copy(model)
     with nullcontext() if checkpoint else thresholds_in_bias(model):
-        _save_weights(model, folder, checkpoint)
+        if is_peft_model(model):
+            model.save_pretrained(folder, save_embedding_layers=False if checkpoint else "auto")
+            if hasattr(config := getattr(model.get_base_model(), "config", None), "save_pretrained"):
+                config = copy.deepcopy(config)
+                vars(config)[BASE_KEY] = None if checkpoint else identity_of_base(model)
+                config.save_pretrained(folder)  # type: ignore[union-attr]
+        elif isinstance(model, PreTrainedModel) and not has_injected_adapter(model):
+            model.save_pretrained(folder, save_original_format=not checkpoint)
+        else:
+            # Copies, because safetensors refuses tied weights and `load_state_dict` wants every name.
+            tensors = {key: each.detach().to("cpu", copy=True).contiguous() for key, each in model.state_dict().items()}
+            save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     save_processor(processor, folder)
-
-
-def _save_weights(model: PreTrainedModel, folder: Path, checkpoint: bool) -> None:
-    if is_peft_model(model):
-        model.save_pretrained(folder, save_embedding_layers=False if checkpoint else "auto")
-        if hasattr(config := getattr(model.get_base_model(), "config", None), "save_pretrained"):
-            config = copy.deepcopy(config)
-            vars(config)[BASE_KEY] = None if checkpoint else identity_of_base(model)
-            config.save_pretrained(folder)  # type: ignore[union-attr]
-    elif isinstance(model, PreTrainedModel) and not has_injected_adapter(model):
-        model.save_pretrained(folder, save_original_format=not checkpoint)
-    else:
-        # Copies, because safetensors refuses tied weights and `load_state_dict` wants every name.
-        tensors = {
-            name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in model.state_dict().items()
-        }
-        save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 
 def export_small_files(model: PreTrainedModel, processor: Processor | None, folder: Path) -> None:

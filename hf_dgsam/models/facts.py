@@ -1,14 +1,14 @@
 """Finding a model's head, task and kind of loss from one forward pass."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..common.randomness import forked_random
+from ..common.types import Inputs
 from ..errors import require
 from .batchnorm import evaluation_mode
 from .forward import ModelRunner, Output
@@ -58,7 +58,7 @@ def watching_for_head(model: nn.Module, of_pixels: bool = False) -> Iterator[Cal
     names = {module: name for name, module in model.named_modules() if "auxiliary_head" not in name}
     last: list[HeadCall | None] = [None]
 
-    def record(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+    def record(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         is_pointwise = of_pixels and isinstance(module, nn.Conv2d) and module.kernel_size == (1, 1)
         is_head = (isinstance(module, nn.Linear) or is_pointwise) and inputs
         last[0] = HeadCall(names[module], module, inputs[0], output) if is_head else None  # type: ignore[arg-type]
@@ -71,20 +71,14 @@ def watching_for_head(model: nn.Module, of_pixels: bool = False) -> Iterator[Cal
         yield lambda: last[0]
 
 
-def find_facts(
-    runner: ModelRunner, inputs: Mapping[str, Any], task_for: Callable[[Tensor, object], str | None]
-) -> ModelFacts:
+def find_facts(runner: ModelRunner, inputs: Inputs, task_for: Callable[[Tensor, object], str | None]) -> ModelFacts:
     """`task_for` names the task that logits and labels suit."""
     model = runner.model
     values_per_row: list[int] = []
     labels = inputs.get(runner.label_key)
     has_masks = isinstance(labels, Tensor) and labels.ndim == 3
-    with (
-        evaluation_mode(model),
-        torch.no_grad(),
-        watching_for_head(model, has_masks) as find_head,
-        ExitStack() as hooks,
-    ):
+    with evaluation_mode(model), torch.no_grad(), ExitStack() as hooks:
+        find_head = hooks.enter_context(watching_for_head(model, has_masks))
         for layer in runner.live_batchnorm:
             hooks.enter_context(
                 layer.register_forward_pre_hook(lambda _, given: values_per_row.append(given[0][:, 0].numel()))
@@ -93,6 +87,7 @@ def find_facts(
     head = find_head()
     kind = task_for(output.logits, labels)
     uses = 0 if head is None else sum(p is head.layer.weight for _, p in model.named_parameters(remove_duplicate=False))
+    continuous = [key for key, value in inputs.items() if isinstance(value, Tensor) and value.is_floating_point()]
     return ModelFacts(
         head_name=head.name if head else None,
         head_is_tied=uses > 1,
@@ -101,12 +96,8 @@ def find_facts(
         has_row_features=head is not None and head.features.ndim == 2,
         task=kind,
         needs_two_rows=isinstance(labels, Tensor) and labels.ndim > 0 and len(labels) in values_per_row,
-        loss_follows_from_logits=kind is not None and _loss_follows(runner, output, labels),
-        discrete_inputs=[
-            key
-            for key, value in inputs.items()
-            if key != runner.label_key and not (isinstance(value, Tensor) and value.is_floating_point())
-        ],
+        loss_follows_from_logits=kind is not None and _loss_follows(runner, inputs, output),
+        discrete_inputs=[key for key in inputs if key != runner.label_key and key not in continuous],
     )
 
 
@@ -115,14 +106,14 @@ def _same(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and torch.allclose(first.float(), second.float(), 1e-5, 1e-6, equal_nan=True)
 
 
-def _loss_follows(runner: ModelRunner, output: Output, labels: Any) -> bool:
+def _loss_follows(runner: ModelRunner, inputs: Inputs, output: Output) -> bool:
     try:
-        return _same(runner.loss_from_logits(output.logits, labels), output.loss)
+        return _same(runner.loss_from_logits(output.logits, inputs[runner.label_key]), output.loss)
     except (AttributeError, IndexError, KeyError, RuntimeError, TypeError):
         return False  # the user's loss function reads more than the logits
 
 
-def joining_keeps_the_loss(runner: ModelRunner, inputs: Mapping[str, Any]) -> bool:
+def joining_keeps_the_loss(runner: ModelRunner, inputs: Inputs) -> bool:
     """Whether, in training mode too, a row's logits ignore the other rows and the loss follows from the logits."""
     if not all(isinstance(value, Tensor) and value.ndim and len(value) > 1 for value in inputs.values()):
         return False
@@ -134,4 +125,4 @@ def joining_keeps_the_loss(runner: ModelRunner, inputs: Mapping[str, Any]) -> bo
             with forked_random(inputs[runner.label_key].device):  # the same dropout both times
                 outputs.append(runner.forward(runner.model, each))
     first, second = outputs
-    return _loss_follows(runner, first, inputs[runner.label_key]) and _same(first.logits[:-1], second.logits[:-1])
+    return _loss_follows(runner, inputs, first) and _same(first.logits[:-1], second.logits[:-1])

@@ -1,9 +1,7 @@
 """What differs between families of models: the class that loads them, and where their head is."""
 
 import re
-from collections.abc import Collection
 
-import transformers
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.models.auto import modeling_auto
@@ -38,10 +36,9 @@ def head_prefixes(model: PreTrainedModel) -> tuple[str, ...]:
     if is_detector(model):  # some keep their class layers inside the backbone
         return tuple(f"{name}." for name, _ in model.named_modules() if DETECTOR_HEADS.search(name))
     # CLIP and SigLIP are their own `base_model`, and hold the backbone as a model under another name.
-    children = dict(model.named_children())
     return tuple(
         f"{name}."
-        for name, child in children.items()
+        for name, child in model.named_children()
         if name == "decode_head" or (child is not model.base_model and not isinstance(child, PreTrainedModel))
     )
 
@@ -51,17 +48,11 @@ def class_layers(model: PreTrainedModel, classes: int) -> list[str]:
     heads = head_prefixes(model)
     layers = {name: module for name, module in model.named_modules() if f"{name}.".startswith(heads)}
     if is_detector(model):
-        return [
-            name for name, each in layers.items() if "bbox" not in name and isinstance(each, nn.Linear | nn.Embedding)
-        ]
+        weighted = (name for name, each in layers.items() if isinstance(each, nn.Linear | nn.Embedding))
+        return [name for name in weighted if "bbox" not in name]
     final = {name: each for name, each in layers.items() if isinstance(each, nn.Linear | nn.Conv2d)}
     fitting = [name for name, each in final.items() if len(each.weight) == classes]
     return [name for name in fitting if name.endswith("decode_head.classifier")] or fitting[-1:]
-
-
-def drop_distillation_head(config: transformers.PreTrainedConfig) -> None:
-    """A distilled DeiT or LeViT would load as a class that only predicts, and computes no loss."""
-    config.architectures = [name.removesuffix("WithTeacher") for name in config.architectures or []] or None
 
 
 def position_limit(model: PreTrainedModel) -> tuple[int | None, bool]:
@@ -74,8 +65,3 @@ def position_limit(model: PreTrainedModel) -> tuple[int | None, bool]:
             return min(stated, table.num_embeddings - unused), True
     positions = getattr(getattr(model, "config", None), "max_position_embeddings", None)
     return positions if positions and positions > 0 else None, False
-
-
-def may_be_absent(key: str, absent: Collection[str], model: PreTrainedModel) -> bool:
-    """Pretraining by masking has no pooler. But one that is there in part has been damaged."""
-    return ".pooler." in key and all(name in absent for name, _ in model.named_parameters() if ".pooler." in name)

@@ -1,22 +1,26 @@
 """A model together with its loss: the one place where training runs a forward pass."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
+from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import SequenceClassifierOutput
 
+from ..common.compat import without_accelerates_state
+from ..common.types import Inputs
 from .adapters import without_adapter
 from .batchnorm import batchnorm_layers, evaluation_mode
 from .blocks import Stack
 from .families import pipeline_tag_of
-from .prefix_cache import PrefixCache
 
 
 @dataclass
@@ -27,7 +31,7 @@ class Output:
     """The input of the final linear layer, if the objective says that it needs features."""
 
 
-def find_logits(outputs: Any, loss: Tensor | None = None) -> Tensor | None:
+def find_logits(outputs: object, loss: Tensor | None = None) -> Tensor | None:
     if isinstance(outputs, Tensor):
         return outputs
     if isinstance(outputs, Mapping):
@@ -37,10 +41,50 @@ def find_logits(outputs: Any, loss: Tensor | None = None) -> Tensor | None:
     return next((item for item in outputs if isinstance(item, Tensor) and item.ndim and item is not loss), None)
 
 
+class PrefixCache:
+    """Runs the frozen blocks at the bottom of a model once for each block of rows, however many passes a rule takes."""
+
+    def __init__(self) -> None:
+        self._outputs: dict[tuple[Hashable, int], object] = {}
+        self._rows: Hashable | None = None
+        self._calls = 0
+
+    def install(self, blocks: Sequence[nn.Module], stack: ExitStack) -> None:
+        for block in blocks:
+            if "forward" not in vars(block):
+                vars(block)["forward"] = partial(self._forward, block.forward)
+                stack.callback(delattr, block, "forward")
+        stack.callback(self.clear)
+
+    def clear(self) -> None:
+        self._outputs = {}
+
+    @contextmanager
+    def on_rows(self, rows: Hashable | None) -> Iterator[None]:
+        """`rows` names the inputs of the forward pass inside. With None, nothing is kept or reused."""
+        self._rows, self._calls = rows, 0
+        try:
+            yield
+        finally:
+            self._rows = None
+
+    def _forward(self, forward: Callable[..., object], *args: object, **kwargs: object) -> object:
+        if self._rows is None or not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        self._calls += 1
+        if (key := (self._rows, self._calls)) not in self._outputs:
+            output = forward(*args, **kwargs)
+            parts = output if isinstance(output, tuple) else (output,)
+            if any(isinstance(each, Tensor) and each.requires_grad for each in parts):
+                return output  # something that trains does feed it after all
+            self._outputs[key] = output
+        return recursively_apply(torch.clone, self._outputs[key])  # the next layer may work in place
+
+
 @dataclass
 class ModelRunner:
     model: nn.Module
-    compute_loss: Callable[[nn.Module, dict[str, Any]], tuple[Tensor, Any]]
+    compute_loss: Callable[[nn.Module, dict[str, Any]], tuple[Tensor, object]]
     usual_loss: Callable[[Tensor, Tensor, float], Tensor]
     """The task's, from logits, labels and the label smoothing."""
     label_key: str = "labels"
@@ -83,18 +127,12 @@ class ModelRunner:
         for state, mode in zip(self._module_states, modes, strict=True):
             state["training"] = mode
 
-    def forward(self, model: nn.Module, inputs: Mapping[str, Any], rows: tuple[object, ...] | None = None) -> Output:
+    def forward(self, model: nn.Module, inputs: Inputs, rows: tuple[object, ...] | None = None) -> Output:
         """The loss and logits of one batch. `model` is the runner's model, possibly inside DDP or `torch.compile`.
 
         Within a micro-batch, calls with equal `rows` must have equal inputs: they share the frozen blocks' outputs.
         """
-        with (
-            torch.no_grad()
-            if self._graph_starts_at_head
-            else self.prefix_cache.on_rows(rows)
-            if rows
-            else nullcontext()
-        ):
+        with torch.no_grad() if self._graph_starts_at_head else self.prefix_cache.on_rows(rows):
             loss, outputs = self.compute_loss(model, dict(inputs))  # a copy, because Trainer pops the labels
         features, self._features = self._features, None
         if features is not None:
@@ -103,8 +141,7 @@ class ModelRunner:
 
     def loss_from_logits(self, logits: Tensor, labels: Tensor) -> Tensor:
         if self.loss_func is not None:
-            outputs = SequenceClassifierOutput(logits=logits)
-            return self.loss_func(outputs, labels, num_items_in_batch=len(labels))
+            return self.loss_func(SequenceClassifierOutput(logits=logits), labels, num_items_in_batch=len(labels))
         return self.usual_loss(logits, labels, self.label_smoothing)
 
     def hook_head(self, stack: ExitStack, dropout: float, keep_features: bool) -> None:
@@ -179,3 +216,21 @@ def ignores_problem_type(model: nn.Module) -> bool:
 def forward_arguments(model: PreTrainedModel) -> list[str]:
     parameters = inspect.signature(without_adapter(model).forward).parameters.values()
     return [each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+
+
+def use_local_box_count(model: PreTrainedModel) -> None:
+    """DETR's loss sums the count of boxes over the ranks, and so would wait for ever where one has a batch fewer."""
+    inner = without_adapter(model)
+    if getattr(inner.loss_function, "func", None) is not _local_loss:
+        inner.loss_function = partial(_local_loss, inner.loss_function)
+
+
+def _local_loss(loss_function: Callable[..., object], *args: object, **kwargs: object) -> object:
+    try:
+        with without_accelerates_state():
+            return loss_function(*args, **kwargs)
+    except ValueError:  # the matcher's, if the outputs have overflowed
+        outputs = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and each.is_floating_point()]
+        if all(each.isfinite().all() for each in outputs):
+            raise
+        return sum(each.float().sum() for each in outputs) * math.nan, {}, None

@@ -1,11 +1,9 @@
 """The names of a model's outputs."""
 
 import logging
-from typing import Any
 
-import transformers
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..common.names import find_name, spelling_key
 from ..errors import first_few, require
@@ -23,7 +21,7 @@ def label_names(model: PreTrainedModel) -> list[str] | None:
     return None if names == [f"LABEL_{index}" for index in range(len(names))] else names
 
 
-def set_label_names(config: transformers.PreTrainedConfig, names: list[str]) -> None:
+def set_label_names(config: PreTrainedConfig, names: list[str]) -> None:
     config.id2label = dict(enumerate(names))
     config.label2id = {name: index for index, name in enumerate(names)}
     if hasattr(config, "label_names"):  # timm's copy, which is the one that gets saved
@@ -33,10 +31,7 @@ def set_label_names(config: transformers.PreTrainedConfig, names: list[str]) -> 
 def name_outputs(model: PreTrainedModel, classes: list[str]) -> None:
     """Give a user's model object the data's class names, refusing one whose outputs mean something else."""
     config = getattr(model, "config", None)
-    if (
-        not isinstance(config, transformers.PreTrainedConfig)
-        or "Classification" not in type(without_adapter(model)).__name__
-    ):
+    if not isinstance(config, PreTrainedConfig) or "Classification" not in type(without_adapter(model)).__name__:
         return
     fix = f"Pass the model's id instead of the object, or load it with num_labels={len(classes)} and matching id2label."
     require(
@@ -91,7 +86,7 @@ def stored_thresholds(model: nn.Module) -> dict[str, float] | None:
     return stored
 
 
-def store_thresholds(model: Any, thresholds: dict[str, float] | None) -> None:
+def store_thresholds(model: PreTrainedModel, thresholds: dict[str, float] | None) -> None:
     model.config.decision_thresholds = thresholds
 
 
@@ -101,9 +96,9 @@ def stored_positive_class(model: nn.Module) -> str | None:
     return find_name(str(name), classes) if name is not None and len(classes) == 2 else None
 
 
-def mark_as_trained(model: Any, positive_class: str | None) -> None:
+def mark_as_trained(model: PreTrainedModel, positive_class: str | None) -> None:
     """Before its weights change. What was fitted to the earlier ones goes."""
-    if not isinstance(config := getattr(model, "config", None), transformers.PreTrainedConfig):
+    if not isinstance(config := getattr(model, "config", None), PreTrainedConfig):
         return
     if vars(config).pop("decision_thresholds", None):
         logger.warning("The stored decision thresholds are dropped. Set choose_thresholds to choose them again.")

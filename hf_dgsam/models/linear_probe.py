@@ -73,9 +73,8 @@ class LinearProbe:
         self._unit = size if 0 < size < 1e-3 else max(1.0, size / 1e9)
 
     def _chunks(self, examples: Examples) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        for features, labels, weights in zip(
-            *(each.split(CHUNK_ROWS) for each in vars(examples).values()), strict=True
-        ):
+        chunks = (each.split(CHUNK_ROWS) for each in vars(examples).values())
+        for features, labels, weights in zip(*chunks, strict=True):
             yield features.to(self._dtype), labels.to(features.device), weights.to(features.device, self._dtype)
 
     def _head(self, solution: np.ndarray) -> Head:

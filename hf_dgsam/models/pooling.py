@@ -7,13 +7,14 @@ import copy
 import json
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import transformers
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
+from ..common.types import Json
 from .adapters import without_adapter
 
 KEY = "text_pooling"
@@ -33,7 +34,7 @@ class Pooling(NamedTuple):
     prefix: str = ""
 
 
-def _read_json(name: str, file: str) -> dict[str, Any]:
+def _read_json(name: str, file: str) -> Json:
     try:
         return json.loads(Path(transformers.utils.cached_file(name, file)).read_bytes())
     except (OSError, TypeError, ValueError):
@@ -48,7 +49,7 @@ def trained_pooling(name: str) -> Pooling:
         return Pooling()
     settings = _read_json(name, "config_sentence_transformers.json")
     prefix = (settings.get("prompts") or {}).get(settings.get("default_prompt_name"))
-    return Pooling("mean" if is_mean else "first", prefix or "query: " * bool(E5.search(Path(name).name.lower())))
+    return Pooling("mean" if is_mean else "first", prefix or ("query: " if E5.search(Path(name).name.lower()) else ""))
 
 
 def stored_pooling(model: nn.Module) -> str | None:
@@ -60,9 +61,9 @@ def can_pool(model: nn.Module) -> bool:
     return type(model).__name__.endswith("ForSequenceClassification") and kind in (*WITH_BERT_LAYERS, *WITH_OWN_OPTION)
 
 
-def fixed_modules(model: nn.Module) -> list[Any]:
+def fixed_modules(model: nn.Module) -> list[nn.Module]:
     """Those that do the pooling, and must never train."""
-    inner: Any = without_adapter(model)
+    inner = without_adapter(model)
     if not (mode := stored_pooling(inner)) or inner.config.model_type not in WITH_BERT_LAYERS:
         return []
     dense = (inner.base_model.pooler or inner.classifier).dense
@@ -82,7 +83,7 @@ def set_pooling(model: PreTrainedModel, mode: str) -> None:
     for module in fixed_modules(model):
         for parameter in module.parameters():
             parameter.zero_()
-    fixed_modules(model)[0].weight.copy_(NEARLY_LINEAR_TANH * identity)
+    fixed_modules(model)[0].get_parameter("weight").copy_(NEARLY_LINEAR_TANH * identity)
     if mode == "mean":
         # With no queries or keys, attention weights all tokens alike, and leaves out the padding.
         attention = layers[-1].attention
@@ -94,7 +95,7 @@ def set_pooling(model: PreTrainedModel, mode: str) -> None:
 
 def freeze_pooling(model: nn.Module) -> None:
     """And take the dropout from it and the head: embeddings differ so little that dropout would drown that."""
-    inner: Any = without_adapter(model)
+    inner = without_adapter(model)
     for module in fixed_modules(model):
         module.requires_grad_(False)
         for each in (*module.modules(), *inner.children(), *inner.classifier.modules()):

@@ -1,10 +1,10 @@
-"""Finding a model's image processor or tokenizer, and the limits that it sets."""
+"""Finding a model's image processor or tokenizer, and the limits that a processor sets."""
 
 import logging
 from typing import Any, TypeAlias
 
 import transformers
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, SequenceFeatureExtractor
 
 from ..errors import UsageError, require
 from .families import position_limit
@@ -13,7 +13,7 @@ from .vision import ImageFormat, image_format
 
 logger = logging.getLogger(__name__)
 
-Processor: TypeAlias = transformers.BaseImageProcessor | transformers.PreTrainedTokenizerBase
+Processor: TypeAlias = transformers.BaseImageProcessor | PreTrainedTokenizerBase | SequenceFeatureExtractor
 
 
 def base_model_name(model: PreTrainedModel) -> str | None:
@@ -22,14 +22,9 @@ def base_model_name(model: PreTrainedModel) -> str | None:
 
 def processor_of(model: PreTrainedModel, given: Processor | None) -> Any:
     """For images."""
-    return given or getattr(model, "dg_processor", None) or _own_processor(base_model_name(model))
-
-
-def image_format_of(model: PreTrainedModel, processor: Processor | None, size: int | None) -> ImageFormat:
-    return image_format(model, processor_of(model, processor), size)
-
-
-def _own_processor(base_model: str | None) -> Any:
+    if own := given or getattr(model, "dg_processor", None):
+        return own
+    base_model = base_model_name(model)
     try:
         return load_processor(base_model, transformers.AutoImageProcessor) if base_model else None
     except UsageError:
@@ -38,6 +33,10 @@ def _own_processor(base_model: str | None) -> Any:
             base_model,
         )
         return None
+
+
+def image_format_of(model: PreTrainedModel, processor: Processor | None, size: int | None) -> ImageFormat:
+    return image_format(model, processor_of(model, processor), size)
 
 
 def tokenizer_of(given: Processor | None, base_model: str | None) -> PreTrainedTokenizerBase:
@@ -63,3 +62,11 @@ def longest_input(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, as
     if asked:
         return min(asked, positions) if positions and is_firm else asked
     return min(positions, tokenizer.model_max_length) if positions else None
+
+
+def fixed_seconds(extractor: SequenceFeatureExtractor) -> float | None:
+    """The length to which a feature extractor pads or cuts every recording, if it does."""
+    if hasattr(extractor, "chunk_length"):
+        return extractor.chunk_length
+    counts_frames = hasattr(extractor, "num_mel_bins") and hasattr(extractor, "max_length")
+    return extractor.max_length / 100 if counts_frames else None

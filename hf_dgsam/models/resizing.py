@@ -1,45 +1,42 @@
-"""Making a model take images of another size, in a way that survives saving."""
+"""Fitting a model to inputs of another size, length or number of channels, in a way that survives saving."""
 
 import copy
 import inspect
 import math
-from collections.abc import Sequence
 
 import torch
-from torch import Tensor
-from transformers import PreTrainedModel
+from torch import Tensor, nn
+from transformers import PreTrainedModel, SequenceFeatureExtractor
 
 from ..common.randomness import forked_random
 from ..errors import UsageError, require
 from .adapters import without_adapter
 from .batchnorm import evaluation_mode
+from .processors import Processor
+from .vision import side_of
+
+WHISPER_POSITIONS_PER_SECOND = 50
 
 
 def fit_to_image_size(model: PreTrainedModel, size: int) -> bool:
     """Interpolate fixed position embeddings once, so that they train and are saved. True if weights changed."""
-    config = getattr(model, "config", None)
-    network = getattr(model, "timm_model", None)
-    if network is not None and hasattr(network, "set_input_size"):
-        if tuple(network.patch_embed.img_size or (size, size)) == (size, size):
+    kind = getattr(getattr(model, "config", None), "model_type", None)
+    if hasattr(getattr(model, "timm_model", None), "set_input_size"):
+        if tuple(model.timm_model.patch_embed.img_size or (size, size)) == (size, size):
             return False
         _resize_timm(model, size)
-    elif getattr(config, "model_type", None) in ("vit", "deit") and _side(model.config.image_size) != size:
+    elif kind in ("vit", "deit") and side_of(model.config.image_size) != size:
         embeddings = next(module for module in model.modules() if hasattr(module, "patch_embeddings"))
         patches = embeddings.patch_embeddings
-        patches.num_patches = _interpolate(
-            embeddings.position_embeddings, patches.num_patches, patches.patch_size[0], size
-        )
+        table = embeddings.position_embeddings
+        patches.num_patches = _interpolate(table, patches.num_patches, patches.patch_size[0], size)
         patches.image_size = embeddings.image_size = (size, size)
         model.config.image_size = size
-    elif getattr(config, "model_type", None) in ("clip", "siglip") and model.config.vision_config.image_size != size:
+    elif kind in ("clip", "siglip") and model.config.vision_config.image_size != size:
         _resize_vision_tower(model, size)
     else:
         return False
     return True
-
-
-def _side(size: int | Sequence[int]) -> int:
-    return size if isinstance(size, int) else size[-1]
 
 
 @torch.no_grad()
@@ -68,8 +65,8 @@ def _resize_vision_tower(model: PreTrainedModel, size: int) -> None:
 
 def _resize_timm(model: PreTrainedModel, size: int) -> None:
     """The network is changed in place, while loading builds one from `model_args`. Both must come to the same."""
-    network, arguments = model.timm_model, {**(model.config.model_args or {}), "img_size": size}
-    model.config.model_args = arguments
+    network = model.timm_model
+    model.config.model_args = {**(model.config.model_args or {}), "img_size": size}
     refusal = f"{model.config.architecture} cannot be saved at image_size={size}. Leave image_size out, or try another."
     with forked_random():
         try:
@@ -77,9 +74,8 @@ def _resize_timm(model: PreTrainedModel, size: int) -> None:
             windows = {}
             if "window_size" in inspect.signature(network.set_input_size).parameters:
                 # It would scale the attention windows with the image, which the constructor does not.
-                windows["window_size"] = next(
-                    each for each in rebuilt.modules() if hasattr(each, "shift_size")
-                ).window_size
+                block = next(each for each in rebuilt.modules() if hasattr(each, "shift_size"))
+                windows["window_size"] = block.window_size
             network.set_input_size(img_size=(size, size), **windows)
             if hasattr(model, "peft_config"):
                 return  # whose tensors have other names
@@ -90,3 +86,58 @@ def _resize_timm(model: PreTrainedModel, size: int) -> None:
         except (AssertionError, RuntimeError) as error:
             raise UsageError(f"{refusal} ({str(error).strip().splitlines()[0]})") from error
     require(torch.allclose(ours.float().cpu(), reloaded, rtol=1e-2, atol=1e-2), refusal)
+
+
+@torch.no_grad()
+def fit_to_channels(model: PreTrainedModel, channels: int) -> bool:
+    """Repeat the first layer's filters over the channels, scaled to keep its output's size. True if weights changed."""
+    first = next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
+    if first is None or first.in_channels == channels:
+        return False
+    from timm.models import adapt_input_conv
+
+    require(
+        first.in_channels == 3 and first.groups == 1,
+        f"The model takes {first.in_channels} channels, and the arrays have {channels}. Start from an RGB model.",
+    )
+    # In place, because the user's optimizer may already hold the parameter.
+    first.weight.data, first.in_channels = adapt_input_conv(channels, first.weight.data).contiguous(), channels
+    config = getattr(model, "config", None)
+    for holder in (*model.modules(), config, getattr(config, "vision_config", None)):
+        if getattr(holder, "num_channels", None) == 3:
+            holder.num_channels = channels  # type: ignore[union-attr]
+    if getattr(config, "model_type", None) == "timm_wrapper":
+        model.config.model_args = {**(model.config.model_args or {}), "in_chans": channels}
+    return True
+
+
+def is_timm_resnet(model: PreTrainedModel) -> bool:
+    from timm.models import ResNet  # slow to import
+
+    return isinstance(getattr(model, "timm_model", None), ResNet)
+
+
+def drop_last_stage(model: PreTrainedModel) -> list[str]:
+    """It holds most of the weights, and sees 2 × 2 places of a 64-pixel image. Returns the names of the new modules."""
+    require(is_timm_resnet(model), "drop_last_stage needs a timm ResNet, such as timm/resnet18.a1_in1k.")
+    network = model.timm_model
+    if not len(network.layer4):
+        return []
+    stages = [network.layer1, network.layer2, network.layer3]
+    widths = [each["num_chs"] for each in network.feature_info]
+    channels = [width // network.layer1[0].expansion for width in widths[1:4]]
+    network.layer4, network.fc = nn.Sequential(), nn.Linear(widths[3], network.fc.out_features)
+    network.num_features = network.head_hidden_size = widths[3]
+    shape = {"layers": [*map(len, stages), 0], "channels": [*channels, channels[-1]]}
+    model.config.model_args = (model.config.model_args or {}) | shape  # so that stock loading builds the same model
+    return ["timm_model.fc"]
+
+
+def shorten_whisper(model: PreTrainedModel, extractor: SequenceFeatureExtractor, seconds: int) -> Processor:
+    """It pads every recording to 30 s, which for one of 1 s costs fifty times the work. Returns its new extractor."""
+    positions, encoder = WHISPER_POSITIONS_PER_SECOND * seconds, model.encoder
+    encoder.embed_positions = nn.Embedding.from_pretrained(encoder.embed_positions.weight[:positions].clone())
+    model.config.max_source_positions = encoder.max_source_positions = positions
+    derived = ("n_samples", "nb_max_frames")
+    settings = {key: value for key, value in extractor.to_dict().items() if key not in derived}
+    return type(extractor).from_dict(settings | {"chunk_length": seconds})

@@ -1,7 +1,6 @@
 """A model for masks, from a checkpoint that holds only a backbone."""
 
 import copy
-from typing import Any
 
 import transformers
 from torch import nn
@@ -9,15 +8,10 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
 from ..errors import require
-from .vision import BILINEAR, ImageFormat
 
 LEVELS = 4
 HEAD = {"hidden_size": 64, "use_auxiliary_head": False, "pool_scales": [2, 3, 6]}
 """A narrow head costs less than a small backbone. With a scale of 1, BatchNorm could not train on a single row."""
-
-
-def is_only_a_backbone(config: PreTrainedConfig) -> bool:
-    return config.model_type not in modeling_auto.MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING_NAMES
 
 
 def upernet_on(base: PreTrainedModel, name: str, classes: int) -> tuple[PreTrainedModel, list[str]]:
@@ -38,18 +32,19 @@ def upernet_on(base: PreTrainedModel, name: str, classes: int) -> tuple[PreTrain
 
 def _backbone_config(base: PreTrainedModel) -> PreTrainedConfig:
     if hasattr(base, "timm_model"):
-        levels = list(range(len(base.timm_model.feature_info)))
-        return transformers.TimmBackboneConfig(backbone=base.config.architecture, out_indices=_spread(levels, 5))
+        levels = _spread(len(base.timm_model.feature_info), 5)
+        return transformers.TimmBackboneConfig(backbone=base.config.architecture, out_indices=levels)
     config = copy.deepcopy(base.config)
-    config.out_features = _spread(config.stage_names[1:], LEVELS)
+    stages = config.stage_names[1:]
+    config.out_features = [stages[level] for level in _spread(len(stages), LEVELS)]
     config.architectures, config.name_or_path = None, ""
     return config
 
 
-def _spread(levels: list[Any], most_of_a_pyramid: int) -> list[Any]:
+def _spread(stages: int, most_of_a_pyramid: int) -> list[int]:
     """The last stages of a convolutional network, or evenly spaced blocks of a transformer."""
-    step = 1 if len(levels) <= most_of_a_pyramid else len(levels) // LEVELS
-    return levels[::-step][:LEVELS][::-1]
+    step = 1 if stages <= most_of_a_pyramid else stages // LEVELS
+    return sorted(range(stages)[::-step][:LEVELS])
 
 
 def _copy_weights(source: nn.Module, backbone: nn.Module, name: str) -> None:
@@ -65,15 +60,3 @@ def _copy_weights(source: nn.Module, backbone: nn.Module, name: str) -> None:
     lost = [path for path, tensor in found.items() if tensor is None and "hidden_states_norms" not in path]
     require(not lost, f"{name!r} holds no weights for {lost[:5]} of a backbone. Give another model.")
     backbone.load_state_dict({path: tensor for path, tensor in found.items() if tensor is not None}, strict=False)
-
-
-def segmenter_processor(images: ImageFormat) -> Any:
-    """One that `pipeline` can turn logits into masks with, and that resizes as the evaluation does."""
-    size = {"height": images.size, "width": images.size}
-    if images.bgr:
-        return transformers.MobileViTImageProcessor(
-            size=size, resample=BILINEAR, do_center_crop=False, do_flip_channel_order=True
-        )
-    return transformers.SegformerImageProcessor(
-        size=size, resample=BILINEAR, image_mean=list(images.mean), image_std=list(images.std), do_convert_rgb=True
-    )

@@ -6,10 +6,10 @@ In memory the bias is the calibrated one, and the thresholds are applied to the 
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from .adapters import without_adapter
 from .families import class_layers
@@ -26,14 +26,14 @@ def logit_offsets(classes: list[str], thresholds: Mapping[str, float] | None) ->
     return [math.log((1 - each) / each) for each in own]
 
 
-def _head_bias(model: Any) -> Tensor | None:
+def _head_bias(model: PreTrainedModel) -> Tensor | None:
     whole, classes = without_adapter(model), label_names(model) or []
     layers = class_layers(whole, len(classes))
     return whole.get_submodule(layers[-1]).bias if layers else None
 
 
 @contextmanager
-def thresholds_in_bias(model: Any) -> Iterator[list[float] | None]:
+def thresholds_in_bias(model: PreTrainedModel) -> Iterator[list[float] | None]:
     """Yields what was added to the logits. None if there is no threshold, or no bias to carry it."""
     if not (thresholds := stored_thresholds(model)) or (bias := _head_bias(model)) is None:
         yield None
@@ -50,7 +50,7 @@ def thresholds_in_bias(model: Any) -> Iterator[list[float] | None]:
 
 
 @torch.no_grad()
-def unfold_thresholds(model: Any) -> None:
+def unfold_thresholds(model: PreTrainedModel) -> None:
     """Of a model that has just been loaded. A threshold that its user has edited moves the stored one alike."""
     if not (folded := getattr(getattr(model, "config", None), FOLDED_KEY, None)):
         return

@@ -25,9 +25,8 @@ class ZeroShotHead:
 
 def refusal(model: object) -> UsageError:
     return UsageError(
-        "head_init=zero_shot needs classes of images, "
-        "and the id or folder of a whole CLIP or SigLIP model with its text "
-        f"tower, such as {SUITABLE}. With {model} it cannot work; try head_init=probe."
+        "head_init=zero_shot needs classes of images, and the id or folder of a whole CLIP or SigLIP model with its "
+        f"text tower, such as {SUITABLE}. With {model} it cannot work; try head_init=probe."
     )
 
 

@@ -3,11 +3,12 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForImageClassification
+from transformers import AutoModelForImageClassification, AutoModelForObjectDetection
 
-from hf_dgsam.models.loading import load_trained
+from hf_dgsam.models.loading import load_for_training, load_trained
 from tests import stand_ins
 from tests.helpers import Net, flat, make_trainer, trained
+from tests.tasks.test_detection import save_other_detector
 
 HEADS = {
     "vit": "classifier",
@@ -61,6 +62,13 @@ def test_a_stored_head_is_reordered_by_name_or_replaced(image_splits):
                 make_trainer(model, image_splits["train"])
         else:
             assert not torch.isin(head, model.classifier.weight).any()
+
+
+def test_a_head_that_several_layers_share_is_reordered_once():
+    base = save_other_detector("DeformableDetr", ["car", "bus"])
+    stored = AutoModelForObjectDetection.from_pretrained(base).class_embed[0].weight
+    model, _ = load_for_training(base, AutoModelForObjectDetection, ["bus", "car"], lambda config: None)
+    assert [torch.equal(layer.weight, stored.flip(0)) for layer in model.class_embed] == [True, True]
 
 
 def test_a_model_object_gets_the_names_or_is_refused(image_splits):
