@@ -30,8 +30,9 @@ class Batches:
     repeated: bool = False
     """True if these rows have already been through the model. State must not move then."""
     joined: bool = False
-    losses: dict[int, Tensor] = field(default_factory=dict)
-    _joined_outputs: dict[int, Output] = field(default_factory=dict)
+    # Not arguments, so each copy that `replace` makes for a pass starts without them.
+    losses: dict[int, Tensor] = field(default_factory=dict, init=False)
+    _joined_outputs: dict[int, Output] = field(default_factory=dict, init=False)
 
     def forward(self, domain: int, inputs: Inputs | None = None, *, repeatable: bool = False) -> Output:
         """Run the model on a domain's block, or on `inputs` in its place.

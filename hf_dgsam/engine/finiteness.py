@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-class Witnesses:
+class NanTracker:
     """One update's losses and gradient sums in order, each with its domains, to name the first that is not finite."""
 
     def __init__(self) -> None:
@@ -20,7 +20,7 @@ class Witnesses:
         finite = torch.stack([value.float() for _, value in self._values]).isfinite().all()
         return torch.where(finite, 1.0, torch.nan)
 
-    def first_suspects(self) -> list[int]:
+    def first_bad_domains(self) -> list[int]:
         return next((domains for domains, value in self._values if not value.isfinite()), [])
 
 

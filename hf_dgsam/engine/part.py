@@ -4,11 +4,12 @@ import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
 from transformers import TrainerCallback
 
-from ..errors import UsageError, require, unknown
+from ..common.types import Fields, Json
+from ..errors import require, unknown
 from ..models.facts import ModelFacts
 
 
@@ -43,12 +44,10 @@ class Part:
         """The registered name. A subclass that sets none goes by its class name, not by its parent's."""
         return vars(type(self)).get("name") or type(self).__name__
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Fields:
         """The constructor's arguments by name. They are shown on the model card, and compared on resume."""
         values = {key: getattr(self, key) for key in _arguments(type(self)) if hasattr(self, key)}
-        return {
-            key: value for key, value in values.items() if isinstance(value, int | float | str | list | tuple | None)
-        }
+        return {key: own for key, own in values.items() if isinstance(own, int | float | str | list | tuple | None)}
 
     def check(self, plan: Plan) -> None:
         """Raise a ValueError with the reason if this part cannot serve the run."""
@@ -57,11 +56,11 @@ class Part:
         """Trainer callbacks that belong to this part."""
         return []
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Json:
         """Tensors and JSON values, in lists and dictionaries, that a checkpoint must hold."""
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: Json) -> None:
         """Restore what `state_dict` returned. Tensors arrive on the CPU."""
 
     def require_range(self, key: str, low: float = 0, high: float = math.inf) -> None:
@@ -78,7 +77,7 @@ def _arguments(part: type) -> dict[str, inspect.Parameter]:
     return {key: value for key, value in parameters if value.kind not in (value.VAR_KEYWORD, value.VAR_POSITIONAL)}
 
 
-def build_part(kind: str, registry: Mapping[str, type[PartT]], name: str, options: Mapping[str, Any] | None) -> PartT:
+def build_part(kind: str, registry: Mapping[str, type[PartT]], name: str, options: Fields | None) -> PartT:
     """Construct a registered part, refusing unknown names, unknown keys and values of the wrong type."""
     if name not in registry:
         raise unknown(kind, name, registry)
@@ -90,8 +89,7 @@ def build_part(kind: str, registry: Mapping[str, type[PartT]], name: str, option
             raise unknown(f"option of {kind} {name!r}:", key, arguments)
         expected = arguments[key].annotation
         allowed = (int, float) if expected is float else expected
-        if expected in (bool, int, float, str) and (
-            not isinstance(value, allowed) or (isinstance(value, bool) and expected is not bool)
-        ):
-            raise UsageError(f"{name}: {key} must be of type {expected.__name__}, not {value!r}.")
+        if expected in (bool, int, float, str):
+            fits = isinstance(value, allowed) and isinstance(value, bool) == (expected is bool)
+            require(fits, f"{name}: {key} must be of type {expected.__name__}, not {value!r}.")
     return registry[name](**options)

@@ -51,18 +51,14 @@ class StaticPass:
         self._check(batches)
 
     def replay(self, batches: Batches, scale: Tensor | float) -> None:
-        pairs = [
-            (static[key], batches.blocks[domain][key])
-            for static, domain in zip(self._blocks.values(), batches.domains, strict=True)
-            for key in static
-        ]
-        for static, value in pairs:
-            static.copy_(value)
+        for block, domain in zip(self._blocks.values(), batches.domains, strict=True):
+            for key, static in block.items():
+                static.copy_(batches.blocks[domain][key])
         self._scale.fill_(scale)
         self._graph.replay()
 
     def _compute(self) -> None:
-        batches = replace(self._batches, losses={}, _joined_outputs={})
+        batches = replace(self._batches)  # a copy holds no outputs of an earlier run
         loss = self._objective.joint_loss(batches) * self._scale
         gradients = torch.autograd.grad(loss, self._parameters, allow_unused=True)
         self.used = [place for place, gradient in enumerate(gradients) if gradient is not None]
@@ -79,9 +75,8 @@ class StaticPass:
                 raise
             except RuntimeError as error:
                 cause = str(error).partition("\n")[0]
-                raise refusal(
-                    f"the model needs the host during a pass, as when it reads a tensor's value ({cause})"
-                ) from error
+                reason = f"the model needs the host during a pass, as when it reads a tensor's value ({cause})"
+                raise refusal(reason) from error
             if host_random_state(device) != before:
                 raise refusal("the model draws random numbers on the host, and a graph would repeat one draw for ever")
         return graph
@@ -94,11 +89,9 @@ class StaticPass:
                 run()
             results.append(Vector(self.gradient.borrowed[place].clone() for place in self.used))
         replayed, plain = results
-        # A plain gradient that is not finite is for the engine to report.
-        is_close = (
-            len(replayed.borrowed) == len(plain.borrowed) and (replayed - plain).norm() <= TOLERANCE * plain.norm()
-        )
-        if plain.norm().isfinite() and not is_close:
+        same_places = len(replayed.borrowed) == len(plain.borrowed)
+        is_close = same_places and (replayed - plain).norm() <= TOLERANCE * plain.norm()
+        if plain.norm().isfinite() and not is_close:  # one that is not finite is for the engine to report
             raise refusal(
                 "a replayed gradient differs from a plain one, so the model depends on state outside its tensors"
             )

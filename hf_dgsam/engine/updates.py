@@ -17,9 +17,8 @@ from ..common.types import Inputs
 from ..errors import NonFiniteError
 from ..models.forward import ModelRunner
 from .batches import Batches, LossOfBatches
-from .finiteness import Readback, Witnesses, can_skip_on_device
-from .logs import RunningLogs
-from .passes import Passes, Workspace
+from .finiteness import NanTracker, Readback, can_skip_on_device
+from .passes import Passes
 from .reduction import Ranks
 from .replay import Replayer
 from .weights import Weights, gradients_set_aside, should_pool_gradients
@@ -34,7 +33,7 @@ USUAL_OVERFLOWS = 3
 class UnreadUpdate:
     number: int
     is_bad: Readback
-    witnesses: Witnesses
+    nan_tracker: NanTracker
     last_domains: list[int]
     if_finite: list[Callable[[], None]] = field(default_factory=list)
 
@@ -50,36 +49,21 @@ class GradientEngine:
         seed: int,
         cuda_graphs: bool,
     ) -> None:
-        self.runner, self.domains = runner, domains
-        self._accelerator, self._optimizer, self._seed = accelerator, optimizer, seed
-        self._weights, self._ranks = (
-            Weights(runner.model, cuda_graphs or should_pool_gradients(accelerator.device)),
-            Ranks(accelerator),
-        )
-        self._logs = RunningLogs(self._ranks, accelerator.device)
-        replayer = Replayer(self._weights, objective) if cuda_graphs else None
-        self._space = Workspace(
-            accelerator,
-            runner,
-            objective,
-            domains,
-            self._weights,
-            self._ranks,
-            self._logs,
-            replayer,
-            self._weights.names,
-            self.settle,
-        )
-        self.log, self.mean_over_ranks = self._logs.add, self._ranks.mean
+        self.accelerator, self.runner, self.objective, self.domains = accelerator, runner, objective, domains
+        self._optimizer, self._seed = optimizer, seed
+        self.weights = Weights(runner.model, cuda_graphs or should_pool_gradients(accelerator.device))
+        self.reduced_by_ddp = self.weights.names
+        self.replayer = Replayer(self.weights, objective) if cuda_graphs else None
+        self.ranks = Ranks(accelerator)
+        self.mean_over_ranks = self.ranks.mean
+        self.nan_tracker = NanTracker()
+        self.averages: dict[str, list[Tensor]] = {}
+        """What `Passes.average` was given on this update, averaged over micro-batches and ranks."""
+        self._log_sums: dict[str, tuple[Tensor | float, int]] = {}
         skips_by_itself = accelerator.scaler is not None or can_skip_on_device(optimizer)
         self._reads_late = skips_by_itself and Readback.can_lag(accelerator.device)
         self._unread: UnreadUpdate | None = None
         self._micro_batch = self._overflows_in_a_row = 0
-
-    @property
-    def averages(self) -> dict[str, list[Tensor]]:
-        """What `Passes.average` was given on this update, averaged over micro-batches and ranks."""
-        return self._space.averages
 
     @property
     def update_skipped(self) -> bool:
@@ -98,24 +82,24 @@ class GradientEngine:
         self, micro_batches: Sequence[Batches], loss_of: Callable[[Batches], Tensor], parameters: Sequence[Tensor]
     ) -> list[Tensor | None] | None:
         """For a further update by a callback: unscaled, averaged over micro-batches and ranks, and None on overflow."""
-        scale = self._space.loss_scale()
-        with gradients_set_aside(list(dict.fromkeys([*parameters, *self._weights.parameters]))):
+        scale = self.loss_scale()
+        with gradients_set_aside(list(dict.fromkeys([*parameters, *self.weights.parameters]))):
             with self.runner.statistics_paused(True):
                 for batches in micro_batches:
-                    loss = loss_of(replace(batches, losses={}, _joined_outputs={}))
+                    loss = loss_of(replace(batches))  # a copy holds no outputs of an earlier call
                     (loss * scale / len(micro_batches)).backward()
                     self.runner.prefix_cache.clear()
-            self._ranks.average_gradients(parameters)
+            self.ranks.average_gradients(parameters)
             gradients = [None if each.grad is None else each.grad / scale for each in parameters]
         if get_total_norm([each for each in gradients if each is not None]).isfinite():
             return gradients
-        if self._accelerator.scaler is None:
+        if self.accelerator.scaler is None:
             raise NonFiniteError("The gradient of a method's further update is not finite. Lower learning_rate.")
         return None
 
     def extra_step(self, gradients: Mapping[Tensor, Tensor | None], max_norm: float) -> None:
         """One more step of the run's optimizer, on these parameters alone. The schedule does not advance."""
-        with gradients_set_aside(self._weights.parameters):
+        with gradients_set_aside(self.weights.parameters):
             for parameter, gradient in gradients.items():
                 # Fused optimizers need the parameter's own memory layout.
                 parameter.grad = None if gradient is None else torch.empty_like(parameter).copy_(gradient)
@@ -126,11 +110,26 @@ class GradientEngine:
     @property
     def parameters(self) -> list[Tensor]:
         """Those that train now."""
-        return self._weights.parameters
+        return self.weights.parameters
+
+    def loss_scale(self) -> Tensor | float:
+        scaler = self.accelerator.scaler
+        return 1.0 if scaler is None else scaler.scale(torch.ones((), device=self.accelerator.device))
+
+    def log(self, key: str, value: Tensor | float, *, latest: bool = False) -> None:
+        """Add a value to the next log line, which shows the mean since the last one (or only the `latest`)."""
+        # A plain number stays on the host, since copying it to the device would wait.
+        value = value.detach().float() if isinstance(value, Tensor) else float(value)
+        total, count = (0.0, 0) if latest else self._log_sums.get(key, (0.0, 0))
+        self._log_sums[key] = (value + total, count + 1)
 
     def take_logs(self) -> dict[str, float]:
         self.settle()
-        return self._logs.take()
+        sums, self._log_sums = dict(sorted(self._log_sums.items())), {}
+        if not sums:
+            return {}
+        means = [torch.as_tensor(total / count, device=self.accelerator.device) for total, count in sums.values()]
+        return dict(zip(sums, self.ranks.mean(torch.stack(means)).tolist(), strict=True))
 
     def close(self) -> None:
         vars(self._optimizer).pop("found_inf", None)
@@ -148,41 +147,41 @@ class GradientEngine:
     ) -> Iterator[Passes]:
         """Whatever happens in the block, the weights are afterwards what they were before it."""
         if self._micro_batch == 0:
-            self._space.averages, self._space.witnesses = {}, Witnesses()
-        self._weights.refresh()
+            self.averages, self.nan_tracker = {}, NanTracker()
+        self.weights.refresh()
         seed = (self._seed, update, self._micro_batch)
-        batches = Batches(blocks, domains, update, micro_batches, self._ranks.mean, seed, self.runner, model)
-        passes = Passes(self._space, batches, learning_rate_fraction)
+        batches = Batches(blocks, domains, update, micro_batches, self.ranks.mean, seed, self.runner, model)
+        passes = Passes(self, batches, learning_rate_fraction)
         try:
             yield passes
         finally:
             passes.restore()
             self.runner.prefix_cache.clear()
         self._micro_batch += 1
-        if self._accelerator.sync_gradients:
+        if self.accelerator.sync_gradients:
             self._micro_batch = 0
             self._finish_update(passes)
 
     def _finish_update(self, passes: Passes) -> None:
-        parameters, witnesses = passes.parameters, self._space.witnesses
+        parameters = passes.parameters
         if not passes.reduced:
             first = next((p.grad for p in parameters if p.grad is not None), None)
             if first is None:
                 raise RuntimeError("The step rule gave no gradient. It must call passes.add() or passes.finish().")
-            first.mul_(witnesses.one_or_nan())
-            self._ranks.average_gradients(parameters)
+            first.mul_(self.nan_tracker.one_or_nan())
+            self.ranks.average_gradients(parameters)
         for tensors in self.averages.values():
-            self._ranks.average_in_place(tensors)
+            self.ranks.average_in_place(tensors)
 
         # The gradient is the same on every rank by now, so they all decide alike.
         gradients = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
         is_bad = ~get_total_norm(gradients).isfinite()
-        if self._accelerator.scaler is not None:
+        if self.accelerator.scaler is not None:
             gradients[0].masked_fill_(is_bad, torch.nan)  # the norm alone may have overflowed, unseen by the scaler
         elif self._reads_late:
             vars(self._optimizer)["found_inf"] = is_bad.float()
         self.settle()
-        self._unread = UnreadUpdate(passes.update + 1, Readback(is_bad), witnesses, passes.last_domains)
+        self._unread = UnreadUpdate(passes.update + 1, Readback(is_bad), self.nan_tracker, passes.last_domains)
         if not self._reads_late:
             self.settle()
 
@@ -191,11 +190,11 @@ class GradientEngine:
         update, self._unread = self._unread, None
         if update is None:
             return
-        is_bad, scaled = update.is_bad.value(), self._accelerator.scaler is not None
+        is_bad, scaled = update.is_bad.value(), self.accelerator.scaler is not None
         self._overflows_in_a_row = self._overflows_in_a_row + 1 if is_bad else 0
         if scaled:
             self.log("skipped_fraction", is_bad)
-            self._accelerator.scaler.set_backoff_factor(1 / 16 if self._overflows_in_a_row > USUAL_OVERFLOWS else 0.5)
+            self.accelerator.scaler.set_backoff_factor(1 / 16 if self._overflows_in_a_row > USUAL_OVERFLOWS else 0.5)
         if not is_bad:
             for action in update.if_finite:
                 action()
@@ -208,7 +207,7 @@ class GradientEngine:
             )
 
     def _culprit(self, update: UnreadUpdate) -> str:
-        suspects = torch.zeros(len(self.domains), device=self._accelerator.device)
-        suspects[update.witnesses.first_suspects()] = 1
-        domains = self._ranks.mean(suspects).nonzero().flatten().tolist() or update.last_domains
+        suspects = torch.zeros(len(self.domains), device=self.accelerator.device)
+        suspects[update.nan_tracker.first_bad_domains()] = 1
+        domains = self.ranks.mean(suspects).nonzero().flatten().tolist() or update.last_domains
         return " or ".join(repr(self.domains[domain]) for domain in domains)

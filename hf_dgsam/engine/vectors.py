@@ -1,18 +1,59 @@
-"""Arithmetic on all of a model's parameters as if they were one vector."""
+"""Arithmetic on all of a model's parameters as if they were one vector, in storage that is reused."""
 
+import math
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from ..common.compat import foreach_add, foreach_add_, foreach_addcmul_, foreach_mul, foreach_sub
-from .buffers import Buffer, BufferPool
+from ..common.compat import foreach_add, foreach_add_, foreach_addcmul_, foreach_mul, foreach_sub, foreach_zero_
 
 EPSILON = 1e-12
+ALIGNMENT = 64
+"""Views start at a multiple of this many elements, which keeps vectorised kernels on their fast path."""
+
+
+class Buffer:
+    """One flat tensor for each dtype, and in it a view with the shape and strides of each parameter."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        sizes: Counter[torch.dtype] = Counter()
+        starts = []
+        for parameter in parameters:
+            starts.append(sizes[parameter.dtype])
+            sizes[parameter.dtype] += math.ceil(parameter.numel() / ALIGNMENT) * ALIGNMENT
+        flats = {dtype: torch.zeros(size, dtype=dtype, device=parameters[0].device) for dtype, size in sizes.items()}
+        self.flats = list(flats.values())
+        self.views = [
+            flats[each.dtype].as_strided(each.shape, torch.empty_like(each, device="meta").stride(), start)
+            for each, start in zip(parameters, starts, strict=True)
+        ]
+        self._gaps = [
+            flats[each.dtype][start + each.numel() : start + each.numel() + -each.numel() % ALIGNMENT]
+            for each, start in zip(parameters, starts, strict=True)
+            if each.numel() % ALIGNMENT
+        ]
+
+    def clear_gaps(self) -> None:
+        """Zero what lies between the views, where a NaN of an overflowed update could linger."""
+        if self._gaps:
+            foreach_zero_(self._gaps)
+
+
+class BufferPool:
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self._parameters = parameters
+        self._free: list[Buffer] = []
+
+    def take(self) -> Buffer:
+        return self._free.pop() if self._free else Buffer(self._parameters)
+
+    def give_back(self, buffer: Buffer) -> None:
+        self._free.append(buffer)
 
 
 class Vector:
@@ -35,10 +76,8 @@ class Vector:
 
     def drawn(self, generator: torch.Generator, uniform: bool = False) -> "Vector":
         """Random numbers in this vector's shape: standard normal, or else between 0 and 1."""
-        draw = torch.rand if uniform else torch.randn
-        return Vector(
-            draw(each.shape, generator=generator, dtype=each.dtype, device=each.device) for each in self.borrowed
-        )
+        draw = partial(torch.rand if uniform else torch.randn, generator=generator)
+        return Vector(draw(each.shape, dtype=each.dtype, device=each.device) for each in self.borrowed)
 
     def unit(self) -> "Vector":
         """This vector at length 1. A zero vector stays zero."""
@@ -63,7 +102,10 @@ class Vector:
     __rmul__ = __mul__
 
     def _elementwise(
-        self, on_flat: Callable[..., Tensor], on_lists: Callable[..., Any], other: "Vector | Tensor | float"
+        self,
+        on_flat: Callable[..., Tensor],
+        on_lists: Callable[..., Iterable[Tensor]],
+        other: "Vector | Tensor | float",
     ) -> "Vector":
         if self.buffer is None or self._pool is None or (isinstance(other, Vector) and other._pool is not self._pool):  # noqa: SLF001
             return Vector(on_lists(self.borrowed, other.borrowed if isinstance(other, Vector) else other))

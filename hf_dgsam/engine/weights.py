@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..common.compat import foreach_copy_, foreach_zero_
-from .buffers import Buffer, BufferPool
-from .vectors import Vector, add_scaled
+from .vectors import Buffer, BufferPool, Vector, add_scaled
 
 
 class Weights:
@@ -30,9 +29,6 @@ class Weights:
             self._backup: Buffer | None = None
             self._sum: Buffer | None = None
 
-    def vector(self) -> Vector:
-        return Vector(parameter.detach() for parameter in self.parameters)
-
     @torch.no_grad()
     def perturb(self, direction: Vector, factor: float | Tensor) -> None:
         if not self._perturbed:
@@ -50,12 +46,11 @@ class Weights:
     def add_to_gradient(self, direction: Vector, factor: float | Tensor, used: Sequence[int]) -> None:
         """Only the parameters at `used` get a gradient, so that the optimizer leaves alone what no pass reached."""
         if fresh := [place for place in used if self.parameters[place].grad is None]:
-            self._sum = total = self._sum or self.pool.take()
-            foreach_zero_(
-                total.flats if len(fresh) == len(self.parameters) else [total.views[place] for place in fresh]
-            )
+            self._sum = self._sum or self.pool.take()
+            views = self._sum.views
+            foreach_zero_(self._sum.flats if len(fresh) == len(views) else [views[place] for place in fresh])
             for place in fresh:
-                self.parameters[place].grad = total.views[place]
+                self.parameters[place].grad = views[place]
         if targets := [gradient for place in used if (gradient := self.parameters[place].grad) is not None]:
             add_scaled(targets, direction, factor, used)
 

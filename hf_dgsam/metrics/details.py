@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..common.types import Json
+
 Z = 1.959964
 """For 95% intervals."""
 RESAMPLES = 400
@@ -55,13 +57,10 @@ class Details:
             self.intervals.pop(name, None)
             self.constant.pop(name, None)
 
-    def to_store(self) -> dict[str, Any]:
+    def to_store(self) -> Json:
         """Nothing that is about a single row."""
-        return {
-            key: value
-            for key in ("rows", "intervals", "recall", "confusion", "label_counts", "constant", "groups")
-            if (value := getattr(self, key))
-        }
+        keys = ("rows", "intervals", "recall", "confusion", "label_counts", "constant", "groups")
+        return {key: getattr(self, key) for key in keys if getattr(self, key)}
 
 
 class DomainScores(dict[str, Any]):
@@ -70,19 +69,19 @@ class DomainScores(dict[str, Any]):
     details: Details
 
 
-def details_of(values: Mapping[str, Any]) -> Details | None:
+def details_of(values: Mapping[str, object]) -> Details | None:
     """None for scores that were read from a file."""
     return getattr(values, "details", None)
 
 
-def constant_scores(scores: Mapping[str, Mapping[str, Any]]) -> dict[str, float]:
+def constant_scores(scores: Mapping[str, Mapping[str, object]]) -> dict[str, float]:
     """The mean of `Details.constant` over the domains that define the metric."""
     own = [details.constant for values in scores.values() if (details := details_of(values))]
     names = dict.fromkeys(name for each in own for name in each)
     return {name: fmean(each[name] for each in own if name in each) for name in names}
 
 
-def size_and_interval(values: Mapping[str, Any], metric: str, show: Callable[[float], str]) -> list[str]:
+def size_and_interval(values: Mapping[str, object], metric: str, show: Callable[[float], str]) -> list[str]:
     """Two cells of a table."""
     details = details_of(values)
     interval = details.intervals.get(metric) if details else None
@@ -97,9 +96,8 @@ def wilson_interval(successes: float, rows: float) -> tuple[float, float]:
 def auroc_interval(area: float, positives: float, negatives: float) -> tuple[float, float]:
     """Hanley and McNeil's variance, in Newcombe's score form, which keeps its width at an area of 1."""
     areas, others = np.linspace(0, 1, 10_001), (positives + negatives) / 2 - 1
-    variances = (
-        areas * (1 - areas) * (1 + others * ((1 - areas) / (2 - areas) + areas / (1 + areas))) / (positives * negatives)
-    )
+    inflation = 1 + others * ((1 - areas) / (2 - areas) + areas / (1 + areas))
+    variances = areas * (1 - areas) * inflation / (positives * negatives)
     inside = areas[(area - areas) ** 2 <= Z**2 * variances]
     return (float(inside[0]), float(inside[-1])) if len(inside) else (area, area)
 
@@ -108,23 +106,21 @@ def resampled_interval(
     score: Callable[[np.ndarray], float], rows: int, groups: np.ndarray | None = None
 ) -> tuple[float, float]:
     """The percentile bootstrap over rows, or over their groups. `score` takes how often each row was drawn."""
-    rng, ids = (
-        np.random.default_rng(0),
-        np.arange(rows) if groups is None else np.unique(groups, return_inverse=True)[1],
-    )
+    rng = np.random.default_rng(0)
+    ids = np.arange(rows) if groups is None else np.unique(groups, return_inverse=True)[1]
     units = ids.max() + 1
     draws = [score(np.bincount(rng.integers(units, size=units), minlength=units)[ids]) for _ in range(RESAMPLES)]
     low, high = np.nanquantile(draws, [0.025, 0.975]).tolist()
     return low, high
 
 
-def restored_scores(values: Mapping[str, Any], details: Mapping[str, Any] | None) -> DomainScores:
+def restored_scores(values: Mapping[str, object], details: Json | None) -> DomainScores:
     """From a result file, in which null stands for NaN."""
     scores = DomainScores({name: math.nan if value is None else value for name, value in values.items()})
     scores.details = Details(**(details or {"rows": 0}))
     return scores
 
 
-def stored_details(scores: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+def stored_details(scores: Mapping[str, Mapping[str, object]]) -> dict[str, Json]:
     """By domain, for a result file."""
     return {name: details.to_store() for name, values in scores.items() if (details := details_of(values))}

@@ -39,12 +39,8 @@ class FeatureProfile:
         if len(sides) < 2:
             return None
         residuals = (profile := cls.around(features, classes)).residuals(features, classes)
-        squares = [
-            np.mean((residuals[own].mean(axis=0) - residuals[~own].mean(axis=0)) ** 2)
-            - 1 / own.sum()
-            - 1 / (~own).sum()
-            for own in sides
-        ]
+        gaps = [np.mean((residuals[own].mean(axis=0) - residuals[~own].mean(axis=0)) ** 2) for own in sides]
+        squares = [gap - 1 / own.sum() - 1 / (~own).sum() for gap, own in zip(gaps, sides, strict=True)]
         return replace(profile, widest=math.sqrt(max(0, *squares)))
 
     def residuals(self, features: np.ndarray, classes: np.ndarray) -> np.ndarray:

@@ -14,9 +14,10 @@ Scores = dict[str, dict[str, Any]]
 """Metric values by domain."""
 
 WORST_GROUP = "worst_group_"
+STOCK_KEYS = ("runtime", "samples_per_second", "steps_per_second")
 
 
-class ScoresWithGroups(dict[str, dict[str, Any]]):
+class ScoresWithGroups(Scores):
     """Scores by domain, and beside them those of another column's groups, with the domains pooled."""
 
     groups: Scores
@@ -31,9 +32,6 @@ def worst_of_groups(groups: Scores) -> dict[str, float]:
     return {metric: summary[f"worst_{metric}"] for metric in undefined_metrics(groups)}
 
 
-STOCK_KEYS = ("runtime", "samples_per_second", "steps_per_second")
-
-
 def stated_direction(metric_for_best_model: str | None, greater_is_better: bool | None) -> dict[str, bool]:
     """Whether lower is better, for the metric that chooses the best model."""
     if not metric_for_best_model or greater_is_better is None:
@@ -46,32 +44,32 @@ def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and not math.isnan(value)
 
 
+def _numeric(values: Mapping[str, object]) -> list[str]:
+    return [name for name, value in values.items() if isinstance(value, int | float)]
+
+
 def undefined_metrics(scores: Scores) -> dict[str, list[str]]:
     """For each numeric metric, the domains that cannot define it, though their outputs are finite."""
-    metrics = dict.fromkeys(
-        m for values in scores.values() for m, value in values.items() if isinstance(value, int | float)
-    )
+    metrics = dict.fromkeys(name for values in scores.values() for name in _numeric(values))
     sound = {domain: values for domain, values in scores.items() if _is_number(values.get("loss", 0))}
-    return {
-        metric: [domain for domain, values in sound.items() if not _is_number(values.get(metric))] for metric in metrics
-    }
+    return {metric: [domain for domain in sound if not _is_number(sound[domain].get(metric))] for metric in metrics}
 
 
 def summarize(scores: Scores, stated: Mapping[str, bool] | None = None) -> dict[str, float]:
     """Each metric's unweighted mean, worst value and population SD, over the domains that define it."""
     summary = {}
     for metric, left_out in undefined_metrics(scores).items():
-        values = [each.get(metric) for domain, each in scores.items() if domain not in left_out]
-        numbers: list[Any] = values if values and all(map(_is_number, values)) else [math.nan]
+        values = [each.get(metric, math.nan) for domain, each in scores.items() if domain not in left_out]
+        numbers = values if values and all(map(_is_number, values)) else [math.nan]
         summary[metric] = fmean(numbers)
         summary[f"worst_{metric}"] = (max if metric_named(metric, stated).lower_is_better else min)(numbers)
         summary[f"{metric}_std"] = float(np.std(numbers)) if np.isfinite(numbers).all() else math.nan
     return summary | {WORST_GROUP + metric: value for metric, value in worst_of_groups(groups_of(scores)).items()}
 
 
-def flatten(scores: Scores, prefix: str, stated: Mapping[str, bool] | None = None) -> dict[str, Any]:
+def flatten(scores: Scores, prefix: str, stated: Mapping[str, bool] | None = None) -> dict[str, float]:
     """A domain whose keys would clash with others (one called `worst`, say) goes by `domain_<name>`."""
-    flat: dict[str, Any] = summarize(scores, stated)
+    flat = summarize(scores, stated)
     flat |= {f"group_{name}_{metric}": each[metric] for name, each in groups_of(scores).items() for metric in each}
     for domain, values in scores.items():
         label = domain
@@ -90,14 +88,13 @@ def expected_keys(
     return list(flatten(scores, "eval"))
 
 
-def headline_metrics(values: Mapping[str, Any]) -> list[str]:
+def headline_metrics(values: Mapping[str, object]) -> list[str]:
     """Those for a table's columns."""
     apart = OPERATING_POINT if has_operating_point(values) else ()
-    numbers = (name for name, value in values.items() if isinstance(value, int | float))
-    return [name for name in numbers if not name.startswith(RECALL) and name not in apart]
+    return [name for name in _numeric(values) if not name.startswith(RECALL) and name not in apart]
 
 
-def has_operating_point(values: Mapping[str, Any]) -> bool:
+def has_operating_point(values: Collection[str]) -> bool:
     return all(name in values for name in OPERATING_POINT)
 
 
@@ -111,9 +108,8 @@ def require_finite(scores: Scores) -> Scores:
 
 def remarks_on(scores: Scores, stated: Collection[str] = ()) -> Iterator[str]:
     """`stated` are the metrics whose direction the user has given."""
-    if unclear := [
-        name for name in undefined_metrics(scores) if name not in stated and known_to_be_error(name) is None
-    ]:
+    undefined = undefined_metrics(scores)
+    if unclear := [name for name in undefined if name not in stated and known_to_be_error(name) is None]:
         yield (
             f"Is a higher or a lower {first_few(unclear, 5)} better? Higher is assumed, for the worst domain and the "
             "best checkpoint. Say so with metric_for_best_model and greater_is_better, or end the name in _error."
@@ -122,11 +118,9 @@ def remarks_on(scores: Scores, stated: Collection[str] = ()) -> Iterator[str]:
         if math.isnan(values["loss"]):
             yield f"The model's outputs are not finite for some rows of {domain!r}, so its scores are NaN."
     by_place: dict[str, list[str]] = {}
-    for metric, domains in undefined_metrics(scores).items():
+    for metric, domains in undefined.items():
         if domains and not metric.startswith(RECALL) and metric not in OPERATING_POINT:
             by_place.setdefault(first_few(domains, 5), []).append(metric)
     for domains_named, metrics in by_place.items():
-        yield (
-            f"{', '.join(metrics)} {'are' if metrics[1:] else 'is'} undefined in {domains_named}, "
-            "so the mean leaves that out."
-        )
+        verb = "are" if metrics[1:] else "is"
+        yield f"{', '.join(metrics)} {verb} undefined in {domains_named}, so the mean leaves that out."

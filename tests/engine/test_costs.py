@@ -10,7 +10,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments, ViTConfig,
 
 from benchmarks.counts import Counts
 from hf_dgsam import StepRule
-from hf_dgsam.engine import buffers, updates
+from hf_dgsam.engine import updates, vectors
 from tests import reference, stand_ins
 from tests.helpers import RULES_FOR_SHORT_RUNS, Net, flat, make_trainer, trained, vector_data
 
@@ -127,8 +127,8 @@ def test_a_mode_that_a_callback_changed_is_set_again():
 
 @pytest.mark.parametrize(("method", "most"), [("erm", 0), ("sam", 2), ("dgsam", 3), ("gsam", 6), ("gam", 11)])
 def test_buffers_are_reused_across_passes_and_updates(method, most, monkeypatch):
-    made, real = [], buffers.Buffer
-    monkeypatch.setattr(buffers, "Buffer", lambda parameters: (made.append(1), real(parameters))[1])
+    made, real = [], vectors.Buffer
+    monkeypatch.setattr(vectors, "Buffer", lambda parameters: (made.append(1), real(parameters))[1])
     trained(method=method, max_steps=12, gradient_accumulation_steps=2)
     assert bool(most) <= len(made) <= most
 

@@ -7,8 +7,7 @@ import pytest
 from scipy import stats
 from sklearn.metrics import precision_score, recall_score, roc_auc_score
 
-from hf_dgsam.engine.evaluation.differences import mean_difference, paired_difference
-from hf_dgsam.engine.evaluation.rescoring import from_tables, rescore
+from hf_dgsam.engine.evaluation.rescoring import from_tables, mean_difference, paired_difference, rescore
 from hf_dgsam.metrics.coverage import covering_cuts
 from hf_dgsam.metrics.details import resampled_interval
 from hf_dgsam.metrics.grouped import error_interval, ranking_interval, share_interval

@@ -30,13 +30,11 @@ def with_head_inputs(evaluator: Evaluator, model: nn.Module, dataset: Rows) -> I
     with watching_for_head(model, of_pixels=True) as last_call:
         for rows, logits in evaluator.logits_of(dataset):
             head, main = last_call(), find_logits(logits)
-            if main is None or head is None:
-                yield Seen(rows, logits, head, None, np.zeros(len(rows), int))
-                continue
-            classes = (
-                main.argmax(dim=1).numpy() if isinstance(evaluator.task, Classification) else np.zeros(len(rows), int)
-            )
-            yield Seen(rows, logits, head, _by_row(head, main, len(rows)), classes)
+            features, classes = None, np.zeros(len(rows), int)
+            if main is not None and head is not None:
+                features = _by_row(head, main, len(rows))
+                classes = main.argmax(dim=1).numpy() if isinstance(evaluator.task, Classification) else classes
+            yield Seen(rows, logits, head, features, classes)
 
 
 def _by_row(head: HeadCall, logits: Tensor, rows: int) -> np.ndarray | None:

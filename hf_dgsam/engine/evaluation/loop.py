@@ -15,12 +15,14 @@ import torch
 from accelerate.utils import convert_to_fp32, gather_object, send_to_device
 from torch import Tensor
 from tqdm.auto import tqdm
+from transformers import TrainingArguments
 
 from ...common.randomness import forked_random
+from ...common.types import Inputs
 from ...data.batching.collate import RowReader
 from ...data.batching.loaders import chunks, scoring_batches, unfinished_batches
 from ...data.groups import recorded_groups
-from ...data.tables.columns import domains_or_one, read_groups
+from ...data.tables.columns import Domains, domains_or_one, read_groups
 from ...data.tables.rows import Rows, RowsByDomain
 from ...errors import UsageError, not_finite_outputs, require
 from ...metrics.details import DomainScores
@@ -33,8 +35,8 @@ from ...tasks.classification import Classification
 from ...tasks.guessing import GuessingCheck
 from ...tasks.outputs import DomainOutputs, Outputs
 from ...tasks.structured import StructuredTask
-from .modules import ModuleMetrics
-from .user_metrics import UserMetrics
+from .rescoring import part_of
+from .user_metrics import ModuleMetrics, UserMetrics
 
 Prediction = tuple[Tensor | None, Any, Any]
 """A batch's mean loss, logits and labels, as `Trainer.prediction_step` gives them."""
@@ -49,7 +51,7 @@ class BatchResult:
     label_width: int
     values: Any
     """The loss and then, if they make a table, each row's labels and logits: in one piece, to be moved at once."""
-    for_user: dict[str, Any]
+    for_user: dict[str, object]
     items: list[Any]
 
 
@@ -57,7 +59,7 @@ class Domain(NamedTuple):
     found: DomainOutputs
     task: Task | None
     """None if there is only the loss."""
-    for_user: list[dict[str, Any]]
+    for_user: list[dict[str, object]]
     groups: np.ndarray | None = None
     """Each row's value of `worst_group_column`."""
 
@@ -74,9 +76,9 @@ class Evaluation(NamedTuple):
 class Evaluator:
     """Scores whatever `predict` runs."""
 
-    predict: Callable[[dict[str, Any]], Prediction]
+    predict: Callable[[Inputs], Prediction]
     reader_for: Callable[[Rows], RowReader]
-    args: Any
+    args: TrainingArguments
     """A `DGConfig`."""
     task: Task
     """As declared. Each batch's logits and labels must bear it out."""
@@ -99,34 +101,30 @@ class Evaluator:
             if domain.groups is not None:  # scoring overwrites the logits
                 for_groups.append(domain._replace(found=found._replace(logits=found.logits.copy())))
             guessing.add(task, found, self.outputs)
-            values = self._task_scores(domain)
+            values = self._task_scores(domain.task, found)
             with forked_random(self.args.device, seed=self.args.seed):
                 own_names.update(own := self.user_metrics.compute(domain.for_user))
             values.details.forget(own)
             losses = found.losses[found.labels[:, 0] >= 0] if isinstance(task, Classification) else found.losses
             values.update(own, loss=float(losses.mean()) if len(losses) else 0.0)
             scores[found.name] = values
-        is_guessing = guessing.is_guessing()
         if not self.args.worst_group_column or len(for_groups) < len(scores):
-            return Evaluation(dict(scores), is_guessing, own_names)
-        scores.groups = {group.found.name: self._task_scores(group) for group in _regrouped(for_groups)}
-        return Evaluation(scores, is_guessing, own_names)
+            return Evaluation(dict(scores), guessing.is_guessing(), own_names)
+        scores.groups = {group.name: self._task_scores(for_groups[0].task, group) for group in _by_group(for_groups)}
+        return Evaluation(scores, guessing.is_guessing(), own_names)
 
-    def _task_scores(self, domain: Domain) -> DomainScores:
+    def _task_scores(self, task: Task | None, found: DomainOutputs) -> DomainScores:
+        require(task or not self.modules.modules, "evaluate_modules needs a task with predictions. Leave it out.")
         values = DomainScores()
-        values.details = details = domain.found.new_details()
-        require(
-            domain.task or not self.modules.modules, "evaluate_modules needs a task with predictions. Leave it out."
-        )
-        if self.args.keep_outputs and domain.found.logits.size:
-            order = domain.found.rows.argsort()
-            details.outputs = domain.found.logits[order], domain.found.labels[order]
-            details.group_ids = None if domain.found.group_ids is None else domain.found.group_ids[order]
-        if domain.task is not None:
-            if domain.task.sets:
-                details.nonconformity = domain.task.sets.nonconformity_scores(domain.found.logits, domain.found.labels)
-            of_modules = self.modules.compute(domain.task, domain.found, self.outputs)
-            values.update(domain.task.score(domain.found, self.outputs, details) | of_modules)
+        values.details = details = found.new_details()
+        if self.args.keep_outputs and found.logits.size:
+            in_order = part_of(found, found.rows.argsort())
+            details.outputs, details.group_ids = (in_order.logits, in_order.labels), in_order.group_ids
+        if task is not None:
+            if task.sets:
+                details.nonconformity = task.sets.nonconformity_scores(found.logits, found.labels)
+            of_modules = self.modules.compute(task, found, self.outputs)
+            values.update(task.score(found, self.outputs, details) | of_modules)
             details.forget(of_modules)
         return values
 
@@ -141,7 +139,7 @@ class Evaluator:
                     raise not_finite_outputs(f"row {rows[min(place, len(rows) - 1)]}")
             yield rows, logits
 
-    def _inputs(self, reader: RowReader, batches: list[list[int]]) -> Iterable[dict[str, Any]]:
+    def _inputs(self, reader: RowReader, batches: list[list[int]]) -> Iterable[Inputs]:
         loader = (unfinished_batches if self.takes_unfinished else scoring_batches)(reader, batches, self.args)
         is_hidden = self.args.disable_tqdm or self.args.process_index > 0
         return tqdm(loader, "Evaluating", len(batches), leave=False, disable=is_hidden, delay=1)
@@ -151,11 +149,10 @@ class Evaluator:
         for name, part in dataset.items() if isinstance(dataset, Mapping) else [(None, dataset)]:
             require(len(part), "The data set to evaluate has no rows.")
             require_same_numbering(self.outputs.classes, declared_task(part).labels.classes(part))
-            rows = (
-                domains_or_one(part, self.args.domain_column).rows()
-                if name is None
-                else {str(name): np.arange(len(part))}
-            )
+            if name is None:
+                rows = domains_or_one(part, self.args.domain_column).rows()
+            else:
+                rows = {str(name): np.arange(len(part))}
             groups = read_groups(part, self.args.worst_group_column) if self.args.worst_group_column else None
             group_ids = recorded_groups(part)
             with forked_random(self.args.device, seed=self.args.seed):
@@ -165,31 +162,20 @@ class Evaluator:
                     mine = []
                     if upcoming is not None and upcoming[0] == domain:
                         mine, upcoming = _on_host(list(upcoming[1])), next(own, None)
-                    whole = _joined(sorted(gather_object(mine), key=lambda result: result.number), self.task)
-                    if group_ids is not None:
-                        whole = whole._replace(found=whole.found._replace(group_ids=group_ids[whole.found.rows]))
-                    yield (
-                        whole._replace(groups=np.array(groups.names)[groups.ids[whole.found.rows]]) if groups else whole
-                    )
+                    results = sorted(gather_object(mine), key=lambda result: result.number)
+                    yield _joined(results, self.task, group_ids, groups)
 
     def _run_batches(self, dataset: Rows, rows: Mapping[str, np.ndarray]) -> Iterator[BatchResult]:
         """This rank's share, with its results on the device."""
         args, reader = self.args, self.reader_for(dataset)
-        batches = [
-            (domain, chunk)
-            for domain, indices in rows.items()
-            for chunk in chunks(
-                reader.by_length(indices) if args.sort_by_length else indices,
-                reader.scored_at_once(args.per_device_eval_batch_size),
-            )
-        ]
+        size = reader.scored_at_once(args.per_device_eval_batch_size)
+        ordered = {domain: reader.by_length(own) for domain, own in rows.items()} if args.sort_by_length else rows
+        batches = [(domain, chunk) for domain, own in ordered.items() for chunk in chunks(own, size)]
         numbers = range(args.process_index, len(batches), args.world_size)
         for number, inputs in zip(numbers, self._inputs(reader, [batches[n][1] for n in numbers]), strict=True):
             yield self._run_batch(number, *batches[number], inputs, reader)
 
-    def _run_batch(
-        self, number: int, domain: str, rows: list[int], inputs: dict[str, Any], reader: RowReader
-    ) -> BatchResult:
+    def _run_batch(self, number: int, domain: str, rows: list[int], inputs: Inputs, reader: RowReader) -> BatchResult:
         loss, logits, labels = self.predict(inputs)
         if loss is None:
             raise UsageError("No loss could be computed, since the rows lack their labels. Add the labels.")
@@ -216,7 +202,7 @@ def _on_host(results: list[BatchResult]) -> list[BatchResult]:
     return [replace(result, values=values) for result, values in zip(results, pieces, strict=True)]
 
 
-def _joined(results: list[BatchResult], declared: Task) -> Domain:
+def _joined(results: list[BatchResult], declared: Task, group_ids: np.ndarray | None, groups: Domains | None) -> Domain:
     first, rows = results[0], np.concatenate([result.rows for result in results])
     is_known = first.task and all(result.task == first.task for result in results)
     task = (TASKS | {declared.name: declared})[first.task] if is_known else None
@@ -224,30 +210,28 @@ def _joined(results: list[BatchResult], declared: Task) -> Domain:
     losses = np.repeat([float(result.values[0]) for result in results], [len(result.rows) for result in results])
     labels, logits = np.split(table, [first.label_width], axis=1)
     items = [each for result in results for each in result.items]
-    return Domain(
-        DomainOutputs(first.domain, rows, losses, logits, labels, items), task, [each.for_user for each in results]
-    )
+    own_ids = None if group_ids is None else group_ids[rows]
+    found = DomainOutputs(first.domain, rows, losses, logits, labels, items, own_ids)
+    own_groups = None if groups is None else np.array(groups.names)[groups.ids[rows]]
+    return Domain(found, task, [each.for_user for each in results], own_groups)
 
 
-def _regrouped(domains: list[Domain]) -> Iterator[Domain]:
-    """The rows of all domains, by group."""
-    keys, groups = ("rows", "losses", "logits", "labels"), np.concatenate([np.asarray(each.groups) for each in domains])
-    tables = [np.concatenate([getattr(each.found, key) for each in domains]) for key in keys]
+def _by_group(domains: list[Domain]) -> Iterator[DomainOutputs]:
+    """The rows of all domains, by their value of `worst_group_column`."""
+    keys = ("rows", "losses", "logits", "labels")
+    rows, losses, logits, labels = (np.concatenate([getattr(each.found, key) for each in domains]) for key in keys)
     items = [each for domain in domains for each in domain.found.items]
     ids = [each.found.group_ids for each in domains if each.found.group_ids is not None]
+    group_ids = np.concatenate(ids) if len(ids) == len(domains) else None
+    pooled = DomainOutputs("", rows, losses, logits, labels, items, group_ids)
+    groups = np.concatenate([np.asarray(each.groups) for each in domains])
     for name in np.unique(groups):
-        own = np.flatnonzero(groups == name)
-        rows, losses, logits, labels = (table[own] for table in tables)
-        found = DomainOutputs(str(name), rows, losses, logits, labels, [items[row] for row in own] if items else [])
-        found = found._replace(group_ids=np.concatenate(ids)[own]) if len(ids) == len(domains) else found
-        yield Domain(found, domains[0].task, [])
+        yield part_of(pooled, np.flatnonzero(groups == name))._replace(name=str(name))
 
 
 def _is_partly_broken(domain: DomainOutputs) -> bool:
     """A few bad rows make their domain's scores NaN. If no row is sound, there is nothing to report."""
-    bad_outputs = (
-        ~np.isfinite(domain.logits.max(axis=1)) if domain.logits.size else np.zeros(len(domain.rows), dtype=bool)
-    )
+    bad_outputs = ~np.isfinite(domain.logits.max(axis=1)) if domain.logits.size else np.zeros(len(domain.rows), bool)
     if bad_outputs.all() or (np.isnan(domain.losses).all() and not bad_outputs.any()):
         raise not_finite_outputs(f"any row of {domain.name!r}")
     return bool(bad_outputs.any() or np.isnan(domain.losses).any())

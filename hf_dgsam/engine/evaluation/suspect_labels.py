@@ -1,10 +1,11 @@
 """Labels that a model disagrees with, though it never saw their site."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from ...common.types import Json
 from ...tasks.base import Task
 from ...tasks.classification import Classification
 from ...tasks.outputs import DomainOutputs
@@ -29,11 +30,9 @@ def rank_labels(task: Task, predicted: Mapping[str, DomainOutputs]) -> Suspects 
         return None
     parts = []
     for found in predicted.values():
-        logits = (
-            _corrected(found.logits, found.labels[:, 0].astype(int))
-            if isinstance(task, Classification)
-            else found.logits
-        )
+        logits = found.logits
+        if isinstance(task, Classification):
+            logits = _corrected(logits, found.labels[:, 0].astype(int))
         doubts = task.sets.nonconformity_scores(logits, found.labels)
         parts.append((found.rows, logits, doubts.reshape(len(logits), -1).max(axis=1)))
     rows, logits, doubts = map(np.concatenate, zip(*parts, strict=True))
@@ -59,7 +58,7 @@ def _corrected(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return np.asarray(corrected)
 
 
-def relabelled_classes(predicted: Mapping[str, DomainOutputs], classes: list[str]) -> Iterator[dict[str, Any]]:
+def relabelled_classes(predicted: Mapping[str, DomainOutputs], classes: list[str]) -> Iterator[Json]:
     """Those that are mostly taken for one other class at one site, and mostly found at the others."""
     pairs = {site: (found.labels[:, 0].astype(int), found.logits.argmax(axis=1)) for site, found in predicted.items()}
     for site, (labels, guesses) in pairs.items():
