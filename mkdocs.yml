@@ -1,9 +1,14 @@
 site_name: hf_dgsam
-site_description: Train a Hugging Face model for a domain that it will never see in training.
+site_description: Train a Hugging Face model for a site that it will never see in training.
 strict: true
 validation:
   nav: {omitted_files: warn}
   links: {anchors: warn, unrecognized_links: warn}
+
+hooks: [docs/hooks.py]
+exclude_docs: |
+  hooks.py
+  __pycache__/
 
 theme:
   name: material

@@ -14,6 +14,7 @@ import hf_dgsam
 from benchmarks.far_site import adapting, ingredients
 from benchmarks.fits import designs
 from benchmarks.fits.tables import estimate_table, read_results, table
+from docs import hooks
 from hf_dgsam.cli.arguments import parse
 from hf_dgsam.common.field_groups import FIELD_GROUPS
 from hf_dgsam.common.options import MethodOptions, RunOptions
@@ -117,10 +118,11 @@ def test_the_page_on_a_task_of_your_own_includes_the_example():
 
 
 def test_every_field_is_documented():
-    text, known = manual_page("reference"), (*fields(MethodOptions), *fields(RunOptions))
+    text, known = hooks.on_page_markdown(manual_page("reference")), (*fields(MethodOptions), *fields(RunOptions))
     assert sorted(name for group in FIELD_GROUPS.values() for name in group) == sorted({each.name for each in known})
     for each in known:
         assert f"| `{each.name}` |" in text and each.metadata["help"] in text, each.name
+    assert "| `merge_names` | `true` |" in text and "| `rho` |  |" in text
 
 
 def test_the_vit_table_follows_from_the_committed_results(cli):
