@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from ..common.formatting import markdown_table, markdown_text, percent
+from ..common.formatting import markdown_text, percent
 from ..common.recipe_files import dump_yaml
+from ..common.types import Json
 from ..common.version import SIGNATURE, VERSION
 from ..engine.evaluation.site_statistics import FEWEST_ROWS
 from ..errors import first_few
 from ..metrics.activations import FAR
 from ..metrics.table import metric_named
+from .grid import Grid
 
-Adaptation = dict[str, Any]
+Adaptation = Json
 """The content of `adapt.json`."""
 
 NEEDS_LABELS = {
@@ -26,13 +27,13 @@ NEEDS_LABELS = {
 """The outcomes of `SiteStatistics` that say nothing about the site."""
 
 
-def without_labels(statistics: Mapping[str, Any]) -> Adaptation:
+def without_labels(statistics: Mapping[str, object]) -> Adaptation:
     unknown = dict.fromkeys(("metric", "before", "after", "intervals", "gain", "gain_interval", "penalty"))
     empty = {"rows": 0, "is_weighted": False, "recall": {}, "missing_classes": [], "operating_points": {}}
     return {"statistics": dict(statistics), "changed": statistics["outcome"] == "adapted", **unknown, **empty}
 
 
-def _describe_statistics(found: Mapping[str, Any]) -> Iterator[str]:
+def _describe_statistics(found: Json) -> Iterator[str]:
     outcome, rows = found["outcome"], found["rows"]
     if outcome == "few_rows":
         yield f"BatchNorm was left as it is: {rows} rows are too few for a site's statistics, which need {FEWEST_ROWS}."
@@ -79,11 +80,11 @@ def describe_adaptation(found: Adaptation) -> Iterator[str]:
     yield "Its prediction sets are now calibrated on these rows."
 
 
-def recall_table(found: Adaptation) -> tuple[list[str], list[list[str]]]:
+def recall_table(found: Adaptation) -> Grid:
     rows = [
         [name, str(own["rows"]), percent(own["before"]), percent(own["after"])] for name, own in found["recall"].items()
     ]
-    return ["Class", "Labelled rows", "Recall before", "After"], rows
+    return Grid("", ["Class", "Labelled rows", "Recall before", "After"], rows)
 
 
 def adaptation_card(name: str, output_dir: Path, found: Adaptation, hide_names: bool) -> str:
@@ -96,7 +97,7 @@ def adaptation_card(name: str, output_dir: Path, found: Adaptation, hide_names: 
         f"{markdown_text(base)}, adapted to one site with `hf-dgsam adapt`. "
         "That model's card gives its training, use, limits and licence. Its scores at other sites may no longer hold.",
         " ".join(map(markdown_text, describe_adaptation(found))),
-        *[markdown_table(*recall_table(found))] * bool(found["recall"]),
+        recall_table(found).markdown_cells() if found["recall"] else "",
         f"{SIGNATURE} {VERSION}.\n",
     ]
-    return "\n\n".join(parts)
+    return "\n\n".join(filter(None, parts))

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Collection, Mapping
 from statistics import fmean, stdev, variance
-from typing import Any
 
 import numpy as np
 
+from ..common.types import Json
 from ..metrics.details import Details, Z, constant_scores, details_of, wilson_interval
 from ..metrics.summaries import Scores
 from ..metrics.table import Scale, metric_named
@@ -16,15 +16,11 @@ COMPARABLE_LENGTH = 1.5
 """The most by which the runs that were scored and the delivered one may differ in their updates."""
 REPORTED_COVERAGE = 0.9
 
-Estimate = dict[str, Any]
+Estimate = Json
 """The `estimate` of `fit.json`."""
 
 
-def defined(scores: Scores, metric: str) -> Scores:
-    return {domain: values for domain, values in scores.items() if not math.isnan(values.get(metric, math.nan))}
-
-
-def score_interval(values: Mapping[str, Any], metric: str) -> tuple[float, float]:
+def score_interval(values: Mapping[str, float], metric: str) -> tuple[float, float]:
     """The 95% interval of one domain's score. Where the evaluation gives none, an approximate one."""
     details, score = details_of(values) or Details(0), values[metric]
     rows = _effective_rows(details, metric)
@@ -79,7 +75,8 @@ def new_domain_interval(scores: Scores, metric: str) -> list[float] | None:
 
 def make_estimate(scores: Scores, metric: str, *, left_out: bool) -> Estimate:
     """`left_out` says whether the sites stand for a new one, which then gets an interval."""
-    known, details = defined(scores, metric), {site: details_of(scores[site]) or Details(0) for site in sorted(scores)}
+    known = {site: values for site, values in scores.items() if not math.isnan(values.get(metric, math.nan))}
+    details = {site: details_of(scores[site]) or Details(0) for site in sorted(scores)}
     values = [each[metric] for each in known.values()]
     return {
         "metric": metric,
@@ -109,13 +106,10 @@ def standard_error(estimate: Estimate, sites: Collection[str]) -> float:
 
 def lead_over(estimate: Estimate, others: Mapping[str, float | None]) -> tuple[float, float]:
     """By how much its sites' scores beat the others, and the standard error: between sites, or from rows if larger."""
-    sites = [site for site in estimate["domain_intervals"] if math.isfinite(_or_nan(others.get(site)))]
+    known = {site: score for site, score in others.items() if score is not None and math.isfinite(score)}
+    sites = [site for site in estimate["domain_intervals"] if site in known]
     if not sites:
         return 0.0, 0.0
-    gains = [metric_named(estimate["metric"]).sign * (estimate["domains"][site] - others[site]) for site in sites]
+    gains = [metric_named(estimate["metric"]).sign * (estimate["domains"][site] - known[site]) for site in sites]
     between = stdev(gains) / math.sqrt(len(gains)) if gains[1:] else 0.0
     return fmean(gains), max(between, standard_error(estimate, sites))
-
-
-def _or_nan(value: float | None) -> float:
-    return math.nan if value is None else value

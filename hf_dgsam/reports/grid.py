@@ -1,15 +1,9 @@
-"""A table with its notes, for a page, a card or the terminal, and the rendering of pages."""
+"""A table with its notes, for a page, a card, a paper or the terminal."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import jinja2
-
-from ..common.formatting import number
-
-Span = Sequence[float] | None
-"""A score and, if it has one, the ends of its interval."""
+from ..common.formatting import latex_text, markdown_table, markdown_text, number
 
 
 @dataclass(frozen=True)
@@ -22,9 +16,23 @@ class Grid:
     """The rows that stand out."""
     links: Sequence[str] = ()
     """The anchors to which the first rows lead."""
-    spans: Sequence[Span] = ()
-    """For each row, to be drawn beside it."""
+    spans: Sequence[Sequence[float] | None] = ()
+    """To be drawn beside each row: its score and, if it has one, the ends of its interval."""
     show: Callable[[float], str] = number
+    text_columns: int = 1
+    """The others hold numbers, and are set flush right."""
+
+    def markdown_cells(self) -> str:
+        return markdown_table(self.header, self.rows, self.text_columns)
+
+    def markdown(self) -> str:
+        return f"{markdown_text(self.title)}\n\n{self.markdown_cells()}\n\n{markdown_text(' '.join(self.notes))}\n"
+
+    def latex(self) -> str:
+        first, *rest = (" & ".join(map(latex_text, row)) + r" \\" for row in (self.header, *self.rows))
+        lines = [r"\begin{table}", rf"\caption{{{latex_text(' '.join([self.title, *self.notes]))}}}"]
+        lines += [rf"\begin{{tabular}}{{l{'r' * (len(self.header) - 1)}}}", r"\hline", first, r"\hline", *rest]
+        return "\n".join([*lines, r"\hline", r"\end{tabular}", r"\end{table}", ""])
 
     def _ends(self) -> tuple[float, float]:
         values = [value for span in self.spans for value in span or ()] or [0]
@@ -38,10 +46,3 @@ class Grid:
         low, high = self._ends()
         whole = ([*span, *span, *span][:3] if span else None for span in self.spans if low < high)
         return [span and [round(3 + 94 * (each - low) / (high - low), 1) for each in span] for span in whole]
-
-
-def render_template(name: str, **values: Any) -> str:
-    """Every value is escaped, so that users' text stays text."""
-    loader = jinja2.PackageLoader("hf_dgsam.reports")
-    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    return environment.get_template(name).render(**values)

@@ -1,32 +1,44 @@
 """One self-contained HTML page of a model's scores, curves and mistakes. It holds rows of the data."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from ..common.formatting import number, percent
-from ..metrics.details import Details, details_of
+from ..common.types import Row
+from ..metrics.details import Details, Mistake, details_of
 from ..metrics.summaries import Scores, groups_of, has_operating_point, headline_metrics, remarks_on, summarize
 from ..metrics.table import MSE, OPERATING_POINT, SENSITIVITY, SPECIFICITY, Metric, metric_named
 from ..tasks.base import Task
 from ..tasks.classes import describe_thresholds
+from ..tasks.curves import LISTED_ROWS
 from ..tasks.multi_label import MultiLabel
 from ..tasks.outputs import Outputs
-from .estimate import make_estimate
-from .grid import Grid, render_template
+from .estimate import Estimate, make_estimate
+from .grid import Grid
+from .html_pages import render_template, terms_in
 from .score_table import describe_threshold, operating_points, operating_table
-from .site_details import ShowRows, SiteDetails
-from .terms import terms_in
 from .verdict import site_table, verdict, worst_first
 
-MOST_OPENED = 3
+MOST_OPENED, MANY_SITES = 3, 20
+MOST_IN_A_MATRIX, FIRST_CLASSES, MOST_CLASSES_ON_A_PAGE = 10, 10, 3000
 NEW, TRAINED, UNKNOWN = "new sites", "sites that it trained on", "sites"
 
 
-class Part(NamedTuple):
-    lead: str
-    tables: list[Grid]
+class Plot(NamedTuple):
+    """On the unit square, with its diagonal."""
+
+    title: str
+    across: str
+    up: str
+    caption: str
+    line: Sequence[Sequence[float]] = ()
+    dots: Sequence[tuple[float, float, float]] = ()
+    """With their radii."""
+    ticks: Sequence[str] = ("0", "50%", "100%")
 
 
 def by_standing(scores: Scores, trained: Collection[str] | None) -> dict[str, Scores]:
@@ -48,60 +60,53 @@ class EvaluationPage:
     metric: Metric
     """The one that leads."""
     trained: Collection[str] | None
-    show_rows: ShowRows
-    row_numbers: list[int] | None
-    """In the user's table, if only some of its rows were scored."""
+    show_rows: Callable[[list[int]], list[Row]]
+    """From places in the data set to what the task's `page.show` gives."""
+    row_numbers: Sequence[int]
+    """For each of those places, the row's number in the user's table."""
     label_column: str
     group_column: str | None
 
     def render(self, title: str) -> str:
-        parts = {kind: self._worst_first(part) for kind, part in by_standing(self.scores, self.trained).items()}
         anchors = {name: f"site-{place}" for place, name in enumerate(self.scores, start=1)}
         first = next(iter(self.scores.values()))
-        wording, metrics = self.task.page, headline_metrics(first)
-        describer = SiteDetails(
-            self.task, self.outputs, self.show_rows, self.row_numbers, self.label_column, len(anchors)
-        )
-        sites = [
-            {"name": name, "anchor": anchors[name], "headline": self._headline(values, kind), **describer.of(values)}
-            for kind, part in parts.items()
-            for name, values in part.items()
-        ]
-        overview = [
-            Part(" ".join(self._lead(kind, part)), self._tables(kind, part, anchors)) for kind, part in parts.items()
-        ]
-        tables = {f"At {kind}": part for kind, part in parts.items()} | {
-            "Groups, over all sites": groups_of(self.scores)
-        }
-        used = ["site 95% interval", "recall" * any(site["classes"] for site in sites)]
+        metrics = headline_metrics(first)
+        overview, all_metrics, sites = [], [], []
+        for kind, part in by_standing(self.scores, self.trained).items():
+            estimate = make_estimate(part, self.metric.name, left_out=False)
+            scores = {name: part[name] for name in worst_first(estimate)}
+            table = site_table(estimate, f"{kind.capitalize()}, the worst first")
+            tables = [replace(table, links=[anchors[name] for name in scores])]
+            if points := operating_points(scores):
+                tables.append(replace(operating_table(points), title=f"Operating point at {kind}"))
+            overview.append({"lead": " ".join(self._lead(kind, scores, estimate)), "tables": tables})
+            all_metrics.append(_all_metrics(f"At {kind}", scores, metrics))
+            sites += [{"name": name, "anchor": anchors[name], **self._site(kind, scores[name])} for name in scores]
+        if groups := groups_of(self.scores):
+            all_metrics.append(_all_metrics("Groups, over all sites", groups, metrics))
+        used = ["site 95% interval", "recall" if any(site["classes"] for site in sites) else ""]
         return render_template(
             "evaluation.html",
             title=title,
             overview=overview,
-            remarks=[*self._remarks(), *remarks_on(self.scores), *filter(None, [wording.remark])],
-            all_metrics=[_all_metrics(name, part, metrics) for name, part in tables.items() if part],
+            remarks=[*self._remarks(), *remarks_on(self.scores), *filter(None, [self.task.page.remark])],
+            all_metrics=all_metrics,
             sites=sites,
             opened=MOST_OPENED,
-            wording=wording,
-            terms=terms_in(used, [*metrics, *OPERATING_POINT * has_operating_point(first)]),
+            wording=self.task.page,
+            terms=terms_in(used, [*metrics, *OPERATING_POINT] if has_operating_point(first) else metrics),
         )
 
-    def _worst_first(self, scores: Scores) -> Scores:
-        return {name: scores[name] for name in worst_first(make_estimate(scores, self.metric.name, left_out=False))}
-
-    def _headline(self, values: Mapping[str, Any], kind: str) -> str:
-        rows, standing = (details_of(values) or Details(0)).rows, {NEW: "new, ", TRAINED: "trained on, "}.get(kind, "")
-        return f"{standing}{rows:,} rows, {self.metric.words} {self.metric.show(values[self.metric.name])}"
-
-    def _lead(self, kind: str, scores: Scores) -> Iterator[str]:
+    def _lead(self, kind: str, scores: Scores, estimate: Estimate) -> Iterator[str]:
         summary, name, (worst, *others) = summarize(scores), self.metric.name, scores
         where = {NEW: f"At {worst}, a new site", TRAINED: f"At {worst}, a site that it trained on"}
         where_all = f"At {len(scores)} {kind}" if others else where.get(kind, "On these rows")
-        yield verdict(make_estimate(scores, name, left_out=False), where_all)
+        yield verdict(estimate, where_all)
         if others:
             yield f"The worst is {worst}, with {self.metric.show(summary[f'worst_{name}'])}."
         if self.metric is MSE:
-            yield f"A typical error, the root of that, is {number(math.sqrt(summary[name]))} {self._unit}."
+            root = number(math.sqrt(summary[name]))
+            yield f"A typical error, the root of that, is {root} in the unit of “{self.label_column}”."
         if has_operating_point(summary) and not math.isnan(summary[SENSITIVITY.name] + summary[SPECIFICITY.name]):
             found, spared = summary[SENSITIVITY.name], summary[SPECIFICITY.name]
             positive = self.outputs.names(2)[self.outputs.positive]
@@ -111,18 +116,6 @@ class EvaluationPage:
             )
         if kind == TRAINED:
             yield "The model has seen rows from there, perhaps these very ones, so this says nothing about a new site."
-
-    @property
-    def _unit(self) -> str:
-        return f"in the unit of “{self.label_column}”"
-
-    def _tables(self, kind: str, scores: Scores, anchors: Mapping[str, str]) -> list[Grid]:
-        estimate = make_estimate(scores, self.metric.name, left_out=False)
-        table = site_table(estimate, f"{kind.capitalize()}, the worst first")
-        tables, marked = [replace(table, links=[anchors[name] for name in worst_first(estimate)])], table.marked
-        if points := operating_points(scores):
-            tables.append(Grid(f"Operating point at {kind}", *operating_table(points), marked=marked))
-        return tables
 
     def _remarks(self) -> Iterator[str]:
         if has_operating_point(next(iter(self.scores.values()))):
@@ -136,8 +129,102 @@ class EvaluationPage:
         else:
             yield "Intervals take the rows as independent. If several belong to one patient, say, give a group_column."
 
+    def _site(self, kind: str, values: Mapping[str, float]) -> dict[str, object]:
+        details, standing = details_of(values) or Details(0), {NEW: "new, ", TRAINED: "trained on, "}.get(kind, "")
+        classes, other_classes = self._classes(details)
+        score = self.metric.show(values[self.metric.name])
+        return {
+            "headline": f"{standing}{details.rows:,} rows, {self.metric.words} {score}",
+            "matrix": self._matrix(details),
+            "classes": classes,
+            "other_classes": other_classes,
+            "plots": list(self._plots(values, details)),
+            "confusions": list(self._confusions(details)),
+            "mistakes": self._examples(details.mistakes[: 4 if len(self.scores) > MANY_SITES else None]),
+        }
+
+    def _examples(self, mistakes: list[Mistake]) -> list[Row]:
+        shown = self.show_rows([each.row for each in mistakes]) if mistakes else []
+        return [
+            dict.fromkeys(("image", "images", "words", "caption"))
+            | own
+            | {"row": self.row_numbers[mistake.row], "facts": self.task.page.caption(mistake)}
+            for mistake, own in zip(mistakes, shown, strict=True)
+        ]
+
+    def _confusions(self, details: Details) -> Iterator[Row]:
+        counts, unit = {cell[:2]: cell[2] for cell in details.confusion}, self.task.page.unit
+        for pair, mistakes in details.confused.items():
+            listed = ", ".join(str(row) for row in sorted(self.row_numbers[each.row] for each in mistakes))
+            is_cut = len(mistakes) == LISTED_ROWS and counts[pair] > LISTED_ROWS
+            yield {
+                "true": mistakes[0].true,
+                "predicted": mistakes[0].predicted,
+                "count": f"{counts[pair]:,} {unit[:-1] if counts[pair] == 1 else unit}",
+                "examples": self._examples(mistakes[: 1 if len(self.scores) > MANY_SITES else 4]),
+                "rows": f"{len(mistakes)} of the rows: {listed}. predict lists all." if is_cut else f"Rows: {listed}.",
+            }
+
+    def _matrix(self, details: Details) -> list[tuple[str, list[tuple[int, float]]]]:
+        """Each cell's count, and its share of its true class."""
+        classes = self.outputs.classes or []
+        if not details.confusion or len(classes) > MOST_IN_A_MATRIX:
+            return []
+        counts = np.zeros((len(classes),) * 2, dtype=int)
+        for true, predicted, count in details.confusion:
+            counts[true, predicted] = count
+        rows = zip(classes, counts.tolist(), strict=True)
+        return [(name, [(count, count / max(1, sum(own))) for count in own]) for name, own in rows]
+
+    def _classes(self, details: Details) -> tuple[Grid | None, Grid | None]:
+        """The first few, and the others."""
+        unit = self.task.page.unit
+        if details.label_counts:
+            counts = sorted(details.label_counts.items(), key=lambda item: -item[1][1] - item[1][2])
+            header = ["Class", "Found", "Missed", "False alarms", "Recall", *["IoU"] * (unit == "pixels")]
+            rows = [
+                [name, *(f"{each:,}" for each in (found, missed, alarms)), SENSITIVITY.show(details.recall.get(name))]
+                + ([f"{found / (found + missed + alarms):.3f}"] if unit == "pixels" else [])
+                for name, (_, alarms, missed, found) in counts
+            ]
+            whole = Grid(f"Each class's {unit}, the most errors first", header, rows)
+        elif details.recall:
+            true, _, counted = zip(*details.confusion, strict=True)
+            sizes = dict(zip(self.outputs.classes or (), np.bincount(true, counted).astype(int).tolist(), strict=False))
+            order = sorted(details.recall, key=details.recall.__getitem__)
+            rows = [[name, f"{sizes[name]:,}", f"{percent(details.recall[name])}%"] for name in order]
+            whole = Grid("Classes, the weakest first", ["Class", unit.capitalize(), "Recall"], rows)
+        else:
+            return None, None
+        most = max(FIRST_CLASSES, MOST_CLASSES_ON_A_PAGE // len(self.scores))
+        notes = [f"{len(rows) - most} more are not shown. To see them, give fewer --domains."] * (len(rows) > most)
+        others = replace(whole, title="", rows=rows[FIRST_CLASSES:most]) if rows[FIRST_CLASSES:most] else None
+        return replace(whole, rows=rows[:FIRST_CLASSES], notes=notes), others
+
+    def _plots(self, values: Mapping[str, float], details: Details) -> Iterator[Plot]:
+        wording = self.task.page
+        if details.roc:
+            caption, point = "Every threshold is a point on the curve", []
+            if has_operating_point(values):
+                caption += ", and the dot is the one in use"
+                point.append((1 - values[SPECIFICITY.name], values[SENSITIVITY.name], 2.5))
+            axes = "Negatives that are flagged", "Positives that are found"
+            title = "ROC" if SENSITIVITY.name in values else f"ROC, all {wording.pooled} pooled"
+            yield Plot(title, *axes, f"{caption}. The dashed line is guessing.", details.roc, point)
+        if bins := details.reliability:
+            total = sum(count for _, _, count in bins)
+            dots = [(x, y, 1 + 4 * math.sqrt(count / total)) for x, y, count in bins]
+            caption = "Below the dashed line, the probabilities are too high. A larger dot has more rows."
+            yield Plot("Can its probabilities be trusted?", *wording.reliability, caption, dots=dots)
+        if details.scatter:
+            low, high = float(np.min(details.scatter)), float(np.max(details.scatter))
+            dots = [(x, y, 1.0) for x, y in ((np.array(details.scatter) - low) / (high - low or 1)).tolist()]
+            ticks = [number(low), number((low + high) / 2), number(high)]
+            caption = f"{len(dots)} rows, in the unit of “{self.label_column}”. On the dashed line they are right."
+            yield Plot("Predicted against true", "True", "Predicted", caption, dots=dots, ticks=ticks)
+
 
 def _all_metrics(title: str, scores: Scores, metrics: list[str]) -> Grid:
-    lines = [*scores.items(), *[("(mean)", summarize(scores))] * (len(scores) > 1)]
+    lines = [*scores.items(), ("(mean)", summarize(scores))] if len(scores) > 1 else list(scores.items())
     rows = [[name, *(metric_named(each).show(values.get(each)) for each in metrics)] for name, values in lines]
     return Grid(title, ["", *(each.replace("_", " ") for each in metrics)], rows, marked=[len(scores)])

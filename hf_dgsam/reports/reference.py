@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from ..common.files import file_digest, read_json, write_json
-from ..errors import require
+from ..errors import UsageError, require
 from ..metrics.activations import BatchNormProfile
 from ..metrics.coverage import covering_cuts
 from ..metrics.distance import FeatureProfile
@@ -49,24 +49,30 @@ class Reference:
         """`nonconformity` are by domain."""
         return replace(self, cuts=stored_cuts(covering_cuts(nonconformity, COVERAGES)), calibrated_on=basis)
 
+    def why_no_sets(self, at_source_sites: bool = False) -> str:
+        """Empty if the cuts can be trusted."""
+        if not self.cuts:
+            return (
+                f"The model has no calibration for prediction sets: {REFERENCE_FILE} is missing, is of other weights, "
+                "or was made with no rows to calibrate on. Give `hf-dgsam fit` time for an estimate, or calibrate on "
+                "labelled rows with `hf-dgsam adapt`."
+            )
+        if self.calibrated_on == "validation" and not at_source_sites:
+            return (
+                "The model's sets are calibrated on the sites that it trained on, and would cover too little "
+                "elsewhere. `hf-dgsam fit` calibrates on left-out sites, and `hf-dgsam adapt` on local labels."
+            )
+        if self.calibrated_on == "short_runs":
+            return (
+                "The model's sets are calibrated on runs far shorter than its own, and may cover too little. "
+                "Fit it anew, or calibrate on local labels with `hf-dgsam adapt`."
+            )
+        return ""
+
     def cut_for(self, coverage: float, at_source_sites: bool) -> float:
         require_coverage(coverage)
-        require(
-            self.cuts,
-            f"The model has no calibration for prediction sets: {REFERENCE_FILE} is missing, is of other weights, or "
-            "was made with no rows to calibrate on. Give `hf-dgsam fit` time for an estimate, or calibrate on "
-            "labelled rows with `hf-dgsam adapt`.",
-        )
-        require(
-            at_source_sites or self.calibrated_on != "validation",
-            "The model's sets are calibrated on the sites that it trained on, and would cover too little elsewhere. "
-            "`hf-dgsam fit` calibrates on left-out sites, and `hf-dgsam adapt` on local labels.",
-        )
-        require(
-            self.calibrated_on != "short_runs",
-            "The model's sets are calibrated on runs far shorter than its own, and may cover too little. Fit it anew, "
-            "or calibrate on local labels with `hf-dgsam adapt`.",
-        )
+        if refusal := self.why_no_sets(at_source_sites):
+            raise UsageError(refusal)
         cut = self.cuts[int(np.searchsorted(COVERAGES, coverage - 1e-9))]
         if cut is None:
             logger.warning("Too few rows calibrated the model for a coverage of %g, so nothing is ruled out.", coverage)

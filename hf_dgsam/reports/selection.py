@@ -1,21 +1,77 @@
-"""DomainBed's three rules for choosing a trial and a checkpoint. They read result files, and never train."""
+"""Choosing a checkpoint or a trial: by which score, and by which of DomainBed's three rules. Nothing here trains."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any
 
+from ..common.types import Fields, Json
 from ..errors import require
-from .criterion import Criterion
+from ..metrics.summaries import Scores, flatten, summarize
+from ..metrics.table import default_metric, metric_named
 
 SELECTION_RULES = {
     "validation": "chosen on source-domain validation",
     "leave_one_out": "chosen by leave-one-domain-out validation",
     "oracle": "ORACLE: chosen on the held-out domain itself, so not a generalization result",
 }
+LEAST_GAIN = 0.02
+"""The share by which the validation loss must have fallen to count as improving."""
 
-Checkpoint = dict[str, Any]
+
+@dataclass(frozen=True)
+class Criterion:
+    """`metric_for_best_model` without its prefix. Unset, it is accuracy, micro-F1 or the error, by the task."""
+
+    metric: str | None = None
+    greater_is_better: bool | None = None
+
+    @classmethod
+    def of(cls, recipe: Fields) -> "Criterion":
+        metric = recipe.get("metric_for_best_model")
+        return cls(metric.removeprefix("eval_"), recipe.get("greater_is_better")) if metric else cls()
+
+    def values_in(self, scores: Scores) -> dict[str, float]:
+        """What a result must record beside the means, such as the worst domain's value or one domain's."""
+        value = flatten(scores, "eval").get(f"eval_{self.metric}")
+        return {} if self.metric is None or value is None else {self.metric: value}
+
+    def score(self, validation: Mapping[str, float]) -> float:
+        """Higher is better."""
+        metric = self.metric or default_metric(validation)
+        require(
+            metric in validation or not validation,
+            f"These runs were to be chosen by {metric}, which they did not record. "
+            "Train them again in a new output_dir.",
+        )
+        if (value := validation.get(metric)) is None or math.isnan(value):
+            return -math.inf
+        if self.greater_is_better is None:
+            return metric_named(metric).sign * value
+        return value if self.greater_is_better else -value
+
+    def is_still_improving(self, curve: Mapping[int, Mapping[str, float]]) -> bool:
+        """Whether the last validation beats all those of the run's first three quarters, in this score and in loss.
+
+        `curve` has the validation scores by update. The loss alone goes on falling when every row is right.
+        """
+        last = curve[max(curve)] if curve else {}
+        earlier = [values for step, values in curve.items() if 0 < step <= 0.75 * max(curve)]
+        if not earlier or not all({self.metric or "loss", "loss"} <= each.keys() for each in (last, *earlier)):
+            return False
+        by_loss = Criterion("loss").score
+        return all(
+            self.score(last) > self.score(each) and by_loss(last) > by_loss(each) + LEAST_GAIN * abs(by_loss(each))
+            for each in earlier
+        )
+
+    def score_of_domains(self, by_domain: Scores) -> float:
+        """The same over other domains than those that validated. One domain's own key then stands for its metric."""
+        summary = summarize(by_domain)
+        if self.metric is None or self.metric in summary:
+            return self.score(summary)
+        base = max((name for name in summary if self.metric.endswith(f"_{name}")), key=len, default=self.metric)
+        return replace(self, metric=base).score(summary)
 
 
 @dataclass(frozen=True)
@@ -26,12 +82,13 @@ class Candidate:
     seed: int
     held_out: tuple[str, ...]
     sources: tuple[str, ...]
-    checkpoints: list[Checkpoint]
+    checkpoints: list[Json]
     seconds_per_update: float | None
     criterion: Criterion
 
 
-Choice = tuple[Candidate, Checkpoint]
+Choice = tuple[Candidate, Json]
+"""A run, and one of its checkpoints."""
 
 
 def select(rule: str, runs: list[Candidate], held_out: tuple[str, ...], trials: int) -> Choice | None:
@@ -52,7 +109,7 @@ def select(rule: str, runs: list[Candidate], held_out: tuple[str, ...], trials: 
     return _best(choices, lambda run, checkpoint: run.criterion.score(checkpoint["validation"] or {}))
 
 
-def _best(choices: list[Choice], score: Callable[[Candidate, Checkpoint], float | None]) -> Choice | None:
+def _best(choices: list[Choice], score: Callable[[Candidate, Json], float | None]) -> Choice | None:
     scores = [score(*choice) for choice in choices]
     if None in scores:
         return None
@@ -60,7 +117,7 @@ def _best(choices: list[Choice], score: Callable[[Candidate, Checkpoint], float 
     return best if best[1].get("test") else None
 
 
-def _cross_validation(runs: list[Candidate], run: Candidate, checkpoint: Checkpoint) -> float | None:
+def _cross_validation(runs: list[Candidate], run: Candidate, checkpoint: Json) -> float | None:
     """Each source domain's score at this step, in the run that held it out as well."""
     scores = []
     for source in run.sources:

@@ -1,15 +1,17 @@
-"""The file `results.json` that each run leaves, and from which reports are made. docs/reference.md has its format."""
+"""The files of results that runs, fits and sweeps leave. docs/reference.md has their formats."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from ..common.files import read_json, without_local_paths
 from ..common.recipe_files import with_added_settings
+from ..common.types import Json
 from ..errors import require
 
-Result = dict[str, Any]
+Result = Json
 """The content of one `results.json`."""
 
 FORMAT_VERSION = 1
@@ -21,6 +23,12 @@ WORK_FOLDER = "_fit"
 """It holds a fit's runs, which are of samples of the data, and so belong in no table of results."""
 INDEX_NAME = "_sweep.json"
 """In a sweep's folder: its present `jobs`, each with its place in the sweep, and the `superseded` ones."""
+HELD_OUT_OUTPUTS, LEFT_OUT_OUTPUTS = "held_out_outputs.npz", "left_out_outputs.npz"
+"""Of a run's held-out domains, and of the source domains that a fit's runs left out."""
+ADAPTED_OUTPUTS = "adapted_held_out_outputs.npz"
+"""Like the first, after `adapt` without labels."""
+OutputsByDomain = dict[str, tuple[np.ndarray, np.ndarray]]
+"""Each row's logits and labels, and never its input."""
 
 
 def read_result(path: Path) -> Result:
@@ -36,19 +44,17 @@ def _restore_cut_names(result: Result) -> None:
     recipe, scored = result["recipe"], sorted(result["final"]["test"] or ())
     if scored != recipe.get("test_domain") and without_local_paths(scored) == recipe.get("test_domain"):
         recipe["test_domain"] = scored
-    if (place := recipe.get("sweep_job")) and not {*place["test_domains"]} <= (
-        known := {*scored, *result["rows"]["train"]}
-    ):
-        place["test_domains"] = [
-            name for name in sorted(known) if {name, without_local_paths(name)} & {*place["test_domains"]}
-        ]
+    if place := recipe.get("sweep_job"):
+        listed, known = set(place["test_domains"]), {*scored, *result["rows"]["train"]}
+        if not listed <= known:
+            place["test_domains"] = [name for name in sorted(known) if {name, without_local_paths(name)} & listed]
 
 
-def read_fit(path: Path) -> dict[str, Any]:
+def read_fit(path: Path) -> Json:
     return read_json(path, "Delete it, and run the same fit again.", FIT_KEYS, FORMAT_VERSION)
 
 
-def read_index(sweep_folder: Path) -> dict[str, Any]:
+def read_index(sweep_folder: Path) -> Json:
     if not (path := sweep_folder / INDEX_NAME).is_file():
         return {"format_version": FORMAT_VERSION, "jobs": {}, "superseded": []}
     return read_json(path, "Delete it, and run the sweep again.", ("jobs", "superseded"), FORMAT_VERSION)
@@ -69,3 +75,16 @@ def read_results(sources: Iterable[Path]) -> list[Result]:
             if job in index["jobs"]:  # the sweep may have gained or lost trials since
                 result["recipe"]["sweep_job"] = index["jobs"][job]
     return results
+
+
+def write_outputs(path: Path, outputs: OutputsByDomain, groups: Sequence[np.ndarray] = ()) -> None:
+    logits, labels = (np.concatenate(each) for each in zip(*outputs.values(), strict=True))
+    domains = np.repeat(list(outputs), [len(own) for own, _ in outputs.values()])
+    numbers: Json = {"groups": np.concatenate(groups)} if groups else {}
+    np.savez_compressed(path, logits=logits, labels=labels, domains=domains, **numbers)
+
+
+def read_outputs(path: Path) -> OutputsByDomain:
+    with np.load(path) as file:
+        logits, labels, domains = (file[key] for key in ("logits", "labels", "domains"))
+    return {str(name): (logits[domains == name], labels[domains == name]) for name in np.unique(domains)}

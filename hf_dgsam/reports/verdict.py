@@ -1,12 +1,12 @@
 """One figure with its range, beside the baselines of the same rows, and whether the model beats them."""
 
 from collections.abc import Iterator, Mapping
-from statistics import fmean
 
 from ..metrics.details import Z
 from ..metrics.table import Scale, metric_named
 from .estimate import Estimate, lead_over, standard_error
 from .grid import Grid
+from .score_table import mean_label, mean_of_known
 
 CONSTANT = "the best constant answer"
 
@@ -14,12 +14,7 @@ CONSTANT = "the best constant answer"
 def baselines_of(estimate: Estimate) -> dict[str, Mapping[str, float | None]]:
     """Their scores by site, of those that have any."""
     found = {CONSTANT: estimate["domain_constants"], estimate.get("baseline"): estimate.get("baseline_domains") or {}}
-    return {str(name): scores for name, scores in found.items() if _mean(scores) is not None}
-
-
-def _mean(scores: Mapping[str, float | None]) -> float | None:
-    known = [score for score in scores.values() if score is not None]
-    return fmean(known) if known else None
+    return {str(name): scores for name, scores in found.items() if mean_of_known(scores.values()) is not None}
 
 
 def _standing(estimate: Estimate) -> Iterator[str]:
@@ -51,7 +46,8 @@ def verdict(estimate: Estimate, where: str) -> str:
     mean = metric.show(estimate["mean"]) + " on average" * (len(estimate["domains"]) > 1)
     aside = f" ({'; '.join(remarks)})" if remarks else ""
     sentences.append(f"{where}, its {metric.words} is {mean}{aside}.")
-    if scores := [f"{name} scores {metric.show(_mean(own))}" for name, own in baselines_of(estimate).items()]:
+    means = {name: mean_of_known(own.values()) for name, own in baselines_of(estimate).items()}
+    if scores := [f"{name} scores {metric.show(each)}" for name, each in means.items()]:
         sentences.append(f"On the same rows, {', and '.join(scores)}.")
     return " ".join(sentences)
 
@@ -64,25 +60,23 @@ def worst_first(estimate: Estimate) -> list[str]:
 def site_table(estimate: Estimate, title: str, most: int | None = None) -> Grid:
     """Each site's score and interval, beside its own baselines. Of more than `most` sites, the worst."""
     metric, order, baselines = metric_named(estimate["metric"]), worst_first(estimate), baselines_of(estimate)
-    lines = [
-        (site, estimate["rows"].get(site), estimate["domains"][site], estimate["domain_intervals"].get(site))
-        for site in order[:most]
-    ]
-    others = [[own.get(site) for own in baselines.values()] for site in order[:most]]
-    if order[1:]:
-        name = "(mean)" if len(lines) == len(order) else f"(mean of {len(order)}; the worst stand above)"
-        name += ", and a new site" * bool(estimate["interval"])
-        lines.append((name, None, estimate["mean"], estimate["interval"] or range_of_mean(estimate)))
-        others.append(list(map(_mean, baselines.values())))
-    show = metric.show
-    rows = [
-        [name, f"{count:,}" if count else "", show(score), " to ".join(map(show, ends or ())), *map(show, own)]
-        for (name, count, score, ends), own in zip(lines, others, strict=True)
-    ]
-    names = [
-        name.removeprefix("the ") for name in (metric.words + " (lower is better)" * metric.lower_is_better, *baselines)
-    ]
-    score, *names = (name[0].upper() + name[1:] for name in names)
-    spans = [None if score is None else [score, *(ends or ())] for _, _, score, ends in lines]
-    marked = [len(lines) - 1] * bool(order[1:])
-    return Grid(title, ["Site", "Rows", score, "95% interval", *names], rows, (), marked, (), spans, metric.show)
+    rows: list[list[str]] = []
+    spans: list[list[float] | None] = []
+
+    def add(name: str, count: int | None, score: float | None, ends: list[float], others: list[float | None]) -> None:
+        interval = " to ".join(map(metric.show, ends))
+        rows.append([name, f"{count:,}" if count else "", metric.show(score), interval, *map(metric.show, others)])
+        spans.append(None if score is None else [score, *ends])
+
+    for site in order[:most]:
+        ends, others = estimate["domain_intervals"].get(site) or [], [own.get(site) for own in baselines.values()]
+        add(site, estimate["rows"].get(site), estimate["domains"][site], ends, others)
+    mean_row = len(rows)
+    if len(order) > 1:
+        name = mean_label(mean_row, len(order)) + (", and a new site" if estimate["interval"] else "")
+        ends = estimate["interval"] or range_of_mean(estimate) or []
+        add(name, None, estimate["mean"], ends, [mean_of_known(own.values()) for own in baselines.values()])
+    judged_by = f"{metric.words} (lower is better)" if metric.lower_is_better else metric.words
+    names = [name.removeprefix("the ") for name in (judged_by, "95% interval", *baselines)]
+    header = ["Site", "Rows", *(name[0].upper() + name[1:] for name in names)]
+    return Grid(title, header, rows, marked=[mean_row], spans=spans, show=metric.show)

@@ -287,8 +287,9 @@ def test_many_sites_or_classes(show, sites, classes):
     found = from_tables(rng.normal(size=(len(labels), classes)) + 3 * (labels == np.arange(classes)), labels)
     (values := rescore(CLASSIFICATION, found, outputs))["loss"] = 1.0
     scores = dict.fromkeys([f"site {n}" for n in range(sites)], values)
+    numbers = range(len(labels))
     page = EvaluationPage(
-        scores, CLASSIFICATION, outputs, ACCURACY, None, lambda rows: [{"caption": ODD}] * len(rows), None, "", None
+        scores, CLASSIFICATION, outputs, ACCURACY, None, lambda rows: [{"caption": ODD}] * len(rows), numbers, "", None
     )
     Path("page.html").write_text(page.render("Many"), "utf-8")
     shown = show("page.html")

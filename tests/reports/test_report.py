@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 from scipy import stats
 
-from hf_dgsam.reports.render import cells
+from hf_dgsam.reports.render import as_grid
 from hf_dgsam.reports.report import build_report
 
 DOMAINS = ["a", "b", "c", "d"]
@@ -134,7 +134,7 @@ def test_runs_that_ended_too_early_are_counted():
 
 def test_missing_runs_are_marked():
     results = simple("erm", [0.5, 0.7]) + simple("erm", [0.9], seed=1) + simple("sam", [0.6])
-    erm, sam = cells(build_report(results)[0])[1]
+    erm, sam = as_grid(build_report(results)[0]).rows
     assert erm[1:4] == ["70.0 ± 20.0", "70.0 [1/2]", "60.0 [1/2]"]
     assert sam[2:6] == ["missing"] * 4
 

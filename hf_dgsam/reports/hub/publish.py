@@ -5,7 +5,7 @@ import shlex
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -13,11 +13,13 @@ from huggingface_hub import CommitInfo, CommitOperationAdd, HfApi, ModelCard, ge
 from huggingface_hub.errors import HfHubHTTPError
 from transformers import TrainingArguments
 
+from ...common.files import write_json, write_text
+from ...common.recipe_files import dump_yaml
 from ...errors import PushError
-from ..description import DESCRIPTION_FILE
+from ..description import DESCRIPTION_FILE, read_description, write_description
 from ..record import RunRecord
-from ..reference import REFERENCE_FILE
-from .redact import write_upload
+from ..reference import REFERENCE_FILE, read_reference, write_reference
+from .redact import cut_paths, redact
 
 STAGING = "_upload"
 # Those of an earlier push, which `from_pretrained` could load in place of the new ones.
@@ -62,9 +64,8 @@ def open_repository(destination: Destination, advice: str = "") -> str:
     if not token:
         raise PushError(f"Pushing to {name} needs a token. Run `hf auth login`, or set HF_TOKEN. {advice}".strip())
     api = HfApi(token=token)
-    with _talking_to_hub(
-        f"open {name}", f"Check hub_model_id, and log in with a token that may write to it. {advice}".strip()
-    ):
+    cure = f"Check hub_model_id, and log in with a token that may write to it. {advice}".strip()
+    with _talking_to_hub(f"open {name}", cure):
         repo_id = api.create_repo(name, private=destination.private is not False, exist_ok=True).repo_id
         # `create_repo` accepts a repository that we may only read. This asks to upload, and sends nothing.
         api.preupload_lfs_files(repo_id, [CommitOperationAdd("README.md", b"# Model card")])
@@ -95,11 +96,25 @@ def stage(
     card: Callable[[RunRecord], ModelCard],
     hide_names: bool,
 ) -> Path:
-    """A new folder with the files of an upload."""
-    folders = (output_dir / (STAGING + f"-{number}" * bool(number)) for number in itertools.count())
+    """A new folder with all that is uploaded: the model with its processor, and five files about it."""
+    folders = (output_dir / (f"{STAGING}-{number}" if number else STAGING) for number in itertools.count())
     folder = next(each for each in folders if not each.exists() or _is_staged_upload(each))
     shutil.rmtree(folder, ignore_errors=True)
-    write_upload(folder, output_dir, save_model, record, card, hide_names)
+    record = redact(record, hide_names)
+    save_model(folder)
+    for path in folder.rglob("*config.json"):
+        cut_paths(path, hide_names)
+    if reference := read_reference(output_dir, weights=folder):
+        features = reference.features if reference.features and reference.features.fewest_rows else None
+        reference = replace(reference, domains=[], local_sites=[]) if hide_names else reference
+        write_reference(folder, replace(reference, features=features))
+    if reference or (output_dir / DESCRIPTION_FILE).is_file():
+        description = read_description(str(output_dir))
+        write_description(folder, description.without_names() if hide_names else description)
+    write_text(folder / "README.md", str(card(record)))
+    write_text(folder / "recipe.yaml", dump_yaml(record.recipe))
+    summary = {"updates": record.updates, "weights": record.weights}
+    write_json(folder / "all_results.json", record.flat_scores() | summary)
     return folder
 
 
@@ -118,12 +133,9 @@ def upload(folder: Path, repo_id: str, destination: Destination, message: str | 
         api = HfApi(token=destination.token)
         if revision and revision != "main" and not revision.startswith("refs/"):
             api.create_branch(repo_id, branch=revision, exist_ok=True)
+        message = message or "End of training"
         send = partial(
-            api.upload_folder,
-            repo_id=repo_id,
-            folder_path=folder,
-            commit_message=message or "End of training",
-            revision=revision,
+            api.upload_folder, repo_id=repo_id, folder_path=folder, commit_message=message, revision=revision
         )
         try:
             commit = send(delete_patterns=[*WEIGHT_FILES, REFERENCE_FILE, DESCRIPTION_FILE])

@@ -1,53 +1,24 @@
-"""All that may be uploaded, and what is taken out of it first. Whatever `stage` does not write stays where it is."""
+"""What is taken out of a run's record and a model's files before they are shown to others."""
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import ModelCard
 
-from ...common.files import without_local_paths, write_json, write_text
+from ...common.files import without_local_paths, write_text
 from ...common.options import has_trait
-from ...common.recipe_files import dump_yaml
 from ...common.settings import LOCAL, NAMES_DATA, NAMES_FILE
-from ..description import DESCRIPTION_FILE, read_description, write_description
+from ...common.types import Json
 from ..record import RunRecord, public_recipe
-from ..reference import read_reference, write_reference
 
 PATH_KEYS = ("_name_or_path", "name_or_path", "base_model_name_or_path")
 LOCAL_MODEL = "local_model"
 
 
-def write_upload(
-    folder: Path,
-    output_dir: Path,
-    save_model: Callable[[Path], None],
-    record: RunRecord,
-    card: Callable[[RunRecord], ModelCard],
-    hide_names: bool,
-) -> None:
-    """The list of what is uploaded: the model with its processor, and five files about it."""
-    record = redact(record, hide_names)
-    save_model(folder)
-    for path in folder.rglob("*config.json"):
-        _cut_paths(path, hide_names)
-    if reference := read_reference(output_dir, weights=folder):
-        features = reference.features if reference.features and reference.features.fewest_rows else None
-        reference = replace(reference, domains=[], local_sites=[]) if hide_names else reference
-        write_reference(folder, replace(reference, features=features))
-    if reference or (output_dir / DESCRIPTION_FILE).is_file():
-        description = read_description(str(output_dir))
-        write_description(folder, description.without_names() if hide_names else description)
-    write_text(folder / "README.md", str(card(record)))
-    write_text(folder / "recipe.yaml", dump_yaml(record.recipe))
-    summary = {"updates": record.updates, "weights": record.weights}
-    write_json(folder / "all_results.json", record.flat_scores() | summary)
-
-
-def _cut_paths(config: Path, hide_names: bool) -> None:
+def cut_paths(config: Path, hide_names: bool) -> None:
     content = json.loads(config.read_text(encoding="utf-8"))
     paths = {key: value for key, value in content.items() if key in PATH_KEYS or key.endswith("_file")}
     cut = {key: _file_name(value, LOCAL_MODEL if hide_names else None) for key, value in paths.items()}
@@ -55,28 +26,23 @@ def _cut_paths(config: Path, hide_names: bool) -> None:
         write_text(config, json.dumps(content | cut, indent=2))
 
 
-def _file_name(value: Any, stand_in: str | None = None) -> Any:
+def _file_name(value: object, stand_in: str | None) -> object:
     """The last part of each local path, or a stand-in for it. Other values, such as a Hub id, stay."""
     if isinstance(value, list):
         return [_file_name(each, stand_in) for each in value]
     if isinstance(value, dict):
         return {_file_name(key, stand_in): each for key, each in value.items()}
-    is_local = isinstance(value, str) and (
-        os.path.exists(value) or value.endswith(".py") or without_local_paths(value) != value
-    )
+    if not isinstance(value, str):
+        return value
+    is_local = os.path.exists(value) or value.endswith(".py") or without_local_paths(value) != value
     return (stand_in or without_local_paths(os.path.abspath(value.replace("\\", "/")))) if is_local else value
 
 
 def redact(record: RunRecord, hide_names: bool) -> RunRecord:
     """The record without local paths and settings and, with `hide_names`, without any name but the classes'."""
     stand_in, base = LOCAL_MODEL if hide_names else None, record.base_model
-    recipe = public_recipe(
-        {
-            key: _file_name(value, stand_in) if has_trait(key, NAMES_FILE) else value
-            for key, value in record.recipe.items()
-            if not has_trait(key, LOCAL)
-        }
-    )
+    kept = {key: value for key, value in record.recipe.items() if not has_trait(key, LOCAL)}
+    recipe = public_recipe(kept | {key: _file_name(kept[key], stand_in) for key in kept if has_trait(key, NAMES_FILE)})
     recipe |= {"dataset_name": record.dataset_source} if record.dataset_source else {}
     recipe |= {"task": record.task} if hide_names and "task" in recipe else {}
     public_base = base if base and _file_name(base, LOCAL_MODEL) == base else None
@@ -93,9 +59,7 @@ def _without_names(record: RunRecord) -> RunRecord:
     return replace(
         record,
         recipe=recipe | {"hide_domain_names": True},
-        scores={
-            prefix: {alias[name]: values for name, values in each.items()} for prefix, each in record.scores.items()
-        },
+        scores={prefix: {alias[name]: each[name] for name in each} for prefix, each in record.scores.items()},
         source_rows={alias[name]: count for name, count in record.source_rows.items()},
         held_out=[alias[name] for name in record.held_out],
         fit=record.fit and _fit_without_names(record.fit, alias),
@@ -104,11 +68,11 @@ def _without_names(record: RunRecord) -> RunRecord:
     )
 
 
-def _fit_without_names(fit: dict[str, Any], alias: Mapping[str, str]) -> dict[str, Any]:
-    def renamed(by_domain: dict[str, Any]) -> dict[str, Any]:
+def _fit_without_names(fit: Json, alias: Mapping[str, str]) -> Json:
+    def renamed(by_domain: Json) -> Json:
         return {alias.get(name, f"domain_{len(alias) + 1}"): each for name, each in by_domain.items()}
 
-    def estimate(own: dict[str, Any]) -> dict[str, Any]:
+    def estimate(own: Json) -> Json:
         return {key: renamed(each) if isinstance(each, dict) else each for key, each in own.items()}
 
     fit = fit | {
@@ -138,8 +102,9 @@ def _license_of(base_model: str | None) -> dict[str, str]:
     except Exception:  # no card, a broken one, or no network: the licence is then unknown
         return {}
     terms = {key: value for key in ("license", "license_name", "license_link") if (value := card.data.get(key))}
+    link = str(terms.pop("license_link", ""))
     # A link to a file beside the base model's card would lead nowhere from ours.
-    if "://" not in (link := str(terms.pop("license_link", "://"))) and not is_folder:
+    if link and "://" not in link and not is_folder:
         terms["license_link"] = f"https://huggingface.co/{base_model}/blob/main/{link}"
     elif link.startswith("http"):
         terms["license_link"] = link

@@ -1,7 +1,9 @@
-"""The words that a report explains."""
+"""What the HTML pages share: their templates, and the words that they explain."""
 
 import re
 from collections.abc import Iterable
+
+import jinja2
 
 from ..metrics.table import METRICS
 
@@ -30,3 +32,10 @@ def terms_in(texts: Iterable[str], metrics: Iterable[str]) -> dict[str, str]:
     text = " ".join(texts).lower()
     own = {name: METRICS[name].meaning for name in metrics if name in METRICS and METRICS[name].meaning}
     return own | {term: meaning for (term, words), meaning in TERMS.items() if re.search(rf"\b({words})\b", text)}
+
+
+def render_template(name: str, **values: object) -> str:
+    """Every value is escaped, so that users' text stays text."""
+    loader = jinja2.PackageLoader("hf_dgsam.reports")
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    return environment.get_template(name).render(**values)
