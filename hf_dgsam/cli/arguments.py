@@ -1,19 +1,23 @@
+"""The commands and their flags."""
+
 import argparse
 import json
 import textwrap
 from collections.abc import Iterable
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from ..common.field_groups import FIELD_GROUPS
 from ..common.options import DataOptions, MethodOptions, RunOptions
+from ..common.types import Fields
 from ..common.version import VERSION
 from ..errors import UsageError
 
 # These take any recipe field as a flag, and the fields' types are known only once Transformers is imported.
 TAKE_FIELDS = ("train", "sweep", "fit")
 GROUP_HELP = "A column such as the patient, whose rows are not independent. Intervals are then over its groups."
+SETS_HELP = "Such as 0.9: add a set of labels, or an interval, that is right that often."
 
 
 def _describe(names: Iterable[str]) -> str:
@@ -31,38 +35,19 @@ def _boolean(text: str) -> bool:
     return text.lower() == "true"
 
 
-def _add_data_flags(parser: argparse.ArgumentParser, *, positional: bool = False) -> None:
+def _add_data_flags(parser: argparse.ArgumentParser, *, has_model: bool) -> None:
+    """With a model, a flag that is None leaves the option to that."""
     group = parser.add_argument_group("data")
     for each in fields(DataOptions):
-        # None leaves an option to the saved model.
-        options: dict[str, Any] = {"default": each.default if positional else None, "help": each.metadata["help"]}
-        if each.name == "dataset_name" and positional:
-            group.add_argument(each.name, metavar="SOURCE", help=options["help"])
+        add = partial(group.add_argument, default=None if has_model else each.default, help=each.metadata["help"])
+        if each.name == "dataset_name" and not has_model:
+            add(each.name, metavar="SOURCE")
         elif each.type in (bool, bool | None):
-            group.add_argument(f"--{each.name}", type=_boolean, nargs="?", const=True, metavar="BOOL", **options)
+            add(f"--{each.name}", type=_boolean, nargs="?", const=True, metavar="BOOL")
         else:
-            group.add_argument(f"--{each.name}", required=each.name == "dataset_name", metavar="TEXT", **options)
-    group.add_argument(
-        "--domain_column",
-        default="domain" if positional else None,
-        nargs="+",
-        metavar="TEXT",
-        help="The column that holds the site. Several make one site together.",
-    )
-
-
-def _add_model_flags(parser: argparse.ArgumentParser, *, several: bool = False) -> None:
-    help_text = "Saved models or Hub ids, each as PATH or NAME=PATH." if several else "A saved model or a Hub id."
-    parser.add_argument(
-        "--model_name_or_path", required=True, nargs="+" if several else None, metavar="MODEL", help=help_text
-    )
-    _add_row_flags(parser)
-
-
-def _add_row_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--domains", nargs="+", metavar="NAME", help="Use only these domains.")
-    parser.add_argument("--batch_size", type=int, default=32, help="Rows per forward pass.")
-    _add_data_flags(parser)
+            add(f"--{each.name}", required=each.name == "dataset_name", metavar="TEXT")
+    text = "The column that holds the site. Several make one site together."
+    group.add_argument("--domain_column", default=None if has_model else "domain", nargs="+", metavar="TEXT", help=text)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -70,20 +55,27 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, text: str, **options: Any) -> argparse.ArgumentParser:
-        style = argparse.RawDescriptionHelpFormatter
-        return commands.add_parser(
-            name, help=text, description=text, formatter_class=style, allow_abbrev=False, **options
-        )
+    def command(name: str, text: str, *parents: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        own = commands.add_parser(name, help=text, description=text, parents=parents, allow_abbrev=False)
+        own.formatter_class = argparse.RawDescriptionHelpFormatter
+        return own
+
+    model, batches = argparse.ArgumentParser(add_help=False), argparse.ArgumentParser(add_help=False)
+    model.add_argument("--model_name_or_path", required=True, metavar="MODEL", help="A saved model or a Hub id.")
+    batches.add_argument("--batch_size", type=int, default=32, help="Rows per forward pass.")
+    rows = argparse.ArgumentParser(add_help=False, parents=[batches])
+    rows.add_argument("--domains", nargs="+", metavar="NAME", help="Use only these domains.")
+    _add_data_flags(rows, has_model=True)
 
     fit = command(
-        "fit",
-        "From labelled domains to one model, and an estimate for a new domain. Run it again to continue.",
-        usage="hf-dgsam fit SOURCE --output_dir FOLDER [options] [--field value ...]",
-        epilog="SOURCE is a folder, zip, table, Hub id or benchmark. To read it:\n"
+        "fit", "From labelled domains to one model, and an estimate for a new domain. Run it again to continue."
+    )
+    fit.usage = "hf-dgsam fit SOURCE --output_dir FOLDER [options] [--field value ...]"
+    fit.epilog = (
+        "SOURCE is a folder, zip, table, Hub id or benchmark. To read it:\n"
         f"{_describe(each.name for each in fields(DataOptions) if each.name != 'dataset_name')}"
         "\n\nAny other field of `train` wins over the rules. --max_steps is a budget: the updates of each run.\n"
-        "--domain_column, --group_column, --test_domain, --seed, --push_to_hub, --hub_model_id, ...",
+        "--domain_column, --group_column, --test_domain, --seed, --push_to_hub, --hub_model_id, ..."
     )
     fit.add_argument("--time_limit", help="Such as 90s or 1h30m. Default: 30m or, with --max_steps, none.")
     fit.add_argument("--metric", help="What to judge by. Default: by the task and the class balance.")
@@ -97,18 +89,15 @@ def build_parser() -> argparse.ArgumentParser:
     demo.add_argument("--output_dir", type=Path, help="Default: runs/demo, or runs/demo-2 if that exists, and so on.")
     demo.add_argument("--max_steps", type=int, default=500, help="The updates of each run.")
 
-    command(
-        "train",
-        "Train one model from a recipe, from flags, or from both. Flags win.",
-        usage="hf-dgsam train [RECIPE.yaml] [--field value ...]",
-        epilog="".join(f"{title}:\n{_describe(names)}\n\n" for title, names in FIELD_GROUPS.items())
-        + "Every field of transformers.TrainingArguments works too:\n"
+    train = command("train", "Train one model from a recipe, from flags, or from both. Flags win.")
+    train.usage = "hf-dgsam train [RECIPE.yaml] [--field value ...]"
+    train.epilog = "".join(f"{title}:\n{_describe(names)}\n\n" for title, names in FIELD_GROUPS.items()) + (
+        "Every field of transformers.TrainingArguments works too:\n"
         "--output_dir, --max_steps, --learning_rate, --bf16, --push_to_hub, ...\n"
-        "--resume_from_checkpoint true continues a run, or starts it if there is nothing to resume.",
+        "--resume_from_checkpoint true continues a run, or starts it if there is nothing to resume."
     )
 
-    evaluate = command("evaluate", "Score a model on each domain, matching labels by name.")
-    _add_model_flags(evaluate)
+    evaluate = command("evaluate", "Score a model on each domain, matching labels by name.", model, rows)
     evaluate.add_argument("--output", type=Path, help="Also write the metrics to this JSON file.")
     evaluate.add_argument("--html", type=Path, help="Also write a page with plots and the worst mistakes.")
     evaluate.add_argument("--positive_class", help="For binary metrics. Default: the one that the model trained with.")
@@ -117,74 +106,59 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--evaluate_modules", nargs="+", metavar="NAME", help="Further metrics, from `evaluate`.")
     evaluate.add_argument("--evaluate_kwargs", metavar="JSON", help="Their options, by the module's name.")
 
-    predict = command("predict", "Write a prediction for each row. The data needs no labels or domains.")
-    _add_model_flags(predict)
+    predict = command("predict", "Write a prediction for each row. The data needs no labels or domains.", model, rows)
     predict.add_argument("--output", type=Path, default=Path("predictions.csv"), help="A new .csv or .jsonl file.")
-
-    predict.add_argument(
-        "--coverage", type=float, help="Such as 0.9: add a set of labels, or an interval, that is right that often."
-    )
+    predict.add_argument("--coverage", type=float, help=SETS_HELP)
     predict.add_argument("--least_certain_first", action="store_true", help="Sort the rows for a person to review.")
-
     predict.add_argument(
         "--to_label", type=int, metavar="N", help="Put first N rows to label for `adapt`, with rare classes among them."
     )
 
-    adapt = command("adapt", "Adapt a model to a new site, from its rows without labels, with 10 to 1,000, or both.")
-    _add_model_flags(adapt)
+    adapt = command(
+        "adapt", "Adapt a model to a new site, from its rows without labels, with 10 to 1,000, or both.", model, rows
+    )
     adapt.add_argument("--output_dir", type=Path, required=True, help="A new folder, for the model and adapt.json.")
     adapt.add_argument("--metric", help="What the labelled rows are scored by. Default: the model's own.")
     adapt.add_argument("--has_all_classes", action="store_true", help="Do not test the site's mix of classes.")
     adapt.add_argument("--group_column", help="A column such as the patient. Cross-validation keeps its groups whole.")
     adapt.add_argument("--overwrite_output_dir", action="store_true", help="Replace the model that the folder holds.")
 
-    compare = command("compare", "Say which of two models is better on the same labelled rows, at each site.")
+    compare = command("compare", "Say which of two models is better on the same labelled rows, at each site.", rows)
     compare.add_argument("models", nargs=2, metavar="MODEL", help="Two saved models or Hub ids.")
-    _add_row_flags(compare)
     compare.add_argument("--metric", help="Default: the first model's own.")
     compare.add_argument("--positive_class", help="For binary metrics. Default: the first model's.")
     compare.add_argument("--group_column", help=GROUP_HELP)
     compare.add_argument("--output", type=Path, help="Also write the comparison to this JSON file.")
 
-    export = command("export", "Write a model as ONNX, and check it in ONNX Runtime.")
-    export.add_argument("--model_name_or_path", required=True, metavar="MODEL", help="A saved model or a Hub id.")
+    export = command("export", "Write a model as ONNX, and check it in ONNX Runtime.", model)
     export.add_argument("--output", type=Path, default=Path("model.onnx"), help="A new .onnx file.")
 
-    serve = command("serve", "Answer predictions over HTTP, with a page to try the model on.")
-    serve.add_argument("--model_name_or_path", required=True, metavar="MODEL", help="A saved model or a Hub id.")
+    serve = command("serve", "Answer predictions over HTTP, with a page to try the model on.", model)
     serve.add_argument("--host", default="127.0.0.1", help="Default: this machine alone. There is no login.")
     serve.add_argument("--port", type=int, default=8000)
-    serve.add_argument(
-        "--coverage", type=float, help="Such as 0.9: add prediction sets, unless a request says otherwise."
-    )
+    serve.add_argument("--coverage", type=float, help=f"{SETS_HELP} A request may say otherwise.")
     serve.add_argument("--max_mib", type=float, default=32, help="The largest body of a request. Default: 32.")
     serve.add_argument("--task", help="The .py file of a task of your own.")
 
     inspect = command("inspect", "Show what is in a data set, and what is wrong with it.")
-    _add_data_flags(inspect, positional=True)
-    inspect.add_argument(
-        "--contact_sheet", type=Path, default=Path("contact_sheet.png"), help="Where to draw the samples."
-    )
+    _add_data_flags(inspect, has_model=False)
+    inspect.add_argument("--contact_sheet", type=Path, default="contact_sheet.png", help="Where to draw the samples.")
     inspect.add_argument("--image_size", type=int, default=224, help="Side of the images that the model would see.")
     inspect.add_argument("--recipe", type=Path, help="Draw the size, crop and augmentation of this recipe.")
 
-    sweep = command(
-        "sweep",
-        "Run methods x held-out domains x seeds x trials. Run it again to continue.",
-        usage="hf-dgsam sweep SWEEP.yaml [options] [--field value ...]",
-        epilog="Any other --field of `train` applies to every job. --output_dir moves the sweep.",
-    )
+    sweep = command("sweep", "Run methods x held-out domains x seeds x trials. Run it again to continue.")
+    sweep.usage = "hf-dgsam sweep SWEEP.yaml [options] [--field value ...]"
+    sweep.epilog = "Any other --field of `train` applies to every job. --output_dir moves the sweep."
     sweep.add_argument("--dry_run", action="store_true", help="List the jobs, and run none.")
     sweep.add_argument("--launcher", choices=["local", "slurm", "submitit-local"], default="local")
     sweep.add_argument("--workers", type=int, help="Jobs at a time. Default: one per local GPU, or as Slurm allows.")
 
-    soup = command("soup", "Average the weights of runs that share their base model, data and classes.")
+    soup = command("soup", "Average the weights of runs that share their base model, data and classes.", batches)
     soup.add_argument("runs", type=Path, nargs="+", help="Folders of finished runs.")
     soup.add_argument("--output_dir", type=Path, required=True)
     soup.add_argument("--greedy", action="store_true", help="Keep a run only if source validation does not get worse.")
     soup.add_argument("--dataset_name", help="Where the runs' data is, if it has moved.")
     soup.add_argument("--data_dir", help="Likewise, for a benchmark or a table's images.")
-    soup.add_argument("--batch_size", type=int, default=32, help="Rows per forward pass.")
 
     cache = command("cache", "List what the cache holds, or clear it.")
     cache.add_argument("--clear", action="store_true", help="Remove all that can be made again.")
@@ -199,8 +173,9 @@ def build_parser() -> argparse.ArgumentParser:
     report.add_argument("--output", type=Path, help="Write the table to this file.")
     report.add_argument("--plot", type=Path, help="Also draw it to this image file.")
 
-    sharpness = command("sharpness", "Measure how sharp one or more models' minima are in each domain.")
-    _add_model_flags(sharpness, several=True)
+    sharpness = command("sharpness", "Measure how sharp one or more models' minima are in each domain.", rows)
+    several = "Saved models or Hub ids, each as PATH or NAME=PATH."
+    sharpness.add_argument("--model_name_or_path", required=True, nargs="+", metavar="MODEL", help=several)
     sharpness.add_argument("--rho", type=float, default=0.05, help="Radius for zeroth-order sharpness.")
     sharpness.add_argument("--max_rows", type=int, default=512, help="Rows sampled from each domain.")
     sharpness.add_argument("--probes", type=int, default=32, help="Random vectors for the trace.")
@@ -226,7 +201,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     return arguments
 
 
-def _parse_fields(words: list[str]) -> dict[str, Any]:
+def _parse_fields(words: list[str]) -> Fields:
     """`--name value`, `--name=value`, `--name` for true, and `--name a b` for a list."""
     values: dict[str, list[str]] = {}
     current: list[str] | None = None

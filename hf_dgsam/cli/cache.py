@@ -1,3 +1,5 @@
+"""The command `cache`."""
+
 from argparse import Namespace
 
 from ..common.cache import SECTIONS, Entry, cache_folder, list_entries, remove_entry, size_limit
@@ -8,7 +10,7 @@ def _size(entries: list[Entry]) -> str:
     return f"{sum(each.size for each in entries) / 10**6:,.1f} MB"
 
 
-def run(arguments: Namespace) -> None:
+def run_cache(arguments: Namespace) -> None:
     require(arguments.clear or not arguments.all, "--all goes with --clear.")
     entries = list_entries()
     if arguments.clear:

@@ -11,12 +11,15 @@ from importlib import import_module
 from ..errors import OUT_OF_MEMORY, NonFiniteError, PushError, SaveError, UsageError
 from .arguments import parse
 
-CONTINUING = {"train": "Then add --resume_from_checkpoint true."}
+MODULES = dict.fromkeys(("fit", "demo", "train", "sweep", "soup"), "training")
+MODULES |= dict.fromkeys(("evaluate", "compare", "predict", "adapt", "export", "serve"), "saved_model")
+"""Where to find the function `run_<command>`. Every other command has a module of its own name."""
+BAD_PATHS = (PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError, FileNotFoundError)
 
 
 def main(argv: list[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
-    again = CONTINUING.get(next(iter(words), ""), "Then run the same command again.")
+    again = "Then add --resume_from_checkpoint true." if words[:1] == ["train"] else "Then run the same command again."
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # redirected on Windows, it has a code page that lacks most letters
             stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
@@ -24,7 +27,10 @@ def main(argv: list[str] | None = None) -> int:
         arguments = parse(words)
         arguments.started = time.monotonic()  # importing torch counts towards a time limit
         _show_notices()
-        return import_module(f".{arguments.command}", __package__).run(arguments) or 0
+        module = import_module(f".{MODULES.get(arguments.command, arguments.command)}", __package__)
+        if "transformers" in sys.modules:  # a command that needs no model does not wait for it
+            sys.modules["transformers"].logging.disable_progress_bar()
+        return getattr(module, f"run_{arguments.command}")(arguments) or 0
     except (UsageError, NonFiniteError, PushError) as error:
         return _fail(str(error))
     except SaveError as error:
@@ -44,9 +50,7 @@ def main(argv: list[str] | None = None) -> int:
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             return _fail(f"The disk is full. Make room, as with `hf-dgsam cache --clear`. {again}")
-        if isinstance(
-            error, PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError | FileNotFoundError
-        ):
+        if isinstance(error, BAD_PATHS):
             return _fail(f"{error.strerror or error}: {error.filename}. Check the path and its permissions.")
         raise
 

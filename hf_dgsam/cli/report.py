@@ -1,54 +1,54 @@
+"""The command `report`."""
+
+import csv
+import io
 from argparse import Namespace
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from ..common.files import write_text
-from ..common.outputs import writing
+from ..common.formatting import csv_cell
 from ..errors import require
-from ..fitting.report import fit_as_csv, fit_tables
+from ..fitting.report import fit_csv_rows, fit_tables
 from ..fitting.summary import open_summary
 from ..reports import render
+from ..reports.grid import Grid
 from ..reports.report import build_report
 from ..reports.store import FIT_FILE, read_results
-from .printing import print_tables
+from .output import print_table, writing_if_given
 
-WRITERS = {"markdown": render.to_markdown, "latex": render.to_latex}
 SUFFIXES = {".md": "markdown", ".tex": "latex", ".csv": "csv"}
 
 
-def run(arguments: Namespace) -> None:
-    with ExitStack() as stack:
-        arguments.output, arguments.plot = (
-            path and stack.enter_context(writing(path)) for path in (arguments.output, arguments.plot)
-        )
-        _report(arguments)
+def run_report(arguments: Namespace) -> None:
+    folders, selection, metric, baseline = arguments.results, arguments.selection, arguments.metric, arguments.baseline
+    with writing_if_given(arguments.output) as output, writing_if_given(arguments.plot) as plot:
+        if len(folders) == 1 and (folders[0] / FIT_FILE).is_file():
+            is_plain = not (plot or metric) and (selection, baseline) == ("validation", "erm")
+            require(is_plain, f"{folders[0]} holds a fit, whose tables are fixed. Give only --format or --output.")
+            fit = open_summary(folders[0] / FIT_FILE)
+            _write(fit_tables(fit), fit_csv_rows(fit), arguments.format, output)
+            return
+        tables = build_report(read_results(folders), selection, metric, baseline)
+        _write(list(map(render.as_grid, tables)), render.csv_rows(tables), arguments.format, output)
+        if plot:
+            render.plot(tables, plot)
 
 
-def _report(arguments: Namespace) -> None:
-    if not arguments.results[1:] and (path := arguments.results[0] / FIT_FILE).is_file():
-        require(
-            not (arguments.plot or arguments.metric)
-            and (arguments.selection, arguments.baseline) == ("validation", "erm"),
-            f"{path.parent} holds a fit, whose tables are fixed. Give only --format or --output.",
-        )
-        fit = open_summary(path)
-        _write(arguments, fit_tables(fit), lambda: fit_as_csv(fit))
+def _write(tables: list[Grid], csv_rows: Iterable[Sequence[object]], chosen: str, output: Path | None) -> None:
+    if output and chosen == "terminal":
+        require(output.suffix in SUFFIXES, "Give --format markdown, latex or csv for this --output.")
+        chosen = SUFFIXES[output.suffix]
+    if chosen == "terminal":
+        for table in tables:
+            print_table(table)
         return
-    tables = build_report(read_results(arguments.results), arguments.selection, arguments.metric, arguments.baseline)
-    _write(arguments, list(map(render.Printed.of, tables)), lambda: render.to_csv(tables))
-    if arguments.plot:
-        render.plot(tables, arguments.plot)
-
-
-def _write(arguments: Namespace, tables: Sequence[render.Printed], as_csv: Callable[[], str]) -> None:
-    chosen = arguments.format
-    if chosen == "terminal" and not arguments.output:
-        print_tables(tables)
-        return
-    chosen = SUFFIXES.get(arguments.output.suffix, "") if chosen == "terminal" else chosen
-    require(chosen, "Give --format markdown, latex or csv for this --output.")
-    text = as_csv() if chosen == "csv" else WRITERS[chosen](tables)
-    if arguments.output:
-        write_text(arguments.output, text)
+    text = io.StringIO()
+    if chosen == "csv":
+        csv.writer(text, lineterminator="\n").writerows(map(csv_cell, row) for row in csv_rows)
     else:
-        print(text, end="")
+        text.write("\n".join(map(Grid.markdown if chosen == "markdown" else Grid.latex, tables)))
+    if output:
+        write_text(output, text.getvalue())
+    else:
+        print(text.getvalue(), end="")

@@ -1,7 +1,6 @@
 """What a model looked at: the pixels, or the words, that move its answer most."""
 
 from collections.abc import Callable
-from typing import Any
 
 import datasets
 import numpy as np
@@ -10,6 +9,7 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms.v2.functional import gaussian_blur
 
+from ..common.types import Row
 from ..data.tables.provenance import read_provenance, with_provenance
 from ..modalities import IMAGES, TEXTS
 from ..modalities.image import THUMBNAIL_SIDE
@@ -27,9 +27,10 @@ HEAT = np.array([255, 60, 0])
 
 def _evidence(saved: SavedModel, logits: Tensor) -> Callable[[Tensor], Tensor]:
     """For the answer that these logits of one row give: how strongly other logits give it."""
+    if not isinstance(saved.task, Classification):
+        return lambda others: others[:, int(logits.argmax())]
     answer = saved.task.describe(logits.detach().cpu(), saved.outputs())["prediction"]
-    place = saved.classes.index(answer) if isinstance(saved.task, Classification) else int(logits.argmax())
-    return lambda others: others[:, place] - others.mean(dim=1) * isinstance(saved.task, Classification)
+    return lambda others: others[:, saved.classes.index(answer)] - others.mean(dim=1)
 
 
 def heat_map(saved: SavedModel, row: datasets.Dataset) -> tuple[np.ndarray, np.ndarray] | None:
@@ -42,7 +43,7 @@ def heat_map(saved: SavedModel, row: datasets.Dataset) -> tuple[np.ndarray, np.n
     shares = torch.tensor([*((step + 0.5) / STEPS for step in range(STEPS)), 1]).to(pixels)
     path = (blank + shares[:, None, None, None] * (pixels - blank)).requires_grad_()
     with evaluation_mode(saved.model), torch.enable_grad():
-        logits: Any = find_logits(saved.model(pixel_values=path))
+        logits = torch.as_tensor(find_logits(saved.model(pixel_values=path)))
         (gradients,) = torch.autograd.grad(_evidence(saved, logits[-1])(logits[:-1]).sum(), path)
     share = (gradients.sum(dim=0) * (pixels - blank)[0]).sum(dim=0, keepdim=True).float()
     width = max(0.5, SMOOTHING * min(share.shape[1:]))
@@ -70,7 +71,7 @@ def word_weights(saved: SavedModel, row: datasets.Dataset) -> list[tuple[str, fl
     return [*zip(words, weights, strict=False), *[("…", 0.0)] * (len(words) > MOST_WORDS)]
 
 
-def looked_at(saved: SavedModel, row: datasets.Dataset) -> dict[str, Any]:
+def looked_at(saved: SavedModel, row: datasets.Dataset) -> Row:
     """For a page: a `heat` map as a data URL, or `marked` words."""
     if saved.modality is TEXTS:
         return {"marked": [(word, round(own, 2) * (own >= LEAST_MARKED)) for word, own in word_weights(saved, row)]}

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import datasets
 
-from ..engine.evaluation.differences import Difference, mean_difference, paired_difference
+from ..common.types import Json
+from ..engine.evaluation.rescoring import Difference, mean_difference, paired_difference
 from ..errors import first_few, require
 from ..metrics.table import Metric, metric_named
+from ..reports.grid import Grid
 from ..tasks.classification import Classification
 from .model import SavedModel
 
@@ -19,9 +20,9 @@ def compare(
     models: Sequence[SavedModel],
     data: Sequence[datasets.Dataset],
     batch_size: int,
-    metric_name: str | None = None,
-    positive_class: str | None = None,
-) -> dict[str, Any]:
+    metric_name: str | None,
+    positive_class: str | None,
+) -> Json:
     """`data` holds the same rows twice, each time read as that model needs them."""
     (first, second), task = models, models[0].task
     require(
@@ -53,7 +54,7 @@ def compare(
     return {"format_version": FORMAT_VERSION, "metric": metric.name, "domains": domains, "mean": mean}
 
 
-def _described(found: Difference, metric: Metric) -> dict[str, Any]:
+def _described(found: Difference, metric: Metric) -> Json:
     low, high = sorted(metric.sign * end for end in found.interval or (0, 0))
     return {
         "a": found.first,
@@ -64,10 +65,10 @@ def _described(found: Difference, metric: Metric) -> dict[str, Any]:
     }
 
 
-def comparison_table(comparison: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
+def comparison_table(comparison: Json, names: Sequence[str]) -> Grid:
     metric, domains = metric_named(comparison["metric"]), comparison["domains"]
 
-    def cells(found: dict[str, Any]) -> list[str]:
+    def cells(found: Json) -> list[str]:
         return [
             *(metric.show(found[side]) for side in "ab"),
             metric.show_change(found["difference"]),
@@ -76,20 +77,18 @@ def comparison_table(comparison: dict[str, Any]) -> tuple[list[str], list[list[s
         ]
 
     rows = [[name, str(each["rows"]), *cells(each)] for name, each in domains.items()]
-    mean = [["(mean)", "", *cells(comparison["mean"])]] * (len(rows) > 1)
-    return ["Site", "Rows", f"{metric.name} of A", "of B", "B - A", "95% interval", "Verdict"], rows + mean
+    mean = [["(mean)", "", *cells(comparison["mean"])]] if len(rows) > 1 else []
+    header = ["Site", "Rows", f"{metric.name} of A", "of B", "B - A", "95% interval", "Verdict"]
+    return Grid("", header, rows + mean, list(_verdict(comparison, names)))
 
 
-def verdict(comparison: dict[str, Any], names: Sequence[str]) -> Iterator[str]:
+def _verdict(comparison: Json, names: Sequence[str]) -> Iterator[str]:
     named, better, domains = dict(zip("AB", names, strict=True)), comparison["mean"]["better"], comparison["domains"]
     yield f"A is {named['A']}, and B is {named['B']}."
     counted = comparison["mean"]["sites"]
-    where = (
-        "on average over these sites"
-        if len(counted) == len(domains)
-        else f"at {first_few(counted)}, which the mean is of"
-    )
-    where = where if len(domains) > 1 else "on these rows"
+    where = "on average over these sites" if len(domains) > 1 else "on these rows"
+    if len(counted) < len(domains):
+        where = f"at {first_few(counted)}, which the mean is of"
     if better:
         yield f"{named[better]} is better {where}."
     else:

@@ -1,19 +1,17 @@
 """Gathering what the page of a saved model's evaluation shows."""
 
-from typing import Any
-
 import datasets
 
-from ..common.compat import selected_rows
+from ..common.types import Row
 from ..data.tables.columns import undecoded
 from ..data.tables.provenance import read_provenance
 from ..metrics.summaries import Scores
-from ..modalities import require_modality
 from ..reports.page import EvaluationPage
 from ..tasks.outputs import Outputs
 from ..tasks.structured import StructuredTask
 from .attribution import looked_at
 from .model import SavedModel
+from .predictions import row_numbers
 
 MOST_EXPLAINED = 60
 """Rows on a page, from the worst site on. Each costs as much as predicting some dozens."""
@@ -22,20 +20,16 @@ MOST_EXPLAINED = 60
 def evaluation_page(
     saved: SavedModel, dataset: datasets.Dataset, scores: Scores, outputs: Outputs, batch_size: int
 ) -> EvaluationPage:
-    task, facts, kept = saved.task, read_provenance(dataset), selected_rows(dataset)
-    stored, modality = (
-        undecoded(saved.with_own_labels(dataset) if isinstance(task, StructuredTask) else dataset),
-        require_modality(dataset),
-    )
+    task, modality, facts = saved.task, saved.modality, read_provenance(dataset)
+    stored = undecoded(saved.with_own_labels(dataset) if isinstance(task, StructuredTask) else dataset)
+    explained: dict[int, Row] = {}
 
-    explained: dict[int, dict[str, Any]] = {}
-
-    def show(row: int) -> dict[str, Any]:
+    def show(row: int) -> Row:
         if row not in explained and len(explained) < MOST_EXPLAINED:
             explained[row] = looked_at(saved, dataset.select([row], keep_in_memory=True))
         return task.page.show(modality, stored[row], None, outputs) | explained.get(row, {})
 
-    def show_rows(rows: list[int]) -> list[dict[str, Any]]:
+    def show_rows(rows: list[int]) -> list[Row]:
         """Masks, tags and boxes are not kept while scoring, so these few rows are predicted again."""
         if not isinstance(task, StructuredTask):
             return list(map(show, rows))
@@ -45,14 +39,7 @@ def evaluation_page(
             for row, own in zip(rows, predicted, strict=True)
         ]
 
-    return EvaluationPage(
-        scores,
-        task,
-        outputs,
-        saved.metric_for(dataset, None),
-        saved.sites_trained_on(list(scores)),
-        show_rows,
-        None if kept is None else kept.to_pylist(),
-        facts.get("source_columns", {}).get(task.labels.column, task.labels.column),
-        facts.get("group_column"),
-    )
+    metric, trained = saved.metric_for(dataset, None), saved.sites_trained_on(list(scores))
+    label = facts.get("source_columns", {}).get(task.labels.column, task.labels.column)
+    group = facts.get("group_column")
+    return EvaluationPage(scores, task, outputs, metric, trained, show_rows, row_numbers(dataset), label, group)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
 
 import datasets
 import numpy as np
@@ -15,10 +14,10 @@ import torch
 from transformers import PreTrainedModel
 
 from ..common.names import find_name, spelling_key
+from ..common.types import Fields, Row
 from ..config import DGConfig
 from ..data.batching.collate import InputPipeline, RowReader
-from ..data.groups import links_between_rows
-from ..data.leaks import remove_seen_rows
+from ..data.groups import links_between_rows, remove_seen_rows
 from ..data.splits import splits_row_by_row
 from ..data.tables.columns import ONE_DOMAIN, domains_or_one, read_domains, undecoded
 from ..engine.evaluation.head_inputs import Seen, with_head_inputs
@@ -59,10 +58,8 @@ class SavedModel:
         trained = [column for role, column in read_description(name).columns.items() if role in MODALITIES]
         advice = f", as the model's own, {trained[0]!r}, is not there" if trained else ""
         modality, task = require_modality(dataset, advice), task_of_config(load_config(name))
-        require(
-            modality.name in dataset.column_names,
-            f"The data has no raw {modality.plural}. Set {modality.family}_column.",
-        )
+        is_raw = modality.name in dataset.column_names
+        require(is_raw, f"The data has no raw {modality.plural}. Set {modality.family}_column.")
         model = load_trained(name, auto_class(task, modality))
         encoder, processor, _ = task.model.as_served(modality, model, name, dataset)
         model = model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
@@ -99,13 +96,12 @@ class SavedModel:
 
     def reader_for(self, dataset: datasets.Dataset) -> RowReader:
         """It reads the inputs and, if the data has them, the labels."""
-        labels, encoder = [self.task.labels.column] * (self.task.labels.column in dataset.column_names), self.encoder
-        if labels and isinstance(self.task, StructuredTask):
-            encoder = self.task.model.for_scoring(self.modality, self.model, dataset, self.processor)
-        return RowReader(
-            dataset.select_columns([*self._input_columns, *labels]),
-            InputPipeline(forward_arguments(self.model), encoder),
-        )
+        columns, encoder = self._input_columns, self.encoder
+        if self.task.labels.column in dataset.column_names:
+            columns.append(self.task.labels.column)
+            if isinstance(self.task, StructuredTask):
+                encoder = self.task.model.for_scoring(self.modality, self.model, dataset, self.processor)
+        return RowReader(dataset.select_columns(columns), InputPipeline(forward_arguments(self.model), encoder))
 
     def with_own_labels(self, dataset: datasets.Dataset) -> datasets.Dataset:
         """The data with each class numbered as the model numbers the class of that name."""
@@ -121,16 +117,16 @@ class SavedModel:
         return self.task.labels.for_model(dataset, self.classes)
 
     @contextmanager
-    def evaluator(self, batch_size: int, **settings: Any) -> Iterator[Evaluator]:
+    def evaluator(self, batch_size: int, settings: Fields | None = None) -> Iterator[Evaluator]:
         """The trainer's own, with this model's processor. `settings` are fields of `DGConfig`."""
         require(batch_size > 0, f"batch_size must be 1 or more, not {batch_size}.")
         with tempfile.TemporaryDirectory() as scratch:
-            args = DGConfig(scratch, per_device_eval_batch_size=batch_size, **settings)
+            args = DGConfig(scratch, per_device_eval_batch_size=batch_size, **(settings or {}))
             with DGTrainer(self.model, args).evaluator() as evaluator:
                 yield replace(evaluator, reader_for=self.reader_for, task=self.task)
 
-    def score(self, dataset: datasets.Dataset, batch_size: int, **settings: Any) -> Scores:
-        with self.evaluator(batch_size, **settings) as evaluator:
+    def score(self, dataset: datasets.Dataset, batch_size: int, settings: Fields | None = None) -> Scores:
+        with self.evaluator(batch_size, settings) as evaluator:
             return require_finite(evaluator.score(self.with_own_labels(dataset)).scores)
 
     def inputs_of(self, dataset: datasets.Dataset) -> datasets.Dataset:
@@ -147,7 +143,7 @@ class SavedModel:
         batch_size: int,
         coverage: float | None = None,
         watch: Callable[[Seen], None] = lambda seen: None,
-    ) -> Iterator[dict[str, Any]]:
+    ) -> Iterator[Row]:
         """Row for row. A row with no input gets no prediction."""
         inputs, outputs, cut = self.inputs_of(dataset), self.outputs(), self._cut_for(coverage, dataset)
         stored = undecoded(inputs)

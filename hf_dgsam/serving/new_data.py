@@ -1,12 +1,13 @@
 """Whether rows without labels differ from a model's source domains. It never guesses a score."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 import datasets
 import numpy as np
 
+from ..common.types import Row
 from ..data.tables.columns import Domains, domains_or_one
 from ..engine.evaluation.head_inputs import Seen
 from ..engine.evaluation.site_statistics import FEWEST_ROWS, describes, watching_batchnorm
@@ -17,6 +18,8 @@ from ..tasks.classification import Classification
 from ..tasks.label_cells import SEPARATOR
 from ..trainer.profile import typical_traits
 from .model import SavedModel
+
+logger = logging.getLogger(__name__)
 
 PLAIN_FACTOR = 1.5
 """A median differs plainly if it is this many times the sources' highest, or the lowest is this many times it."""
@@ -41,7 +44,8 @@ class NewDataCheck:
         self._predicted: Counter[str] = Counter()
         self._answered = 0
 
-    def predict(self, batch_size: int, coverage: float | None) -> Iterator[dict[str, Any]]:
+    def predict(self, batch_size: int, coverage: float | None, warns: bool = True) -> Iterator[Row]:
+        """After the last row, it warns if the rows are unlike the model's source domains."""
         saved = self.saved
         with watching_batchnorm(saved.model) as take_activations:
 
@@ -57,19 +61,21 @@ class NewDataCheck:
                     self._predicted.update([name] if isinstance(saved.task, Classification) else name.split(SEPARATOR))
                 self._answered += record["prediction"] is not None
                 yield record
+        for warning in self._warnings() if warns else ():
+            logger.warning(warning)
 
     def class_mix(self) -> dict[str, tuple[float, float]]:
         """Each class's share of the predictions, and of an average source site's labels."""
         shares = self.saved.reference.class_shares
         return {name: (self._predicted[name] / max(1, self._answered), share) for name, share in shares.items()}
 
-    def warnings(self) -> Iterator[str]:
+    def _warnings(self) -> Iterator[str]:
         reference, far, adaptable, plain = self.saved.reference, [], [], dict[str, list[str]]()
         for place, (name, rows) in enumerate(self._sites.rows().items()):
-            where, count = f" in {name}" * (len(self._sites.names) > 1), len(rows)
+            where, count = f" in {name}" if len(self._sites.names) > 1 else "", len(rows)
             if self._batchnorm and count >= FEWEST_ROWS and not self.saved.has_trained_on([name]):
                 distance = self._batchnorm.distance(self._activations[place] / count, count)
-                adaptable += [f"{distance:.2f}{where}"] * (distance >= FAR)
+                adaptable += [f"{distance:.2f}{where}"] if distance >= FAR else []
             if reference.features and (further := reference.features.distance_if_far(self._residuals[place], count)):
                 far.append(f"{further:.2f}{where}")
             for trait, value in typical_traits(self.dataset, rows).items():

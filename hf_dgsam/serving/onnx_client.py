@@ -20,7 +20,7 @@ class Client:
         self._path, self._about = path, json.loads(Path(f"{path}.json").read_bytes())
         self._session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
-    def _pixels(self, file: Any) -> np.ndarray:
+    def _pixels(self, file: str | Path) -> np.ndarray:
         from PIL import Image, ImageOps
 
         steps, image = self._about["image_steps"], ImageOps.exif_transpose(Image.open(file))
@@ -35,7 +35,7 @@ class Client:
     def preprocess(self, inputs: Sequence[Any]) -> dict[str, np.ndarray]:
         """From image files, texts, or pairs of texts."""
         if self._about["image_steps"]:
-            found: dict[str, Any] = {"pixel_values": list(map(self._pixels, inputs))}
+            found: dict[str, object] = {"pixel_values": list(map(self._pixels, inputs))}
         else:
             from tokenizers import Tokenizer
 
@@ -45,21 +45,22 @@ class Client:
         wanted = (each.name for each in self._session.get_inputs())
         return {name: np.array(found[name], self._about["inputs"][name]["dtype"]) for name in wanted}
 
-    def predict(self, inputs: Sequence[Any], coverage: float | None = None) -> list[dict[str, Any]]:
+    def predict(self, inputs: Sequence[Any], coverage: float | None = None) -> list[dict[str, object]]:
         """As `hf-dgsam predict` does. `coverage` is one of the description's `cuts_by_coverage`."""
-        cut = None if coverage is None else self._about["cuts_by_coverage"][str(coverage)] or np.inf
+        cuts = {key: np.inf if cut is None else cut for key, cut in self._about["cuts_by_coverage"].items()}
+        cut = None if coverage is None else cuts[str(coverage)]
         return [self._describe(row.astype(float), cut) for row in self._session.run(None, self.preprocess(inputs))[0]]
 
-    def _describe(self, logits: np.ndarray, cut: float | None) -> dict[str, Any]:
+    def _describe(self, logits: np.ndarray, cut: float | None) -> dict[str, object]:
         if not self._about["classes"]:
-            return {"prediction": logits[0]} | (
-                {} if cut is None else {"lower": logits[0] - cut, "upper": logits[0] + cut}
-            )
+            interval = {} if cut is None else {"lower": logits[0] - cut, "upper": logits[0] + cut}
+            return {"prediction": logits[0]} | interval
         classes, has_one = np.array(self._about["classes"]), self._about["task"] == "classification"
         calibrated = logits - (self._about["logit_offsets"] or 0)  # the graph's own logits decide at 0.5
         surprise = np.logaddexp.reduce(calibrated) - calibrated if has_one else np.logaddexp(0, -calibrated)
-        found = {"prediction": str(classes[logits.argmax()]) if has_one else "|".join(classes[logits > 0])}
-        found |= {f"score_{name}": each for name, each in zip(classes, np.exp(-surprise).tolist(), strict=True)}
+        scores = {f"score_{name}": each for name, each in zip(classes, np.exp(-surprise).tolist(), strict=True)}
+        answer = str(classes[logits.argmax()]) if has_one else "|".join(classes[logits > 0])
+        found: dict[str, object] = {"prediction": answer, **scores}
         order = surprise.argsort(kind="stable")
         return found if cut is None else found | {"prediction_set": classes[order][surprise[order] <= cut].tolist()}
 

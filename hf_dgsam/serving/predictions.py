@@ -2,13 +2,11 @@
 
 import csv
 import json
-import logging
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
 
 import datasets
 from PIL import Image
@@ -16,6 +14,7 @@ from PIL import Image
 from ..common.compat import selected_rows
 from ..common.formatting import csv_cell
 from ..common.outputs import writing
+from ..common.types import Row
 from ..data.readers.folders import MARK_OF_OUTPUT
 from ..data.tables.columns import named_values
 from ..data.tables.provenance import read_provenance
@@ -25,38 +24,31 @@ from ..tasks.label_cells import SEPARATOR
 from .model import SavedModel
 from .new_data import NewDataCheck
 
-logger = logging.getLogger(__name__)
-
 AS_JSON = ("objects", "prediction")
 """The columns whose mappings a CSV file holds as JSON, as it does lists of words and tags."""
 
 
-def checked_predictions(check: NewDataCheck, batch_size: int, coverage: float | None) -> Iterator[dict[str, Any]]:
-    """After the last row, it warns if the rows are unlike the model's source domains."""
-    yield from check.predict(batch_size, coverage)
-    for warning in check.warnings():
-        logger.warning(warning)
+def row_numbers(dataset: datasets.Dataset) -> Sequence[int]:
+    """A row keeps its place in the user's table, though others were skipped or are of other domains."""
+    kept = selected_rows(dataset)
+    return range(len(dataset)) if kept is None else kept.to_pylist()
 
 
-def predict_rows(check: NewDataCheck, batch_size: int, coverage: float | None) -> Iterator[dict[str, Any]]:
+def predict_rows(check: NewDataCheck, batch_size: int, coverage: float | None) -> Iterator[Row]:
     """With the data's own columns."""
-    known, kept = known_columns(check.dataset, has_sets=coverage is not None), selected_rows(check.dataset)
-    # A row keeps its place in the table, though others were skipped or are of other domains.
-    numbers = range(len(check.dataset)) if kept is None else kept.to_pylist()
-    for row, output in enumerate(checked_predictions(check, batch_size, coverage)):
+    known, numbers = known_columns(check.dataset, has_sets=coverage is not None), row_numbers(check.dataset)
+    for row, output in enumerate(check.predict(batch_size, coverage)):
         yield {"row": numbers[row], **{column: entries[row] for column, entries in known.items()}, **output}
 
 
-def least_certain_first(saved: SavedModel, records: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    if not isinstance(task := saved.task, RowClasses):
+def least_certain_first(saved: SavedModel, records: Iterable[Row]) -> list[Row]:
+    task, outputs = saved.task, saved.outputs()
+    if not isinstance(task, RowClasses):
         raise UsageError(f"A row has no certainty in {task.name}. Leave out least_certain_first.")
-    outputs = saved.outputs()
-    yield from sorted(
-        records, key=lambda each: -math.inf if each["prediction"] is None else task.certainty(each, outputs)
-    )
+    return sorted(records, key=lambda each: -math.inf if each["prediction"] is None else task.certainty(each, outputs))
 
 
-def known_columns(dataset: datasets.Dataset, has_sets: bool = False) -> dict[str, list[Any]]:
+def known_columns(dataset: datasets.Dataset, has_sets: bool = False) -> dict[str, Sequence[object]]:
     """Every column that a table can hold. One with the name of an output gets the suffix `_original`."""
     first = [column for column in ("path", "image_path", "text", "domain", "label") if column in dataset.column_names]
     plain = [
@@ -65,9 +57,9 @@ def known_columns(dataset: datasets.Dataset, has_sets: bool = False) -> dict[str
         if "binary" not in str(dataset.data.schema.field(column).type)
     ]
     values = {column: named_values(dataset, column, joined="words" not in plain) for column in plain}
-    taken = r"(row|truncated)$|(prediction|score)(_|$)" + r"|(lower|upper)$" * has_sets
+    taken = r"(row|truncated)$|(prediction|score)(_|$)" + (r"|(lower|upper)$" if has_sets else "")
     own = {name: name_in_output(dataset, name) for name in plain}
-    return {own[name] + "_original" * bool(re.match(taken, own[name])): values[name] for name in plain}
+    return {f"{new}_original" if re.match(taken, new) else new: values[name] for name, new in own.items()}
 
 
 def name_in_output(dataset: datasets.Dataset, column: str) -> str:
@@ -84,7 +76,7 @@ def writing_predictions(path: Path) -> AbstractContextManager[Path]:
     return writing(path, [masks], replaces=None)
 
 
-def write_predictions(records: Iterator[dict[str, Any]], path: Path) -> int:
+def write_predictions(records: Iterable[Row], path: Path) -> int:
     count = 0
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
@@ -107,7 +99,7 @@ def _as_text(column: str, value: object, has_words: bool) -> object:
     return json.dumps(value, ensure_ascii=not has_words) if is_json else value
 
 
-def _save_mask(record: dict[str, Any], table: Path) -> str:
+def _save_mask(record: Row, table: Path) -> str:
     """In a folder beside the table, under its image's path if that stays inside. Returns its path from the table."""
     folder, image = table.with_name(f"{table.stem}_masks"), Path(record.get("path") or "/")
     path = folder / image.with_suffix(".png") if not image.anchor and ".." not in image.parts else None

@@ -3,22 +3,26 @@
 import os
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import datasets
+import numpy as np
 import pandas as pd
 
-from ..common.compat import selected_rows
+from ..common.types import Row
+from ..data.readers.tables import SUFFIXES
+from ..errors import UsageError, require
+from ..modalities import modality_of_config
 from ..models.loading import load_config
 from ..tasks.classification import Classification
-from .loose_inputs import as_frame, loose_inputs
 from .model import SavedModel
 from .new_data import NewDataCheck
-from .predictions import checked_predictions, predict_rows
+from .predictions import predict_rows, row_numbers
 from .reading import load_for_model
 
+HUB_ID_OR_GLOB = re.compile(r"[\w.\-]+/[\w.\-]+|\S*\*\S*\.\w+")
 FEWEST_TO_COMPARE = 10
 """With the source domains."""
 
@@ -50,7 +54,7 @@ class Predictor:
         return cls(os.fspath(model_name_or_path))
 
     def predict(
-        self, data: Any, *, coverage: float | None = None, batch_size: int = 32, **reading: Any
+        self, data: object, *, coverage: float | None = None, batch_size: int = 32, **reading: object
     ) -> pd.DataFrame:
         """Predict each row. It logs a warning if the rows are unlike the model's source domains.
 
@@ -64,23 +68,18 @@ class Predictor:
             The predictions, of the type that the training labels had. They have a DataFrame's own index, so that
             `frame.join` takes them. For another source they come with its columns, as `hf-dgsam predict` writes them.
         """
-        if (inputs := loose_inputs(data)) is not None:
+        if (inputs := _loose_inputs(data)) is not None:
             records = self.predict_inputs(inputs, coverage, batch_size, **reading)
-            values = _label_values(self._loaded)
-            index = data.index if isinstance(data, pd.Series) else None
-            return pd.DataFrame([_with_values(each, values) for each in records], index=index)
-        check = self._check(dataset := load_for_model(self._name, data, reading, needs_labels=False))
-        is_frame, values = isinstance(data, pd.DataFrame), _label_values(check.saved)
-        rows = (checked_predictions if is_frame else predict_rows)(check, batch_size, coverage)
-        records = [_with_values(each, values) for each in rows]
+            return self._as_frame(records, data.index if isinstance(data, pd.Series) else None)
+        check = self._check(load_for_model(self._name, data, reading, needs_labels=False))
         if not isinstance(data, pd.DataFrame):
-            return pd.DataFrame(records)
-        found = pd.DataFrame(records, index=None if (kept := selected_rows(dataset)) is None else kept.to_pylist())
+            return self._as_frame(predict_rows(check, batch_size, coverage), None)
+        found = self._as_frame(check.predict(batch_size, coverage), row_numbers(check.dataset))
         return found.reindex(range(len(data))).set_axis(data.index)  # a skipped row stays, empty
 
     def predict_inputs(
-        self, inputs: Sequence[Any], coverage: float | None = None, batch_size: int = 32, **reading: Any
-    ) -> list[dict[str, Any]]:
+        self, inputs: Sequence[object], coverage: float | None = None, batch_size: int = 32, **reading: object
+    ) -> list[Row]:
         """Like `predict` for a list, none of whose items is taken for a table. Classes are given by name.
 
         Args:
@@ -90,14 +89,17 @@ class Predictor:
             A record for each.
         """
         with tempfile.TemporaryDirectory() as scratch:
-            frame, reading = as_frame(inputs, self._name, Path(scratch)), {"check_images": False} | reading
+            frame, reading = _table_of(inputs, self._name, Path(scratch)), {"check_images": False} | reading
             check = self._check(load_for_model(self._name, frame, reading, needs_labels=False))
-            rows = checked_predictions if len(inputs) >= FEWEST_TO_COMPARE else NewDataCheck.predict
-            return list(rows(check, batch_size, coverage))
+            return list(check.predict(batch_size, coverage, warns=len(inputs) >= FEWEST_TO_COMPARE))
 
     def _check(self, dataset: datasets.Dataset) -> NewDataCheck:
         self._loaded = self._loaded.for_data(dataset) if self._loaded else SavedModel.load(self._name, dataset)
         return NewDataCheck(self._loaded, dataset)
+
+    def _as_frame(self, records: Iterable[Row], index: Sequence[object] | None) -> pd.DataFrame:
+        values = _label_values(self._loaded)
+        return pd.DataFrame([_with_values(each, values) if values else each for each in records], index=index)
 
 
 def _label_values(saved: SavedModel | None) -> dict[str, int | bool]:
@@ -110,11 +112,44 @@ def _label_values(saved: SavedModel | None) -> dict[str, int | bool]:
     return {name: int(name) for name in saved.classes} if are_integers else {}
 
 
-def _with_values(record: dict[str, Any], values: Mapping[str, int | bool]) -> dict[str, Any]:
-    if not values:
-        return record
-    own: dict[str, Any] = {
-        key: values.get(record[key], record[key]) for key in ("prediction", "label") if key in record
-    }
-    sets = {"prediction_set": [values[name] for name in names]} if (names := record.get("prediction_set")) else {}
-    return record | own | sets
+def _with_values(record: Row, values: Mapping[str, int | bool]) -> Row:
+    record = record | {key: values.get(record[key], record[key]) for key in ("prediction", "label") if key in record}
+    if names := record.get("prediction_set"):
+        record["prediction_set"] = [values[name] for name in names]
+    return record
+
+
+def _names_a_source(value: object, is_alone: bool) -> bool:
+    """A mistyped table's name must not pass for a text."""
+    if not isinstance(value, str | os.PathLike):
+        return False
+    name = os.fspath(value)
+    is_table = name.lower().endswith((*SUFFIXES, ".zip", ".arrow")) and (os.path.isfile(name) or " " not in name)
+    is_path = isinstance(value, os.PathLike) or os.path.exists(name) or bool(HUB_ID_OR_GLOB.fullmatch(name))
+    return is_table or (is_alone and is_path)
+
+
+def _loose_inputs(data: object) -> list[object] | None:
+    """Inputs as `pipeline` takes them, one or in a list. None for a table, a folder or another source."""
+    if isinstance(data, pd.DataFrame | datasets.Dataset | datasets.DatasetDict | datasets.IterableDataset):
+        return None
+    if isinstance(data, list | tuple):
+        return None if data and all(_names_a_source(each, is_alone=False) for each in data) else list(data)
+    if isinstance(data, pd.Series):
+        return data.astype(object).where(data.notna(), None).tolist()
+    if isinstance(data, np.ndarray) and (data.ndim == 4 or data.dtype.kind in "OU"):
+        return list(data)
+    return None if _names_a_source(data, is_alone=True) else [data]
+
+
+def _table_of(inputs: Sequence[object], model: str, scratch: Path) -> pd.DataFrame:
+    """The files that it needs go into the folder `scratch`."""
+    require(inputs, "There is nothing to predict. Give one input or more.")
+    modality, rows = modality_of_config(load_config(model)), []
+    for number, value in enumerate(inputs):
+        try:
+            rows.append(modality.row_from(value, model, scratch / str(number)))
+        except Exception as error:  # decoders raise anything from SyntaxError to struct.error
+            cause = f"{file} cannot be read" if (file := getattr(error, "filename", None)) else error
+            raise UsageError(f"The model takes {modality.plural}, and input {number} is none: {cause}.") from error
+    return pd.DataFrame(rows)

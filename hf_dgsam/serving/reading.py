@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import datasets
 import numpy as np
 
 from ..common.names import comma_joined, match_name
 from ..common.options import DataOptions
+from ..common.types import Fields
 from ..data.groups import with_groups
 from ..data.sources import Source, load_data
 from ..data.tables.columns import read_domains
@@ -26,12 +26,12 @@ READING_OPTIONS = (*vars(DataOptions()), "domain_column", "group_column", "domai
 
 
 def load_for_model(
-    name: str, source: Source | None, given: Mapping[str, Any], *, needs_labels: bool = True
+    name: str, source: Source | None, given: Mapping[str, object], *, needs_labels: bool = True
 ) -> datasets.Dataset:
     """`given` holds any of `READING_OPTIONS`, where None leaves one open. `source` may be among them instead."""
     for key in given.keys() - set(READING_OPTIONS):
         raise unknown("option", key, sorted(READING_OPTIONS))
-    options = {key: value for key, value in given.items() if value is not None}
+    options: Fields = {key: value for key, value in given.items() if value is not None}
     domain_column, group, domains = (options.pop(key, None) for key in READING_OPTIONS[-3:])
     if "task" in options:
         find_task(options["task"])  # a task of the user's must be known before the model names it
@@ -39,23 +39,16 @@ def load_for_model(
     task = task_of_config(config)
     stored = {key: value for each in MODALITIES.values() for key, value in each.reading_options(config).items()}
     stored |= {"task": task.name} if needs_labels or task in (SEGMENTATION, TAGGING) else {}
-    stored |= {
-        key: own for key, own in description.reading.items() if needs_labels or key not in task.labels.reading_options
-    }
+    unused = () if needs_labels else task.labels.reading_options
+    stored |= {key: own for key, own in description.reading.items() if key not in unused}
     colours = description.mask_colours or {each: each for each in label_names(config) or () if each.startswith("#")}
     columns = {role: own for role, own in description.columns.items() if given.get(f"{role}_column") is None}
-    trained = AsTrained(
-        columns, () if given.get("label_column") == "label" else tuple(description.flag_columns), colours
-    )
+    flag_columns = () if given.get("label_column") == "label" else tuple(description.flag_columns)
+    trained = AsTrained(columns, flag_columns, colours)
     with suppress(UsageError):  # a model that does not show its kind of input
         trained = replace(trained, inputs=modality_of_config(config).family)
-    dataset = load_data(
-        DataOptions(**stored | options),
-        comma_joined(domain_column or "domain"),
-        optional_columns=not needs_labels,
-        source=source,
-        trained=trained,
-    )
+    reading, domain_column = DataOptions(**stored | options), comma_joined(domain_column or "domain")
+    dataset = load_data(reading, domain_column, optional_columns=not needs_labels, source=source, trained=trained)
     read_from = read_provenance(dataset).get("source_columns", {})
     kept = {role: own for role in ("domain", "label") if (own := read_from.get(role)) and trained.find(role, [own])}
     dataset = with_provenance(dataset, names_in_output=kept)

@@ -1,7 +1,7 @@
 """Model soups: the mean of the weights of runs that share their start and their classes."""
 
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,8 +16,7 @@ from ..common.types import Fields
 from ..config import DGConfig
 from ..data.batching.loaders import scoring_batches
 from ..data.contents import digest_of_contents, fingerprint
-from ..data.groups import links_between_rows, with_groups
-from ..data.leaks import remove_seen_rows
+from ..data.groups import links_between_rows, remove_seen_rows, with_groups
 from ..data.source_labels import as_settled, as_sources_define_it
 from ..data.sources import load_data
 from ..data.splits import leave_one_domain_out
@@ -25,20 +24,19 @@ from ..data.tables.columns import arrow_column, read_domains
 from ..data.tables.provenance import read_provenance
 from ..data.tables.raw import new_fingerprint
 from ..errors import require
-from ..metrics.summaries import Scores, require_finite
+from ..metrics.summaries import require_finite
 from ..models.batchnorm import batchnorm_layers, pool_statistics
-from ..models.channels import array_channels
 from ..models.families import class_layers
 from ..models.labels import label_names, mark_as_trained, store_thresholds, stored_thresholds
 from ..models.loading import learnt_classes, load_config, load_trained
-from ..reports import store
-from ..reports.criterion import Criterion
+from ..models.vision import array_channels
 from ..reports.description import domains_trained_on, read_description, write_description
 from ..reports.hub.card import build_card
 from ..reports.hub.redact import redact
 from ..reports.record import RunRecord
 from ..reports.reference import write_reference
-from ..reports.store import Result, read_result
+from ..reports.selection import Criterion
+from ..reports.store import FILE_NAME, Result, read_result
 from ..tasks.setup import auto_class
 from ..trainer.base import DGTrainer
 from ..trainer.calibration import calibrate
@@ -63,9 +61,9 @@ class Ingredient:
 
     @classmethod
     def read(cls, folder: Path) -> "Ingredient":
-        require((folder / store.FILE_NAME).is_file(), f"{folder} holds no finished run of `hf-dgsam train`.")
+        require((folder / FILE_NAME).is_file(), f"{folder} holds no finished run of `hf-dgsam train`.")
         require(any(folder.glob("*.safetensors")), f"{folder} holds no weights. In a sweep, set keep_weights.")
-        return cls(folder, read_result(folder / store.FILE_NAME), read_recipe(folder / "recipe.yaml"))
+        return cls(folder, read_result(folder / FILE_NAME), read_recipe(folder / "recipe.yaml"))
 
     def facts(self) -> dict[str, object]:
         """What the runs of one soup must share."""
@@ -82,35 +80,33 @@ class Ingredient:
             "arrays' statistics": config.get("array_format"),
         }
 
+    def load_data(self, moved: Fields) -> datasets.Dataset:
+        fields = {key: value for key, value in (self.recipe | moved).items() if hasattr(RunOptions, key)}
+        options = RunOptions(**check_fields(fields))
+        dataset = load_data(options, self.recipe.get("domain_column", "domain"))
+        is_same_data = fingerprint(dataset, read_domains(dataset, "domain")) == self.result["data"]
+        is_same_data &= self.result.get("contents") in (None, digest_of_contents(dataset))
+        require(is_same_data, f"{options.dataset_name} is not the data that the runs had. Give that as --dataset_name.")
+        return dataset
 
-def make_soup(
-    folders: Sequence[Path], output_dir: Path, *, greedy: bool, data_fields: Fields, batch_size: int
-) -> RunRecord:
-    """`data_fields` say where the runs' data is now, if it has moved."""
+
+def make_soup(folders: Sequence[Path], output_dir: Path, greedy: bool, moved: Fields, batch_size: int) -> RunRecord:
+    """`moved` has the fields that say where the runs' data is now, if it has moved."""
     runs = [Ingredient.read(folder) for folder in sorted({folder.resolve() for folder in folders})]
     _require_alike(runs)
     target = RunFolder(output_dir)
     with claimed(str(output_dir), rank=0), tempfile.TemporaryDirectory() as scratch:
         target.require_no_earlier_run()
         target.require_replaceable_run()
-        options = RunOptions(
-            **check_fields(
-                {key: value for key, value in (runs[0].recipe | data_fields).items() if hasattr(RunOptions, key)}
-            )
-        )
-        dataset = load_data(options, runs[0].recipe.get("domain_column", "domain"))
-        is_same_data = fingerprint(dataset, read_domains(dataset, "domain")) == runs[0].result["data"]
-        is_same_data &= runs[0].result.get("contents") in (None, digest_of_contents(dataset))
-        require(is_same_data, f"{options.dataset_name} is not the data that the runs had. Give that as --dataset_name.")
+        dataset = runs[0].load_data(moved)
         saved, shared = SavedModel.load(str(runs[0].folder), dataset), _shared_recipe(runs)
         store_thresholds(saved.model, None)
         positive, *others = {getattr(load_config(str(run.folder)), "positive_class", None) for run in runs}
         mark_as_trained(saved.model, None if others else positive)
         outside = runs[0].recipe | {"domain_column": "domain"}
         rows = _rows_for_soup(runs, as_settled(as_sources_define_it(dataset, outside, lambda: saved.classes)))
-        args = DGConfig(
-            scratch, per_device_eval_batch_size=batch_size, worst_group_column=shared.get("worst_group_column")
-        )
+        group_column = shared.get("worst_group_column")
+        args = DGConfig(scratch, per_device_eval_batch_size=batch_size, worst_group_column=group_column)
         scorer = DGTrainer(saved.model, args, processing_class=saved.processor, eval_dataset=rows["train"])
 
         def validate(chosen: list[Ingredient]) -> float:
@@ -124,31 +120,24 @@ def make_soup(
         chosen = _choose_greedily(runs, validate) if greedy else runs
         _load_mean(saved, chosen, scorer, rows["train"])
         fitted = _calibrate(saved, chosen, scorer, rows["validation"])
-        scores = {
-            prefix: require_finite(scorer.score(rows[split]))
-            for prefix, split in (("eval", "validation"), ("test", "test"))
-            if len(rows[split])
-        }
-        record = replace(_record(runs, chosen, greedy, saved, rows, scores), chosen=fitted)
+        scored = {"eval": rows["validation"], "test": rows["test"]}
+        scores = {prefix: require_finite(scorer.score(own)) for prefix, own in scored.items() if len(own)}
+        record = replace(_record(runs, chosen, greedy, saved, rows), scores=scores, chosen=fitted)
         descriptions = [read_description(str(run.folder)) for run in runs]
         hide_names = any(each.hide_names for each in descriptions)
         with scorer.evaluator() as evaluator:
             sources = read_domains(rows["train"], "domain")
             reference = measure_sources(saved.model, evaluator, rows["train"], sources, scores.get("eval", {}))
         splits = [split_of(run.result) for run in chosen]
+        split = splits[0] if splits.count(splits[0]) == len(splits) else {}
+        summary = {"weights": record.weights, "held_out": record.held_out, "runs": [run.folder.name for run in chosen]}
         known = [*reference.domains, *(name for run in chosen for name in domains_trained_on(str(run.folder)))]
         with explaining_failed_writes(output_dir), target.publishing(guarded=True) as staging:
             scorer.export(staging)
             write_reference(staging, replace(reference, domains=list(dict.fromkeys(known))))
             write_description(staging, replace(descriptions[0], hide_names=hide_names))
             write_text(staging / "README.md", str(build_card(redact(record, hide_names), output_dir.absolute().name)))
-            summary = {
-                "weights": record.weights,
-                "held_out": record.held_out,
-                "runs": [run.folder.name for run in chosen],
-                "split": splits[0] if splits.count(splits[0]) == len(splits) else {},
-            }
-            write_json(staging / "all_results.json", record.flat_scores() | summary)
+            write_json(staging / "all_results.json", record.flat_scores() | summary | {"split": split})
     return record
 
 
@@ -236,40 +225,29 @@ def _choose_greedily(runs: list[Ingredient], validate: Callable[[list[Ingredient
 
 
 def _record(
-    runs: list[Ingredient],
-    chosen: list[Ingredient],
-    greedy: bool,
-    saved: SavedModel,
-    rows: Mapping[str, datasets.Dataset],
-    scores: dict[str, Scores],
+    runs: list[Ingredient], chosen: list[Ingredient], greedy: bool, saved: SavedModel, rows: dict[str, datasets.Dataset]
 ) -> RunRecord:
     held_out, provenance = read_domains(rows["test"], "domain").names, read_provenance(rows["train"])
     how = f", chosen greedily from {len(runs)} on the validation rows, which flatters their score" if greedy else ""
     return RunRecord(
         recipe=_shared_recipe(chosen) | {"test_domain": held_out},
-        made_by_recipe=False,
-        scores=scores,
         source_rows=read_domains(rows["train"], "domain").counts(),
         held_out=held_out,
         updates=sum(run.result["updates"] for run in chosen),
         devices=chosen[0].result["world_size"],
         weights=f"The mean of the weights of {len(chosen)} run(s){how}.",
-        averaging=None,
         citations=[CITATION],
         labels=label_names(saved.model) if saved.task.labels.are_classes else None,
         pipeline_tag=saved.task.model.architecture(saved.modality).pipeline_tag,
         channels=array_channels(saved.model),
         task=saved.task.name,
         modality=saved.modality.name,
-        is_adapter=False,
         base_model=runs[0].recipe["model_name_or_path"],
         base_weights=runs[0].result.get("start"),
         dataset_source=provenance.get("source"),
         dataset_id=provenance.get("hub_id"),
         warnings=list(dict.fromkeys(warning for run in chosen for warning in run.result.get("warnings", []))),
-        chosen={},
         thresholds=stored_thresholds(saved.model),
         positive_class=saved.outputs().positive_class,
-        stated_direction={},
         ingredients=len(chosen),
     )

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from ..common.files import write_json
 from ..common.outputs import writing
+from ..common.types import Json
 from ..errors import UsageError, require
 from ..modalities import IMAGES, modality_of_config
 from ..modalities.image import rgb_format
@@ -34,7 +35,7 @@ TOLERANCE = 1e-3
 """As a share of the largest output, or of 1."""
 PIXEL_TOLERANCE = 0.04
 """Two levels of 255, once normalised. Resizing libraries round differently."""
-Inputs = dict[str, Tensor]
+Tensors = dict[str, Tensor]
 
 
 class _Graph(nn.Module):
@@ -42,7 +43,7 @@ class _Graph(nn.Module):
         super().__init__()
         self.model, self.names = model, names
 
-    def forward(self, inputs: list[Tensor]) -> dict[str, Tensor]:
+    def forward(self, inputs: list[Tensor]) -> Tensors:
         found = self.model(**dict(zip(self.names, inputs, strict=True)))
         return {name: found[name] for name in OUTPUTS if name in found}
 
@@ -69,7 +70,7 @@ def _client_of(graph: Path) -> Path:
     return graph.with_name(f"{graph.stem}_client.py")
 
 
-def _write_client(expected: Inputs, rows: list[dict[str, str]], graph: Path) -> None:
+def _write_client(expected: Tensors, rows: list[dict[str, str]], graph: Path) -> None:
     """If it gives the model the same inputs as `predict` does, which it cannot for recordings or arrays."""
     from . import onnx_client
 
@@ -80,7 +81,7 @@ def _write_client(expected: Inputs, rows: list[dict[str, str]], graph: Path) -> 
             shutil.copyfile(onnx_client.__file__, _client_of(graph))
 
 
-def _image_steps(saved: SavedModel, expected: Inputs) -> dict[str, Any] | None:
+def _image_steps(saved: SavedModel, expected: Tensors) -> Json | None:
     """Of a model whose processor makes a bilinear resize to a square, and perhaps a central crop, as ours do."""
     if not (saved.modality is IMAGES and is_ours(saved.model.config) and list(expected) == ["pixel_values"]):
         return None
@@ -89,7 +90,7 @@ def _image_steps(saved: SavedModel, expected: Inputs) -> dict[str, Any] | None:
     return sizes | {"bgr": images.bgr, "mean": images.mean, "std": images.std}
 
 
-def _with_stand_ins(name: str, folder: Path) -> tuple[SavedModel, list[Inputs], list[dict[str, str]]]:
+def _with_stand_ins(name: str, folder: Path) -> tuple[SavedModel, list[Tensors], list[dict[str, str]]]:
     config, rng, sizes = load_config(name), np.random.default_rng(0), np.concatenate(BATCHES).tolist()
     rows = [modality_of_config(config).stand_in(config, folder / str(size), size, rng) for size in sizes]
     dataset = load_for_model(name, pd.DataFrame(rows), {}, needs_labels=False)
@@ -98,13 +99,13 @@ def _with_stand_ins(name: str, folder: Path) -> tuple[SavedModel, list[Inputs], 
     return saved, [{key: value for key, value in each.items() if isinstance(value, Tensor)} for each in read], rows
 
 
-def _free_axes(batches: list[Inputs], name: str) -> dict[int, str]:
+def _free_axes(batches: list[Tensors], name: str) -> dict[int, str]:
     sizes = np.array([each[name].shape for each in batches])
     names = {2: ["length"], 3: ["height", "width"]}.get(sizes.shape[1], ["channels", "height", "width"])
     return {axis: ["batch", *names][axis] for axis in np.flatnonzero(np.ptp(sizes, axis=0)).tolist()}
 
 
-def _trace(graph: _Graph, batches: list[Inputs], path: Path) -> None:
+def _trace(graph: _Graph, batches: list[Tensors], path: Path) -> None:
     example = [each.contiguous() for each in batches[0].values()]
     with torch.no_grad():
         outputs = list(graph(example))
@@ -128,7 +129,7 @@ def _trace(graph: _Graph, batches: list[Inputs], path: Path) -> None:
 
 
 @torch.no_grad()
-def _largest_difference(graph: _Graph, batches: list[Inputs], path: Path) -> float:
+def _largest_difference(graph: _Graph, batches: list[Tensors], path: Path) -> float:
     import onnxruntime
 
     largest = 0.0
@@ -150,9 +151,9 @@ def _largest_difference(graph: _Graph, batches: list[Inputs], path: Path) -> flo
     return largest
 
 
-def _write_description(saved: SavedModel, batches: list[Inputs], offsets: list[float] | None, graph: Path) -> None:
+def _write_description(saved: SavedModel, batches: list[Tensors], offsets: list[float] | None, graph: Path) -> None:
     outputs, reference = saved.outputs(), saved.reference
-    cuts = [] if reference.calibrated_on == "validation" else reference.cuts  # which would cover too little elsewhere
+    cuts = [] if reference.why_no_sets() else reference.cuts
     inputs = {
         name: {
             "dtype": str(example.numpy().dtype),
@@ -160,7 +161,7 @@ def _write_description(saved: SavedModel, batches: list[Inputs], offsets: list[f
         }
         for name, example in batches[0].items()
     }
-    description: dict[str, Any] = {
+    description: Json = {
         "format_version": FORMAT_VERSION,
         "task": saved.task.name,
         "inputs": inputs,

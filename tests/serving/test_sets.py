@@ -1,5 +1,7 @@
 """The operating point, prediction sets, and the check of new data."""
 
+import json
+import runpy
 import shutil
 from pathlib import Path
 
@@ -118,3 +120,17 @@ def test_sets_that_were_calibrated_on_short_runs_are_refused():
     assert Reference(cuts, "left_out").cut_for(0.9, at_source_sites=False) == 0.9
     with pytest.raises(ValueError, match="far shorter than its own"):
         Reference(cuts, "short_runs").cut_for(0.9, at_source_sites=True)
+
+
+def test_an_export_leaves_out_the_cuts_that_predict_refuses(fitted, cli):
+    path = shutil.copytree(fitted, Path("short")) / "site_reference.json"
+    path.write_text(json.dumps(read_json(path) | {"calibrated_on": "short_runs"}))
+    cli("export", "--model_name_or_path", "short")
+    about = read_json("model.onnx.json")
+    assert about["cuts_by_coverage"] == {}
+
+    # A cut of zero rules every doubtful class out. Only a missing one rules none out.
+    Path("model.onnx.json").write_text(json.dumps(about | {"cuts_by_coverage": {"0.5": 0.0, "0.9": None}}))
+    client = runpy.run_path("model_client.py")["Client"]()
+    narrow, wide = (client.predict(["a good film"], coverage)[0]["prediction_set"] for coverage in (0.5, 0.9))
+    assert len(narrow) < len(wide) == 2
