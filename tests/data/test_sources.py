@@ -383,6 +383,13 @@ def test_every_byte_order_mark(encoding):
     assert load_domain_dataset("t.csv")["text"][:] == ["é"]
 
 
+def test_a_file_that_belies_its_byte_order_mark_and_its_encoding_is_not_guessed_at():
+    Path("t.csv").write_bytes(b"\xef\xbb\xbf" + "text,label,domain\nПривет мир,x,Москва\n".encode("cp1251"))
+    with pytest.raises(ValueError, match="is not in utf-8"):
+        load_domain_dataset("t.csv", encoding="utf8")
+    assert load_domain_dataset("t.csv", encoding="cp1251")["text"][:] == ["Привет мир"]
+
+
 def test_swallowed_rows_are_told_from_a_text_of_several_lines():
     assert load('label,domain,text\np,b,x\nn,b,"one\nfine, good, ok"\n')["text"][1] == "one\nfine, good, ok"
     with pytest.raises(ValueError, match="row 2: a quotation mark"):
