@@ -15,9 +15,11 @@ from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 from transformers import pipeline
 
 from hf_dgsam import load_domain_dataset
-from hf_dgsam.errors import NonFiniteError
+from hf_dgsam.data.tables.provenance import with_provenance
+from hf_dgsam.errors import NonFiniteError, UsageError
 from hf_dgsam.fitting import devices, rules, runs, search
 from hf_dgsam.fitting.problem import build_problem
+from hf_dgsam.reports.reference import read_reference
 from hf_dgsam.sweeps.launching import run_job
 from hf_dgsam.trainer.runs.experiment import Experiment
 from tests.fitting.test_fit import noisy_sites, same_weights
@@ -161,16 +163,12 @@ def test_the_written_recipe_can_be_changed_and_given_back(fit, without_probes):
 
 
 def test_side_by_side_the_run_on_all_sites_goes_with_the_folds_and_gives_the_same_model(
-    fit, without_probes, in_process, monkeypatch
+    fit, without_probes, side_by_side
 ):
-    def locally(sweep, jobs, through_submitit, workers, report):
-        rounds.append((through_submitit, [run_job(job, sweep.keep_weights) for job in jobs]))
-
     reviews("abc", 60, noise=0.2).to_csv("rows.csv", index=False)
-    here, rounds = fit("rows.csv", "here", kinds=["text"], max_steps=4, **QUICK), []
-    monkeypatch.setattr(runs, "run_locally", locally)
+    here = fit("rows.csv", "here", kinds=["text"], max_steps=4, **QUICK)
     apart = fit("rows.csv", kinds=["text"], max_steps=4, workers=4, **QUICK)
-    assert rounds == [(True, [True] * 4)] and apart.estimate == here.estimate and same_weights("here", "model")
+    assert len(side_by_side) == 4 and apart.estimate == here.estimate and same_weights("here", "model")
     assert "temperature" in Path("model/recipe.yaml").read_text() and not list(
         Path("model/_fit").rglob("*.safetensors")
     )
@@ -324,3 +322,52 @@ def test_runs_that_a_limit_may_have_cut_short_are_not_reused_under_another(fit, 
     started.clear()
     fit(text_table, time_limit=900, kinds=["text"], max_steps=2)
     assert len(started) == len(first) and not first & set(started)
+
+
+def test_sets_are_cut_at_the_delivered_models_temperature(fit):
+    rows = reviews("abcd", 150, noise=0.2).drop_duplicates("text")
+    result = fit(rows, kinds=["text"], temperature=3.0, probe_penalty=0.01)
+    logits, labels, _ = left_out_outputs()
+    nonconformity = -log_softmax(logits / 3, axis=1)[np.arange(len(labels)), labels]
+    cut = read_reference(result.output_dir).cut_for(0.7, at_source_sites=False)
+    assert np.mean(nonconformity <= cut) == pytest.approx(0.7, abs=0.015)
+
+
+def test_a_frozen_zero_shot_head_is_refused(fit):
+    with pytest.raises(UsageError, match="nothing to learn"):
+        fit(head_init="zero_shot")
+
+
+@pytest.fixture
+def side_by_side(monkeypatch, in_process):
+    """The jobs that would go to other processes. They run here, from their fields alone."""
+
+    def locally(sweep, jobs, through_submitit, *_):
+        sent.extend(jobs)
+        assert through_submitit and all(run_job(job, sweep.keep_weights) for job in jobs)
+
+    sent = []
+    monkeypatch.setattr(runs, "run_locally", locally)
+    return sent
+
+
+def test_a_benchmark_that_is_given_as_an_object_is_split_row_by_row_in_other_processes_too(
+    fit, without_probes, side_by_side
+):
+    rows = reviews("abc", 40).drop_duplicates("text")
+    rows = pd.concat([rows, rows[rows.domain == "a"].head(10).assign(domain="b")])
+    benchmark = with_provenance(load_domain_dataset(rows), is_benchmark=True)
+    result = fit(benchmark, kinds=["text"], max_steps=2, workers=4)
+    assert len(side_by_side) == 4 and result.estimate["rows"] == rows.domain.value_counts().to_dict()
+
+
+def test_a_challenger_that_loses_leaves_the_recipes_run_on_all_sites(
+    fit, without_probes, side_by_side, monkeypatch
+):
+    monkeypatch.setattr(rules, "FEWEST_UPDATES", 6)
+    monkeypatch.setattr("hf_dgsam.fitting.schedule.Contender.lead_over", lambda *_: (0.0, 1.0))
+    given = {"time_limit": "10h", "kinds": ["text"], "trainable": "all", "num_train_epochs": 0.1, **QUICK}
+    result = fit(reviews("abc", 40), workers=4, **given)
+    assert {job.fields["method"] for job in side_by_side} == {"erm", "dgsam", "sdt"}
+    (own,) = (job for job in side_by_side if job.fields["method"] == "erm" and "test_domain" not in job.fields)
+    assert f"Resuming from {own.folder}" in Path("model/_fit", result.summary["refit"], "log.txt").read_text()

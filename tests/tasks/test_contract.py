@@ -13,7 +13,7 @@ from PIL import Image
 
 from hf_dgsam.metrics.table import METRICS
 from hf_dgsam.modalities import MODALITIES
-from hf_dgsam.tasks import TASKS
+from hf_dgsam.tasks import TASKS, Task
 from tests import stand_ins
 from tests.helpers import REPOSITORY, read_json
 
@@ -149,3 +149,7 @@ def test_no_other_code_compares_the_name_of_a_task_or_a_kind_of_input():
     paths = [path for path in (REPOSITORY / "hf_dgsam").rglob("*.py") if path.stem != "onnx_client"]  # it stands alone
     outside = [path for path in paths if not {"tasks", "modalities"} & set(path.relative_to(REPOSITORY).parts)]
     assert len(outside) > 100 and not [path for path in outside if comparison.search(path.read_text(encoding="utf-8"))]
+
+
+def test_a_new_task_has_few_members_to_know():
+    assert len([name for name in {*vars(Task), *Task.__annotations__} if not name.startswith("_")]) <= 20
