@@ -1,54 +1,56 @@
-"""Data sets for `DataLoader` that read a whole batch in one go."""
+"""Loaders that read a whole batch in one go, and ahead in threads, since decoding and augmenting release the GIL."""
 
 import copy
 import math
+import os
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
 from itertools import dropwhile, islice
-from typing import Any, TypedDict
+from typing import TypedDict, TypeVar
 
 import numpy as np
 import torch
-from accelerate.utils import send_to_device
+from accelerate.utils import recursively_apply, send_to_device
 from torch.utils.data import DataLoader, Dataset
 from transformers import TrainingArguments
 
 from ...common.randomness import forked_random
+from ...common.types import Inputs
 from .collate import RowReader
-from .prefetch import BlockThreads, read_ahead
 from .sampler import DomainGroupedBatchSampler, GroupedBatch
 
 AUGMENTATION = 4
+"""The number of its random stream, beside the sampler's."""
+MAX_THREADS = 8
+"""Beyond this, the threads' Python takes too much of the GIL from the one that feeds the device."""
+
+T = TypeVar("T")
 
 
 class MicroBatch(TypedDict):
     """What the training loader yields."""
 
-    blocks: dict[int, dict[str, Any]]
+    blocks: dict[int, Inputs]
     domains: list[int]
     """Those of the blocks that train, in the update's order."""
     update: int
 
 
-class PlainRows(Dataset[Any]):
-    """Rows as they are evaluated."""
+class PlainRows(Dataset[object]):
+    """Rows as they are evaluated. Unless it `finishes` them, their pixels are still 8-bit."""
 
-    def __init__(self, reader: RowReader) -> None:
-        self.reader = reader
+    def __init__(self, reader: RowReader, finishes: bool = True) -> None:
+        self.reader, self._finishes = reader, finishes
 
     def __len__(self) -> int:
         return len(self.reader.dataset)
 
-    def __getitems__(self, indices: Sequence[int]) -> Any:
-        return self.reader.read_finished(indices)
-
-
-class UnfinishedRows(PlainRows):
-    """Rows as they are evaluated, with their pixels still 8-bit."""
-
-    def __getitems__(self, indices: Sequence[int]) -> Any:
-        return self.reader.read(indices)
+    def __getitems__(self, indices: Sequence[int]) -> Inputs:
+        return self.reader.read_finished(indices) if self._finishes else self.reader.read(indices)
 
 
 class TrainingRows(PlainRows):
@@ -65,8 +67,8 @@ class TrainingRows(PlainRows):
             "update": batch.update,
         }
 
-    def _read_blocks(self, batch: GroupedBatch) -> list[dict[str, Any]]:
-        blocks = []
+    def _read_blocks(self, batch: GroupedBatch) -> list[Inputs]:
+        blocks: list[Inputs] = []
         for rows, seeds in self._rows_and_seeds(batch):
             # The user's transform and collator draw from the global generators.
             with forked_random(seed=int(np.random.SeedSequence(seeds[0]).generate_state(1)[0])):
@@ -80,6 +82,35 @@ class TrainingRows(PlainRows):
             yield list(islice(rows, size)), seeds
 
 
+def free_cores(device: torch.device) -> int:
+    """This process's cores, less those that the model needs."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    busy = torch.get_num_threads() if device.type == "cpu" else 1
+    return cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - busy
+
+
+class BlockThreads:
+    """Reads blocks of rows in the background, into pinned memory if they are bound for a GPU."""
+
+    def __init__(self, reader: RowReader, args: TrainingArguments) -> None:
+        is_shared = reader.encoder is not None and reader.encoder.shares_threads
+        self.count = min(MAX_THREADS, max(1, free_cores(args.device))) if is_shared else 1
+        self._reader = reader.for_another_thread()
+        self._pins = args.dataloader_pin_memory and args.device.type == "cuda"
+        choose_device = partial(torch.cuda.set_device, args.device) if self._pins else None
+        self._pool = ThreadPoolExecutor(self.count, "hf_dgsam-loader", choose_device)
+
+    def submit(self, rows: Sequence[int], seeds: Sequence[Sequence[int]] | None = None) -> Future[Inputs]:
+        return self._pool.submit(self._read, rows, seeds)
+
+    def _read(self, rows: Sequence[int], seeds: Sequence[Sequence[int]] | None) -> Inputs:
+        block = dict(self._reader.read(rows, seeds))
+        return recursively_apply(torch.Tensor.pin_memory, block) if self._pins else block
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+
 class PrefetchedRows(TrainingRows):
     """Knows from the sampler which micro-batches come next, across epochs too, and has threads read them early."""
 
@@ -89,9 +120,9 @@ class PrefetchedRows(TrainingRows):
         self._sampler.forget_position()
         self._threads: BlockThreads | None = None
         self._upcoming: Iterator[GroupedBatch] = iter(())
-        self._waiting: deque[tuple[GroupedBatch, list[Future[dict[str, Any]]]]] = deque()
+        self._waiting: deque[tuple[GroupedBatch, list[Future[Inputs]]]] = deque()
 
-    def _read_blocks(self, batch: GroupedBatch) -> list[dict[str, Any]]:
+    def _read_blocks(self, batch: GroupedBatch) -> list[Inputs]:
         def is_another(other: GroupedBatch) -> bool:
             return (other.update, other.blocks) != (batch.update, batch.blocks)
 
@@ -112,7 +143,7 @@ class PrefetchedRows(TrainingRows):
         self._waiting.clear()
 
 
-def _already_collated(batch: Any) -> Any:
+def _already_collated(batch: T) -> T:
     return batch
 
 
@@ -124,7 +155,7 @@ def _start_worker(_: int) -> None:
 
 def make_loader(
     rows: PlainRows, batch_sampler: Iterable[list[int]], args: TrainingArguments, *, persistent: bool = False
-) -> DataLoader[Any]:
+) -> DataLoader[object]:
     workers = args.dataloader_num_workers
     return DataLoader(
         rows,
@@ -139,35 +170,41 @@ def make_loader(
     )
 
 
-def uses_threads(reader: RowReader, args: TrainingArguments) -> bool:
+def _uses_threads(reader: RowReader, args: TrainingArguments) -> bool:
     return args.dataloader_num_workers == 0 and reader.runs_only_our_code
 
 
-def training_loader(reader: RowReader, sampler: DomainGroupedBatchSampler, args: TrainingArguments) -> DataLoader[Any]:
-    rows = PrefetchedRows(reader, sampler, args) if uses_threads(reader, args) else TrainingRows(reader, sampler.seed)
+def training_loader(
+    reader: RowReader, sampler: DomainGroupedBatchSampler, args: TrainingArguments
+) -> DataLoader[object]:
+    rows = PrefetchedRows(reader, sampler, args) if _uses_threads(reader, args) else TrainingRows(reader, sampler.seed)
     loader = make_loader(rows, sampler, args, persistent=args.dataloader_persistent_workers)
     loader.generator = torch.Generator()  # or each epoch would draw from the stream that dropout uses
     return loader
 
 
-def unfinished_batches(
-    reader: RowReader, batches: list[list[int]], args: TrainingArguments
-) -> Iterable[dict[str, Any]]:
-    """Rows as they are evaluated, on the CPU and with 8-bit pixels."""
-    return (
-        read_ahead(reader, batches, args)
-        if uses_threads(reader, args)
-        else make_loader(UnfinishedRows(reader), batches, args)
-    )
+def unfinished_batches(reader: RowReader, batches: list[list[int]], args: TrainingArguments) -> Iterator[Inputs]:
+    """Rows as they are evaluated, on the CPU and with 8-bit pixels. They are read while earlier ones are in use."""
+    if not _uses_threads(reader, args):
+        yield from make_loader(PlainRows(reader, finishes=False), batches, args)
+        return
+    with closing(BlockThreads(reader, args)) as threads:
+        waiting: deque[Future[Inputs]] = deque()
+        for rows in batches:
+            waiting.append(threads.submit(rows))
+            if len(waiting) > threads.count:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
 
 
-def scoring_batches(reader: RowReader, batches: list[list[int]], args: TrainingArguments) -> Iterator[dict[str, Any]]:
+def scoring_batches(reader: RowReader, batches: list[list[int]], args: TrainingArguments) -> Iterator[Inputs]:
     """The model's inputs on the device, to which pixels travel as bytes."""
     for inputs in unfinished_batches(reader, batches, args):
         yield reader.pipeline.finish(to_device(inputs, args))
 
 
-def to_device(inputs: Any, args: TrainingArguments) -> Any:
+def to_device(inputs: T, args: TrainingArguments) -> T:
     return send_to_device(inputs, args.device, non_blocking=args.dataloader_pin_memory and args.device.type == "cuda")
 
 

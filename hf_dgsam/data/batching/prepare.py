@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import datasets
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -13,6 +13,7 @@ from ...common.compat import is_compiled
 from ...common.options import MethodOptions, values_with_trait
 from ...common.randomness import forked_random
 from ...common.settings import PREPARES
+from ...common.types import Fields
 from ...errors import UsageError, require
 from ...modalities import IMAGES, require_modality
 from ...modalities.base import Collator, Encoder
@@ -22,9 +23,8 @@ from ...models.adapters import add_adapter, has_injected_adapter, is_peft_model,
 from ...models.batchnorm import batchnorm_layers, has_pretrained_statistics
 from ...models.forward import forward_arguments
 from ...models.labels import label_names
-from ...models.last_stage import drop_last_stage
 from ...models.processors import Processor, base_model_name, longest_input
-from ...models.resizing import fit_to_image_size
+from ...models.resizing import drop_last_stage, fit_to_image_size
 from ...models.thresholds import unfold_thresholds
 from ...models.zero_shot import ZeroShotHead
 from ...tasks import declared_task, task_of_data
@@ -32,8 +32,7 @@ from ...tasks.classification import Classification
 from ...tasks.setup import auto_class, name_outputs_for, store_task
 from ..tables.columns import require_indexable
 from ..tables.rows import Rows, RowsByDomain
-from .collate import InputPipeline, RowReader
-from .raw_columns import raw_modality
+from .collate import InputPipeline, RowReader, raw_modality
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -53,7 +52,7 @@ class PreparedModel:
     new_modules: list[str]
     """Those that the checkpoint did not hold."""
     zero_shot: ZeroShotHead | None
-    settings: dict[str, Any]
+    settings: Fields
     """The settings that went into all this."""
     is_ours: bool
     """Whether the base model is one that this package made."""
@@ -111,9 +110,8 @@ def prepare(
     modality = None if dataset is None else raw_modality(dataset, collator, forward_arguments(model))
     encoder: Encoder | None
     if dataset is not None and modality is not None:
-        encoder, processor, resized = declared_task(dataset).model.prepare(
-            modality, model, dataset, args, processor, trains
-        )
+        kind = declared_task(dataset).model
+        encoder, processor, resized = kind.prepare(modality, model, dataset, args, processor, trains)
     else:
         encoder, resized = _encoder_beside(model, processor, args), False
     if args.image_size is not None and not (encoder and encoder.image_size):
@@ -122,9 +120,9 @@ def prepare(
     if peft_config is not None:
         require(not hasattr(model, "peft_config"), "The model already has an adapter. Leave out peft_config.")
         model = add_adapter(model, peft_config, new_modules)
-    freeze = (
-        _has_only_pretrained_statistics(model, new_modules) if args.freeze_batchnorm is None else args.freeze_batchnorm
-    )
+    freeze = args.freeze_batchnorm
+    if freeze is None:
+        freeze = _has_only_pretrained_statistics(model, new_modules)
     require(
         args.merge_adapter or not has_injected_adapter(model),
         "An adapter from add_adapter() does not hold the head. Leave merge_adapter on, or pass peft_config instead.",
@@ -152,11 +150,8 @@ def prepare(
 
 def _has_only_pretrained_statistics(model: PreTrainedModel, new_modules: list[str]) -> bool:
     """A new head for masks has BatchNorm layers that have yet to see a row."""
-    new = [
-        module
-        for name, module in without_adapter(model).named_modules()
-        if name in new_modules and "decode_head" in name
-    ]
+    modules = without_adapter(model).named_modules()
+    new = [module for name, module in modules if name in new_modules and "decode_head" in name]
     return has_pretrained_statistics(model) and not any(map(batchnorm_layers, new))
 
 
@@ -175,14 +170,13 @@ def load_for(
     task, modality = task_of_data(dataset), require_modality(dataset, ", or pass your own model object and collator")
     if not trains:
         return loading.load_trained(name, auto_class(task, modality)), [], None
+    configure = partial(store_task, task)
     if not zero_shot_prompt:
         auto, outputs = auto_class(task, modality), task.output_names(dataset)
-        return *loading.load_for_training(
-            name, auto, outputs, partial(store_task, task), keeps_head and task.labels.are_classes
-        ), None
+        return *loading.load_for_training(name, auto, outputs, configure, keeps_head and task.labels.are_classes), None
     if not (isinstance(task, Classification) and modality is IMAGES):
         raise zero_shot.refusal(repr(name))
-    return loading.load_for_zero_shot(name, task.output_names(dataset), zero_shot_prompt, partial(store_task, task))
+    return loading.load_for_zero_shot(name, task.output_names(dataset), zero_shot_prompt, configure)
 
 
 def base_weights_of(name: str, dataset: datasets.Dataset, is_zero_shot: bool = False) -> str:

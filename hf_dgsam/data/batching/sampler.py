@@ -4,8 +4,8 @@ import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from itertools import count, pairwise
-from typing import Any, NamedTuple
+from itertools import count, islice, pairwise
+from typing import NamedTuple
 
 import numpy as np
 from torch.utils.data import Sampler
@@ -67,7 +67,7 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
 
     def __init__(
         self,
-        domains: Sequence[Any] | np.ndarray,
+        domains: Sequence[object] | np.ndarray,
         per_domain_batch_size: int = 16,
         *,
         domains_per_step: int | None = None,
@@ -75,7 +75,7 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
         rank: int = 0,
         world_size: int = 1,
         gradient_accumulation_steps: int = 1,
-        labels: Sequence[Any] | np.ndarray | None = None,
+        labels: Sequence[object] | np.ndarray | None = None,
         intervals: int | Sequence[Sequence[int]] | None = None,
         load_other_domains: bool = False,
         intervals_start: int = 0,
@@ -93,12 +93,9 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
             f"domains_per_step={domains_per_step}, but there are {len(names)} source domains. Choose 1 to "
             f"{len(names)}.",
         )
-        self.per_domain_batch_size, self.seed, self.rank, self.world_size = (
-            per_domain_batch_size,
-            seed,
-            rank,
-            world_size,
-        )
+        self.per_domain_batch_size = per_domain_batch_size
+        self.seed = seed
+        self.rank, self.world_size = rank, world_size
         self.gradient_accumulation_steps = gradient_accumulation_steps
         self.intervals = None if intervals is None else _checked_intervals(intervals)
         self.load_other_domains, self.intervals_start = load_other_domains, intervals_start
@@ -126,8 +123,7 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
         return self.updates_per_epoch * self.gradient_accumulation_steps
 
     def __iter__(self) -> Iterator[list[int]]:
-        batches = self.batches_from(self.epoch * self.updates_per_epoch)
-        return (next(batches) for _ in range(len(self)))
+        return islice(self.batches_from(self.epoch * self.updates_per_epoch), len(self))
 
     def batches_from(self, first_update: int) -> Iterator[GroupedBatch]:
         """This rank's micro-batches from an update on, without end."""
@@ -175,8 +171,8 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
         if self.intervals is not None and (idle := names[self._interval_number(updates - 1) + 1 :]):
             raise UsageError(
                 f"With intervals {self.intervals}, {first_few(idle)} would never train in "
-                f"{updates - self.intervals_start} updates. "
-                "Shorten the intervals in method_kwargs, or train for longer."
+                f"{updates - self.intervals_start} updates. Shorten the intervals in method_kwargs, or train for "
+                "longer."
             )
 
     def _interval_number(self, update: int) -> int:
@@ -210,8 +206,8 @@ class DomainGroupedBatchSampler(Sampler[list[int]]):
         return int(self._sorted[key][1][index])
 
 
-def _checked_intervals(intervals: Any) -> list[list[int]]:
-    pairs = [[0, intervals]] if isinstance(intervals, int) else intervals
+def _checked_intervals(intervals: int | Sequence[Sequence[int]]) -> list[list[int]]:
+    pairs: Sequence[Sequence[int]] = [[0, intervals]] if isinstance(intervals, int) else intervals
     require(
         isinstance(pairs, list | tuple)
         and pairs

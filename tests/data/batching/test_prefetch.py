@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from transformers import TrainerCallback
 
 from hf_dgsam import load_domain_dataset
-from hf_dgsam.data.batching import prefetch
+from hf_dgsam.data.batching import loaders
 from hf_dgsam.data.batching.collate import RowReader
 from hf_dgsam.data.batching.loaders import TrainingRows
 from hf_dgsam.trainer import data_wait
@@ -28,7 +28,7 @@ def reading_threads(monkeypatch):
 def test_threads_give_the_same_batches_bit_for_bit(
     kind, cores, models, image_folder, text_table, monkeypatch, reading_threads
 ):
-    monkeypatch.setattr(prefetch, "free_cores", lambda device: cores)
+    monkeypatch.setattr(loaders, "free_cores", lambda device: cores)
     data = load_domain_dataset(image_folder if kind == "vit" else text_table)
     trainer = make_trainer(models[kind], data, gradient_accumulation_steps=2, method="sdt", max_steps=50)
     loader, run = trainer.get_train_dataloader(), trainer.setup
