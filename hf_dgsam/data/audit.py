@@ -1,7 +1,6 @@
 """What is in a data set, and what could make a result on it misleading."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import datasets
 
@@ -21,6 +20,7 @@ class Audit:
     labels: LabelSurvey
     excluded: list[dict[str, str]]
     duplicates: list[list[int]]
+    """Groups of rows whose inputs are identical."""
 
     @property
     def missing_classes(self) -> dict[str, list[str]]:
@@ -30,18 +30,12 @@ class Audit:
 
 def audit(dataset: datasets.Dataset) -> Audit:
     domains, excluded = read_domains(dataset, "domain"), read_provenance(dataset).get("excluded", [])
-    return Audit(
-        domains.counts(), task_of_data(dataset).labels.survey(dataset, domains), excluded, _duplicates(dataset)
-    )
-
-
-def _duplicates(dataset: datasets.Dataset) -> list[list[int]]:
-    """Groups of rows whose image files, or texts, are identical."""
     ids = content_ids(dataset)
-    return [] if ids is None else [rows.tolist() for rows in group_rows(ids, 0) if len(rows) > 1]
+    duplicates = [] if ids is None else [rows.tolist() for rows in group_rows(ids, 0) if len(rows) > 1]
+    return Audit(domains.counts(), task_of_data(dataset).labels.survey(dataset, domains), excluded, duplicates)
 
 
-def row_labels(dataset: datasets.Dataset) -> list[Any] | None:
+def row_labels(dataset: datasets.Dataset) -> list[object] | None:
     """Unless they belong to the parts of a row."""
     has_them = "label" in dataset.column_names and not isinstance(task_of_data(dataset), StructuredTask)
     return named_values(dataset, "label") if has_them else None

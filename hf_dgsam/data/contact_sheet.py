@@ -5,7 +5,6 @@ import io
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import datasets
 import numpy as np
@@ -13,6 +12,7 @@ from PIL import Image
 
 from ..common.options import MethodOptions
 from ..common.plotting import new_figure, plot_text, save_figure
+from ..common.types import Row
 from ..modalities import IMAGES, require_modality
 from ..modalities.base import StoredBatch
 from ..modalities.pixels.transforms import ImagePipeline, augmentations
@@ -25,11 +25,11 @@ from .tables.columns import read_domains, undecoded
 MOST_SITES, SAMPLES = 12, 3
 
 
-def seen_in_training(row: Mapping[str, object], options: MethodOptions, seed: int | None) -> np.ndarray:
+def _as_model_sees(picture: Image.Image, options: MethodOptions, seed: int | None) -> np.ndarray:
     """By the trainer's own pipeline, between 0 and 1. Without a seed, as it is scored."""
     images = ImageFormat(options.image_size or 224, (0.0,) * 3, (1.0,) * 3, center_crop=options.center_crop or 1.0)
     pipeline = ImagePipeline(images, *augmentations(options))
-    batch = StoredBatch([0], [dict(row)], [{}], None if seed is None else [[seed]], {"allows_truncated": True})
+    batch = StoredBatch([0], [{"image": picture}], [{}], None if seed is None else [[seed]], {"allows_truncated": True})
     return pipeline.finish(pipeline.encode(batch, None, []), [])["pixel_values"][0].movedim(0, -1).clamp(0, 1).numpy()
 
 
@@ -46,16 +46,16 @@ def draw_contact_sheet(dataset: datasets.Dataset, recipes: Mapping[str, MethodOp
         axes[0].set_ylabel(plot_text(domain))
         free = iter(axes)
         for index in rng.permutation(rows)[:SAMPLES].tolist():
-            row = {"image": IMAGES.picture(stored[index])}
-            views = [("" if labels is None else str(labels[index]), seen_in_training(row, scored_as, None))]
-            views += [(caption, seen_in_training(row, own, index)) for caption, own in recipes.items()]
+            picture = IMAGES.picture(stored[index])
+            views = [("" if labels is None else str(labels[index]), _as_model_sees(picture, scored_as, None))]
+            views += [(caption, _as_model_sees(picture, own, index)) for caption, own in recipes.items()]
             for (caption, pixels), axis in zip(views, free, strict=False):
                 axis.imshow(pixels)
                 axis.set_title(plot_text(caption)[:24], fontsize=9)
     save_figure(figure, path)
 
 
-def shown_rows(dataset: datasets.Dataset, most: int) -> Iterator[tuple[str, dict[str, Any]]]:
+def shown_rows(dataset: datasets.Dataset, most: int) -> Iterator[tuple[str, Row]]:
     """The first rows of each site, each with its masks, boxes or tags as they were read."""
     task, modality, stored = task_of_data(dataset), require_modality(dataset), undecoded(dataset)
     for site, rows in list(read_domains(dataset, "domain").rows().items())[:MOST_SITES]:

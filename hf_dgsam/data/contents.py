@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..modalities import MODALITIES
-from ..modalities.pixels.images import image_bytes
+from ..modalities.pixels.images import file_bytes
 from ..modalities.pixels.verify import content_digest
 from ..tasks import class_names, task_of_data
 from .tables.columns import Domains, undecoded
@@ -27,13 +27,11 @@ def fingerprint(dataset: Rows, domains: Domains) -> str:
         sample = np.linspace(0, len(dataset) - 1, FINGERPRINT_ROWS, dtype=int).tolist()
         columns = undecoded(dataset)[sample]
         in_files = [name for name, modality in MODALITIES.items() if modality.is_in_files(dataset)]
-        in_files += task.labels.file_columns
-        for name in sorted(
-            set(columns) - {"path", FOLDER_GROUP, GIVEN_SPLIT, *in_files}
-        ):  # `digest_of_contents` covers those files
+        in_files += task.labels.file_columns  # `digest_of_contents` covers those files
+        for name in sorted(set(columns) - {"path", FOLDER_GROUP, GIVEN_SPLIT, *in_files}):
             is_image = isinstance(dataset.features[name], datasets.Image)
             for cell in columns[name]:
-                digest.update(image_bytes(cell) if is_image else repr(cell).encode())
+                digest.update(file_bytes(cell) if is_image else repr(cell).encode())
     return digest.hexdigest()[:16]
 
 

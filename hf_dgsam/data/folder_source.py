@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ..common.names import find_name
-from ..common.text_files import read_ascii
+from ..common.text_files import read_ascii, read_text
 from ..errors import UsageError, first_few, require
 from ..modalities import IMAGES
 from ..modalities.pixels.image_files import image_paths
@@ -17,12 +17,10 @@ from ..tasks.base import Task
 from ..tasks.structured import StructuredTask
 from .readers.boxes import CLASS_LISTS
 from .readers.conll import CONLL_SUFFIXES
-from .readers.folders import list_classes, list_folder, list_images, pictures_among, suffix_of, walk
-from .readers.layout import Parts, is_split_name
-from .readers.list_files import read_list
+from .readers.folders import Listing, pictures_among, skips, suffix_of, walk
+from .readers.layout import Parts, is_split_name, shared_folders
 from .readers.paired import Pairs, folders_of_masks, masks_among_images, require_no_lost_site
-from .readers.sidecars import require_no_unread_labels, require_one_legend
-from .readers.tables import SUFFIXES, read_sheet, read_tables
+from .readers.tables import SUFFIXES, read_list, read_sheet, read_tables
 from .tables.raw import ColumnNames, RawData, ReadingOptions
 
 logger = logging.getLogger(__name__)
@@ -30,6 +28,17 @@ logger = logging.getLogger(__name__)
 PREDICTIONS = re.compile(rb'row,.*\bprediction\b|\{"row": ')
 NOTES = re.compile(r"readme|licen[cs]e", re.I)
 DATA_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl")
+IF_CLASSES = "If the folders are the classes, set task to classification."
+DETECT = "If its boxes are the labels, set task to detection."
+EXPORT = "That format is not read: export COCO, Pascal VOC or masks from {}."
+LABEL_FILES = {
+    ".json": (re.compile(r'"shapes"\s*:\s*\[\s*\{'), EXPORT.format("labelme")),
+    ".xml": (re.compile("<bndbox>"), DETECT),
+    ".txt": (re.compile(r"^\s*\d+(?:[ \t]+[01]?\.\d+){4}"), DETECT),
+}
+"""What labelling tools leave beside each image: how it is known, and what to do."""
+CVAT_SUBSET = re.compile(r"obj_\w+_data")
+SAMPLED_FILES = 20
 
 
 def read_folder(root: Path, names: ColumnNames, options: ReadingOptions) -> RawData:
@@ -39,18 +48,16 @@ def read_folder(root: Path, names: ColumnNames, options: ReadingOptions) -> RawD
     task = find_task(options.task) if options.task else None
     if not options.layout and (raw := _read_annotated(root, files, bool(tables), task, names, options)):
         return raw
-    boxes = ["task"] * bool(task and isinstance(task, StructuredTask) and not names.optional)
-    if chosen := names.chosen() + [name for name in ("encoding", "decimal_mark") if getattr(options, name)] + boxes:
-        require(tables, f"{chosen[0]} is set, but {root} is not read from a table. Leave it out, or give the table.")
-        raw = _read_found(tables, names, options, f"{chosen[0]} is set")
-        raw.excluded += [] if images else unread_tables(root, tables)
-        return raw
-    if tables and not images:
-        raw = _read_found(tables, names, options, "the folder holds no images")
-        raw.excluded += unread_tables(root, tables)
-        return raw
-
-    return _read_images(root, files, images, tables, names, options)
+    for_tables = names.chosen() + [name for name in ("encoding", "decimal_mark") if getattr(options, name)]
+    if isinstance(task, StructuredTask) and not names.optional:
+        for_tables.append("task")
+    if not for_tables and (images or not tables):
+        return _read_images(root, files, tables, names, options)
+    reason = f"{for_tables[0]} is set" if for_tables else "the folder holds no images"
+    require(tables, f"{reason}, but {root} is not read from a table. Leave it out, or give the table.")
+    raw = _read_found(tables, names, options, reason)
+    raw.excluded += [] if images else unread_tables(root, tables)
+    return raw
 
 
 def _read_annotated(
@@ -67,15 +74,11 @@ def _read_annotated(
     pairs, pictures = Pairs(root, files), [parts for parts in files if is_image_name(parts[-1])]
     if has_tables and (names.chosen() or not pairs.task()):
         return None
-    coco = [] if task is SEGMENTATION or pairs.task() else _coco_files(root, files)
+    coco = {} if task is SEGMENTATION or pairs.task() else _coco_files(root, files)
     if coco and (task or pairs.has_no_class_folders() or _lie_as_exported(pictures, coco)):
         return _read_coco(root, coco, pictures, names, options)
-    for path in (root.joinpath(*parts) for parts in coco):
-        require(
-            '"bbox"' not in read_ascii(path),
-            f"{path} holds boxes. If they are the labels, set task to detection. If the folders are the classes, set "
-            "task to classification.",
-        )
+    for parts, has_boxes in coco.items():
+        require(not has_boxes, f"{root.joinpath(*parts)} holds boxes. {DETECT} {IF_CLASSES}")
     if task is not DETECTION and not pairs.task() and not names.optional:
         if mask := masks_among_images(pictures):
             raise UsageError(
@@ -90,26 +93,26 @@ def _read_annotated(
             )
             pairs = Pairs(root, files, folders)
     if (task := task or pairs.task()) is None:
-        require_no_unread_labels(root, files, pictures)
+        _require_no_unread_labels(root, files, pictures)
     if task is None or names.chosen():
         return None
     if task is SEGMENTATION:
-        require_one_legend(root, files)
+        _require_one_legend(root, files)
     options.require_only("a folder of images with their labels", "split")
     return pairs.read(task, needs_labels=not names.optional)
 
 
-def _coco_files(root: Path, files: list[Parts]) -> list[Parts]:
-    near = (parts for parts in files if suffix_of(parts[-1]) == ".json" and len(parts) <= 4)
-    return [parts for parts in near if _is_coco(read_ascii(root.joinpath(*parts)))]
+def _coco_files(root: Path, files: list[Parts]) -> dict[Parts, bool]:
+    """And whether each holds boxes. Label Studio puts a list of categories alone beside its YOLO files."""
+    found = {}
+    for parts in files:
+        text = read_ascii(root.joinpath(*parts)) if suffix_of(parts[-1]) == ".json" and len(parts) <= 4 else ""
+        if text and all(re.search(rf'"{key}"\s*:', text) for key in ("categories", "images")):
+            found[parts] = '"bbox"' in text
+    return found
 
 
-def _is_coco(text: str) -> bool:
-    """Label Studio puts a list of categories alone beside its YOLO files."""
-    return all(re.search(rf'"{key}"\s*:', text) for key in ("categories", "images"))
-
-
-def _lie_as_exported(pictures: list[Parts], coco: list[Parts]) -> bool:
+def _lie_as_exported(pictures: list[Parts], coco: Collection[Parts]) -> bool:
     """Beside their COCO file, or in the folder of a subset. Images in a folder for each class are classified."""
     folders, subsets = {each[:-1] for each in coco}, {Path(each[-1]).stem.partition("_")[2] for each in coco}
     return any(
@@ -119,8 +122,37 @@ def _lie_as_exported(pictures: list[Parts], coco: list[Parts]) -> bool:
     )
 
 
+def _require_no_unread_labels(root: Path, files: list[Parts], pictures: list[Parts]) -> None:
+    """For images at most one folder below a wrapper, whose folders would be taken for classes, and may be sites."""
+    deepest = shared_folders(pictures) + 2
+    shallow = (parts for parts in pictures if len(parts) <= deepest or CVAT_SUBSET.fullmatch(parts[-2]))
+    stems = {(*parts[:-1], Path(parts[-1]).stem) for parts in shallow}
+    beside = [own for own in files if suffix_of(own[-1]) in LABEL_FILES and (*own[:-1], Path(own[-1]).stem) in stems]
+    found = [(own, *LABEL_FILES[suffix_of(own[-1])]) for own in beside[:SAMPLED_FILES]]
+    of_cvat = re.compile(r"<(box|polygon|mask|tag) label="), EXPORT.format("CVAT")
+    found += [(own, *of_cvat) for own in files if own[-1] == "annotations.xml"]
+    for parts, pattern, cure in found:
+        if pattern.search(read_ascii(root.joinpath(*parts))):
+            raise UsageError(f"{root.joinpath(*parts)} holds labels. {cure} {IF_CLASSES}")
+
+
+def _require_one_legend(root: Path, files: list[Parts]) -> None:
+    """labelme numbers a project's classes by its own list, and CVAT colours them so."""
+    first: dict[str, tuple[str, Path]] = {}
+    for path in (root.joinpath(*own) for own in files if own[-1] in ("class_names.txt", "labelmap.txt")):
+        lines = [line.strip() for line in read_text(path).splitlines() if line.strip() and line[0] != "#"]
+        for number, (name, *colour) in enumerate(line.split(":") for line in lines):
+            code = colour[0] if colour else str(number)
+            known, where = first.setdefault(code, (name, path))
+            require(
+                known.lower() == name.lower(),
+                f"{where} and {path} give the mask value {code} to different classes, {known!r} and {name!r}. Export "
+                "every site with the same list of classes.",
+            )
+
+
 def _read_coco(
-    root: Path, coco: list[Parts], pictures: list[Parts], names: ColumnNames, options: ReadingOptions
+    root: Path, coco: Collection[Parts], pictures: list[Parts], names: ColumnNames, options: ReadingOptions
 ) -> RawData:
     raw = read_tables([root.joinpath(*parts) for parts in coco], names, options)
     if options.data_dir is None and IMAGES.name in raw.dataset.column_names:
@@ -128,19 +160,21 @@ def _read_coco(
         is_listed = {parts: os.path.abspath(root.joinpath(*parts)) in listed for parts in pictures}
         read, unread = ([parts for parts in pictures if is_listed[parts] == side] for side in (True, False))
         require_no_lost_site(root, read, unread, "are in no COCO file")
-        raw.excluded += [{"path": "/".join(parts), "reason": "in no COCO file"} for parts in unread]
+        raw.excluded += skips(unread, "in no COCO file")
     return raw
 
 
 def _read_images(
-    root: Path, files: list[Parts], images: int, tables: list[Path], names: ColumnNames, options: ReadingOptions
+    root: Path, files: list[Parts], tables: list[Path], names: ColumnNames, options: ReadingOptions
 ) -> RawData:
-    raw, failure = None, None
-    if not (names.optional or options.layout or tables) and (raw := list_classes(root, files, options.as_arrays)):
+    raw, failure, listing = None, None, Listing(root, files, options.as_arrays)
+    if not (names.optional or options.layout or tables) and set(map(len, listing.images)) == {2}:
+        listing.read_classes()
         options.require_only("a folder of classes")
-        return raw
+        return listing.labelled()
     try:
-        raw = list_folder(root, files, options.layout, options.split, options.as_arrays).raw()
+        listing.read_layout(options.layout, options.split)
+        raw = listing.labelled()
     except UsageError as error:
         if options.layout or not (tables or names.optional):
             raise
@@ -155,9 +189,9 @@ def _read_images(
         if tables and _has_domains(tables[0], names):
             logger.warning("Domains and classes come from the folders. To use those of %s, give that file.", tables[0])
     # Every image gets a prediction, even if that leaves them all without their labels.
-    if raw is None or (names.optional and not options.split and len(raw.dataset) < images):
+    if raw is None or (names.optional and not options.split and len(raw.dataset) < len(listing.images)):
         options.require_only("a folder of loose images", "layout")
-        return list_images(root, files, options.as_arrays)
+        return Listing(root, files, options.as_arrays).unlabelled()
     return raw
 
 

@@ -39,13 +39,18 @@ def given_masks(dataset: datasets.Dataset, column: str, quiet: bool = False) -> 
     return masks
 
 
-def given_test_rows(dataset: object) -> np.ndarray | None:
-    """Marks the rows that came in a test folder, file or split. None also if all did: the user has chosen those."""
-    columns = dataset.column_names if isinstance(dataset, datasets.Dataset) else []
-    if (column := find_name(GIVEN_SPLIT, columns) or find_name("split", columns)) is None:
-        return None
+def without_given_test_rows(dataset: datasets.Dataset, sources: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Each domain's rows, less those that came in a test folder, file or split."""
+    if (column := find_name(GIVEN_SPLIT, dataset.column_names) or find_name("split", dataset.column_names)) is None:
+        return sources
     is_test = np.array(list(map(cache(is_test_name), map(str, named_values(dataset, column)))))
-    return is_test if is_test.any() and not is_test.all() else None
+    if is_test.all() or not is_test.any():  # if all did, the user has chosen them
+        return sources
+    kept = {name: rows[~is_test[rows]] for name, rows in sources.items() if not is_test[rows].all()}
+    require(kept, "All rows of the source domains came as test rows. To train on them, set independent_rows.")
+    if count := sum(map(len, sources.values())) - sum(map(len, kept.values())):
+        logger.info("%d rows of the source domains came as test rows, so they neither train nor validate.", count)
+    return kept
 
 
 def match_domains(asked: str | int | Sequence[str] | None, names: list[str]) -> set[str]:

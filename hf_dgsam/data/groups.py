@@ -1,8 +1,8 @@
-"""Rows that belong together, such as a patient's or copies of one input, and giving them whole to validation."""
+"""Rows that belong together, such as a patient's or copies of one input, and keeping them on one side of a split."""
 
 import logging
 import re
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import datasets
 import numpy as np
@@ -10,7 +10,8 @@ import numpy as np
 from ..common.names import find_name, loose_key, match_name, spelling_key
 from ..errors import UsageError, first_few, require
 from .contents import content_ids
-from .tables.columns import arrow_column, group_rows
+from .tables.categories import as_whole
+from .tables.columns import Domains, arrow_column, group_rows
 from .tables.provenance import read_provenance, with_provenance
 from .tables.raw import FOLDER_GROUP
 
@@ -19,6 +20,12 @@ logger = logging.getLogger(__name__)
 PATIENT_COLUMN = re.compile(r"(patient|participant|person)(id|no|nr|number|code|name)?|(subject|case)id|mrn")
 MOST_EXCESS = 1.5
 """The factor by which whole groups may take a stratified validation set beyond its share."""
+SEEN_IN = {"validation": ("train",), "test": ("train", "validation")}
+SPLIT_NAMES = {"validation": "validation", "test": "held-out"}
+CURES = {
+    "copy": "`hf-dgsam inspect` lists the copies",
+    "group": "If each site numbers its own patients, put the site's name before the numbers",
+}
 
 
 class Groups:
@@ -48,8 +55,8 @@ class Groups:
         groups, places = np.unique(ids, return_inverse=True)
         members = group_rows(places, len(groups))
         taken = classes[self._validates[ids]].sum(axis=0)
-        columns: list[Any] = [classes[:, each] for each in np.argsort(totals, kind="stable")]
-        columns.append(~classes.any(axis=1))  # rows with no label at all count as a class
+        unlabelled = ~classes.any(axis=1)  # which count as a class
+        columns = list(np.column_stack([classes[:, np.argsort(totals, kind="stable")], unlabelled]).T)
         sizes, room = np.bincount(places), MOST_EXCESS * fraction * len(rows) - self._validates[ids].sum()
         for column in columns if fraction else []:
             size, count = column.sum(), column[self._validates[ids]].sum()
@@ -93,9 +100,9 @@ def with_groups(dataset: datasets.Dataset, column: str | None) -> datasets.Datas
     return dataset if column is None else with_provenance(dataset, group_column=group_column_of(dataset, column))
 
 
-def links_between_rows(dataset: datasets.Dataset, column: str | None = None) -> dict[str, np.ndarray]:
+def links_between_rows(dataset: datasets.Dataset) -> dict[str, np.ndarray]:
     """Each row's number as a `copy` of an input and as a member of a `group`, where the data has those."""
-    links = {"copy": content_ids(dataset), "group": recorded_groups(dataset, column)}
+    links = {"copy": content_ids(dataset), "group": recorded_groups(dataset)}
     return {kind: ids for kind, ids in links.items() if ids is not None}
 
 
@@ -111,8 +118,7 @@ def linked_rows(dataset: datasets.Dataset) -> np.ndarray:
 
 
 def _read_groups(dataset: datasets.Dataset, column: str) -> np.ndarray:
-    values = arrow_column(dataset, column)
-    encoded = values.dictionary_encode(null_encoding="encode")
+    encoded = arrow_column(dataset, column).dictionary_encode(null_encoding="encode")
     names, ids = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
     blank = [index for index, name in enumerate(names) if name is None or name != name or not str(name).strip()]
     if len(rows := np.flatnonzero(np.isin(ids, blank))):
@@ -120,12 +126,50 @@ def _read_groups(dataset: datasets.Dataset, column: str) -> np.ndarray:
             f"Row {rows[0]} has no {column!r} ({len(rows)} rows in all). Fill it in, or set independent_rows."
         )
     firsts: dict[str, int] = {}
-    merged = [
-        firsts.setdefault(re.sub(r"^([0-9]+)\.0$", r"\1", spelling_key(str(name))), place)
-        for place, name in enumerate(names)
-    ]
-    if variants := [name for place, name in enumerate(names) if merged[place] != place]:
-        logger.warning(
-            "Treating %s as other spellings of groups in %r.", first_few(list(map(repr, variants)), 5), column
-        )
+    merged = [firsts.setdefault(as_whole(spelling_key(str(name))), place) for place, name in enumerate(names)]
+    if variants := [repr(name) for place, name in enumerate(names) if merged[place] != place]:
+        logger.warning("Treating %s as other spellings of groups in %r.", first_few(variants, 5), column)
     return np.array(merged)[ids]
+
+
+def remove_seen_rows(
+    masks: dict[str, np.ndarray],
+    links: Mapping[str, np.ndarray],
+    domains: Domains,
+    way_out: str = "set independent_rows",
+) -> list[str]:
+    """`links` are from `links_between_rows`. The scored side gives way, so it decides nothing."""
+    remarks = []
+    for split, kind, seen in _seen_rows(masks, links):
+        sizes = np.bincount(domains.ids, masks[split], len(domains.names))
+        shares = np.bincount(domains.ids, seen, len(sizes)) / sizes.clip(min=1)
+        # So many shared groups are more likely shared numbers.
+        lost = np.array(domains.names)[shares > 0.5 if kind == "group" else shares == 1].tolist()
+        require(
+            split != "test" or not lost,
+            f"Most rows of the held-out {first_few(lost, 5)} have a {kind} in a source domain, so they cannot test "
+            f"the model. {CURES[kind]}; or {way_out}.",
+        )
+        remarks += [f"{seen.sum()} {SPLIT_NAMES[split]} rows are not scored, since each has a {kind} in training."]
+        masks[split] = masks[split] & ~seen
+    return remarks
+
+
+def describe_seen_rows(masks: Mapping[str, np.ndarray], links: Mapping[str, np.ndarray]) -> Iterator[str]:
+    """For a protocol that keeps them."""
+    for split, kind, seen in _seen_rows(masks, links):
+        yield (
+            f"{seen.sum()} of the {masks[split].sum()} {SPLIT_NAMES[split]} rows have a {kind} in a source domain's "
+            "training. Rows are split independently, as in a benchmark's protocol, which flatters that score."
+        )
+
+
+def _seen_rows(
+    masks: Mapping[str, np.ndarray], links: Mapping[str, np.ndarray]
+) -> Iterator[tuple[str, str, np.ndarray]]:
+    """Each scored split that has rows with a copy, or a group, on an earlier side; which of the two; and those rows."""
+    for split, earlier in SEEN_IN.items():
+        for kind, ids in links.items():
+            seen = masks[split] & np.isin(ids, ids[np.any([masks[each] for each in earlier], axis=0)])
+            if seen.any():
+                yield split, kind, seen

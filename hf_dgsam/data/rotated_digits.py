@@ -37,9 +37,8 @@ def untrained_vit() -> Path:
     """A small ViT with random weights, which stands in for a pretrained one."""
     set_seed(0)
     sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 128}
-    model = use_entry("demo", "untrained-vit")
-    ViTForImageClassification(ViTConfig(image_size=SIZE, patch_size=8, initializer_range=0.1, **sizes)).save_pretrained(
-        model
-    )
-    ViTImageProcessor(size={"height": SIZE, "width": SIZE}).save_pretrained(model)
-    return model
+    config = ViTConfig(image_size=SIZE, patch_size=8, initializer_range=0.1, **sizes)
+    folder = use_entry("demo", "untrained-vit")
+    ViTForImageClassification(config).save_pretrained(folder)
+    ViTImageProcessor(size={"height": SIZE, "width": SIZE}).save_pretrained(folder)
+    return folder

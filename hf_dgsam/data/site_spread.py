@@ -47,20 +47,15 @@ class SiteSpread:
         return spared | {name: self.strength for (name, _), own in traits.items() if self.strength and not own.is_label}
 
     def describe(self) -> str:
-        found = (
-            f"The sites lie {self.colour.distance:.1f} apart in colour and {self.size.distance:.1f} in size, where 1 "
-            "is the spread within a site"
-        )
-        traits = (("colour", "stain", self.colour), ("size", "zoom", self.size))
+        varies = f"varies at strength {self.strength:g}" if self.strength else "varies only mildly"
         each = [
-            f"{name} tells the label, so {change} stays as it is"
-            if trait.is_label
-            else f"{change} varies at strength {self.strength:g}"
-            if self.strength
-            else f"{change} varies only mildly"
-            for name, change, trait in traits
+            f"{name} tells the label, so {change} stays as it is" if trait.is_label else f"{change} {varies}"
+            for name, change, trait in (("colour", "stain", self.colour), ("size", "zoom", self.size))
         ]
-        return f"{found}: {'; '.join(each)}."
+        return (
+            f"The sites lie {self.colour.distance:.1f} apart in colour and {self.size.distance:.1f} in size, where 1 "
+            f"is the spread within a site: {'; '.join(each)}."
+        )
 
 
 def measure_spread(sources: datasets.Dataset) -> SiteSpread | None:
@@ -78,9 +73,8 @@ def measure_spread(sources: datasets.Dataset) -> SiteSpread | None:
     labels = np.asarray(read_labels(sources))[rows, None] if classes is None else classes[rows]
     labels = labels[:, np.argsort(-labels.sum(axis=0), kind="stable")[:MOST_CLASSES]].astype(float)
     measured = zip(*(colour_and_size(IMAGES.picture(stored[row])) for row in rows.tolist()), strict=True)
-    return SiteSpread(
-        *(_trait(np.array(values), sites, labels, isinstance(task, Classification)) for values in measured)
-    )
+    colour, size = (_trait(np.array(values), sites, labels, isinstance(task, Classification)) for values in measured)
+    return SiteSpread(colour, size)
 
 
 def colour_and_size(picture: Image.Image) -> tuple[np.ndarray, np.ndarray]:

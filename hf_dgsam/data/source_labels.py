@@ -1,17 +1,17 @@
 """Letting the source domains alone decide the task and the classes, which loading takes from all rows."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import datasets
 import numpy as np
 
 from ..common.types import Fields
 from ..errors import first_few
-from ..tasks import CLASSIFICATION, REGRESSION, TAGGING, task_of_data
+from ..tasks import CLASSIFICATION, REGRESSION, TAGGING, class_names, task_of_data
 from ..tasks.regression import as_classes_if_whole
 from .given_splits import given_masks, match_domains
-from .tables.columns import Domains, read_domains
+from .tables.columns import Domains, read_domains, read_labels
 from .tables.provenance import read_provenance, with_provenance
 
 logger = logging.getLogger(__name__)
@@ -41,14 +41,20 @@ def as_sources_define_it(
     classes = np.array(task.labels.classes(dataset))
     if (is_kept := is_kept | np.isin(classes, list(also_known()))).all() or is_kept.sum() < task.labels.fewest_classes:
         return dataset
-    logger.warning(
-        "No source domain has %s, so the model gets no output for that. %s",
-        first_few(classes[~is_kept].tolist(), 5),
-        "Such held-out rows count as mistakes."
-        if task in (CLASSIFICATION, TAGGING)
-        else "It is left out of the scores.",
-    )
+    lacking, is_scored = first_few(classes[~is_kept].tolist(), 5), task in (CLASSIFICATION, TAGGING)
+    effect = "Such held-out rows count as mistakes." if is_scored else "It is left out of the scores."
+    logger.warning("No source domain has %s, so the model gets no output for that. %s", lacking, effect)
     return task.labels.with_only_classes(dataset, is_kept)
+
+
+def describe_unseen_classes(dataset: datasets.Dataset, masks: Mapping[str, np.ndarray]) -> Iterator[str]:
+    labels, classes = read_labels(dataset), class_names(dataset)
+    if labels is not None and classes and len(unseen := np.setdiff1d(labels[masks["test"]], labels[masks["train"]])):
+        names = [classes[number] if number >= 0 else "one that the model lacks" for number in unseen]
+        yield (
+            f"{np.isin(labels[masks['test']], unseen).sum()} held-out rows are of a class with no training row "
+            f"({first_few(names, 5)}), so the model cannot get them right."
+        )
 
 
 def as_settled(dataset: datasets.Dataset) -> datasets.Dataset:

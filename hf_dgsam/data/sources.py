@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import datasets
 import numpy as np
@@ -24,7 +24,7 @@ from ..tasks.multi_label import MultiLabel
 from .folder_source import read_folder, unread_tables
 from .readers.archives import unpack
 from .readers.benchmarks import BENCHMARKS, Benchmark, in_folder_order, read_benchmark_folder, standardize_benchmark
-from .readers.folders import KINDS_OF_FILE, list_images
+from .readers.folders import KINDS_OF_FILE, Listing
 from .readers.frames import read_frame
 from .readers.layout import is_test_name, split_key, warn_of_emptied_domains
 from .readers.tables import SUFFIXES, read_tables
@@ -33,13 +33,14 @@ from .standardize import standardize
 from .tables.categories import read_values
 from .tables.columns import require_indexable
 from .tables.provenance import with_provenance
-from .tables.raw import GIVEN_SPLIT, AsTrained, ColumnNames, RawData, ReadingOptions, new_fingerprint
+from .tables.raw import GIVEN_SPLIT, TABLE_OPTIONS, AsTrained, ColumnNames, RawData, ReadingOptions, new_fingerprint
 
 logger = logging.getLogger(__name__)
 
-Source: TypeAlias = (
-    str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | datasets.Dataset | datasets.DatasetDict | pd.DataFrame
-)
+HUB_ID = re.compile(r"[\w\-][\w.\-]*/[\w.\-]+")
+
+Stored: TypeAlias = datasets.Dataset | datasets.DatasetDict
+Source: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Stored | pd.DataFrame
 
 
 def load_domain_dataset(
@@ -122,71 +123,64 @@ def load_data(
             require(not getattr(options, name), f"{name} needs task={other.name}. Set that too.")
     names = ColumnNames(domain_column, None, options.text_column, options.image_column, optional_columns)
     names = replace(names, audio=options.audio_column, text_pair=options.text_pair_column, trained=trained)
-    shared = {name: value for name, value in vars(options).items() if hasattr(ReadingOptions, name)}
-    shared |= {"task": task.name or None, "data_dir": None if options.data_dir is None else Path(options.data_dir)}
-    reading = _checked(ReadingOptions(**shared, config_name=options.dataset_config_name, split=options.dataset_split))
+    reading = _checked(options, task)
     names = names.with_labels(options.label_column, isinstance(task, MultiLabel))
     return _load_source(str(options.dataset_name) if source is None else source, names, reading)
 
 
 def _load_source(source: Source, names: ColumnNames, options: ReadingOptions) -> datasets.Dataset:
     if isinstance(source, list | tuple):
-        require(
-            source and all(isinstance(each, str | os.PathLike) for each in source), "A list must hold paths of tables."
-        )
+        are_paths = all(isinstance(each, str | os.PathLike) for each in source)
+        require(source and are_paths, "A list must hold paths of tables.")
         raw = read_tables([Path(each).expanduser() for each in source], names, options)
         return with_provenance(_finish(raw, names, options), source=Path(raw.origin).resolve().name)
     if isinstance(source, pd.DataFrame):
-        options.require_only("a DataFrame", "data_dir", "split", "decimal_mark")
+        options.require_only("a DataFrame", *TABLE_OPTIONS)
         return _from_stored(read_frame(source), "The DataFrame", None, names, options)
     if not isinstance(source, str | os.PathLike):
-        options.require_only("a data set", "data_dir", "split", "decimal_mark")
+        options.require_only("a data set", *TABLE_OPTIONS)
         return _from_stored(source, "The data set", None, names, options)
 
     name, path = os.fspath(source), Path(source).expanduser()
     require(name, "The data source is empty. Give a folder, a table, a Hub id or a benchmark's name.")
-    benchmark = BENCHMARKS.get(loose_key(name)) if isinstance(source, str) else None
-    if benchmark is not None and (options.data_dir is not None or not path.exists()):
-        return _load_benchmark(benchmark, names, options)
-    if isinstance(source, str) and loose_key(name) in WILDS and (options.data_dir is not None or not path.exists()):
-        return load_wilds(WILDS[loose_key(name)], names, options)
+    if isinstance(source, str) and (options.data_dir is not None or not path.exists()):
+        if benchmark := BENCHMARKS.get(loose_key(name)):
+            return _load_benchmark(benchmark, names, options)
+        if wilds := WILDS.get(loose_key(name)):
+            return load_wilds(wilds, names, options)
     if path.exists():
         return with_provenance(_load_path(path, names, options), source=path.resolve().name)
     if matches := sorted(glob.glob(str(path), recursive=True)):
         return _load_source(matches, names, options)
-    if (
-        not re.fullmatch(r"[\w\-][\w.\-]*/[\w.\-]+", name)
-        or path.suffix.lower() in (*SUFFIXES, ".zip")
-        or path.parent.is_dir()
-    ):
+    if not HUB_ID.fullmatch(name) or path.suffix.lower() in (*SUFFIXES, ".zip") or path.parent.is_dir():
         known = ", ".join([*(each.name for each in BENCHMARKS.values()), *(each.name for each in WILDS.values())])
         raise UsageError(f"There is no file or folder {name!r}. Give a path, a Hub id (owner/name), or one of {known}.")
-    options.require_only("a Hub data set", "data_dir", "split", "decimal_mark", "config_name")
+    options.require_only("a Hub data set", *TABLE_OPTIONS, "config_name")
     dataset = _from_stored(_load_repository(name, options.config_name), name, None, names, options)
     return with_provenance(dataset, source=name, hub_id=name)
 
 
-def _checked(options: ReadingOptions) -> ReadingOptions:
+def _checked(options: DataOptions, task: Task) -> ReadingOptions:
     for name, valid in {"channel_axis": ["first", "last"], "box_format": ["xywh", "xyxy"]}.items():
         if getattr(options, name) not in (None, *valid):
             raise unknown(name, getattr(options, name), valid)
-    options = replace(options, as_arrays=True) if options.channel_axis else options
     require(options.decimal_mark in (None, ".", ","), f"decimal_mark must be . or , and not {options.decimal_mark!r}.")
     try:
         encoding = options.encoding and codecs.lookup(options.encoding).name
     except LookupError:
         raise UsageError(f"Unknown encoding {options.encoding!r}. Give a name such as cp1251 or shift_jis.") from None
-    folder = options.data_dir and options.data_dir.expanduser()
+    folder = None if options.data_dir is None else Path(options.data_dir).expanduser()
     require(folder is None or folder.exists(), f"data_dir {folder} does not exist.")
-    # Unreadable images cannot be skipped without a look at each.
-    return replace(
-        options, data_dir=folder, encoding=encoding, check_images=options.check_images or options.skip_unreadable
-    )
+    shared = {name: value for name, value in vars(options).items() if hasattr(ReadingOptions, name)}
+    shared |= {"task": task.name or None, "data_dir": folder, "encoding": encoding}
+    shared["as_arrays"] = True if options.channel_axis else options.as_arrays
+    shared["check_images"] = options.check_images or options.skip_unreadable  # skipping needs a look at each
+    return ReadingOptions(**shared, config_name=options.dataset_config_name, split=options.dataset_split)
 
 
 def _load_benchmark(benchmark: Benchmark, names: ColumnNames, options: ReadingOptions) -> datasets.Dataset:
     what, folder = f"the benchmark {benchmark.name}", options.data_dir
-    unusable = names.chosen() + ["task"] * (options.task not in (None, CLASSIFICATION.name))
+    unusable = names.chosen() + ([] if options.task in (None, CLASSIFICATION.name) else ["task"])
     require(not unusable, f"{first_few(unusable)} does not apply to {what}. Leave it out.")
     folder = unpack(folder) if folder is not None and folder.is_file() else folder
     if folder is not None and not _is_parquet_repository(folder):
@@ -211,14 +205,14 @@ def _load_path(path: Path, names: ColumnNames, options: ReadingOptions) -> datas
         path = unpack(path)
     if path.is_file() and names.optional and any(is_kind(path.name) for is_kind in KINDS_OF_FILE):
         options.require_only("one image")
-        return _finish(list_images(path.parent, [(path.name,)]), names, options)
+        return _finish(Listing(path.parent, [(path.name,)]).unlabelled(), names, options)
     if path.is_file() and path.suffix == ".arrow":
-        options.require_only("a saved data set", "data_dir", "split", "decimal_mark")
+        options.require_only("a saved data set", *TABLE_OPTIONS)
         return _from_stored(_read_arrow(path), str(path), path.parent, names, options)
     if path.is_file():
         return _finish(read_tables([path], names, options), names, options)
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
-        options.require_only("a saved data set", "data_dir", "split", "decimal_mark")
+        options.require_only("a saved data set", *TABLE_OPTIONS)
         return _from_stored(datasets.load_from_disk(str(path)), str(path), path, names, options)
     if _is_parquet_repository(path):
         stations = sorted(path.glob("*.parquet"))
@@ -226,7 +220,7 @@ def _load_path(path: Path, names: ColumnNames, options: ReadingOptions) -> datas
             raw = read_tables(stations, names, options)
             raw.excluded += unread_tables(path, stations)
             return _finish(raw, names, options)
-        options.require_only("a folder of Parquet files", "data_dir", "split", "decimal_mark", "config_name")
+        options.require_only("a folder of Parquet files", *TABLE_OPTIONS, "config_name")
         return _from_stored(_load_repository(str(path), options.config_name), str(path), path, names, options)
     return _finish(read_folder(path, names, options), names, options)
 
@@ -239,7 +233,7 @@ def _read_arrow(path: Path) -> datasets.Dataset:
 
 
 def _from_stored(
-    stored: Any, origin: str, folder: Path | None, names: ColumnNames, options: ReadingOptions
+    stored: Stored, origin: str, folder: Path | None, names: ColumnNames, options: ReadingOptions
 ) -> datasets.Dataset:
     """`split` names one of the stored splits or, if there is only one, a value of its `split` column."""
     whole = _join_splits(stored, None) if not isinstance(stored, dict) or len(stored) == 1 else None
@@ -251,25 +245,20 @@ def _from_stored(
 def _finish(raw: RawData, names: ColumnNames, options: ReadingOptions) -> datasets.Dataset:
     if raw.from_folders:  # whose reader has taken the split, and whose columns are ours
         kind = raw.dataset.column_names[0]
-        dataset = standardize(
-            raw,
-            ColumnNames(optional=names.optional, **{kind: kind}),
-            replace(options, task=options.task or CLASSIFICATION.name),
-        )
+        ours = ColumnNames(optional=names.optional, **{kind: kind})
+        dataset = standardize(raw, ours, replace(options, task=options.task or CLASSIFICATION.name))
         return dataset if names.label else dataset.remove_columns("label")
     if options.split is not None:
         column = find_name("split", raw.dataset.column_names)
         require(column, f"split is set, but {raw.origin} has no splits and no column 'split'. Leave it out.")
         values = read_values(raw, str(column))
         keys = [split_key(text) for text in values.texts]
-        rows = np.flatnonzero(
-            np.array(keys)[values.ids] == match_name(split_key(options.split), sorted(set(keys)), "split")
-        )
+        wanted = match_name(split_key(options.split), sorted(set(keys)), "split")
+        rows = np.flatnonzero(np.array(keys)[values.ids] == wanted)
         if names.domain and (domain := find_name(names.domain, raw.dataset.column_names)):
             domains = read_values(raw, domain)
-            warn_of_emptied_domains(
-                options.split, [domains.texts[place] for place in np.setdiff1d(domains.ids, domains.ids[rows])]
-            )
+            emptied = np.setdiff1d(domains.ids, domains.ids[rows])
+            warn_of_emptied_domains(options.split, [domains.texts[place] for place in emptied])
         raw.keep_rows(rows.tolist())
     return standardize(raw, names, options)
 
@@ -278,7 +267,7 @@ def _is_parquet_repository(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in ("*.parquet", "data/*.parquet", "data/*/*.parquet"))
 
 
-def _load_repository(repository: str, config_name: str | None, advice: str = "") -> Any:
+def _load_repository(repository: str, config_name: str | None, advice: str = "") -> datasets.DatasetDict:
     try:
         return datasets.load_dataset(repository, config_name)
     except (OSError, RuntimeError, ValueError) as error:
@@ -288,7 +277,7 @@ def _load_repository(repository: str, config_name: str | None, advice: str = "")
         ) from error
 
 
-def _join_splits(stored: Any, split: str | None) -> datasets.Dataset:
+def _join_splits(stored: Stored, split: str | None) -> datasets.Dataset:
     if not isinstance(stored, dict):
         require_indexable(stored)
         require(

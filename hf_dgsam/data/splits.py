@@ -2,18 +2,17 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import datasets
 import numpy as np
 
 from ..errors import first_few, require, unknown
 from ..tasks import class_names, declared_task
-from .given_splits import given_masks, given_test_rows, held_out_by, match_domains
-from .groups import Groups, group_column_of, links_between_rows
-from .leaks import describe_seen_rows, describe_unseen_classes, remove_seen_rows
+from .given_splits import given_masks, held_out_by, match_domains, without_given_test_rows
+from .groups import Groups, describe_seen_rows, group_column_of, links_between_rows, remove_seen_rows
 from .sampling import rows_in_sample_order, sizes_with_ratio
-from .source_labels import as_sources_define_it
+from .source_labels import as_sources_define_it, describe_unseen_classes
 from .tables.columns import read_domains
 from .tables.provenance import read_provenance, with_provenance
 
@@ -98,48 +97,41 @@ def leave_one_domain_out(
     links = links_between_rows(dataset)
     together = links.get("group", None if is_independent else links.get("copy"))
     groups = Groups(together) if together is not None and (group_column or np.bincount(together).max() > 1) else None
+    warns = held_out_rows != "out"
     if given is None:
-        sources, tested = ({name: order[name] for name in names} for names in (rows_of.keys() - held_out, held_out))
+        sources = {name: order[name] for name in rows_of.keys() - held_out}
         sources = sources if is_independent else without_given_test_rows(dataset, sources)
-        rows_of = _sampled(sources, max_rows_per_domain, domain_ratio) | _sampled(tested, max_held_out_rows)
-        masks = _drawn_masks(dataset, rows_of, held_out, groups, seed, validation_fraction, held_out_rows, stratify)
+        sources = _sampled(sources, max_rows_per_domain, domain_ratio)
+        tested = _sampled({name: order[name] for name in held_out}, max_held_out_rows)
+        shuffled = _shuffled_as_in_domainbed(sources | tested, seed)
+        in_test = _mask(dataset, [_scored_part(shuffled[name], held_out_rows) for name in tested])
+        sources = {name: shuffled[name] for name in sorted(sources)}
+        in_validation = _validation_mask(dataset, sources, groups, validation_fraction, stratify, warns)
+        in_training = _mask(dataset, sources.values()) & ~in_validation
+        masks = {"train": in_training, "validation": in_validation, "test": in_test}
     else:
         masks = {}
         for split, mask in given.items():
             own = {name: order[name][mask[order[name]]] for name in rows_of if mask[order[name]].any()}
             size = max_held_out_rows if split == "test" else max_rows_per_domain
-            kept = _sampled(own, size, domain_ratio if split == "train" else None).values()
-            masks[split] = np.isin(np.arange(len(dataset)), np.concatenate([[], *kept]))
+            masks[split] = _mask(dataset, _sampled(own, size, domain_ratio if split == "train" else None).values())
     for remark in [] if is_independent else remove_seen_rows(masks, links, domains):
         logger.warning(remark)
     outside = {"test_domain": sorted(held_out), "skip_domain": sorted(skipped), "split_column": split_column}
     dataset = as_sources_define_it(dataset, outside | {"domain_column": domain_column})
-    doubts = [*describe_seen_rows(masks, links), *describe_unseen_classes(dataset, masks)]
-    for warning in (warnings := [] if held_out_rows == "out" else doubts):
+    warnings = [*describe_seen_rows(masks, links), *describe_unseen_classes(dataset, masks)] if warns else []
+    for warning in warnings:
         logger.warning(warning)
-    return datasets.DatasetDict(
-        {
-            split: with_provenance(
-                _select(dataset, mask), held_out=sorted(held_out), is_held_out=split == "test", warnings=warnings
-            )
-            for split, mask in masks.items()
-        }
-    )
+    splits = datasets.DatasetDict()
+    for split, mask in masks.items():
+        rows = dataset.select(np.flatnonzero(mask), keep_in_memory=True)
+        splits[split] = with_provenance(rows, held_out=sorted(held_out), is_held_out=split == "test", warnings=warnings)
+    return splits
 
 
 def splits_row_by_row(dataset: object, independent_rows: bool | None, held_out_rows: str = "all") -> bool:
     is_protocol = read_provenance(dataset).get("is_benchmark", False) or held_out_rows != "all"
     return is_protocol if independent_rows is None else independent_rows
-
-
-def without_given_test_rows(dataset: datasets.Dataset, sources: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    if (is_test := given_test_rows(dataset)) is None:
-        return sources
-    kept = {name: rows[~is_test[rows]] for name, rows in sources.items() if not is_test[rows].all()}
-    require(kept, "All rows of the source domains came as test rows. To train on them, set independent_rows.")
-    if count := sum(map(len, sources.values())) - sum(map(len, kept.values())):
-        logger.info("%d rows of the source domains came as test rows, so they neither train nor validate.", count)
-    return kept
 
 
 def _sampled(order: dict[str, np.ndarray], most: int | None, ratio: float | None = None) -> dict[str, np.ndarray]:
@@ -149,63 +141,58 @@ def _sampled(order: dict[str, np.ndarray], most: int | None, ratio: float | None
     return {name: np.sort(order[name][:size]) for name, size in sizes.items()}
 
 
-def _drawn_masks(
+def _mask(dataset: datasets.Dataset, parts: Iterable[np.ndarray]) -> np.ndarray:
+    return np.isin(np.arange(len(dataset)), np.concatenate([np.zeros(0, int), *parts]))
+
+
+def _shuffled_as_in_domainbed(rows_of: dict[str, np.ndarray], seed: int) -> dict[str, np.ndarray]:
+    shuffled = {}
+    for index, name in enumerate(sorted(rows_of)):
+        digest = hashlib.md5(f"({int(seed)}, {index})".encode(), usedforsecurity=False).hexdigest()
+        shuffled[name] = np.random.RandomState(int(digest, 16) % 2**31).permutation(rows_of[name])
+    return shuffled
+
+
+def _scored_part(rows: np.ndarray, held_out_rows: str) -> np.ndarray:
+    cut = int(len(rows) * DOMAINBED_FRACTION)
+    return {"all": rows, "in": rows[cut:], "out": rows[:cut]}[held_out_rows]
+
+
+def _validation_mask(
     dataset: datasets.Dataset,
-    rows_of: dict[str, np.ndarray],
-    held_out: set[str],
+    sources: dict[str, np.ndarray],
     groups: Groups | None,
-    seed: int,
-    validation_fraction: float,
-    held_out_rows: str,
+    fraction: float,
     stratify: bool | None,
-) -> dict[str, np.ndarray]:
-    in_test, in_validation, in_source = np.zeros((3, len(dataset)), dtype=bool)
-    classes = declared_task(dataset).labels.matrix(dataset) if isinstance(dataset, datasets.Dataset) else None
+    warns_of_classes: bool,
+) -> np.ndarray:
+    """Each domain's rows join in their order."""
+    classes, mask = declared_task(dataset).labels.matrix(dataset), np.zeros(len(dataset), dtype=bool)
     require(not stratify or classes is not None, "stratify needs a `label` column of classes. Leave it out.")
     groups = groups or (Groups(np.arange(len(dataset))) if stratify else None)
-    too_small: list[str] = []
-    incomplete: list[str] = []
-    for index, name in enumerate(sorted(rows_of)):
-        rows = rows_of[name][_domainbed_order(len(rows_of[name]), seed, index)]
-        if name in held_out:
-            cut = int(len(rows) * DOMAINBED_FRACTION)
-            in_test[{"all": rows, "in": rows[cut:], "out": rows[:cut]}[held_out_rows]] = True
-            continue
-        in_source[rows], wanted = True, int(len(rows) * validation_fraction)
+    too_small, incomplete = [], []
+    for name, rows in sources.items():
         if stratify and groups is not None and classes is not None:
-            in_validation[groups.take_by_class(rows, classes[rows], validation_fraction)] = True
+            taken = groups.take_by_class(rows, classes[rows], fraction)
         else:
-            in_validation[rows[:wanted] if groups is None else groups.take(rows, wanted)] = True
+            wanted = int(len(rows) * fraction)
+            taken = rows[:wanted] if groups is None else groups.take(rows, wanted)
         require(
-            not in_validation[rows].all(),
+            len(taken) < len(rows),
             f"All rows of {name!r} belong to groups that validate in other domains. Try another seed or a lower "
             "validation_fraction.",
         )
-        if validation_fraction and not in_validation[rows].any():
+        mask[taken] = True
+        if fraction and not len(taken):
             too_small.append(repr(name))
-        elif validation_fraction and classes is not None:
-            absent = classes[rows].any(axis=0) & ~classes[rows[in_validation[rows]]].any(axis=0)
-            incomplete += [f"{name} ({first_few(np.array(class_names(dataset))[absent].tolist(), 3)})"] * bool(
-                absent.any()
-            )
+        elif fraction and classes is not None and warns_of_classes:
+            absent = np.array(class_names(dataset))[classes[rows].any(axis=0) & ~classes[taken].any(axis=0)]
+            if len(absent):
+                incomplete.append(f"{name} ({first_few(absent.tolist(), 3)})")
     if too_small:
         logger.warning("%s: too few rows or groups to give any to validation.", first_few(too_small, 5))
-    if incomplete and held_out_rows != "out":
+    if incomplete:
         advice = "They have too few rows or groups." if stratify else "Set stratify to give each class its share."
-        logger.warning(
-            "The validation rows of %d domain(s) lack a class: %s. %s",
-            len(incomplete),
-            first_few(incomplete, 5),
-            advice,
-        )
-
-    return {"train": in_source & ~in_validation, "validation": in_validation, "test": in_test}
-
-
-def _select(dataset: datasets.Dataset, mask: np.ndarray) -> datasets.Dataset:
-    return dataset.select(np.flatnonzero(mask), keep_in_memory=True)
-
-
-def _domainbed_order(rows: int, seed: int, domain_index: int) -> np.ndarray:
-    digest = hashlib.md5(f"({int(seed)}, {domain_index})".encode(), usedforsecurity=False).hexdigest()
-    return np.random.RandomState(int(digest, 16) % 2**31).permutation(rows)
+        shown = first_few(incomplete, 5)
+        logger.warning("The validation rows of %d domain(s) lack a class: %s. %s", len(incomplete), shown, advice)
+    return mask

@@ -5,8 +5,7 @@ import os
 import re
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import datasets
 import numpy as np
@@ -14,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..common.names import find_name
+from ..common.types import Json
 from ..errors import UsageError, first_few, require
 from ..modalities import MODALITIES, SEARCH_ORDER
 from ..modalities.base import StoredInputs
@@ -24,7 +24,7 @@ from ..tasks.setup import require_pair
 from .tables.categories import Encoded, encode_domains
 from .tables.columns import ONE_DOMAIN
 from .tables.provenance import read_provenance, with_provenance
-from .tables.raw import ColumnNames, RawData, ReadingOptions, new_fingerprint
+from .tables.raw import ColumnNames, RawData, ReadingOptions, dataset_from, new_fingerprint
 
 logger = logging.getLogger(__name__)
 
@@ -35,65 +35,55 @@ SITE_COLUMN = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Columns:
-    """Which of a source's columns plays which role."""
-
-    domain: str | None
-    label: str | None
-    inputs: dict[str, str]
-    """By the name of a kind of input. The model gets the first."""
-
-
 def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> datasets.Dataset:
     require(len(raw.dataset), f"{raw.origin} has no rows.")
     raw.dataset = raw.dataset.with_format(None)
-    options = replace(options, task=options.task or raw.task)
+    options = replace(options, task=options.task or raw.task, allows_blanks=names.optional)
     task = find_task(options.task) if options.task else LOSS_ONLY
     raw.trained = names.trained
     _join_domain_columns(raw, names)
     names = task.labels.arrange(raw, names.as_trained(raw.dataset.column_names))
-    columns = _resolve_columns(raw, names, task, options)
-    found = {
-        role: column for role, column in (("domain", columns.domain), (task.labels.column, columns.label)) if column
-    }
+    domain, label = raw.column_for("domain", names), task.labels.find(raw, names)
+    input_columns = _find_inputs(raw, names, options, [column for column in (domain, label) if column])
+    found = {role: column for role, column in (("domain", domain), (task.labels.column, label)) if column}
     encoded: dict[str, Encoded] = {}
     # Where they are not needed, as in a hidden test split, those that cannot be read stay as they were written.
-    with suppress(*[UsageError] * names.optional):
-        if columns.domain:
-            encoded["domain"] = encode_domains(raw, columns.domain, options.merge_names)
+    tolerated = [UsageError] if names.optional else []
+    with suppress(*tolerated):
+        if domain:
+            encoded["domain"] = encode_domains(raw, domain, options.merge_names)
             raw.site_numbers = encoded["domain"][0].to_numpy()
-    has_given_classes = columns.label and _has_class_names(raw.dataset.features[columns.label])
-    with suppress(*[UsageError] * names.optional):
-        if columns.label and task.labels.can_encode(raw, columns.label):
-            task = task if options.task else task_of_labels(raw, columns.label, options)
-            encoded[task.labels.column] = task.encode(raw, columns.label, options)
+    has_given_classes = label and _has_class_names(raw, label)
+    with suppress(*tolerated):
+        if label and task.labels.can_encode(raw, label):
+            task = task if options.task else task_of_labels(raw, label, options)
+            encoded[task.labels.column] = task.encode(raw, label, options)
+    has_labels = task.labels.column in encoded
 
-    inputs, (kind, column) = StoredInputs(""), next(iter(columns.inputs.items()), ("", ""))
+    inputs, (kind, column) = StoredInputs(""), next(iter(input_columns.items()), ("", ""))
     if kind:
-        inputs = MODALITIES[kind].read(raw, column, replace(options, allows_blanks=names.optional))
+        inputs = MODALITIES[kind].read(raw, column, options)
         require_pair(task, MODALITIES[inputs.name])
-        found |= {name: each for name, each in columns.inputs.items() if name != kind}
+        found |= {name: each for name, each in input_columns.items() if name != kind}
         found |= {} if inputs.keeps_source else {inputs.name: column}
     further = MODALITIES[kind].further_columns(raw, names) if kind else {}
     require(further or not names.text_pair, "text_pair_column is set, but the input is no text. Set text_column.")
     require(
         not set(further.values()) & set(found.values()), f"One column cannot play two roles: {further}. Name another."
     )
-    for name, each in further.items():
-        own = MODALITIES[kind].read(raw, each, replace(options, allows_blanks=names.optional)).encoded
-        found, encoded = found | {name: each}, encoded | ({name: own} if own else {})
+    found |= further
+    encoded |= {name: own for name in further if (own := MODALITIES[kind].read(raw, further[name], options).encoded)}
     for other in (each for each in MODALITIES.values() if each.name != inputs.name):
         other.passed_over(raw, column, names, options)
     encoded |= {inputs.name: inputs.encoded} if inputs.encoded else {}
     if inputs.paths:
-        if task.labels.column in encoded and not names.optional:
+        if has_labels and not names.optional:
             _check_repeated_files(raw, inputs.paths, inputs.files or inputs.paths, task, encoded[task.labels.column][0])
         encoded |= {} if inputs.keeps_source else {"path": (pa.array(inputs.paths), datasets.Value("string"))}
     is_relocated = options.data_dir is None or inputs.paths or raw.allows_truncated
     require(is_relocated, f"data_dir is set, but {raw.origin} holds no image paths to start there. Leave it out.")
 
-    if not (columns.domain or names.optional):
+    if not (domain or names.optional):
         _say_that_it_is_one_site(raw, found.values())
         encoded["domain"] = (pa.array(np.zeros(len(raw.dataset), int)), datasets.ClassLabel(names=[ONE_DOMAIN]))
     dataset = _assemble(raw.dataset, found, encoded)
@@ -105,17 +95,19 @@ def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> da
         logger.warning("Skipped %d files in %s: %s.", len(raw.excluded), raw.origin, examples)
     for modality in MODALITIES.values():
         dataset = modality.with_decoding(dataset)
-    if task.labels.column in encoded and not names.optional:
+    if has_labels and not names.optional:
         task.labels.check_loaded(raw, dataset, kept)
-    facts = {"checked": check_key(raw.origin), "excluded": raw.excluded, "allows_truncated": raw.allows_truncated}
+
+    earlier = read_provenance(dataset)
+    facts: Json = {"checked": check_key(raw.origin), "excluded": raw.excluded, "allows_truncated": raw.allows_truncated}
     facts |= {"reasons": raw.reasons, "task_is_given": bool(options.task), "classes_are_given": bool(has_given_classes)}
-    facts |= inputs.facts | {"task": task.name if task.labels.column in encoded else None}
-    facts |= {"further_columns": list(further)} if further or read_provenance(dataset).get("further_columns") else {}
-    facts |= {"source_columns": found | read_provenance(dataset).get("source_columns", {})}
-    reading: dict[str, object] = {"box_format": options.box_format} if options.box_format else {}
-    how: dict[str, object] = {"reading": reading if options.merge_names else reading | {"merge_names": False}}
-    how |= {"flag_columns": list(names.flag_columns), "labels_are_text": _holds_names(raw, columns.label)}
-    facts |= {key: value for key, value in how.items() if key not in read_provenance(dataset)} | raw.facts
+    facts |= inputs.facts | {"task": task.name if has_labels else None}
+    facts |= {"further_columns": list(further)} if further or earlier.get("further_columns") else {}
+    facts |= {"source_columns": found | earlier.get("source_columns", {})}
+    reading: Json = {"box_format": options.box_format} if options.box_format else {}
+    how: Json = {"reading": reading if options.merge_names else reading | {"merge_names": False}}
+    how |= {"flag_columns": list(names.flag_columns), "labels_are_text": _holds_names(raw, label)}
+    facts |= {key: value for key, value in how.items() if key not in earlier} | raw.facts
     facts |= {} if options.check_images else {"checked": ""}  # an earlier load's verdicts may be out of date
     return with_provenance(dataset, domain_column=names.domain, is_held_out=False, held_out=[], warnings=[], **facts)
 
@@ -140,28 +132,28 @@ def _say_that_it_is_one_site(raw: RawData, used: Collection[str]) -> None:
         logger.warning(raw.reasons[-1])
 
 
-def _resolve_columns(raw: RawData, names: ColumnNames, task: Task, options: ReadingOptions) -> Columns:
-    domain, label = raw.column_for("domain", names), task.labels.find(raw, names)
+def _find_inputs(raw: RawData, names: ColumnNames, options: ReadingOptions, taken: list[str]) -> dict[str, str]:
+    """The columns of the inputs, by the name of their kind. The model gets the first."""
     inputs = {name: column for name, each in MODALITIES.items() if (column := each.named_column(raw, names, options))}
-    used = [column for column in (domain, label, *inputs.values()) if column]
+    used = [*taken, *inputs.values()]
     require(len(set(used)) == len(used), f"One column cannot play two roles: {used}. Name another.")
     rest = [column for column in raw.dataset.column_names if column not in used]
     wanted = names.trained and names.trained.inputs
     for modality in sorted(SEARCH_ORDER, key=lambda each: each.family != wanted):
         if not inputs and (column := modality.find_column(raw, rest, options)):
             inputs = {modality.name: column}
-    return Columns(domain, label, inputs)
+    return inputs
 
 
 def _holds_names(raw: RawData, column: str | None) -> bool:
     """Whether the source itself says that its labels are text."""
     if column is None or raw.is_untyped:
         return False
-    kind = raw.dataset.data.schema.field(column).type
-    return _has_class_names(raw.dataset.features[column]) or "string" in str(kind)
+    return _has_class_names(raw, column) or "string" in str(raw.dataset.data.schema.field(column).type)
 
 
-def _has_class_names(feature: Any) -> bool:
+def _has_class_names(raw: RawData, column: str) -> bool:
+    feature = raw.dataset.features[column]
     return hasattr(getattr(feature, "feature", feature), "names")
 
 
@@ -172,22 +164,16 @@ def _check_repeated_files(raw: RawData, paths: list[str], files: list[str], task
             task.labels.check_repeated_file(raw, path, (earlier, row), labels)
 
 
-def _assemble(
-    dataset: datasets.Dataset, found: dict[str, str], encoded: dict[str, tuple[pa.Array, Any]]
-) -> datasets.Dataset:
+def _assemble(dataset: datasets.Dataset, found: dict[str, str], encoded: dict[str, Encoded]) -> datasets.Dataset:
     """Put each column under its standard name. Another column of that name gets the suffix `_original`."""
     replaced = [found[role] for role in encoded if role in found]
     renames = {column: role for role, column in found.items() if role not in encoded and column != role}
     for column in dataset.column_names:
         if column in (*found, *encoded) and column not in found.values():
             renames[column] = f"{column}_original"
-    added = datasets.Dataset(
-        pa.table({role: array for role, (array, _) in encoded.items()}),
-        info=datasets.DatasetInfo(
-            features=datasets.Features({role: feature for role, (_, feature) in encoded.items()})
-        ),
-        fingerprint=new_fingerprint(),
-    )
+    table = pa.table({role: array for role, (array, _) in encoded.items()})
+    features = datasets.Features({role: feature for role, (_, feature) in encoded.items()})
+    added = dataset_from(table, datasets.DatasetInfo(features=features))
     if len(replaced) == dataset.num_columns:
         return added
     kept = dataset.remove_columns(replaced).rename_columns(renames)

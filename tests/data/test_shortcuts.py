@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 from hf_dgsam import load_domain_dataset
-from hf_dgsam.data.shortcuts import find_shortcuts
+from hf_dgsam.data.baselines import find_shortcuts
 
 
 def pictures(tint=lambda site, label: 0, side=lambda site, label: 16):

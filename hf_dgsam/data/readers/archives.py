@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import zipfile
 import zlib
+from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
 from ...common.cache import keep_within_limit, use_entry
@@ -36,8 +37,9 @@ def unpack(path: Path) -> Path:
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
         with zipfile.ZipFile(path) as archive, tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as scratch:
+            files = _files_in(archive, path)
             if target.is_dir():
-                if _is_whole(target, archive, path):
+                if _is_whole(target, files):
                     return target
                 target.rename(Path(scratch, "damaged"))
             require(
@@ -46,12 +48,11 @@ def unpack(path: Path) -> Path:
             )
             folder = Path(scratch, "content")
             folder.mkdir()
-            members = [(m, folder.joinpath(*_safe_parts(m, path))) for m in archive.infolist()]
-            for member, destination in members:
-                if not member.filename.endswith(("/", "\\")):
-                    destination.parent.mkdir(parents=True, exist_ok=True)
-                    with archive.open(member) as source, destination.open("xb") as file:
-                        shutil.copyfileobj(source, file)
+            for member, parts in files.items():
+                destination = folder.joinpath(*parts)
+                destination.parent.mkdir(parents=True, exist_ok=True)
+                with archive.open(member) as source, destination.open("xb") as file:
+                    shutil.copyfileobj(source, file)
             if not target.is_dir():  # another rank may have been quicker
                 folder.rename(target)
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, OSError) as error:
@@ -61,25 +62,27 @@ def unpack(path: Path) -> Path:
     return target
 
 
-def _is_whole(folder: Path, archive: zipfile.ZipFile, path: Path) -> bool:
+def _is_whole(folder: Path, files: dict[zipfile.ZipInfo, tuple[str, ...]]) -> bool:
     """A cleaner of old files may have taken some, and a folder's reader would not miss them."""
-    files = [member for member in archive.infolist() if not member.filename.endswith(("/", "\\"))]
     try:
-        return all(os.path.getsize(os.path.join(folder, *_safe_parts(each, path))) == each.file_size for each in files)
+        return all(os.path.getsize(os.path.join(folder, *parts)) == member.file_size for member, parts in files.items())
     except OSError:
         return False
 
 
-def _safe_parts(member: zipfile.ZipInfo, path: Path) -> tuple[str, ...]:
-    name = member.filename
-    if not member.flag_bits & UTF8_FLAG:
-        try:
-            name = name.encode("cp437").decode("utf-8")  # macOS writes UTF-8 without saying so
-        except UnicodeError:
-            name = member.filename
-    inner = PureWindowsPath(name)
-    require(
-        not inner.anchor and ".." not in inner.parts,
-        f"{path} holds {name!r}, which points outside the archive's folder. Pack it again with relative paths.",
-    )
-    return inner.parts
+def _files_in(archive: zipfile.ZipFile, path: Path) -> dict[zipfile.ZipInfo, tuple[str, ...]]:
+    """Each one's path, which cannot lead out of the folder."""
+    files = {}
+    for member in archive.infolist():
+        name = member.filename
+        if not member.flag_bits & UTF8_FLAG:
+            with suppress(UnicodeError):
+                name = name.encode("cp437").decode("utf-8")  # macOS writes UTF-8 without saying so
+        inner = PureWindowsPath(name)
+        require(
+            not inner.anchor and ".." not in inner.parts,
+            f"{path} holds {name!r}, which points outside the archive's folder. Pack it again with relative paths.",
+        )
+        if not name.endswith(("/", "\\")):
+            files[member] = inner.parts
+    return files

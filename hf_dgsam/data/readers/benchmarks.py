@@ -18,8 +18,8 @@ from ...errors import UsageError, require
 from ..tables.categories import read_values
 from ..tables.columns import arrow_column
 from ..tables.raw import RawData, new_fingerprint
-from .folders import Entry, Listing, is_clutter, list_folder, walk
-from .list_files import read_list
+from .folders import Entry, Listing, is_clutter, walk
+from .tables import read_list
 
 logger = logging.getLogger(__name__)
 
@@ -42,9 +42,8 @@ class Benchmark:
     def how_to_get_it(self) -> str:
         return (
             "See domainbed/scripts/download.py in github.com/facebookresearch/DomainBed. It now fetches only "
-            "TerraIncognita (24,330 images, not the papers' 24,788), and names the sources of the others. "
-            "Put the images "
-            f"in DIR/{self.folders[0]}/{self.domains[0]}/<class>/ and so on, and set data_dir to DIR."
+            "TerraIncognita (24,330 images, not the papers' 24,788), and names the sources of the others. Put the "
+            f"images in DIR/{self.folders[0]}/{self.domains[0]}/<class>/ and so on, and set data_dir to DIR."
         )
 
 
@@ -91,7 +90,7 @@ def _subfolders(folder: Path) -> list[Path]:
     return sorted(child for child in folder.iterdir() if child.is_dir() and not is_clutter(child.name))
 
 
-def find_root(benchmark: Benchmark, data_dir: Path) -> Path:
+def _find_root(benchmark: Benchmark, data_dir: Path) -> Path:
     """The folder that holds the domains. Its siblings may be other benchmarks, which share names like `sketch`."""
     level = [data_dir]
     for _ in range(4):
@@ -105,8 +104,9 @@ def find_root(benchmark: Benchmark, data_dir: Path) -> Path:
 
 
 def read_benchmark_folder(benchmark: Benchmark, data_dir: Path, layout: str | None) -> RawData:
-    root = find_root(benchmark, data_dir)
-    listing = list_folder(root, list(walk(str(root))), layout)
+    root = _find_root(benchmark, data_dir)
+    listing = Listing(root, list(walk(str(root))))
+    listing.read_layout(layout)
     entries, listing.entries = listing.entries, []
     for entry in entries:
         if benchmark.domain_named(entry.domain):
@@ -115,7 +115,7 @@ def read_benchmark_folder(benchmark: Benchmark, data_dir: Path, layout: str | No
             listing.exclude(entry.path, f"not in a domain of {benchmark.name}")
     require(listing.entries, f"{root} holds no images of {benchmark.name}. {benchmark.how_to_get_it()}")
     _follow_list_files(benchmark, listing, data_dir)
-    return listing.raw()
+    return listing.labelled()
 
 
 def _follow_list_files(benchmark: Benchmark, listing: Listing, data_dir: Path) -> None:
@@ -158,12 +158,9 @@ def _listed_entries(
 
 def standardize_benchmark(benchmark: Benchmark, raw: RawData) -> None:
     """Give every copy the same names and, where file names are known, DomainBed's order of rows."""
-    dataset = raw.dataset
-    columns = {}
+    dataset, columns = raw.dataset, {}
     for column in ("domain", "label"):
-        require(
-            column in dataset.column_names, f"{raw.origin} has no column {column!r}, so it is not {benchmark.name}."
-        )
+        require(column in dataset.features, f"{raw.origin} has no column {column!r}, so it is not {benchmark.name}.")
         values = read_values(raw, column)
         texts = [benchmark.domain_named(text) or text for text in values.texts] if column == "domain" else values.texts
         columns[column] = pa.array(texts).take(values.ids)
@@ -182,17 +179,13 @@ def standardize_benchmark(benchmark: Benchmark, raw: RawData) -> None:
 
 def in_folder_order(dataset: datasets.Dataset) -> datasets.Dataset:
     """Sort a Hub copy by domain, class and file name, so that it splits as a folder copy does."""
-    files = (
-        arrow_column(dataset, "image_path")
-        if "image_path" in dataset.column_names
-        else arrow_column(dataset, "image", "path")
-    )
+    has_paths = "image_path" in dataset.column_names
+    files = arrow_column(dataset, "image_path") if has_paths else arrow_column(dataset, "image", "path")
     if files.null_count:
         logger.warning("This copy has no file names, so its validation rows need not be DomainBed's.")
         return dataset
     classes = pa.array(dataset.features["label"].names).take(arrow_column(dataset, "label"))
-    keys = pa.table(
-        {"d": arrow_column(dataset, "domain"), "c": classes, "f": pc.replace_substring_regex(files, ".*/", "")}
-    )
+    names = pc.replace_substring_regex(files, ".*/", "")
+    keys = pa.table({"domain": arrow_column(dataset, "domain"), "class": classes, "file": names})
     order = pc.sort_indices(keys, [(name, "ascending") for name in keys.column_names]).to_numpy()
     return dataset.select(order.astype(np.int64), keep_in_memory=True)

@@ -2,43 +2,45 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ...common.recipe_files import read_mapping
 from ...common.text_files import read_text
+from ...common.types import Json, Row
 from ...errors import UsageError, require
 from ...modalities.pixels.images import image_size, size_and_orientation
 
-Objects = dict[str, list[Any]]
-Box = tuple[Any, str, bool]
+Box = tuple[ArrayLike, str, bool]
 """Its x, y, width and height; its class; and whether it is ignored."""
 MIRRORED_AXES = {5: (False, False), 6: (True, False), 7: (True, True), 8: (False, True)}
 """By EXIF orientation, once x and y have changed places."""
 COCO_KEYS = {"id", "file_name", "width", "height", "license", "coco_url", "flickr_url", "date_captured"}
 CLASS_LISTS = ("classes.txt", "obj.names", "classes.names", "labels.txt", "_darknet.labels")
+NO_OBJECTS = json.dumps({"bbox": [], "category": [], "iscrowd": []})
 DECIMALS = 2
 """Of a pixel. YOLO's fractions are not exact."""
 
 
-def _objects(found: list[Box]) -> Objects:
+def _as_cell(found: list[Box]) -> str:
     boxes = np.round(np.array([box for box, _, _ in found], dtype=float), DECIMALS).tolist()
-    return {"bbox": boxes, "category": [each[1] for each in found], "iscrowd": [each[2] for each in found]}
+    return json.dumps({"bbox": boxes, "category": [box[1] for box in found], "iscrowd": [box[2] for box in found]})
 
 
 def is_coco(content: object) -> bool:
     return isinstance(content, dict) and {"images", "annotations", "categories"} <= content.keys()
 
 
-def coco_records(path: Path, content: Mapping[str, Any], data_dir: Path | None) -> list[dict[str, Any]]:
+def coco_records(path: Path, content: Json, data_dir: Path | None) -> list[Row]:
     """One for each image, with any field that the format does not define, such as a domain."""
     try:
         names = dict(zip((e["id"] for e in content["categories"]), _named(path, content["categories"]), strict=True))
-        found: dict[Any, list[Box]] = {each["id"]: [] for each in content["images"]}
+        found: dict[object, list[Box]] = {each["id"]: [] for each in content["images"]}
         require(len(found) == len(content["images"]), f"{path}: two images have one id. Give each its own.")
         for each in content["annotations"]:
             for key, known in (("image_id", found), ("category_id", names)):
@@ -52,11 +54,9 @@ def coco_records(path: Path, content: Mapping[str, Any], data_dir: Path | None) 
         start = "" if data_dir or not images else _folder_of_images(path, images[0]["file_name"])
         for each in images:
             image = (data_dir or path.parent) / (start + each["file_name"]).replace("\\", "/")
-            objects = _objects(_on_the_image(found[each["id"]], (each.get("width"), each.get("height")), image, path))
-            own = {
-                key: value for key, value in each.items() if key not in COCO_KEYS and not isinstance(value, list | dict)
-            }
-            records.append({"image": start + each["file_name"], "objects": json.dumps(objects)} | own)
+            objects = _as_cell(_on_the_image(found[each["id"]], (each.get("width"), each.get("height")), image, path))
+            own = {key: each[key] for key in each if key not in COCO_KEYS and not isinstance(each[key], list | dict)}
+            records.append({"image": start + each["file_name"], "objects": objects} | own)
         return records
     except UsageError:
         raise
@@ -66,13 +66,13 @@ def coco_records(path: Path, content: Mapping[str, Any], data_dir: Path | None) 
         ) from None
 
 
-def _named(path: Path, classes: Iterable[Any]) -> list[str]:
+def _named(path: Path, classes: Iterable[object]) -> list[str]:
     names = [each["name"] if isinstance(each, dict) else each for each in classes]
     require(all(name is not None and str(name).strip() for name in names), f"{path}: a class has no name. Give it one.")
     return list(map(str, names))
 
 
-def _upright(box: Any, degrees: float) -> Any:
+def _upright(box: list[float], degrees: float) -> list[float]:
     """The box round one that CVAT has turned about its centre."""
     if not degrees:
         return box
@@ -81,7 +81,7 @@ def _upright(box: Any, degrees: float) -> Any:
     return [*(start + (size - extent) / 2), *extent]
 
 
-def _on_the_image(found: list[Box], declared: tuple[Any, Any], image: Path, source: Path) -> list[Box]:
+def _on_the_image(found: list[Box], declared: tuple[object, object], image: Path, source: Path) -> list[Box]:
     """Boxes of an image of the `declared` size, on the image as it is read: scaled, and turned by its EXIF data."""
     try:
         given, (shown, turn) = np.array(declared, dtype=float), size_and_orientation(image)
@@ -103,7 +103,7 @@ def _on_the_image(found: list[Box], declared: tuple[Any, Any], image: Path, sour
             f"{shown[0]} × {shown[1]}. Give the images that were labelled, or correct the sizes and the boxes.",
         )
     boxes = np.diff(corners * shown, axis=1, prepend=0).reshape(-1, 4)
-    return [(box, *rest) for box, (_, *rest) in zip(boxes, found, strict=True)]  # type: ignore[misc]
+    return [(box, name, is_ignored) for box, (_, name, is_ignored) in zip(boxes, found, strict=True)]
 
 
 def _folder_of_images(path: Path, name: str) -> str:
@@ -114,15 +114,15 @@ def _folder_of_images(path: Path, name: str) -> str:
 
 
 class YoloSettings(NamedTuple):
-    classes: list[str] | None = None
-    keypoint_values: int = 0
+    classes: list[str] | None
+    keypoint_values: int
     """Those that follow a box in its row."""
 
 
-def yolo_settings(label_file: Path, root: Path) -> YoloSettings:
-    """From the nearest list of classes, or YAML file, beside the labels or above them."""
+def yolo_settings(labels: Path, root: Path) -> YoloSettings:
+    """From the nearest list of classes, or YAML file, in the folder of the labels or above it."""
     classes, keypoints = None, 0
-    for folder in (each for each in label_file.parents if each.is_relative_to(root)):
+    for folder in (each for each in (labels, *labels.parents) if each.is_relative_to(root)):
         for path in filter(Path.is_file, (folder / name for name in CLASS_LISTS)):
             classes = classes or [line.strip() for line in read_text(path).strip().splitlines()]
         for path in sorted(folder.glob("[!.]*.y*ml")):
@@ -136,14 +136,15 @@ def yolo_settings(label_file: Path, root: Path) -> YoloSettings:
     return YoloSettings(classes, keypoints)
 
 
-def yolo_objects(path: Path | None, image: Path, settings: YoloSettings) -> Objects:
-    """With no file, the image has no object. A polygon becomes the box round it."""
+def yolo_objects(path: Path, image: Path, settings: YoloSettings) -> str:
+    """A polygon becomes the box round it."""
     classes, keypoint_values = settings
-    found, lines = [], read_text(path).splitlines() if path else []
+    found: list[Box] = []
+    lines = read_text(path).splitlines()
     try:
         size = np.array(image_size({"bytes": None, "path": image})) if any(map(str.strip, lines)) else np.ones(2)
     except Exception:  # decoders raise anything; the image is named when it is checked
-        return _objects([])
+        return NO_OBJECTS
     for number, (kind, *rest) in ((n, line.split()) for n, line in enumerate(lines, start=1) if line.strip()):
         rest = rest[:4] if keypoint_values and len(rest) == 4 + keypoint_values else rest
         try:
@@ -159,24 +160,22 @@ def yolo_objects(path: Path | None, image: Path, settings: YoloSettings) -> Obje
             classes is None or (place < len(classes) and classes[int(place)]),
             f"{path}, row {number}: the list of classes has no number {kind}. It counts from 0.",
         )
-        start, extent = (
-            (points[0] - points[1] / 2, points[1]) if len(points) == 2 else (points.min(0), np.ptp(points, 0))
-        )
+        start = points[0] - points[1] / 2 if len(points) == 2 else points.min(0)
+        extent = points[1] if len(points) == 2 else np.ptp(points, 0)
         found.append(([*start * size, *extent * size], classes[int(place)] if classes else str(int(place)), False))
-    return _objects(found)
+    return _as_cell(found)
 
 
-def voc_objects(path: Path, image: Path) -> Objects:
+def voc_objects(path: Path, image: Path) -> str:
     """Its corners count from 1, and both lie inside the box. The parts of an object are no objects."""
-    found = []
+    found: list[Box] = []
     try:
         for each in (tree := ElementTree.fromstring(read_text(path).strip())).findall("object"):
             corners = [float(each.findtext(f"bndbox/{key}", "")) for key in ("xmin", "ymin", "xmax", "ymax")]
             left, top = (max(0, start - 1) for start in corners[:2])
             is_ignored = (each.findtext("difficult") or "").strip().lower() in ("1", "true")
-            found.append(
-                ([left, top, corners[2] - left, corners[3] - top], each.findtext("name", "").strip(), is_ignored)
-            )
+            box = [left, top, corners[2] - left, corners[3] - top]
+            found.append((box, each.findtext("name", "").strip(), is_ignored))
     except (ElementTree.ParseError, ValueError) as error:
         raise UsageError(f"{path} is not a whole Pascal VOC file ({error}). Export it again.") from None
-    return _objects(_on_the_image(found, (tree.findtext("size/width"), tree.findtext("size/height")), image, path))
+    return _as_cell(_on_the_image(found, (tree.findtext("size/width"), tree.findtext("size/height")), image, path))

@@ -3,14 +3,16 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import conllu
 
-from ...common.names import find_name
+from ...common.names import find_name, loose_key
+from ...common.types import Row
 from ...errors import UsageError, require
+from ...tasks import TAGGING
+from ...tasks.tagging.labels import WORD_COLUMNS
 from ...tasks.tagging.scores import is_entity_tag
 from ..tables.raw import ColumnNames
 
@@ -19,6 +21,7 @@ logger = logging.getLogger(__name__)
 CONLL_SUFFIXES = (".conllu", ".conll", ".iob", ".iob2", ".bio", ".bioes", ".bmes")
 COMMENT = re.compile(r"#\s*(\w[\w .\-]*?)\s*=\s*(.*)")
 CONLLU_WORD = re.compile(r"^1\t(?:[^\t\n]*\t){8}[^\t\n]*$", re.M)
+CONLLU_TAGS = ("upos", "xpos", "deprel")
 COUNTED_WORDS = re.compile(r"^([01])[ \t].*\n(?!\1)[12][ \t]", re.M)
 DECLARED_COLUMNS = re.compile(r"^# *global\.columns *= *(.+)$", re.M)
 TAG = re.compile(r"[^a-z]+|[BIESLUM]-.+")
@@ -27,7 +30,7 @@ STRAY_SHARE = 0.01
 PLACEHOLDERS = {"-", "_", ""}
 
 Lines = list[tuple[int, str]]
-Records = dict[int, dict[str, Any]]
+Records = dict[int, Row]
 """By their first lines."""
 
 
@@ -35,13 +38,13 @@ def read_sentences(path: Path, text: str, names: ColumnNames) -> Records:
     """A comment that names the domain holds until the next one does."""
     text = HEADER.sub("", re.sub(r"\r\n?", "\n", text))
     declared = (found := DECLARED_COLUMNS.search(text)) and found[1].lower().replace("form", "words").split()
-    declared = (
-        None if declared and len(declared) == 10 and declared[:4] == ["id", "words", "lemma", "upos"] else declared
-    )
+    if declared and len(declared) == 10 and declared[:4] == ["id", "words", "lemma", "upos"]:
+        declared = None  # plain CoNLL-U
     is_conllu = not declared and (path.suffix.lower() == ".conllu" or bool(CONLLU_WORD.search(text)))
-    is_counted = is_conllu or bool(declared) or _counts_its_words(text)
+    blocks = _blocks(text)
+    is_counted = bool(is_conllu or declared or (COUNTED_WORDS.search(text) and _counts_its_words(blocks)))
     records, domain = Records(), {}
-    for block in _blocks(text):
+    for block in blocks:
         start = next((place for place, (_, line) in enumerate(block) if not _is_comment(line, is_counted)), len(block))
         comments = {match[1]: match[2] for _, line in block[:start] if (match := COMMENT.fullmatch(line.strip()))}
         if names.domain and (key := find_name(names.domain, list(comments))):
@@ -68,19 +71,26 @@ def read_sentences(path: Path, text: str, names: ColumnNames) -> Records:
     return records
 
 
+def has_header(text: str, names: ColumnNames, wanted: set[str]) -> bool:
+    """Whether text that is to be tagged is a table. `wanted` are the `loose_key`s of the columns that are named."""
+    cells = text.lstrip().partition("\n")[0].strip().split("\t")
+    keys, is_untagged = set(map(loose_key, cells)), names.optional and not TAG.fullmatch(cells[-1])
+    names_words = keys & {*WORD_COLUMNS, loose_key(names.text or "text")}
+    names_tags = keys & {*wanted, *map(loose_key, TAGGING.labels.usual_columns)}
+    return bool(names_words and (names_tags or is_untagged or len(keys) == 1))
+
+
 def is_conll(text: str) -> bool:
     """Whether text that is to be tagged has a word on each line, and not a sentence."""
     rows = [line.split() for line in text.splitlines() if line.strip() and not line.startswith(("#", "-DOCSTART-"))]
-    has_tags = len(rows) > 1 and ("\t" in text or all(TAG.fullmatch(row[-1]) for row in rows))
+    has_tags = len(rows) > 1 and all(TAG.fullmatch(row[-1]) for row in rows)
     return "\t" in text or (len(set(map(len, rows))) == 1 and (len(rows[0]) == 1 or has_tags))
 
 
-def _counts_its_words(text: str) -> bool:
-    if not COUNTED_WORDS.search(text):
-        return False
-    blocks = ([first for _, line in block if (first := line.split()[0]).isdecimal()] for block in _blocks(text))
-    counted = sum(len(own) for own in blocks if own in ([str(n + start) for n in range(len(own))] for start in (0, 1)))
-    return 2 * counted > sum(not line.startswith("#") for block in _blocks(text) for _, line in block)
+def _counts_its_words(blocks: list[Lines]) -> bool:
+    numbers = ([first for _, line in block if (first := line.split()[0]).isdecimal()] for block in blocks)
+    counted = sum(len(own) for own in numbers if own in ([str(n + start) for n in range(len(own))] for start in (0, 1)))
+    return 2 * counted > sum(not line.startswith("#") for block in blocks for _, line in block)
 
 
 def _require_entities_throughout(path: Path, records: Records) -> None:
@@ -116,14 +126,10 @@ def _is_comment(line: str, is_counted: bool) -> bool:
     )
 
 
-def _blocks(text: str) -> Iterator[Lines]:
-    block: Lines = []
-    for number, line in enumerate([*text.split("\n"), ""], start=1):
-        if line.strip():
-            block.append((number, line.rstrip(" \t")))
-        elif block:
-            yield block
-            block = []
+def _blocks(text: str) -> list[Lines]:
+    """The numbered lines between blank ones."""
+    lines = ((number, line.rstrip(" \t")) for number, line in enumerate(text.split("\n"), start=1))
+    return [list(block) for is_blank, block in groupby(lines, lambda each: not each[1].strip()) if not is_blank]
 
 
 def _conllu_words(path: Path, lines: Lines) -> dict[str, list[str]]:
@@ -134,8 +140,8 @@ def _conllu_words(path: Path, lines: Lines) -> dict[str, list[str]]:
     except conllu.exceptions.ParseException as error:
         raise UsageError(f"{path}, row {lines[0][0]}: {error}. Correct that sentence.") from None
     words = [each for each in sentence if isinstance(each["id"], int)]  # not `1-2`, nor the empty node `2.1`
-    tags = {key: [each[key] if each[key] != "_" else None for each in words] for key in ("upos", "xpos", "deprel")}
-    return {"words": [each["form"] for each in words]} | {key: [tag or "" for tag in own] for key, own in tags.items()}
+    tags = {key: ["" if each[key] in ("_", None) else each[key] for each in words] for key in CONLLU_TAGS}
+    return {"words": [each["form"] for each in words]} | tags
 
 
 def _plain_words(path: Path, lines: Lines, is_counted: bool, declared: list[str] | None) -> dict[str, list[str]]:
@@ -156,7 +162,7 @@ def _plain_words(path: Path, lines: Lines, is_counted: bool, declared: list[str]
             f"{path}, row {number}: {len(row)} fields, but the sentence starts with {len(declared or rows[0])}. Give "
             "each word its tag, and use tabs if a word holds a space.",
         )
-    names = [*["id"] * is_counted, "words"]
+    names = ["id", "words"] if is_counted else ["words"]
     names = declared or [*names, *(f"column_{place + 1}" for place in range(len(names), len(rows[0])))]
     require("words" in names[: len(rows[0])], f"{path}, row {lines[0][0]}: there is no column of words. Add it.")
     rows = [row for row in rows if names[0] != "id" or row[0].isdecimal()]  # as in CoNLL-U, ranges are no words

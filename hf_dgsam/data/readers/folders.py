@@ -4,8 +4,7 @@ import filecmp
 import logging
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
@@ -19,18 +18,8 @@ from ...modalities.pixels.images import EXTENSIONS, is_image_name, require_no_sc
 from ...modalities.sound.recordings import AUDIO_SUFFIXES, is_audio_name
 from ..tables.columns import ONE_DOMAIN
 from ..tables.raw import FOLDER_GROUP, GIVEN_SPLIT, RawData, dataset_from
-from .layout import (
-    ADVICE,
-    Levels,
-    Parts,
-    check_classes,
-    find_class_levels,
-    find_domain_level,
-    is_split_name,
-    parse_layout,
-    split_key,
-    warn_of_emptied_domains,
-)
+from . import layout
+from .layout import ADVICE, Levels, Parts, is_split_name, split_key
 
 logger = logging.getLogger(__name__)
 
@@ -50,33 +39,6 @@ class Entry(NamedTuple):
     path: str
     group: str = ""
     split: str = ""
-
-
-@dataclass
-class Listing:
-    root: Path
-    entries: list[Entry]
-    excluded: list[dict[str, str]]
-    layout: str = "class"
-
-    def exclude(self, path: str, reason: str) -> None:
-        self.excluded.append({"path": path, "reason": reason})
-
-    def deep_enough(self, images: list[Parts], folders: int) -> list[Parts]:
-        for parts in images:
-            if len(parts) <= folders:
-                self.exclude("/".join(parts), "not inside a class folder")
-        return [parts for parts in images if len(parts) > folders]
-
-    def raw(self) -> RawData:
-        domains, labels, paths, groups, splits = zip(*self.entries, strict=True)
-        columns = {**_input_column(paths), "label": labels, "domain": domains}
-        columns |= {FOLDER_GROUP: [own or path for own, path in zip(groups, paths, strict=True)]} if any(groups) else {}
-        table = pa.table(columns | ({GIVEN_SPLIT: splits} if any(splits) else {}))
-        raw = RawData(dataset_from(table), str(self.root), paths.__getitem__, self.root, self.excluded)
-        raw.from_folders, raw.reasons = True, [f"The folders are read as {self.layout}, so the task is classification."]
-        raw.reasons += ["No folder names a site, so all rows are one site."] * (self.layout == "class")
-        return raw
 
 
 def is_clutter(name: str) -> bool:
@@ -118,63 +80,112 @@ def pictures_among(files: list[Parts], as_arrays: bool | None) -> list[Parts]:
     return others if (as_arrays and arrays) or are_previews else images
 
 
-def _input_column(paths: Sequence[str]) -> dict[str, Sequence[str]]:
-    return {"audio" if is_audio_name(paths[0]) else "image": paths}
+def skips(files: Iterable[Parts], reason: str) -> list[dict[str, str]]:
+    """For `RawData.excluded`."""
+    return [{"path": "/".join(parts), "reason": reason} for parts in files]
 
 
-def list_images(root: Path, files: list[Parts], as_arrays: bool | None = None) -> RawData:
-    """Every image among the files, whatever the layout, with no domain or label."""
-    images = pictures_among(files, as_arrays)
-    paths, others = ["/".join(parts) for parts in images], _unsupported(files, images)
-    require_no_scans(() if images else (parts[-1] for parts in files), root)
-    found = first_few([entry["path"] for entry in others], 3) or "nothing"
-    require(paths, f"{root} holds no images in a supported format, but {found}.")
-    return RawData(
-        dataset_from(pa.table(_input_column(paths))), str(root), paths.__getitem__, root, others, from_folders=True
-    )
+class Listing:
+    """A folder's images, the domain and class of each once a layout is read, and the files that are left out."""
+
+    def __init__(self, root: Path, files: list[Parts], as_arrays: bool | None = None) -> None:
+        self.root, self.images = root, pictures_among(files, as_arrays)
+        require_no_scans(() if self.images else (parts[-1] for parts in files), root)
+        read = set(self.images)
+        others = [parts for parts in files if parts not in read and suffix_of(parts[-1]) not in SIDECARS]
+        self.excluded = skips(others, "not a supported kind of image")
+        self.entries: list[Entry] = []
+        self._levels = "class"
+
+    def exclude(self, path: str, reason: str) -> None:
+        self.excluded.append({"path": path, "reason": reason})
+
+    def unlabelled(self) -> RawData:
+        """Every image, whatever the layout, with no domain or label."""
+        found = first_few([entry["path"] for entry in self.excluded], 3) or "nothing"
+        require(self.images, f"{self.root} holds no images in a supported format, but {found}.")
+        return self._as_raw(["/".join(parts) for parts in self.images], {})
+
+    def labelled(self) -> RawData:
+        domains, labels, paths, groups, splits = zip(*self.entries, strict=True)
+        columns: dict[str, Sequence[str]] = {"label": labels, "domain": domains}
+        columns |= {FOLDER_GROUP: [own or path for own, path in zip(groups, paths, strict=True)]} if any(groups) else {}
+        raw = self._as_raw(paths, columns | ({GIVEN_SPLIT: splits} if any(splits) else {}))
+        raw.reasons.append(f"The folders are read as {self._levels}, so the task is classification.")
+        if self._levels == "class":
+            raw.reasons.append("No folder names a site, so all rows are one site.")
+        return raw
+
+    def _as_raw(self, paths: Sequence[str], columns: Mapping[str, Sequence[str]]) -> RawData:
+        dataset = dataset_from(pa.table({"audio" if is_audio_name(paths[0]) else "image": paths, **columns}))
+        return RawData(dataset, str(self.root), paths.__getitem__, self.root, self.excluded, from_folders=True)
+
+    def read_classes(self) -> None:
+        """For one domain's images, which all lie in `<class>/<file>`."""
+        layout.check_classes({ONE_DOMAIN: self.images}, {ONE_DOMAIN: Levels(0, 0)}, self.root)
+        self.entries = [Entry(ONE_DOMAIN, parts[0], "/".join(parts)) for parts in self.images]
+
+    def read_layout(self, named: str | None, split: str | None = None) -> None:
+        """By the layout that the user has `named`, or else by a guess."""
+        root, suffixes = self.root, ", ".join(sorted({*EXTENSIONS, *ARRAY_SUFFIXES, *AUDIO_SUFFIXES}))
+        require(self.images, f"{root} holds no images or recordings ({suffixes}). {ADVICE}")
+        given = None if named is None else layout.parse_layout(named)
+        domain_level = given.domain if given else layout.find_domain_level(self.images, root)
+        deep = self._deep_enough(self.images, given.depth if given else domain_level + 2)
+        depth = f"as deep as the layout {named}" if given else "two folders deep"
+        require(2 * len(deep) >= len(self.images), f"Most images in {root} are not {depth}. {ADVICE}")
+        by_domain: dict[str, list[Parts]] = defaultdict(list)
+        for parts in deep:
+            by_domain[parts[domain_level]].append(parts)
+
+        levels = dict.fromkeys(by_domain, given) if given else layout.find_class_levels(by_domain, domain_level)
+        self._levels = " and ".join(dict.fromkeys(map(str, levels.values())))
+        if not given:
+            if self._levels != "domain/class":
+                logger.info("Reading %s as %s. If that is wrong, set layout.", root, self._levels)
+            layout.check_classes(by_domain, levels, root)
+        split = split and _match_split(split, by_domain, levels, root)
+        for domain, group in by_domain.items():
+            own = levels[domain]
+            group = self._deep_enough(group, own.depth)
+            if own.split is not None:
+                chosen = [parts for parts in group if split_key(parts[own.split]) == split]
+                group = chosen if split else list(self._without_copies(group, own.split, own.label))
+            group.sort(key=itemgetter(own.label))
+            self.entries += _entries(domain, group, own, has_splits=not split)
+        if split:
+            layout.warn_of_emptied_domains(split, sorted(by_domain.keys() - {entry.domain for entry in self.entries}))
+
+    def _deep_enough(self, images: list[Parts], folders: int) -> list[Parts]:
+        self.excluded += skips((parts for parts in images if len(parts) <= folders), "not inside a class folder")
+        return [parts for parts in images if len(parts) > folders]
+
+    def _without_copies(self, group: list[Parts], level: int, class_level: int) -> Iterator[Parts]:
+        """The files, less those that are copies of one in a split folder called `full`."""
+
+        def key(parts: Parts) -> tuple[str, int]:
+            path = self.root.joinpath(*parts)
+            return parts[class_level], path.stat().st_size if path.exists() else -1
+
+        full: dict[tuple[str, int], list[Path]] = defaultdict(list)
+        for parts in group:
+            if parts[level].lower() == "full":
+                full[key(parts)].append(self.root.joinpath(*parts))
+        for parts in group:
+            twins = full.get(key(parts), []) if full and parts[level].lower() != "full" else []
+            if any(twin.exists() and filecmp.cmp(twin, self.root.joinpath(*parts), shallow=False) for twin in twins):
+                self.exclude("/".join(parts), "a copy of a file in the folder 'full'")
+            else:
+                yield parts
 
 
-def _unsupported(files: list[Parts], images: list[Parts]) -> list[dict[str, str]]:
-    read = set(images)
-    others = [parts for parts in files if parts not in read and suffix_of(parts[-1]) not in SIDECARS]
-    return [{"path": "/".join(parts), "reason": "not a supported kind of image"} for parts in others]
-
-
-def list_folder(
-    root: Path, files: list[Parts], layout: str | None = None, split: str | None = None, as_arrays: bool | None = None
-) -> Listing:
-    images = pictures_among(files, as_arrays)
-    require_no_scans(() if images else (parts[-1] for parts in files), root)
-    suffixes = ", ".join(sorted({*EXTENSIONS, *ARRAY_SUFFIXES, *AUDIO_SUFFIXES}))
-    require(images, f"{root} holds no images or recordings ({suffixes}). {ADVICE}")
-    listing = Listing(root, [], _unsupported(files, images))
-    given = None if layout is None else parse_layout(layout)
-    domain_level = given.domain if given else find_domain_level(images, root)
-    by_domain: dict[str, list[Parts]] = defaultdict(list)
-    for parts in listing.deep_enough(images, given.depth if given else domain_level + 2):
-        by_domain[parts[domain_level]].append(parts)
-    depth = f"as deep as the layout {layout}" if given else "two folders deep"
-    require(2 * sum(map(len, by_domain.values())) >= len(images), f"Most images in {root} are not {depth}. {ADVICE}")
-
-    levels = dict.fromkeys(by_domain, given) if given else find_class_levels(by_domain, domain_level)
-    guesses = Counter(map(str, levels.values()))
-    listing.layout = " and ".join(guesses)
-    if not given and set(guesses) != {"domain/class"}:
-        logger.info("Reading %s as %s. If that is wrong, set layout.", root, listing.layout)
-    if not given:
-        check_classes(by_domain, levels, root)
-    split = split and _match_split(split, by_domain, levels, root)
+def _match_split(split: str, by_domain: Mapping[str, list[Parts]], levels: Mapping[str, Levels], root: Path) -> str:
+    names: set[str] = set()
     for domain, group in by_domain.items():
-        own = levels[domain]
-        group = listing.deep_enough(group, own.depth)
-        if own.split is not None:
-            chosen = [parts for parts in group if split_key(parts[own.split]) == split]
-            group = chosen if split else list(_without_copies(listing, group, own.split, own.label))
-        group.sort(key=itemgetter(own.label))
-        listing.entries += _entries(domain, group, own, has_splits=not split)
-    if split:
-        warn_of_emptied_domains(split, sorted(by_domain.keys() - {entry.domain for entry in listing.entries}))
-    return listing
+        if (level := levels[domain].split) is None:
+            raise UsageError(f"split is set, but {root}/{domain} has no split folders. Leave it out, or set layout.")
+        names |= {split_key(parts[level]) for parts in group if len(parts) > level + 1}
+    return match_name(split_key(split), sorted(names), "split")
 
 
 def _entries(domain: str, files: list[Parts], levels: Levels, has_splits: bool) -> Iterator[Entry]:
@@ -190,40 +201,3 @@ def _entries(domain: str, files: list[Parts], levels: Levels, has_splits: bool) 
         groups = [name for name in further(parts) if name not in splits and names[name] < WRAPPER_SHARE * len(files)]
         group, split = f"{domain}/{groups[0]}" if groups else "", splits[0] if splits and has_splits else ""
         yield Entry(domain, parts[levels.label], "/".join(parts), group, split)
-
-
-def _match_split(split: str, by_domain: Mapping[str, list[Parts]], levels: Mapping[str, Levels], root: Path) -> str:
-    names: set[str] = set()
-    for domain, group in by_domain.items():
-        if (level := levels[domain].split) is None:
-            raise UsageError(f"split is set, but {root}/{domain} has no split folders. Leave it out, or set layout.")
-        names |= {split_key(parts[level]) for parts in group if len(parts) > level + 1}
-    return match_name(split_key(split), sorted(names), "split")
-
-
-def _without_copies(listing: Listing, group: list[Parts], level: int, class_level: int) -> Iterator[Parts]:
-    """The files, less those that are copies of one in a split folder called `full`."""
-
-    def key(parts: Parts) -> tuple[str, int]:
-        path = listing.root.joinpath(*parts)
-        return parts[class_level], path.stat().st_size if path.exists() else -1
-
-    full: dict[tuple[str, int], list[Path]] = defaultdict(list)
-    for parts in group:
-        if parts[level].lower() == "full":
-            full[key(parts)].append(listing.root.joinpath(*parts))
-    for parts in group:
-        twins = full.get(key(parts), []) if full and parts[level].lower() != "full" else []
-        if any(twin.exists() and filecmp.cmp(twin, listing.root.joinpath(*parts), shallow=False) for twin in twins):
-            listing.exclude("/".join(parts), "a copy of a file in the folder 'full'")
-        else:
-            yield parts
-
-
-def list_classes(root: Path, files: list[Parts], as_arrays: bool | None) -> RawData | None:
-    """One domain's images, if they all lie in `<class>/<file>`."""
-    if set(map(len, images := pictures_among(files, as_arrays))) != {2}:
-        return None
-    check_classes({ONE_DOMAIN: images}, {ONE_DOMAIN: Levels(0, 0)}, root)
-    entries = [Entry(ONE_DOMAIN, parts[0], "/".join(parts)) for parts in images]
-    return Listing(root, entries, _unsupported(files, images)).raw()

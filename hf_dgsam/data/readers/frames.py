@@ -14,7 +14,7 @@ from ...common.names import loose_key
 from ...errors import first_few, require
 from ...modalities import IMAGES
 from ...modalities.pixels.images import is_image_name
-from ..tables.raw import new_fingerprint
+from ..tables.raw import dataset_from
 
 
 def read_frame(frame: pd.DataFrame) -> datasets.Dataset:
@@ -39,14 +39,11 @@ def _column(name: str, values: pd.Series) -> datasets.Dataset:
             return datasets.Dataset.from_dict({name: cells}, datasets.Features({name: datasets.Image()}))
         values = pd.Series(cells, dtype=object)
     try:
-        return _as_dataset(name, values)
+        return dataset_from(pa.table({name: pa.array(values, from_pandas=True)}))
     # Such as the sites 1, 2 and "north", or periods and UUIDs, for which `datasets` has no type.
     except (pa.ArrowException, OverflowError, TypeError, ValueError):
-        return _as_dataset(name, values.astype(object).map(str, na_action="ignore"))
-
-
-def _as_dataset(name: str, values: pd.Series) -> datasets.Dataset:
-    return datasets.Dataset(pa.table({name: pa.array(values, from_pandas=True)}), fingerprint=new_fingerprint())
+        texts = values.astype(object).map(str, na_action="ignore")
+        return dataset_from(pa.table({name: pa.array(texts, from_pandas=True)}))
 
 
 def _is_picture(cell: object) -> bool:

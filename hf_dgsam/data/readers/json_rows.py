@@ -5,11 +5,12 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ...common.types import Row
 from ...errors import UsageError, require
 from .boxes import coco_records, is_coco
 
 
-def read_records(path: Path, text: str, data_dir: Path | None = None) -> tuple[dict[int, dict[str, Any]], bool]:
+def read_records(path: Path, text: str, data_dir: Path | None) -> tuple[dict[int, Row], bool]:
     """And whether the file is in COCO's format."""
     is_of_boxes = False
     try:
@@ -36,14 +37,14 @@ def read_records(path: Path, text: str, data_dir: Path | None = None) -> tuple[d
     return records, is_of_boxes
 
 
-def _parse_line(path: Path, number: int, line: str) -> Any:
+def _parse_line(path: Path, number: int, line: str) -> Row:
     try:
         return json.loads(line)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path}, row {number}: not valid JSON ({error}). Write one object per line.") from None
 
 
-def _records_of(content: Any) -> list[Any]:
+def _records_of(content: object) -> list[Any]:
     if not isinstance(content, dict) or not content:
         return content if isinstance(content, list) else [content]
     data, values = content.get("data"), list(content.values())

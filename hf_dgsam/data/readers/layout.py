@@ -117,7 +117,6 @@ class Tree:
     """Some images' paths. A few strays must not decide a layout, so a level counts only if most images reach it."""
 
     def __init__(self, images: list[Parts]) -> None:
-        self.images = images
         self.depth = sorted(map(len, images))[(len(images) - 1) // 2] - 1
         self._folders = {parts[: self.depth] for parts in images if len(parts) > self.depth}
 
@@ -129,9 +128,8 @@ class Tree:
 
     def repeats_below(self, level: int) -> bool:
         """Whether the folders of this level mostly hold subfolders of the same names as each other."""
-        parents = Counter(
-            name for _, name in {(parts[level], spelling_key(parts[level + 1])) for parts in self._folders}
-        )
+        pairs = {(parts[level], spelling_key(parts[level + 1])) for parts in self._folders}
+        parents = Counter(name for _, name in pairs)
         return 2 * sum(count for count in parents.values() if count > 1) >= parents.total()
 
 
@@ -159,17 +157,11 @@ def find_class_levels(by_domain: Mapping[str, list[Parts]], domain_level: int) -
     }
     # A single folder is a wrapper, unless it is one of those among which other domains choose.
     choices = Counter(name for d, tree in trees.items() if len(names := tree.names(forks[d])) > 1 for name in names)
-    starts = {
-        domain: next(
-            (
-                level
-                for level in range(first, forks[domain])
-                if tree.names(level) & choices.keys() - {spelling_key(domain)}
-            ),
-            forks[domain],
-        )
-        for domain, tree in trees.items()
-    }
+    starts = {}
+    for domain, tree in trees.items():
+        offered = choices.keys() - {spelling_key(domain)}
+        chosen = (level for level in range(first, forks[domain]) if tree.names(level) & offered)
+        starts[domain] = next(chosen, forks[domain])
     plain = {name for d, tree in trees.items() if starts[d] == tree.depth - 1 for name in tree.names(starts[d])}
     domains_with = Counter(
         name for tree in trees.values() for name in set().union(*map(tree.names, range(first, tree.depth)))

@@ -1,31 +1,26 @@
 """Folders in which each image has a file of the same name: its mask, or its boxes as YOLO or Pascal VOC writes them."""
 
-import json
 import re
 from collections import Counter, defaultdict
 from contextlib import suppress
-from functools import cache
 from itertools import permutations
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 from PIL import Image
 
 from ...common.names import spelling_key
-from ...errors import first_few, require
+from ...errors import UsageError, first_few, require
 from ...modalities.pixels.images import is_image_name
 from ...tasks import DETECTION, SEGMENTATION
 from ...tasks.base import Task
 from ..tables.raw import RawData, dataset_from
-from .boxes import CLASS_LISTS, YoloSettings, voc_objects, yolo_objects, yolo_settings
-from .folders import suffix_of
+from .boxes import CLASS_LISTS, NO_OBJECTS, voc_objects, yolo_objects, yolo_settings
+from .folders import skips, suffix_of
 from .layout import IMAGE_FOLDER, TARGET_FOLDER, Parts, is_split_name, shared_folders
 
 MASK_MARK = re.compile(r"[ _\-.](masks?|seg(mentation)?|gt|labels?)$")
 FEW_COLOURS, MANY_COLOURS, SAMPLED_PAIRS, MOST_SIBLINGS = 16, 256, 5, 6
-
-Key = tuple[str, ...]
 
 
 def _without_splits(parts: Parts) -> Parts:
@@ -40,11 +35,11 @@ def _split_in(folder: str) -> Parts:
 
 
 def _levels(files: list[Parts], kind: re.Pattern[str]) -> Counter[int]:
-    folders = Counter(map(_without_splits, files))
-    return sum(
-        (Counter({n: count for n, e in enumerate(own) if kind.fullmatch(e.lower())}) for own, count in folders.items()),
-        Counter(),
-    )
+    """How many files have a folder of this kind at each level."""
+    levels: Counter[int] = Counter()
+    for folders, count in Counter(map(_without_splits, files)).items():
+        levels.update({level: count for level, name in enumerate(folders) if kind.fullmatch(name.lower())})
+    return levels
 
 
 def _colours(path: Path) -> tuple[int, tuple[int, int]]:
@@ -93,46 +88,49 @@ class Pairs:
         # The level at which such folders lie, since a site may be called `raw` or `gt` too.
         levels = _levels(files, self._targets) or _levels(files, self._inputs)
         self._level = max(levels, key=lambda level: (levels[level], level), default=None)
-        self.masks = [parts for parts in pictures if self._role(parts, self._targets)]
+        self.masks = [parts for parts in pictures if self._lies_in(parts, self._targets)]
         self.images = sorted(set(pictures) - set(self.masks))
-        if any(self._role(parts, self._inputs) for parts in self.images):
-            self.images = [parts for parts in self.images if self._role(parts, self._inputs)]
+        if any(self._lies_in(parts, self._inputs) for parts in self.images):
+            self.images = [parts for parts in self.images if self._lies_in(parts, self._inputs)]
         self.others = sorted(set(pictures) - {*self.masks, *self.images})
         self.boxes = [each for each in files if suffix_of(each[-1]) in (".txt", ".xml") and each[-1] not in CLASS_LISTS]
         labels = {name for parts in (*self.masks, *self.boxes) for name in parts[:-1]}
         self._names_splits = any(_split_in(name) for name in labels if self._targets.fullmatch(name.lower()))
 
-    def _role(self, parts: Parts, kind: re.Pattern[str]) -> bool:
+    def _lies_in(self, parts: Parts, kind: re.Pattern[str]) -> bool:
         own = _without_splits(parts)[self._level :] if self._level is not None else ()
         return bool(own and kind.fullmatch(own[0].lower()))
 
     def _folders(self, parts: Parts) -> Parts:
         """Without the one that says what the file is."""
-        if not (self._role(parts, self._inputs) or self._role(parts, self._targets)):
+        if not (self._lies_in(parts, self._inputs) or self._lies_in(parts, self._targets)):
             return parts[:-1]
         place = [place for place, name in enumerate(parts[:-1]) if not is_split_name(name)][self._level or 0]
         return (*parts[:place], *_split_in(parts[place]) * self._names_splits, *parts[place + 1 : -1])
 
-    def _key(self, parts: Parts) -> Key:
+    def _key(self, parts: Parts) -> Parts:
         return tuple(map(spelling_key, (*self._folders(parts), Path(parts[-1]).stem)))
 
-    def _partners(self, files: list[Parts]) -> tuple[list[Parts | None], list[Parts]]:
-        """Each image's file, and the files that belong to no image."""
-        keys, found = list(map(self._key, self.images)), defaultdict(list)
-        known = set(keys)
+    def _partners(self, files: list[Parts]) -> tuple[dict[Parts, Parts], list[Parts]]:
+        """The file of each image that has one, and the files that belong to no image."""
+        images: dict[Parts, list[Parts]] = defaultdict(list)
+        found: dict[Parts, list[Parts]] = defaultdict(list)
+        for parts in self.images:
+            images[self._key(parts)].append(parts)
         for parts in files:
             key = self._key(parts)
-            found[key if key in known else (*key[:-1], MASK_MARK.sub("", key[-1]))].append(parts)
-        for twins in (*(found.get(key, []) for key in known), *_repeated(keys, self.images, found)):
+            found[key if key in images else (*key[:-1], MASK_MARK.sub("", key[-1]))].append(parts)
+        paired = [key for key in images if key in found]
+        for twins in (own[key] for own in (found, images) for key in paired):
             names = ["/".join(each) for each in twins]
             require(len(twins) < 2, f"In {self.root}, {first_few(names)} differ only in their suffix. Keep one.")
-        strays = [parts for key, own in found.items() if key not in known for parts in own]
-        return [found[key][0] if key in found else None for key in keys], strays
+        strays = [parts for key, own in found.items() if key not in images for parts in own]
+        return {images[key][0]: found[key][0] for key in paired}, strays
 
     def has_no_class_folders(self) -> bool:
         """Images in a folder for each class are classified, whatever lies beside them."""
         return bool(self.images) and all(
-            self._role(parts, self._inputs) and self._level in (0, len(_without_splits(parts)) - 1)
+            self._lies_in(parts, self._inputs) and self._level in (0, len(_without_splits(parts)) - 1)
             for parts in self.images
         )
 
@@ -142,23 +140,22 @@ class Pairs:
             return None
         if self.masks:
             return SEGMENTATION
-        return DETECTION if any(self._partners([p for p in self.boxes if self._role(p, self._targets)])[0]) else None
+        return DETECTION if self._partners([p for p in self.boxes if self._lies_in(p, self._targets)])[0] else None
 
     def read(self, task: Task, needs_labels: bool) -> RawData:
         require(
             self.images, f"{self.root} holds no images. Arrange it as <domain>/images and <domain>/masks or labels."
         )
         paths = ["/".join(parts) for parts in self.images]
-        columns: dict[str, Any] = {"image": paths, **self._domains_and_splits()}
-        skipped = [{"path": "/".join(parts), "reason": "not in a folder of images"} for parts in self.others]
+        columns = {"image": paths, **self._domains_and_splits()}
+        skipped = skips(self.others, "not in a folder of images")
         if needs_labels:
             require_no_lost_site(self.root, self.images, self.others, "are not arranged like the other sites'")
             partners, strays = self._partners(self.masks if task is SEGMENTATION else self.boxes)
-            columns[task.labels.column] = (
-                self._masks(partners, paths) if task is SEGMENTATION else self._boxes(partners, paths)
+            columns[task.labels.column] = self._masks(partners) if task is SEGMENTATION else self._boxes(partners)
+            skipped += skips(
+                [parts for parts in strays if self._lies_in(parts, self._targets)], "no image has its name"
             )
-            strays = [parts for parts in strays if self._role(parts, self._targets)]
-            skipped += [{"path": "/".join(parts), "reason": "no image has its name"} for parts in strays]
         raw = RawData(dataset_from(pa.table(columns)), str(self.root), paths.__getitem__, self.root, skipped)
         raw.task, kind = task.name, "a mask" if task is SEGMENTATION else "a file of boxes"
         raw.reasons.append(f"Each image has {kind} of its own name, so the task is {task.name}.")
@@ -174,48 +171,41 @@ class Pairs:
         domains = {"domain": [own[level] for own in places]} if depth else {}
         return domains | ({"split": [each or "unsplit" for each in splits]} if any(splits) else {})
 
-    def _masks(self, partners: list[Parts | None], paths: list[str]) -> list[str]:
-        lacking = [path for path, mask in zip(paths, partners, strict=True) if mask is None]
+    def _require_for_each(self, partners: dict[Parts, Parts], kind: str, cure: str) -> None:
+        lacking = ["/".join(image) for image in self.images if image not in partners]
         require(
             not lacking,
-            f"{len(lacking)} of the images in {self.root} have no mask: {first_few(lacking, 5)}. Give each a file of "
-            "the same name in a folder `masks` beside `images`, or move it away.",
+            f"{len(lacking)} of the images in {self.root} have no {kind}: {first_few(lacking, 5)}. Give each {cure}, "
+            "or move it away.",
         )
-        return ["/".join(mask or ()) for mask in partners]
 
-    def _boxes(self, partners: list[Parts | None], paths: list[str]) -> list[str]:
-        require(
-            any(partners), f"No image in {self.root} has a .txt or .xml file of its name. Give the table or COCO file."
-        )
-        files = [self.root.joinpath(*parts) if parts else None for parts in partners]
-        if any(file and suffix_of(file.name) == ".xml" for file in files):
-            lacking = [
-                path for path, file in zip(paths, files, strict=True) if not (file and suffix_of(file.name) == ".xml")
-            ]
-            require(
-                not lacking,
-                f"{len(lacking)} of the images in {self.root} have no .xml file: {first_few(lacking, 5)}. Give each "
-                "one, with no object if it shows none, or move it away.",
-            )
-            return [json.dumps(voc_objects(Path(f or ""), self.root / p)) for f, p in zip(files, paths, strict=True)]
-        labelled = {image[:-1] for image, file in zip(self.images, files, strict=True) if file}
-        unlabelled = sorted({"/".join(image[:-1]) for image in self.images if image[:-1] not in labelled})
+    def _masks(self, partners: dict[Parts, Parts]) -> list[str]:
+        self._require_for_each(partners, "mask", "a file of the same name in a folder `masks` beside `images`")
+        return ["/".join(partners[image]) for image in self.images]
+
+    def _boxes(self, partners: dict[Parts, Parts]) -> list[str]:
+        require(partners, f"No image in {self.root} has a .txt or .xml file of its name. Give the table or COCO file.")
+        files = {image: self.root.joinpath(*parts) for image, parts in partners.items()}
+        if of_voc := {image: parts for image, parts in partners.items() if suffix_of(parts[-1]) == ".xml"}:
+            self._require_for_each(of_voc, ".xml file", "one, with no object if it shows none")
+            return [voc_objects(files[image], self.root.joinpath(*image)) for image in self.images]
+        unlabelled = {"/".join(image[:-1]) for image in self.images} - {"/".join(image[:-1]) for image in files}
         require(
             not unlabelled,
-            f"In {self.root}, no image of {first_few(unlabelled, 5)} has a .txt file. Give their boxes as the others "
-            "are given, an empty file if an image shows no object, or move them away.",
+            f"In {self.root}, no image of {first_few(sorted(unlabelled), 5)} has a .txt file. Give their boxes as the "
+            "others are given, an empty file if an image shows no object, or move them away.",
         )
-        settings_in = cache(lambda folder: yolo_settings(folder / "file", self.root))
-        has_names = {file.parent: bool(settings_in(file.parent).classes) for file in files if file}
-        require(
-            len(set(has_names.values())) < 2,
-            f"{min(has_names, key=has_names.__getitem__)} has no list of classes, as the other folders of labels have. "
-            f"Give it a classes.txt, or put one for all into {self.root}.",
-        )
-        return [
-            json.dumps(yolo_objects(file, self.root / path, settings_in(file.parent) if file else YoloSettings()))
-            for file, path in zip(files, paths, strict=True)
-        ]
+        settings = {folder: yolo_settings(folder, self.root) for folder in sorted({f.parent for f in files.values()})}
+        unnamed = [folder for folder, own in settings.items() if not own.classes]
+        if 0 < len(unnamed) < len(settings):
+            raise UsageError(
+                f"{unnamed[0]} has no list of classes, as the other folders of labels have. Give it a classes.txt, or "
+                f"put one for all into {self.root}."
+            )
+        cells = dict.fromkeys(self.images, NO_OBJECTS)
+        for image, file in files.items():
+            cells[image] = yolo_objects(file, self.root.joinpath(*image), settings[file.parent])
+        return list(cells.values())
 
 
 def require_no_lost_site(root: Path, read: list[Parts], unread: list[Parts], cause: str) -> None:
@@ -228,10 +218,3 @@ def require_no_lost_site(root: Path, read: list[Parts], unread: list[Parts], cau
     require(
         not lost, f"In {root}, the images of {first_few(lost, 5)} {cause}. Give them the same form, or move them away."
     )
-
-
-def _repeated(keys: list[Key], images: list[Parts], found: dict[Key, list[Parts]]) -> list[list[Parts]]:
-    by_key = defaultdict(list)
-    for key, parts in zip(keys, images, strict=True):
-        by_key[key].append(parts)
-    return [own for key, own in by_key.items() if key in found]

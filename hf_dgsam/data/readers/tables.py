@@ -3,30 +3,26 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ...common.formatting import from_csv_cell
-from ...common.names import find_name, loose_key, tidy
+from ...common.names import find_name, loose_key
 from ...common.text_files import read_text
+from ...common.types import Row
 from ...errors import UsageError, first_few, require
-from ...modalities.pixels.images import require_no_scans
+from ...modalities.pixels.images import is_image_name, require_no_scans
 from ...tasks import DETECTION, TAGGING
-from ...tasks.tagging.labels import WORD_COLUMNS
 from ..tables.numbers import MISSING, DoubtfulNumber, is_number, parse_column
-from ..tables.raw import ColumnNames, RawData, ReadingOptions, dataset_from
-from .conll import CONLL_SUFFIXES, TAG, is_conll, read_sentences
-from .delimited import HEADER_SEARCH_ROWS, Row, read_delimited
+from ..tables.raw import TABLE_OPTIONS, ColumnNames, RawData, ReadingOptions, dataset_from
+from .conll import CONLL_SUFFIXES, has_header, is_conll, read_sentences
 from .json_rows import read_records
 from .layout import is_split_name
-from .list_files import folders_of_labels, read_list
-from .workbooks import read_workbook
+from .text_cells import below_header, read_delimited, read_workbook
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +50,7 @@ class Sheet:
 def read_tables(paths: Sequence[Path], names: ColumnNames, options: ReadingOptions) -> RawData:
     require(len(paths) <= MAX_TABLES, f"{len(paths):,} tables are above the limit of {MAX_TABLES:,}. Join them first.")
     is_binary = all(path.suffix.lower() in (*WORKBOOKS, ".parquet") for path in paths)
-    options.require_only("this table", "data_dir", "split", "decimal_mark", *([] if is_binary else ["encoding"]))
+    options.require_only("this table", *TABLE_OPTIONS, *([] if is_binary else ["encoding"]))
     sheets = [read_sheet(path, names, options) for path in paths]
     root = Path(os.path.commonpath([os.path.abspath(path.parent) for path in paths])) if paths[1:] else paths[0].parent
     files = [Path(os.path.relpath(path, root)) for path in paths]
@@ -93,83 +89,37 @@ def read_sheet(path: Path, names: ColumnNames, options: ReadingOptions) -> Sheet
             raise UsageError(f"{path} is not a readable Parquet file: {error}") from error
         return Sheet(path, table, range(1, len(table) + 1))
     trained = names.trained.columns.values() if names.trained else ()
-    named = (*names.domain_parts(), names.label, names.text, names.image, names.audio, *trained)
-    wanted = {loose_key(name) for name in named if name}
-
-    def header_score(cells: list[str]) -> int:
-        found = {loose_key(cell) for cell in cells if len(cell) < 200}
-        return 2 * len(wanted & found) + bool(found & {"text", "image", "path"})
-
+    wanted = {loose_key(name) for name in (*names.named(), *trained) if name}
     if suffix in WORKBOOKS:
-        return _below_header(path, read_workbook(path, header_score), header_score, "", names.optional)
+        return Sheet(path, *below_header(path, read_workbook(path, wanted), wanted, "", names.optional), is_text=True)
     text = read_text(path, options.encoding)
     if suffix in JSON_FILES:
         records, is_of_boxes = read_records(path, text, options.data_dir)
-        return replace(_from_records(path, records, names), task=DETECTION.name if is_of_boxes else None)
+        return _from_records(path, records, names, DETECTION.name if is_of_boxes else None)
     may_be_conll = options.task == TAGGING.name and suffix in (".txt", ".tsv", ".tab")
-    first_line = text.lstrip().partition("\n")[0].strip().split("\t")
-    first_cells, is_untagged = set(map(loose_key, first_line)), names.optional and not TAG.fullmatch(first_line[-1])
-    has_header = bool(first_cells & {*WORD_COLUMNS, loose_key(names.text or "text")}) and (
-        is_untagged
-        or len(first_cells) == 1
-        or bool(first_cells & {*wanted, *map(loose_key, TAGGING.labels.usual_columns)})
-    )
-    if may_be_conll and not has_header and names.optional and not is_conll(text):
+    may_be_conll = may_be_conll and not has_header(text, names, wanted)
+    if may_be_conll and names.optional and not is_conll(text):
         lines = {number: {"words": line.split()} for number, line in enumerate(text.splitlines(), 1) if line.strip()}
-        return replace(_from_records(path, lines, names), task=TAGGING.name)
-    if suffix in CONLL_SUFFIXES or (may_be_conll and not has_header):
-        return replace(_from_records(path, read_sentences(path, text, names), names), task=TAGGING.name)
+        return _from_records(path, lines, names, TAGGING.name)
+    if may_be_conll or suffix in CONLL_SUFFIXES:
+        return _from_records(path, read_sentences(path, text, names), names, TAGGING.name)
     if suffix == ".txt" and (listed := read_list(text)):
         numbers, images, labels = zip(*listed, strict=True)
-        return Sheet(
-            path,
-            pa.table({"image": images, "label": labels}),
-            numbers,
-            True,
-            is_list=True,
-        )
-    rows, delimiter = read_delimited(path, text, header_score)
-    return _below_header(path, rows, header_score, delimiter, names.optional)
+        return Sheet(path, pa.table({"image": images, "label": labels}), numbers, is_text=True, is_list=True)
+    rows, delimiter = read_delimited(path, text, wanted)
+    table, row_numbers = below_header(path, rows, wanted, delimiter, names.optional)
+    return Sheet(path, table, row_numbers, is_text=True, comma_is_likely=delimiter == ";")
 
 
-def _below_header(
-    path: Path, rows: list[Row], header_score: Callable[[list[str]], int], delimiter: str, keeps_blanks: bool
-) -> Sheet:
-    """In a table of one column, a blank line between two rows is a row, which `keeps_blanks` keeps."""
-    blank = [(number, [""]) for number, cells in rows if not any(cell.strip() for cell in cells)]
-    quoted = {number for number, cells in rows if delimiter and cells == [""]}
-    rows = [(number, cells) for number, cells in rows if any(cell.strip() for cell in cells)]
-    require(rows, f"{path} is empty.")
-    early = rows[:HEADER_SEARCH_ROWS]
-    # Among equals the first wins, but a lone cell is a title.
-    top = max(range(len(early)), key=lambda i: (header_score(early[i][1]), sum(map(bool, early[i][1])) > 1))
-    header, rows = [tidy(name) for name in rows[top][1]], rows[top + 1 :]
-    require(rows, f"{path} has a header but no rows.")
-    if keeps_blanks and len(header) == 1:
-        last = max(rows[-1][0], *quoted, 0)
-        rows = sorted([*rows, *(row for row in blank if early[top][0] < row[0] <= last)])
-    width = max((place for place, name in enumerate(header) if name), default=0) + 1
-    for number, cells in rows:
-        if any(cell.strip() for cell in cells[len(header) :]) or (delimiter and len(cells) < width):
-            raise UsageError(
-                f"{path}, row {number}: {len(cells)} fields, but the header has {len(header)}. "
-                "Complete the row, or put quotation marks round a field that holds the delimiter."
-            )
-        if [tidy(cell) for cell in cells[:width]] == header[:width]:
-            raise UsageError(f"{path}, row {number}: the header appears again. Remove that row.")
-
-    columns: dict[str, list[str]] = {}
-    for place, name in enumerate(header):
-        values = [cells[place] if place < len(cells) else "" for _, cells in rows]
-        if name or any(value.strip() for value in values):
-            require(name not in columns, f"{path} has two columns called {name!r}. Rename one.")
-            columns[name or f"column_{place + 1}"] = values
-    if header[0] == "row" and "prediction" in header:  # as `predict` writes it
-        columns = {from_csv_cell(name): list(map(from_csv_cell, values)) for name, values in columns.items()}
-    return Sheet(path, pa.table(columns), [number for number, _ in rows], True, delimiter == ";")
+def read_list(text: str) -> list[tuple[int, str, str]] | None:
+    """Each line's number, path and label, if all lines are `<image path> <label>`."""
+    lines = [(number, line.strip().rsplit(None, 1)) for number, line in enumerate(text.splitlines(), 1) if line.strip()]
+    if not lines or not all(len(cells) == 2 and is_image_name(cells[0]) for _, cells in lines):
+        return None
+    return [(number, path.replace("\\", "/"), label) for number, (path, label) in lines]
 
 
-def _from_records(path: Path, records: dict[int, dict[str, Any]], names: ColumnNames) -> Sheet:
+def _from_records(path: Path, records: dict[int, Row], names: ColumnNames, task: str | None) -> Sheet:
     keys = list(dict.fromkeys(key for record in records.values() for key in record))
     as_text, arrays = _text_columns(keys, names), {}
     for key in keys:
@@ -182,36 +132,38 @@ def _from_records(path: Path, records: dict[int, dict[str, Any]], names: ColumnN
             raise UsageError(
                 f"{path}: {key!r} holds values of several kinds ({error}). Use one kind in every row."
             ) from None
-    return Sheet(path, pa.table(arrays), list(records))
+    return Sheet(path, pa.table(arrays), list(records), task=task)
 
 
 def _add_columns_from_file_names(sheets: list[Sheet], files: list[Path], names: ColumnNames) -> None:
     """A file such as `york_train.csv` gives its rows the domain `york` and the split `train`, where no column does."""
     stems, splits = map(list, zip(*map(_stem_and_split, files), strict=True))
-    folders = [file.parent.as_posix() if file.parent.name else "" for file in files]
-    if sheets[0].task and any(folders):  # such formats have many files to a domain, or a folder for the annotations
+    if sheets[0].task:
         splits = [next(filter(is_split_name, file.parent.parts), own) for file, own in zip(files, splits, strict=True)]
-        highest = list(map(_highest_folder, files))
-        folders = [own or stem for own, stem in zip(highest, stems, strict=True)] if any(highest) else highest
-        stems = highest if not any(highest) and len(set(stems)) == 1 else [""] * len(files) if any(highest) else stems
-    elif sheets[0].task == DETECTION.name and len(set(stems)) == 1:  # such as instances_train and instances_val
-        stems = [""] * len(files)
-    if any(folders):
-        stems = (
-            folders if len(set(stems)) == 1 else [f"{a}/{b}".strip("/") for a, b in zip(folders, stems, strict=True)]
-        )
-    names = names.as_trained(sheets[0].table.column_names)
-    lacking = [sheet for sheet in sheets if names.domain and not find_name(names.domain, sheet.table.column_names)]
-    named_by_file = len(lacking) == len(sheets) and names.domain == "domain" and all(stems)
+    domains, names = _domains_of_files(files, stems, sheets[0].task), names.as_trained(sheets[0].table.column_names)
+    is_lacking = names.domain == "domain" and not any(find_name("domain", each.table.column_names) for each in sheets)
+    named_by_file = is_lacking and all(domains)
     if named_by_file:
-        logger.warning(
-            "No table has a column 'domain', so the files' names are the domains: %s.", first_few(sorted(set(stems)))
-        )
-    for sheet, stem, split in zip(sheets, stems, splits, strict=True):
+        shown = first_few(sorted(set(domains)))
+        logger.warning("No table has a column 'domain', so the files' names are the domains: %s.", shown)
+    for sheet, domain, split in zip(sheets, domains, splits, strict=True):
         if named_by_file:
-            sheet.table = sheet.table.append_column("domain", pa.repeat(stem, len(sheet.table)))
+            sheet.table = sheet.table.append_column("domain", pa.repeat(domain, len(sheet.table)))
         if any(splits) and not find_name("split", sheet.table.column_names):
             sheet.table = sheet.table.append_column("split", pa.repeat(split or "unsplit", len(sheet.table)))
+
+
+def _domains_of_files(files: list[Path], stems: list[str], task: str | None) -> list[str]:
+    """Empty where a file names none."""
+    folders, is_one_stem = [file.parent.as_posix() if file.parent.name else "" for file in files], len(set(stems)) == 1
+    if task is None:
+        paths = [f"{folder}/{stem}".strip("/") for folder, stem in zip(folders, stems, strict=True)]
+        return folders if is_one_stem and any(folders) else paths
+    # CoNLL and COCO have many files to a domain, or a folder for the annotations.
+    if any(highest := list(map(_highest_folder, files))):
+        return [folder or stem for folder, stem in zip(highest, stems, strict=True)]
+    # Such as instances_train and instances_val.
+    return [""] * len(files) if is_one_stem and (any(folders) or task == DETECTION.name) else stems
 
 
 def _highest_folder(file: Path) -> str:
@@ -228,15 +180,16 @@ def _stem_and_split(file: Path) -> tuple[str, str]:
 
 def _name_classes_after_folders(sheets: list[Sheet]) -> None:
     """For all lists or for none, so that one class never has two names. Lists often number the classes differently."""
-    folders = [
-        folders_of_labels(sheet.table["image"].to_pylist(), sheet.table["label"].to_pylist()) for sheet in sheets
-    ]
-    if all(folders) and any(len(set(each)) > 1 for each in folders):
-        classes = {name for each in folders if len(set(each)) > 1 for name in each}
-        if all(each[0] in classes for each in folders):
-            logger.info("Each label number has a folder of its own, so the classes are named after the folders.")
-            for sheet, each in zip(sheets, folders, strict=True):
-                sheet.table = sheet.table.set_column(1, "label", pa.array(each))
+    folders = [[PurePosixPath(path).parent.name for path in sheet.table["image"].to_pylist()] for sheet in sheets]
+    classes = {name for own in folders if len(set(own)) > 1 for name in own}
+    for sheet, own in zip(sheets, folders, strict=True):
+        labels = sheet.table["label"].to_pylist()
+        is_one_to_one = len(set(zip(own, labels, strict=True))) == len(set(own)) == len(set(labels))
+        if not (is_one_to_one and all(own) and all(map(str.isdigit, labels)) and own[0] in classes):
+            return
+    logger.info("Each label number has a folder of its own, so the classes are named after the folders.")
+    for sheet, own in zip(sheets, folders, strict=True):
+        sheet.table = sheet.table.set_column(1, "label", pa.array(own))
 
 
 def _joined(sheets: list[Sheet]) -> pa.Table:
@@ -261,15 +214,7 @@ def _joined(sheets: list[Sheet]) -> pa.Table:
 
 def _text_columns(present: list[str], names: ColumnNames) -> set[str | None]:
     names = names.as_trained(present)
-    wanted = (
-        *names.domain_parts(),
-        names.label,
-        names.text or "text",
-        names.text_pair or "text_pair",
-        names.image,
-        names.audio,
-    )
-    return {find_name(name, present) for name in wanted if name}
+    return {find_name(name, present) for name in (*names.named(), names.text or "text", names.text_pair or "text_pair")}
 
 
 def _find_numbers(raw: RawData, names: ColumnNames, mark: str | None) -> None:
@@ -282,9 +227,8 @@ def _find_numbers(raw: RawData, names: ColumnNames, mark: str | None) -> None:
         is_word = given & ~np.array([is_number(text) for text in texts])
         if 0 < 2 * is_word[ids].sum() < given[ids].sum() and not names.trained:
             row = int(is_word[ids].argmax())
-            logger.warning(
-                "%s: %r is not a number, so the column %r is read as text.", raw.where(row), texts[ids[row]], name
-            )
+            word = texts[ids[row]]
+            logger.warning("%s: %r is not a number, so the column %r is read as text.", raw.where(row), word, name)
         if is_word.any() or not given.any() or any(re.fullmatch(r"0[0-9]+|[0-9]{16,}", text) for text in texts):
             continue
         try:

@@ -52,9 +52,8 @@ def load_wilds(benchmark: WildsBenchmark, names: ColumnNames, options: ReadingOp
             f"No copy of {benchmark.name} was found. Download it from wilds.stanford.edu, and set data_dir to the "
             f"folder that holds {benchmark.folder}/{benchmark.first_table}."
         )
-    return with_provenance(
-        benchmark.read(root, replace(options, data_dir=None)), source=benchmark.name, is_benchmark=True
-    )
+    dataset = benchmark.read(root, replace(options, data_dir=None))
+    return with_provenance(dataset, source=benchmark.name, is_benchmark=True)
 
 
 def _table(path: Path, columns: list[str], options: ReadingOptions) -> RawData:

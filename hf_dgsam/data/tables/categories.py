@@ -6,11 +6,11 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import datasets
 import numpy as np
 import pyarrow as pa
+from datasets.features.features import FeatureType
 
 from ...common.names import spelling_key, tidy
 from ...errors import UsageError, first_few, require
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 FEWEST_OF_A_NAME, FREQUENT = 3, 0.2
 
-Encoded = tuple[pa.Array, Any]
+Encoded = tuple[pa.Array, FeatureType]
 
 
 @dataclass
@@ -44,7 +44,7 @@ def read_values(raw: RawData, column: str) -> Values:
         ids = array.fill_null(-1).to_numpy()
         values, blank = Values(list(names), ids, True), ids < 0
     else:
-        if pa.types.is_dictionary(array.type):
+        if pa.types.is_dictionary(array.type):  # which may have values that no row has
             array = array.dictionary_decode()
         encoded = array.dictionary_encode(null_encoding="encode")
         texts = ["" if value is None or value != value else str(value) for value in encoded.dictionary.to_pylist()]
@@ -77,7 +77,7 @@ def _require_one_meaning(values: Values, places: list[int], sites: np.ndarray, k
 
 
 def encode_names(
-    values: Values, kind: str, merge: bool, order: Callable[[str], Any], sites: np.ndarray | None = None
+    values: Values, kind: str, merge: bool, order: Callable[[str], str | tuple], sites: np.ndarray | None = None
 ) -> Encoded:
     """Number the names. With `merge`, spellings of one name become one, under the most frequent spelling.
 
@@ -98,23 +98,22 @@ def encode_names(
         for place in places:
             final[place] = name
     if merged:
-        logger.warning(
-            "Treating spellings of a %s as one: %s. Set merge_names=False to keep them apart.",
-            kind,
-            first_few(merged, 5),
-        )
+        shown = first_few(merged, 5)
+        logger.warning("Treating spellings of a %s as one: %s. Set merge_names=False to keep them apart.", kind, shown)
     names = list(dict.fromkeys(final)) if values.ordered else sorted(set(final), key=order)
     numbering = {name: number for number, name in enumerate(names)}
-    return pa.array(np.array([numbering[name] for name in final], dtype=np.int64)[values.ids]), datasets.ClassLabel(
-        names=names
-    )
+    numbers = np.array([numbering[name] for name in final], dtype=np.int64)
+    return pa.array(numbers[values.ids]), datasets.ClassLabel(names=names)
+
+
+def as_whole(name: str) -> str:
+    """A spreadsheet's 1.0 is the 1 of other rows."""
+    return re.sub(r"^([0-9]+)\.0$", r"\1", name)
 
 
 def encode_domains(raw: RawData, column: str, merge: bool) -> Encoded:
     values = read_values(raw, column)
     known = set(values.texts)
-    if merge and not values.ordered:  # a spreadsheet's 1.0 is the 1 of other rows
-        values.texts = [
-            whole if (whole := re.sub(r"^([0-9]+)\.0$", r"\1", text)) in known else text for text in values.texts
-        ]
+    if merge and not values.ordered:
+        values.texts = [as_whole(text) if as_whole(text) in known else text for text in values.texts]
     return encode_names(values, "domain", merge, str)

@@ -1,6 +1,6 @@
 """Reading whole columns quickly, without decoding an image or running a transform."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
+from datasets.features.features import FeatureType
 from PIL import Image
 
 from ...common.compat import selected_rows
 from ...common.names import match_name
 from ...common.randomness import forked_random
+from ...common.types import Row
 from ...errors import UsageError, require
 from .provenance import read_provenance
 from .rows import Rows
@@ -52,45 +54,28 @@ def arrow_column(dataset: datasets.Dataset, name: str, field: str | None = None)
     return column if rows is None else column.take(rows)
 
 
-def domain_column_of(dataset: datasets.Dataset, column: str) -> str:
-    """The column that holds the domains. After `load_domain_dataset` has renamed it, its old name still works."""
-    if column not in dataset.column_names and read_provenance(dataset).get("domain_column") == column:
-        column = "domain"
-    if column not in dataset.column_names:
-        raise _no_domain_column(column, dataset.column_names)
-    return column
-
-
-def _no_domain_column(column: str, present: list[str]) -> UsageError:
-    return UsageError(
-        f"The data has no column {column!r}, only {present}. Set domain_column to the one that holds the domain."
-    )
-
-
 def read_domains(dataset: Rows, column: str) -> Domains:
     """Names are in a `ClassLabel`'s order, and otherwise sorted."""
     require_indexable(dataset)
     if len(dataset) == 0:
         return Domains([], np.zeros(0, dtype=int))
-    class_names = None
-    if isinstance(dataset, datasets.Dataset) and column == "domain" and column not in dataset.column_names:
-        return Domains([ONE_DOMAIN], np.zeros(len(dataset), dtype=np.int32))
     if isinstance(dataset, datasets.Dataset):
-        column = domain_column_of(dataset, column)
-        values = arrow_column(dataset, column)
-        class_names = getattr(dataset.features[column], "names", None)
+        if column not in dataset.column_names:
+            if column == "domain":
+                return _one_domain(dataset)
+            if read_provenance(dataset).get("domain_column") == column:  # loading has renamed it
+                column = "domain"
+        _require_domain_column(column, dataset.column_names)
+        values, class_names = arrow_column(dataset, column), getattr(dataset.features[column], "names", None)
     else:
         with forked_random():
             values = pa.array([_domain_of_row(dataset[index], column) for index in range(len(dataset))])
+        class_names = None
     encoded = values if pa.types.is_dictionary(values.type) else values.dictionary_encode()
     distinct = encoded.dictionary.to_pylist()
     ids = encoded.indices.fill_null(len(distinct)).to_numpy()
-    blank = [
-        i
-        for i, value in enumerate(distinct)
-        if str(value).strip() == "" or value != value or (class_names and value < 0)
-    ]
-    if len(rows := np.flatnonzero(np.isin(ids, [*blank, len(distinct)]))):
+    is_blank = [not str(value).strip() or value != value or bool(class_names and value < 0) for value in distinct]
+    if len(rows := np.flatnonzero(np.array([*is_blank, True])[ids])):
         raise UsageError(f"Row {rows[0]} has no {column!r} ({len(rows)} rows in all). Fill it in, or remove the row.")
     order = sorted(np.flatnonzero(np.bincount(ids)), key=lambda index: distinct[index])
     places = np.zeros(len(distinct), dtype=np.int32)
@@ -98,12 +83,23 @@ def read_domains(dataset: Rows, column: str) -> Domains:
     return Domains([class_names[distinct[i]] if class_names else str(distinct[i]) for i in order], places[ids])
 
 
-def _domain_of_row(row: Any, column: str) -> Any:
+def _one_domain(dataset: Rows) -> Domains:
+    return Domains([ONE_DOMAIN], np.zeros(len(dataset), dtype=np.int32))
+
+
+def _require_domain_column(column: str, present: Collection[str]) -> None:
+    if column not in present:
+        raise UsageError(
+            f"The data has no column {column!r}, only {list(present)}. Set domain_column to the one that holds the "
+            "domain."
+        )
+
+
+def _domain_of_row(row: Row, column: str) -> object:
     require(
         isinstance(row, Mapping), f"Each row must be a dictionary with a {column!r} entry, not a {type(row).__name__}."
     )
-    if column not in row:
-        raise _no_domain_column(column, list(row))
+    _require_domain_column(column, row)
     return row[column].item() if hasattr(row[column], "item") else row[column]
 
 
@@ -111,7 +107,7 @@ def label_column_of(dataset: object) -> str | None:
     return next((name for name in ("label", "labels") if name in getattr(dataset, "column_names", ())), None)
 
 
-def label_feature(dataset: Any) -> Any:
+def label_feature(dataset: datasets.Dataset) -> FeatureType | None:
     return dataset.features[column] if (column := label_column_of(dataset)) else None
 
 
@@ -143,7 +139,7 @@ def domains_or_one(dataset: Rows, column: str) -> Domains:
         )
     if column in present or "domain" in present or not isinstance(present, list | Mapping):
         return read_domains(dataset, column)
-    return Domains([ONE_DOMAIN], np.zeros(len(dataset), dtype=np.int32))
+    return _one_domain(dataset)
 
 
 def undecoded(dataset: datasets.Dataset) -> datasets.Dataset:
@@ -176,7 +172,7 @@ def has_transform(dataset: Rows) -> bool:
     return isinstance(dataset, datasets.Dataset) and dataset.format["type"] == "custom"
 
 
-def first_row(dataset: Rows) -> Mapping[str, Any]:
+def first_row(dataset: Rows) -> Row:
     """The first row, with a blank image in the place of each stored one, so that nothing is decoded."""
     if isinstance(dataset, datasets.Dataset) and not has_transform(dataset):
         images = [name for name, feature in dataset.features.items() if isinstance(feature, datasets.Image)]

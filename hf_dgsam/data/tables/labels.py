@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...common.names import natural_key, spelling_key
-from ...errors import UsageError, require
+from ...errors import UsageError
 from .categories import Encoded, Values, encode_names, read_values
 from .numbers import MISSING, DoubtfulNumber, is_number, parse_column
 from .raw import RawData, ReadingOptions
@@ -45,26 +45,33 @@ def _has_fractions(numbers: list[float | None]) -> bool:
 
 def holds_fractions(raw: RawData, column: str, options: ReadingOptions) -> bool:
     """A column that is neither clearly of classes nor clearly of measurements is refused."""
-    if (words := _words(values := read_values(raw, column))) is not None:
-        if _has_fractions(_numbers(raw, values, options)):
-            return True
-        _require_no_gap(raw, values, words)
-    if not values.ordered:
-        _require_no_placeholder(raw, values)
-        _require_classes(raw, column, values, are_numbers=words is not None)
+    if (values := read_values(raw, column)).ordered:
+        return False
+    words = _words(values)
+    if words is not None and _has_fractions(_numbers(raw, values, options)):
+        return True
+    _require_no_missing_label(raw, values, words or [])
+    _require_classes(raw, column, values, are_numbers=words is not None)
     return False
 
 
-def _require_no_placeholder(raw: RawData, values: Values) -> None:
-    """`NA` may be a class's name, but not beside `TRUE` and `FALSE`."""
+def _require_no_missing_label(raw: RawData, values: Values, words: list[int]) -> None:
+    """`NA` may be a class's name, but not among numbers or beside `TRUE` and `FALSE`. Among many numbers no word is."""
+
+    def refuse(place: int, finding: str) -> NoReturn:
+        raise UsageError(
+            f"{raw.where(values.first_row(place))}: the label {values.texts[place].strip()!r} stands {finding}. Fill "
+            'it in or remove the row; if it is a class, set task="classification".'
+        )
+
+    for place in words:
+        if _is_gap(values.texts[place].strip()) or len(values.texts) > MOST_GRADES:
+            refuse(place, "among numbers")
     texts = [text.strip().lower() for text in values.texts]
     are_flags = set(texts) - MISSING == {"true", "false"}
     for place, text in enumerate(texts):
-        require(
-            not (PLACEHOLDER.fullmatch(text) or (are_flags and text in MISSING)),
-            f"{raw.where(values.first_row(place))}: the label {values.texts[place]!r} stands for a missing value. Fill "
-            'it in or remove the row; if it is a class, set task="classification".',
-        )
+        if PLACEHOLDER.fullmatch(text) or (are_flags and text in MISSING):
+            refuse(place, "for a missing value")
 
 
 def _require_classes(raw: RawData, column: str, values: Values, are_numbers: bool) -> None:
@@ -120,28 +127,14 @@ def _is_gap(text: str) -> bool:
     return text.strip().lower() in MISSING or text.startswith("#") or not any(map(str.isalnum, text))
 
 
-def _require_no_gap(raw: RawData, values: Values, words: list[int]) -> None:
-    """Among numbers, `NA` stands for a missing label. Among many, any word does."""
-    for place in words:
-        text = values.texts[place].strip()
-        require(
-            not _is_gap(text) and len(values.texts) <= MOST_GRADES,
-            f"{raw.where(values.first_row(place))}: the label {text!r} stands among numbers. Fill it in or remove the "
-            'row; if it is a class, set task="classification".',
-        )
-
-
 def _one_spelling_per_number(texts: list[str], numbers: list[float | None]) -> list[str]:
     """`1`, `1.0` and `+1` are one class, under the first spelling. A leading zero makes another name."""
     spellings: dict[float, str] = {}
     result = []
     for text, number in zip(texts, numbers, strict=True):
         if number is not None:
-            text = (
-                re.sub(r"[.,]0+$", "", text.strip())
-                if abs(number) < 1000 or text.strip()[-2:] in (".0", ",0")
-                else text
-            )
+            if abs(number) < 1000 or text.strip().endswith((".0", ",0")):  # 1.000 may be a thousand
+                text = re.sub(r"[.,]0+$", "", text.strip())
             if not re.match(r"0[0-9]", text) and abs(number) < 2**53:
                 text = spellings.setdefault(number, text)
         result.append(text)

@@ -36,14 +36,13 @@ def parse_column(texts: Sequence[str], mark: str | None, comma_is_likely: bool) 
     """Each text's number, or None for a word. Without a `mark`, those numbers decide that only one mark can read."""
     readings = {each: [parse_number(text, each) for text in texts] for each in PATTERNS}
     pairs = list(zip(readings["."], readings[","], strict=True))
-    sure = {
-        ".": next((place for place, (point, comma) in enumerate(pairs) if comma is None and point is not None), None),
-        ",": next((place for place, (point, comma) in enumerate(pairs) if point is None and comma is not None), None),
-    }
-    shown = {each: place for each, place in sure.items() if place is not None}
+    shown: dict[str, int] = {}  # the first number that only this mark can read
+    for place, (point, comma) in enumerate(pairs):
+        if (point is None) != (comma is None):
+            shown.setdefault("." if comma is None else ",", place)
     if mark is not None:
-        if (place := sure["," if mark == "." else "."]) is not None:
-            raise DoubtfulNumber(place, f"{texts[place]!r} is no number with the decimal mark {mark!r}.")
+        if (other := "," if mark == "." else ".") in shown:
+            raise DoubtfulNumber(shown[other], f"{texts[shown[other]]!r} is no number with the decimal mark {mark!r}.")
         return readings[mark]
     if len(shown) == 2:
         first, second = sorted(shown.values())

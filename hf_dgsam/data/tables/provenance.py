@@ -4,16 +4,16 @@ This is kept in `info.description`, which survives `select`, `map` and `save_to_
 """
 
 import json
-from typing import Any
 
 import datasets
 
 from ...common.compat import with_description
+from ...common.types import Json
 
 MARK = "hf_dgsam:"
 
 
-def read_provenance(dataset: object) -> dict[str, Any]:
+def read_provenance(dataset: object) -> Json:
     """Concatenating data sets joins their descriptions. The first one counts, but what any held out stays held out."""
     description = getattr(getattr(dataset, "info", None), "description", "") or ""
     each = [json.loads(facts.split("\n")[0]) for facts in description.split(MARK)[1:]]
@@ -23,6 +23,6 @@ def read_provenance(dataset: object) -> dict[str, Any]:
     return each[0] | {"held_out": held_out, "is_held_out": any(facts.get("is_held_out") for facts in each)}
 
 
-def with_provenance(dataset: datasets.Dataset, **facts: Any) -> datasets.Dataset:
+def with_provenance(dataset: datasets.Dataset, **facts: object) -> datasets.Dataset:
     own_description = (dataset.info.description or "").partition(MARK)[0]
     return with_description(dataset, own_description + MARK + json.dumps(read_provenance(dataset) | facts))

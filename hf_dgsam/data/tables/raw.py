@@ -4,17 +4,19 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import datasets
 import numpy as np
 import pyarrow as pa
 
 from ...common.names import find_name, hidden_name
+from ...common.types import Fields, Json
 from ...errors import require
 
 FOLDER_GROUP, GIVEN_SPLIT = "folder_group", "given_split"
 """Columns for what a source's layout says of a row: its patient's folder, and the split that it came in."""
+TABLE_OPTIONS = ("data_dir", "split", "decimal_mark")
+"""Those that apply to rows and columns in any container."""
 ARRAY_COLUMN = "array"
 """It is found by its name, and is no `image_column`."""
 
@@ -57,11 +59,12 @@ class ColumnNames:
         """With the columns that a saved model was trained on, where the user has named none and the table has them."""
         if (trained := self.trained) is None:
             return self
-        usual, has_input = ColumnNames(), self.text or self.image or self.audio
-        roles = ["domain", "label", "text_pair", *[trained.inputs] * bool(trained.inputs and not has_input)]
-        found: dict[str, Any] = {
+        usual, roles = ColumnNames(), ["domain", "label", "text_pair"]
+        if trained.inputs and not (self.text or self.image or self.audio):
+            roles.append(trained.inputs)
+        found: Fields = {
             role: column
-            for role in map(str, roles)
+            for role in roles
             if getattr(self, role) == getattr(usual, role) and (column := trained.find(role, present))
             if column != ARRAY_COLUMN
         }
@@ -69,6 +72,10 @@ class ColumnNames:
             flags = tuple(name for name in trained.flag_columns if find_name(name, present))
             found |= {"label": flags[0], "flag_columns": flags} if flags else {}
         return replace(self, **found)
+
+    def named(self) -> list[str]:
+        """The columns of the domain, the label and the input."""
+        return [name for name in (*self.domain_parts(), self.label, self.text, self.image, self.audio) if name]
 
     def domain_parts(self) -> list[str]:
         """The column of the domain, and those that it names with commas between them."""
@@ -135,7 +142,7 @@ class RawData:
     is_untyped: bool = False
     """Whether its labels were read as text, though they may be numbers."""
     trained: AsTrained | None = None
-    facts: dict[str, Any] = field(default_factory=dict)
+    facts: Json = field(default_factory=dict)
     """For the provenance."""
     reasons: list[str] = field(default_factory=list)
     """What was decided about it, and why."""
@@ -160,10 +167,8 @@ class RawData:
         return column
 
     def keep_rows(self, rows: Sequence[int]) -> None:
-        locate, self.dataset = (
-            self.locate,
-            dataset_from(self.dataset.with_format("arrow")[list(rows)], self.dataset.info),
-        )
+        locate = self.locate
+        self.dataset = dataset_from(self.dataset.with_format("arrow")[list(rows)], self.dataset.info)
         self.locate = lambda row: locate(rows[row])
         self.subfolders = self.subfolders and [self.subfolders[row] for row in rows]
 
