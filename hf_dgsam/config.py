@@ -4,8 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, field, fields
-from typing import Any
+from dataclasses import MISSING, Field, dataclass, field, fields
 
 import torch
 from transformers import TrainingArguments
@@ -13,7 +12,8 @@ from transformers import TrainingArguments
 from .common.options import THRESHOLD_FIELDS, MethodOptions, check_ranges, has_trait, require_sensitivity
 from .common.recipe_files import convert
 from .common.settings import UNRECORDED
-from .errors import UsageError, require, unknown
+from .common.types import Fields
+from .errors import UsageError, require, require_known, unknown
 from .metrics.table import known_to_be_error
 from .models.checks import CHECKPOINTING
 from .registry import GivenParts, build_parts, has_radius
@@ -46,7 +46,14 @@ class StockDefault(int):
 
 @dataclass(repr=False)
 class DGConfig(MethodOptions, TrainingArguments):
-    """`TrainingArguments`, plus the method and the handling of domains. The manual lists the fields.
+    """`TrainingArguments`, plus the method and the handling of domains. The manual lists all the fields.
+
+    Attributes:
+        method: The step rule's name. Its options go in `method_kwargs`, and its radius in `rho`.
+        objective: The objective's name, or None for the model's own loss. Its options go in `objective_kwargs`.
+        averaging: `none`, `swa`, `swad` or `ema`. Its options go in `averaging_kwargs`.
+        domain_column: The column of each row's domain.
+        per_domain_batch_size: Rows per domain, device and micro-batch.
 
     Example:
         ```python
@@ -60,10 +67,10 @@ class DGConfig(MethodOptions, TrainingArguments):
     hub_strategy: str = field(default="end", metadata={"help": "Only the finished model is pushed."})
 
     def __post_init__(self) -> None:
-        self._given = {name for name, default in _defaults(self).items() if _differs(getattr(self, name), default)}
-        self._parse_mappings()
-        self._parse_join_domains()
+        self._given = {each.name for each in fields(self) if each.init and _is_given(getattr(self, each.name), each)}
+        self._parse_text()
         self._check_fine_tuning()
+        self._check_decisions()
         self._check_ranges()
         self._refuse_unsupported()
         build_parts(self, GivenParts())  # so that a misspelt option fails before any data is loaded
@@ -91,7 +98,7 @@ class DGConfig(MethodOptions, TrainingArguments):
         """Never above 1: `DataParallel` would split each domain's block over replicas."""
         return min(super().n_gpu, 1)
 
-    def changed_fields(self) -> dict[str, Any]:
+    def changed_fields(self) -> Fields:
         """The fields that the user set, then or later, as plain values. Never the token."""
         return {
             name: value
@@ -101,11 +108,8 @@ class DGConfig(MethodOptions, TrainingArguments):
 
     def precision_fields(self) -> dict[str, bool]:
         """The mixed precision in effect as a recipe's field, since the launcher may have set it."""
-        return (
-            {self.mixed_precision: True}
-            if self.mixed_precision == "bf16" or (self.mixed_precision == "fp16" and not self.use_cpu)
-            else {}
-        )
+        in_effect = self.mixed_precision == "bf16" or (self.mixed_precision == "fp16" and not self.use_cpu)
+        return {self.mixed_precision: True} if in_effect else {}
 
     @property
     def calibrating_fields(self) -> list[str]:
@@ -122,7 +126,8 @@ class DGConfig(MethodOptions, TrainingArguments):
         total = self.per_device_train_batch_size
         return 16 if isinstance(total, StockDefault) else max(1, total // domains_per_step)
 
-    def _parse_mappings(self) -> None:
+    def _parse_text(self) -> None:
+        """`HfArgumentParser` leaves mappings as text, and all that may be `auto`."""
         for name in ("method_kwargs", "objective_kwargs", "averaging_kwargs", "evaluate_kwargs", "thresholds"):
             if isinstance(text := getattr(self, name), str):
                 try:
@@ -131,42 +136,19 @@ class DGConfig(MethodOptions, TrainingArguments):
                     raise UsageError(f'{name} must be JSON such as {{"key": 1}}, not {text!r}.') from None
             value = getattr(self, name)
             require(isinstance(value, Mapping | None), f'{name} must be a mapping like {{"key": 1}}, not {value!r}.')
-
-    def _parse_join_domains(self) -> None:
-        """The field is typed as text so that `HfArgumentParser` takes `auto`."""
-        choices: dict[str, Any] = {"auto": "auto", "true": True, "false": False}
+        choices: Fields = {"auto": "auto", "true": True, "false": False}
         if (word := str(self.join_domains).lower()) not in choices:
             raise unknown("join_domains", self.join_domains, choices)
         self.join_domains = choices[word]
+        if isinstance(self.rho, str) and self.rho != "auto":
+            self.rho = convert("rho", self.rho, float)
 
     def _check_fine_tuning(self) -> None:
-        if isinstance(self.rho, str) and self.rho != "auto":
-            self.rho = convert("rho", self.rho, float)  # as `HfArgumentParser` leaves it
-        if self.head_init not in (heads := ["random", "zeros", "probe", "zero_shot"]):
-            raise unknown("head_init", self.head_init, heads)
+        require_known("head_init", self.head_init, ["random", "zeros", "probe", "zero_shot"])
+        require_known("pooling", self.pooling, ["model", "mean", "auto"])
         require("{}" in self.class_prompt, "class_prompt must hold {} where the class's name goes.")
         if not re.fullmatch(r"all|none|head|norms|attention|last:[1-9][0-9]{0,4}", str(self.trainable)):
             raise unknown("trainable", self.trainable, ["all", "none", "head", "norms", "attention", "last:N"])
-        if self.pooling not in (poolings := ["model", "mean", "auto"]):
-            raise unknown("pooling", self.pooling, poolings)
-        require(not (self.calibrate and self.temperature), "calibrate fits the temperature. Give only one of the two.")
-        require(
-            not (self.choose_thresholds and self.thresholds),
-            "choose_thresholds sets thresholds. Give only one of them.",
-        )
-        require(
-            not (self.min_sensitivity and self.thresholds), "min_sensitivity sets thresholds. Give only one of them."
-        )
-        require_sensitivity(self.min_sensitivity)
-        if isinstance(self.thresholds, Mapping):  # YAML reads the class 1 as a number
-            self.thresholds = {str(name): value for name, value in self.thresholds.items()}
-        for name, value in dict(self.thresholds or {}).items():  # type: ignore[arg-type]
-            require(
-                isinstance(value, int | float) and 0 <= value <= 1,
-                f"The threshold of {name!r} must be between 0 and 1, not {value!r}.",
-            )
-        for name in ("layer_decay", "interpolate", "center_crop"):
-            require((getattr(self, name) or 0) <= 1, f"{name} must be between 0 and 1, not {getattr(self, name)}.")
         require(
             self.trainable != "none"
             or self.head_init in ("probe", "zero_shot")
@@ -174,8 +156,21 @@ class DGConfig(MethodOptions, TrainingArguments):
             "With trainable=none, the head would stay as it starts. Set head_init to probe or zero_shot.",
         )
 
+    def _check_decisions(self) -> None:
+        require(not (self.calibrate and self.temperature), "calibrate fits the temperature. Give only one of the two.")
+        for name in ("choose_thresholds", "min_sensitivity"):
+            require(not (getattr(self, name) and self.thresholds), f"{name} sets thresholds. Give only one of them.")
+        require_sensitivity(self.min_sensitivity)
+        if isinstance(self.thresholds, Mapping):  # YAML reads the class 1 as a number
+            self.thresholds = {str(name): value for name, value in self.thresholds.items()}
+            for name, value in self.thresholds.items():
+                is_share = isinstance(value, int | float) and 0 <= value <= 1
+                require(is_share, f"The threshold of {name!r} must be between 0 and 1, not {value!r}.")
+
     def _check_ranges(self) -> None:
         check_ranges(self)
+        for name in ("layer_decay", "interpolate", "center_crop"):
+            require((getattr(self, name) or 0) <= 1, f"{name} must be between 0 and 1, not {getattr(self, name)}.")
         require(
             self.trainable == "none" or self.max_steps > 0 or (self.max_steps < 0 and self.num_train_epochs > 0),
             "The run would make no update. Set max_steps or num_train_epochs above 0, or trainable to none.",
@@ -204,8 +199,8 @@ class DGConfig(MethodOptions, TrainingArguments):
             "lomo" not in optimizer and "layerwise" not in optimizer,
             f"optim={optimizer} steps during the backward pass, before a step rule has finished. Choose another.",
         )
-        if self.coupled_weight_decay and optimizer not in (allowed := ["adamw_torch", "adamw_torch_fused", "sgd"]):
-            raise unknown("optim for coupled_weight_decay:", optimizer, allowed)
+        if self.coupled_weight_decay:
+            require_known("optim for coupled_weight_decay:", optimizer, ["adamw_torch", "adamw_torch_fused", "sgd"])
 
     def _correct_stock_defaults(self) -> None:
         # Without this, bf16 is refused on a CPU, and CPU ranks train as unrelated runs.
@@ -228,13 +223,6 @@ class DGConfig(MethodOptions, TrainingArguments):
             self.hub_strategy = "end"
 
 
-def _defaults(config: DGConfig) -> dict[str, Any]:
-    return {
-        each.name: each.default if each.default_factory is MISSING else each.default_factory()
-        for each in fields(config)
-        if each.init
-    }
-
-
-def _differs(value: Any, default: Any) -> bool:
+def _is_given(value: object, setting: Field[object]) -> bool:
+    default = setting.default if setting.default_factory is MISSING else setting.default_factory()
     return not isinstance(value, StockDefault) if isinstance(default, StockDefault) else value != default

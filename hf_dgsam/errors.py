@@ -1,7 +1,7 @@
 """Errors that a user can act on. The command line prints them without a traceback."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 LONGEST_LIST = 300
 OUT_OF_MEMORY = "The device ran out of memory."
@@ -44,6 +44,11 @@ def unknown(kind: str, given: object, valid: Iterable[str]) -> UsageError:
         nearest = difflib.get_close_matches(str(given), names, n=8, cutoff=0)
         return UsageError(f"Unknown {kind} {given!r}.{hint} The nearest of {len(names)}: {', '.join(nearest)}.")
     return UsageError(f"Unknown {kind} {given!r}.{hint} Valid: {listed or '(there are none)'}.")
+
+
+def require_known(kind: str, given: object, valid: Collection[str]) -> None:
+    if given not in valid:
+        raise unknown(kind, given, valid)
 
 
 def first_few(items: Sequence[object], limit: int = 10) -> str:

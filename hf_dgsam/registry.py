@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from .callbacks import AVERAGING, AveragingCallback
 from .common.options import MethodOptions
 from .engine.part import Part, build_part
-from .errors import require, unknown
+from .errors import UsageError, require, require_known
 from .objectives import OBJECTIVES, Objective
 from .steps import STEP_RULES, StepRule
 
@@ -26,7 +26,7 @@ class GivenParts(NamedTuple):
     averaging: AveragingCallback | str | None = None
 
 
-def options_of(kind: str, name: object) -> dict[str, Any]:
+def options_of(kind: str, name: object) -> dict[str, object]:
     """The types of a registered part's options, by name. Empty for any other name."""
     part = REGISTRIES[kind].get(str(name))
     return {} if part is None else {key: each.annotation for key, each in inspect.signature(part).parameters.items()}
@@ -38,35 +38,30 @@ def has_radius(name: str) -> bool:
 
 def build_parts(options: MethodOptions, given: GivenParts) -> tuple[StepRule, Objective, AveragingCallback | None]:
     chosen_rule = options.method if given.rule is None else given.rule
-    rule_options: Any = options.method_kwargs
+    rule_options: Any = options.method_kwargs or {}
+    two_radii = "rho and method_kwargs give different radii. Set only one of them."
     if options.rho == "auto":
-        require("rho" not in (rule_options or {}), "rho and method_kwargs give different radii. Set only one of them.")
+        require("rho" not in rule_options, two_radii)
     elif options.rho is not None and isinstance(chosen_rule, str) and has_radius(chosen_rule):
-        require(
-            (rule_options or {}).get("rho", options.rho) == options.rho,
-            "rho and method_kwargs give different radii. Set only one of them.",
-        )
-        rule_options = {**(rule_options or {}), "rho": options.rho}
-    rule = _part("method", STEP_RULES, StepRule, chosen_rule, rule_options)
+        require(rule_options.get("rho", options.rho) == options.rho, two_radii)
+        rule_options = {**rule_options, "rho": options.rho}
+    rule = _part("method", StepRule, chosen_rule, rule_options)
     require(
         options.rho in (None, "auto") or getattr(rule, "rho", options.rho) == options.rho,
         f"rho={options.rho} differs from that of the {rule.title} object. Set it on the object only.",
     )
     chosen_objective = options.objective if given.objective is None else given.objective
     chosen_averaging = given.averaging or options.averaging or rule.default_averaging
-    return (
-        rule,
-        _part("objective", OBJECTIVES, Objective, chosen_objective, options.objective_kwargs) or Objective(),
-        _part("averaging", AVERAGING, AveragingCallback, chosen_averaging, options.averaging_kwargs),
-    )
+    objective = _part("objective", Objective, chosen_objective, options.objective_kwargs) or Objective()
+    return rule, objective, _part("averaging", AveragingCallback, chosen_averaging, options.averaging_kwargs)
 
 
-def _part(kind: str, registry: Mapping[str, type[Part]], base: type[Part], chosen: Any, options: Any) -> Any:
-    optional = kind != "method"
+def _part(kind: str, base: type[Part], chosen: object, options: Any) -> Any:
+    optional, registry = kind != "method", REGISTRIES[kind]
     if isinstance(chosen, base) or (optional and chosen in (None, "none")):
         require(not options, f"{kind}_kwargs is set, but {kind} is not the name of anything that takes it. Name one.")
         return chosen if isinstance(chosen, base) else None
-    require(isinstance(chosen, str), f"{kind} must be a name or an instance of {base.__name__}, not {chosen!r}.")
-    if chosen not in registry:
-        raise unknown(kind, chosen, ["none"] * optional + list(registry))
+    if not isinstance(chosen, str):
+        raise UsageError(f"{kind} must be a name or an instance of {base.__name__}, not {chosen!r}.")
+    require_known(kind, chosen, ["none", *registry] if optional else registry)
     return build_part(kind, registry, chosen, options)

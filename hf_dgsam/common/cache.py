@@ -103,13 +103,11 @@ def list_entries() -> list[Entry]:
     for folder in (*(each.folder for each in SECTIONS.values()), *OUTDATED):
         for path in (root / folder).glob("[!.]*"):
             with suppress(OSError):  # another process may be removing it
-                size = sum(
-                    each.stat().st_size for each in (path.rglob("*") if path.is_dir() else [path]) if each.is_file()
-                )
+                files = path.rglob("*") if path.is_dir() else [path]
+                size = sum(each.stat().st_size for each in files if each.is_file())
                 key = f"{folder}/{path.name}"
-                entries.append(
-                    Entry(path, size, path.stat().st_mtime, key in in_use, folder in for_recipes or key in needed)
-                )
+                is_needed = folder in for_recipes or key in needed
+                entries.append(Entry(path, size, path.stat().st_mtime, key in in_use, is_needed))
     return sorted(entries, key=lambda each: each.last_used)
 
 

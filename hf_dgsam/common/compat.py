@@ -1,9 +1,9 @@
 """Every private name of another library that this package relies on. Each has a test that shows when it changes."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 import datasets
 import pyarrow as pa
@@ -11,6 +11,11 @@ import torch
 from accelerate import PartialState
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+
+from .types import Inputs
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 BatchNorm = _BatchNorm
 
@@ -60,7 +65,7 @@ def keys_left_unsaved(model: nn.Module) -> list[str]:
 
 
 @contextmanager
-def without_tied_keys(model: Any) -> Iterator[None]:
+def without_tied_keys(model: "PreTrainedModel") -> Iterator[None]:
     """PEFT asks a model that lists tied weights for its token embeddings, which a detector lacks."""
     keys, model._tied_weights_keys = model._tied_weights_keys, None
     try:
@@ -69,7 +74,7 @@ def without_tied_keys(model: Any) -> Iterator[None]:
         model._tied_weights_keys = keys
 
 
-def forget_injected_adapter(model: Any) -> None:
+def forget_injected_adapter(model: "PreTrainedModel") -> None:
     """After its layers are merged. Otherwise `save_pretrained` would still write the adapter alone."""
     model._hf_peft_config_loaded = False
     del model.peft_config
@@ -102,6 +107,6 @@ def without_accelerates_state() -> Iterator[None]:
 class CountsTokensOfBlocks:
     """Makes `include_num_input_tokens_seen` look inside the blocks of a grouped batch. `Trainer` has no public hook."""
 
-    def _track_num_input_tokens(self, inputs: Mapping[str, Any]) -> None:
+    def _track_num_input_tokens(self, inputs: Inputs) -> None:
         for domain in inputs["domains"]:
             super()._track_num_input_tokens(inputs["blocks"][domain])  # type: ignore[misc]

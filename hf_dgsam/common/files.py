@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import os
 import re
 import shutil
@@ -15,6 +14,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from ..errors import SaveError, UsageError, require
+from .types import Json
 
 
 @contextmanager
@@ -34,20 +34,13 @@ def write_text(path: Path, text: str) -> None:
         temporary.write_text(text, encoding="utf-8")
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
     """Write strict JSON: a number that is not finite becomes null."""
-    write_text(path, json.dumps(_finite(value), indent=1, ensure_ascii=False) + "\n")
+    finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
+    write_text(path, json.dumps(finite, indent=1, ensure_ascii=False) + "\n")
 
 
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def read_json(path: Path, cure: str, keys: Iterable[str] = (), newest_format: int | None = None) -> dict[str, Any]:
+def read_json(path: Path, cure: str, keys: Iterable[str] = (), newest_format: int | None = None) -> Json:
     """A file that we wrote. If it is damaged or lacks one of the `keys`, the error gives the `cure`."""
     try:
         record = json.loads(path.read_bytes())
@@ -56,20 +49,16 @@ def read_json(path: Path, cure: str, keys: Iterable[str] = (), newest_format: in
     require(isinstance(record, dict), f"{path} is damaged. {cure}")
     if newest_format is not None:
         require("format_version" in record, f"{path} is damaged, or was not written by hf-dgsam. {cure}")
-        check_format(record, newest_format, path)
+        version = record["format_version"]
+        require(
+            isinstance(version, int) and 1 <= version <= newest_format,
+            f"{path} has format version {version}, but this release reads up to {newest_format}. Upgrade hf-dgsam.",
+        )
     require(record.keys() >= set(keys), f"{path} is incomplete. {cure}")
     return record
 
 
-def check_format(record: dict[str, Any], newest: int, path: Path) -> None:
-    version = record.get("format_version")
-    if not isinstance(version, int) or not 1 <= version <= newest:
-        raise UsageError(
-            f"{path} has format version {version}, but this release reads up to {newest}. Upgrade hf-dgsam."
-        )
-
-
-def without_local_paths(value: Any) -> Any:
+def without_local_paths(value: object) -> Any:
     """Cut every path that would show the layout of this machine down to its last part."""
     if isinstance(value, dict):
         return {key: without_local_paths(item) for key, item in value.items()}

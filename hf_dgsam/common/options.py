@@ -1,25 +1,27 @@
 """Every setting that this package adds, with its help and properties. Free of torch, so that `--help` is quick."""
 
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass, field, fields
+from typing import TypeVar
 
 from ..errors import require
-from .settings import (
-    BOOKKEEPING,
-    FIXED,
-    LOCAL,
-    MAX_ROWS,
-    NAMES_DATA,
-    NAMES_FILE,
-    PREPARES,
-    PROTOCOL,
-    STOCK_SETTINGS,
-    UNRECORDED,
-    VERBATIM,
-    Setting,
-    Trait,
-    option,
-)
+from . import settings
+from .settings import BOOKKEEPING, FIXED, LOCAL, NAMES_DATA, NAMES_FILE, PREPARES, PROTOCOL, UNRECORDED, VERBATIM
+from .types import Fields
+
+T = TypeVar("T")
+
+
+class Help(str):
+    """A help text that carries its setting. `HfArgumentParser` refuses a field with any further metadata."""
+
+    setting: settings.Setting
+
+
+def option(default: T, text: str, traits: settings.Trait = settings.Trait.NONE, **bounds: float) -> T:
+    """A dataclass field with its help text and its properties. `bounds` are a `Setting`'s `low` and `below`."""
+    described = Help(text)
+    described.setting = settings.Setting(traits, **bounds)
+    return field(default=default, metadata={"help": described})
 
 
 @dataclass
@@ -45,7 +47,7 @@ class MethodOptions:
         None,
         "Rows per domain, device and micro-batch. Default: per_device_train_batch_size split, if set, else 16.",
         low=1,
-        below=MAX_ROWS,
+        below=settings.MAX_ROWS,
     )
     domains_per_step: int | None = option(None, "Domains drawn for each update. Default: all.", low=1)
     class_balanced: bool = option(False, "Draw every class of a domain equally often.", FIXED)
@@ -284,17 +286,17 @@ class RunOptions(DataOptions):
     )
 
 
-SETTINGS: dict[str, Setting] = STOCK_SETTINGS | {
+SETTINGS: dict[str, settings.Setting] = settings.STOCK_SETTINGS | {
     each.name: each.metadata["help"].setting for kind in (RunOptions, MethodOptions) for each in fields(kind)
 }
 
 
-def has_trait(name: str, trait: Trait) -> bool:
-    setting = SETTINGS.get(name) or SETTINGS.get(f"{name.partition('_')[0]}_*") or Setting()
+def has_trait(name: str, trait: settings.Trait) -> bool:
+    setting = SETTINGS.get(name) or SETTINGS.get(f"{name.partition('_')[0]}_*") or settings.Setting()
     return trait in setting.traits
 
 
-def values_with_trait(options: object, trait: Trait) -> dict[str, Any]:
+def values_with_trait(options: object, trait: settings.Trait) -> Fields:
     """The values in `options` of the settings that have `trait`."""
     return {name: getattr(options, name) for name in SETTINGS if has_trait(name, trait) and hasattr(options, name)}
 

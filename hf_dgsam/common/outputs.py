@@ -48,10 +48,7 @@ def _is_as_written(path: Path) -> bool:
 
 @contextmanager
 def writing(
-    path: Path,
-    companions: Sequence[str] = (),
-    *,
-    replaces: Callable[[Path], bool] | None = _is_as_written,
+    path: Path, companions: Sequence[str] = (), *, replaces: Callable[[Path], bool] | None = _is_as_written
 ) -> Iterator[Path]:
     """Hold `path` against other commands, and yield a path to write in its place.
 

@@ -6,7 +6,7 @@ import json
 import re
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,12 @@ from .types import Fields
 from .version import SIGNATURE
 
 MAX_BYTES, MAX_VALUES, MAX_NESTING, MAX_EXTENDED = 2**20, 100_000, 20, 100
+TOO_DEEP = f"is nested beyond the limit of {MAX_NESTING} levels, or an alias stands inside its own anchor. Flatten it."
+TOO_LONG = f"holds more than the limit of {MAX_VALUES:,} values, aliases written out. Shorten it."
 TRUE, FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
 
-def _keep_as_text(node: Any) -> None:
+def _keep_as_text(node: yaml.Node) -> None:
     """Keep a scalar, or a list's items, as text, so that a domain called 1.10 does not become 1.1."""
     for item in node.value if isinstance(node, yaml.SequenceNode) else [node]:
         if isinstance(item, yaml.ScalarNode) and item.tag.endswith((":float", ":int", ":bool")):
@@ -33,9 +35,9 @@ def _keep_as_text(node: Any) -> None:
 class _Loader(yaml.SafeLoader):
     """YAML without its surprises: `3e-5` is a number, while `no`, `01` and `2024-01-01` are text."""
 
-    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+    yaml_implicit_resolvers: dict[str | None, list[object]] = {}  # noqa: RUF012
 
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, object]:
         seen: set[str] = set()
         if not isinstance(node, yaml.MappingNode):
             return super().construct_mapping(node, deep)  # which refuses it
@@ -69,54 +71,35 @@ _Dumper.add_implicit_resolver(
 )
 
 
-def dump_yaml(value: Any) -> str:
+def dump_yaml(value: object) -> str:
     return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def parse_yaml(text: str, origin: object) -> Any:
     try:
-        _require_modest_size(text, origin)
+        for count, depth in enumerate(_depths(yaml.compose(text, _Loader))):
+            require(depth <= MAX_NESTING, f"{origin} {TOO_DEEP}")
+            require(count < MAX_VALUES, f"{origin} {TOO_LONG}")
         return yaml.load(text, Loader=_Loader)
     except UsageError:
         raise
+    except RecursionError:
+        raise UsageError(f"{origin} {TOO_DEEP}") from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # the last three come from tags
         mark = getattr(error, "problem_mark", None)
         where = f"{origin}, line {mark.line + 1}" if mark else origin
         raise UsageError(f"{where}: {getattr(error, 'problem', None) or error}. Correct the YAML.") from None
 
 
-def _require_modest_size(text: str, origin: object) -> None:
-    """Counts the values as they would be with every alias written out, without building any."""
-    values = 0
-    sizes: dict[str | None, tuple[int, int]] = {}
-    open_nodes: list[list[Any]] = []  # anchor, values before it, and the depth reached inside
-    for event in yaml.parse(text, Loader=_Loader):
-        size, depth = 1, 0
-        if isinstance(event, yaml.CollectionStartEvent):
-            open_nodes.append([event.anchor, values, 0])
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before, inside = open_nodes.pop()
-            sizes[anchor], size, depth = (values - before, inside + 1), 0, inside + 1
-        elif isinstance(event, yaml.AliasEvent):
-            require(
-                all(event.anchor != node[0] for node in open_nodes), f"{origin}: an alias stands inside its own anchor."
-            )
-            size, depth = sizes.get(event.anchor, (1, 0))
-        values += size
-        if open_nodes:
-            open_nodes[-1][2] = max(open_nodes[-1][2], depth)
-        require(
-            len(open_nodes) + depth <= MAX_NESTING,
-            f"{origin} is nested beyond the limit of {MAX_NESTING} levels. Flatten it.",
-        )
-        require(
-            values <= MAX_VALUES,
-            f"{origin} holds more than the limit of {MAX_VALUES:,} values, aliases written out. Shorten it.",
-        )
+def _depths(node: yaml.Node | None, depth: int = 0) -> Iterator[int]:
+    """Of every value, as it would be with each alias written out, but without building any."""
+    yield depth
+    if isinstance(node, yaml.CollectionNode):
+        for child in itertools.chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value:
+            yield from _depths(child, depth + 1)
 
 
 def read_mapping(path: Path) -> Fields:
-
     require(path.is_file(), f"There is no file {path}.")
     require(path.stat().st_size <= MAX_BYTES, f"{path} is above the limit of 1 MiB for a recipe or a sweep file.")
     content = parse_yaml(read_text(path), path)
@@ -165,7 +148,7 @@ def with_parents(fields: Fields, path: Path) -> Fields:
     return resolve(fields, (path,))
 
 
-def convert_fields(values: Mapping[str, Any], annotations: Mapping[str, Any]) -> Fields:
+def convert_fields(values: Mapping[str, object], annotations: Mapping[str, object]) -> Fields:
     """Bring values from YAML, or text from the command line, to their fields' types."""
     for name in values:
         if name not in annotations:
@@ -173,56 +156,52 @@ def convert_fields(values: Mapping[str, Any], annotations: Mapping[str, Any]) ->
     return {name: convert(name, value, annotations[name]) for name, value in values.items()}
 
 
-def convert(name: str, value: Any, annotation: Any) -> Any:
+def convert(name: str, value: object, annotation: object) -> Any:
+    """A whole number stays one even where a float would do, since a sweep's digests tell 1 from 1.0."""
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
-    kinds = [typing.get_origin(kind) or kind for kind in (typing.get_args(annotation) if is_union else [annotation])]
-    takes_text = any(isinstance(kind, type) and issubclass(kind, str | enum.Enum) for kind in kinds)
+    choices = typing.get_args(annotation) if is_union else (annotation,)
+    kinds = [typing.get_origin(each) or each for each in choices]
     if value is None or (value == "null" and types.NoneType in kinds):
-        require(
-            types.NoneType in kinds or name == "max_grad_norm",
-            f"{name} needs a value. Give one, or leave the field out.",
-        )
+        is_optional = types.NoneType in kinds or name == "max_grad_norm"
+        require(is_optional, f"{name} needs a value. Give one, or leave the field out.")
         return None
     if isinstance(value, str) and dict in kinds and value.lstrip().startswith("{"):
         value = parse_yaml(value, name)
+    refusal = f"{name} cannot take {value!r}. Give {_expected(kinds)}."
     if isinstance(value, dict | list):
-        require(type(value) in kinds, f"{name} cannot take {value!r}. Give {_expected(kinds)}.")
-        return _checked_collection(name, value, annotation)
-    require(
-        isinstance(value, str | int | float) and "\0" not in str(value),
-        f"{name} cannot take {value!r}. Give {_expected(kinds)}.",
-    )
+        require(type(value) in kinds, refusal)
+        return _checked_mapping(name, value) if isinstance(value, dict) else _checked_list(name, value, choices)
+    require(isinstance(value, str | int | float) and "\0" not in str(value), refusal)
     text = str(value).strip().lower()
     if bool in kinds and text in (*TRUE, *FALSE):
         return text in TRUE
-    if (int in kinds or float in kinds) and not isinstance(value, bool):
-        number = parse_yaml(text, name) if re.fullmatch(r"[-+.\de_]+", text) else None
-        number = parse_yaml(number.replace("_", ""), name) if isinstance(number, str) else number
+    if (int in kinds or float in kinds) and re.fullmatch(r"[-+.\de_]+", text):
+        number = parse_yaml(text.replace("_", ""), name)
         require(not isinstance(number, int | float) or abs(number) < 1e300, f"{name} is too large.")
         if isinstance(number, int) or (isinstance(number, float) and float in kinds):
             return number
         if isinstance(number, float) and number.is_integer():
             return int(number)
-    if list in kinds and not takes_text:
-        return _checked_collection(name, [value], annotation)
-    require(takes_text, f"{name} cannot take {value!r}. Give {_expected(kinds)}.")
-    return text if isinstance(value, bool) else str(value)
+    if any(isinstance(kind, type) and issubclass(kind, str | enum.Enum) for kind in kinds):
+        return text if isinstance(value, bool) else str(value)
+    require(list in kinds, refusal)
+    return _checked_list(name, [value], choices)
 
 
-def _checked_collection(name: str, value: list[Any] | dict[Any, Any], annotation: Any) -> Any:
-    if isinstance(value, list):
-        whole_numbers = list[int] in (annotation, *typing.get_args(annotation))
-        return [convert(name, item, int) if whole_numbers else _item_text(name, item) for item in value]
+def _checked_list(name: str, items: Sequence[object], annotations: Sequence[object]) -> list[object]:
+    if list[int] in annotations:
+        return [convert(name, item, int) for item in items]
+    for item in items:
+        require(isinstance(item, str | int | float), f"{name} must be a list of names, which {item!r} is not.")
+    return [str(item) for item in items]
+
+
+def _checked_mapping(name: str, value: Fields) -> Fields:
     try:
         json.dumps(value, sort_keys=True)
     except TypeError:
         raise UsageError(f"{name} must map names to plain values: numbers, text, lists or mappings.") from None
     return value
-
-
-def _item_text(name: str, item: Any) -> str:
-    require(isinstance(item, str | int | float), f"{name} must be a list of names, which {item!r} is not.")
-    return str(item)
 
 
 def _expected(kinds: list[Any]) -> str:

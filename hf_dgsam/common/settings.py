@@ -2,8 +2,7 @@
 
 import enum
 import math
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 from ..errors import require
 
@@ -47,21 +46,6 @@ class Setting:
         if self.low is not None and isinstance(value, int | float):
             bounds = f"{self.low} or more" if self.below == math.inf else f"at least {self.low} and below {self.below}"
             require(self.low <= value < self.below, f"{name} must be {bounds}, not {value}.")
-
-
-class Help(str):
-    """A help text that carries its setting. `HfArgumentParser` refuses a field with any further metadata."""
-
-    setting: Setting
-
-
-def option(
-    default: Any, text: str, traits: Trait = Trait.NONE, *, low: float | None = None, below: float = math.inf
-) -> Any:
-    """A dataclass field with its help text and its properties."""
-    described = Help(text)
-    described.setting = Setting(traits, low, below)
-    return field(default=default, metadata={"help": described})
 
 
 MAX_ROWS = 1_000_000
