@@ -1,7 +1,7 @@
 """Callbacks that act around the optimizer step: masking, weight averaging, warm start and diagnostics."""
 
 from .averaging import AveragingCallback, EMACallback, SWACallback
-from .masking import GradientMaskingCallback
+from .head_gradients import GradientMaskingCallback
 from .swad import SWADCallback
 
 AVERAGING: dict[str, type[AveragingCallback]] = {kind.name: kind for kind in (SWACallback, SWADCallback, EMACallback)}

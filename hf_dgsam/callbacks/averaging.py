@@ -3,26 +3,28 @@
 import copy
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils import get_total_norm
-from transformers import PreTrainedModel, TrainerControl, TrainerState, TrainingArguments
+from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from ..common.compat import foreach_lerp_
 from ..common.state_files import load_state, save_state
+from ..common.types import Inputs, Json
 from ..engine.part import Plan
 from ..errors import require
 from ..models.batchnorm import batchnorm_layers, reestimate_statistics
 from .base import DGCallback
 
 logger = logging.getLogger(__name__)
+
+NOT_STARTED = "training ended before averaging was to start (start={})"
 
 
 @dataclass
@@ -39,9 +41,8 @@ class Mean:
             return
         if self.tensors[0].device != tensors[0].device:  # as when it has come from a checkpoint
             self.tensors = [own.to(new.device) for own, new in zip(self.tensors, tensors, strict=True)]
-        tensors = [
-            new if new.dtype == own.dtype else new.to(own.dtype) for own, new in zip(self.tensors, tensors, strict=True)
-        ]
+        pairs = zip(self.tensors, tensors, strict=True)
+        tensors = [new if new.dtype == own.dtype else new.to(own.dtype) for own, new in pairs]
         foreach_lerp_(self.tensors, tensors, count / self.count if share is None else share)
 
 
@@ -53,7 +54,7 @@ class AveragingCallback(DGCallback):
     """Whether it has ended the run early."""
 
     def __init__(self) -> None:
-        self.outcome: dict[str, Any] = {}
+        self.outcome: Json = {}
         self._parameters: list[Tensor] = []
         self._training = self._overflowed = False
         self.reset()
@@ -91,12 +92,7 @@ class AveragingCallback(DGCallback):
         )
 
     def on_train_begin(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        model: PreTrainedModel = None,
-        **kwargs: Any,
+        self, args: TrainingArguments, state: TrainerState, *_: object, model: nn.Module, **__: object
     ) -> None:
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._training, self.outcome = True, {}
@@ -115,13 +111,11 @@ class AveragingCallback(DGCallback):
             )
             self.load_state_dict(load_state(stem))
 
-    def on_pre_optimizer_step(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_pre_optimizer_step(self, args: TrainingArguments, *_: object, **__: object) -> None:
         if self.run is None and args.fp16:
             self._overflowed = not get_total_norm([p.grad for p in self._parameters if p.grad is not None]).isfinite()
 
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         observe = partial(torch.no_grad()(self.observe), self._parameters, copy.copy(state), control)
         if self.run is not None:
             self.engine.if_finite(observe)
@@ -131,7 +125,12 @@ class AveragingCallback(DGCallback):
             control.should_evaluate = True
 
     def on_evaluate(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, metrics: Any = None, **kwargs: Any
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        metrics: dict[str, float],
+        **_: object,
     ) -> None:
         if not (self._training and self.needs_evaluation):
             return
@@ -141,17 +140,17 @@ class AveragingCallback(DGCallback):
         if losses:
             self.evaluated(losses, control)
 
-    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+    def on_save(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         if self.run is None and args.should_save:
             save_state(self._own_file(args, state), self.state_dict())
 
     def on_train_end(
         self,
         args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        model: PreTrainedModel = None,
-        **kwargs: Any,
+        *_: object,
+        model: nn.Module,
+        train_dataloader: Iterable[Inputs] = (),
+        **__: object,
     ) -> None:
         self._training = False
         mean, note = self.result()
@@ -166,18 +165,13 @@ class AveragingCallback(DGCallback):
                 parameter.copy_(average)
         if self.run is not None:
             self.run.renew_statistics()
-        else:
-            inputs = _stock_inputs(kwargs.get("train_dataloader"), args.device)
-            reestimate_statistics(model, batchnorm_layers(model), lambda batch: model(**batch), inputs)
+        elif layers := batchnorm_layers(model):
+            inputs = (send_to_device(batch, args.device) for batch in train_dataloader)
+            reestimate_statistics(model, layers, lambda batch: model(**batch), inputs)
 
     @staticmethod
     def _own_file(args: TrainingArguments, state: TrainerState) -> Path:
         return Path(args.output_dir, f"checkpoint-{state.global_step}", "weight_average")
-
-
-def _stock_inputs(loader: Any, device: torch.device) -> Iterator[Any]:
-    for batch in loader:
-        yield send_to_device(batch, device)
 
 
 def _last_update_left_out(start: float, updates: int) -> int:
@@ -227,12 +221,12 @@ class SWACallback(AveragingCallback):
             return self._accepted, ""
         if self._dropped or self._pending.count:
             return Mean(), f"no evaluation found half of the domains at or below the loss threshold {self.threshold}"
-        return Mean(), f"training ended before averaging was to start (start={self.start})"
+        return Mean(), NOT_STARTED.format(self.start)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Json:
         return {"accepted": vars(self._accepted), "pending": vars(self._pending), "dropped": self._dropped}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: Json) -> None:
         self._accepted, self._pending = Mean(**state["accepted"]), Mean(**state["pending"])
         self._dropped = state["dropped"]
 
@@ -258,13 +252,10 @@ class EMACallback(AveragingCallback):
             self._mean.add(weights, share=(1 - self.decay) / (1 - self.decay ** (self._mean.count + 1)))
 
     def result(self) -> tuple[Mean, str]:
-        return (
-            self._mean,
-            "" if self._mean.count else f"training ended before averaging was to start (start={self.start})",
-        )
+        return self._mean, "" if self._mean.count else NOT_STARTED.format(self.start)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Json:
         return dict(vars(self._mean))
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: Json) -> None:
         self._mean = Mean(**state)

@@ -1,8 +1,6 @@
-from typing import Any
-
 import torch
 from torch import Tensor
-from transformers import TrainerControl, TrainerState, TrainingArguments
+from transformers import TrainerState, TrainingArguments
 
 from ..errors import require
 from .base import DGCallback
@@ -21,17 +19,12 @@ class InterpolationCallback(DGCallback):
     def _moving(self) -> dict[str, Tensor]:
         """LoRA's product is linear in its B alone, which starts at zero. So A stays as trained."""
         runner = self.engine.runner
-        tensors = {
-            name: each
-            for name, each in runner.model.named_parameters()
-            if each.requires_grad and ".lora_A." not in name
-        }
+        parameters = runner.model.named_parameters()
+        tensors = {name: each for name, each in parameters if each.requires_grad and ".lora_A." not in name}
         statistics = {id(each) for layer in runner.live_batchnorm for each in (layer.running_mean, layer.running_var)}
         return tensors | {name: each for name, each in runner.model.named_buffers() if id(each) in statistics}
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         if state.global_step == 0:
             self._start = {name: each.detach().to("cpu", copy=True) for name, each in self._moving().items()}
         adapter = getattr(self.engine.runner.model, "peft_config", {})
@@ -42,14 +35,12 @@ class InterpolationCallback(DGCallback):
         )
 
     @torch.no_grad()
-    def on_train_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_train_end(self, *_: object, **__: object) -> None:
         for name, each in self._moving().items():
             each.copy_(torch.lerp(self._start[name].to(each), each, self.share))
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Tensor]:
         return dict(self._start)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
         self._start = state

@@ -1,16 +1,17 @@
 """Weights that a method trains beside the model's. A checkpoint holds them, and the saved model does not."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
+
+from ..common.types import Json
 
 
 class OwnWeights:
     """Tensors with an Adam of their own. A callback keeps them, and returns `state_dict` as part of its own."""
 
-    def __init__(self, tensors: Sequence[Tensor] = (), moments: dict[str, Any] | None = None) -> None:
+    def __init__(self, tensors: Sequence[Tensor] = (), moments: Json | None = None) -> None:
         self.tensors = [each.detach().requires_grad_() for each in tensors]
         self.moments = moments or {}
 
@@ -28,6 +29,6 @@ class OwnWeights:
         adam.zero_grad()
         self.moments = {str(place): each for place, each in adam.state_dict()["state"].items()}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Json:
         """The constructor's arguments."""
         return {"tensors": [each.detach() for each in self.tensors], "moments": self.moments}

@@ -1,10 +1,11 @@
 import math
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 from transformers import TrainerControl, TrainerState, TrainingArguments
 
+from ..common.types import Json
 from .averaging import AveragingCallback, Mean
 
 
@@ -53,8 +54,8 @@ class SWADCallback(AveragingCallback):
         if not self._queue:
             control.should_evaluate = True  # evaluation 0 follows the very first update
 
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        super().on_step_end(args, state, control, **kwargs)
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        super().on_step_end(args, state, control)
         if self.run is not None and not self._queue:
             self.engine.settle()  # `observe` must ask for the first evaluation in time
 
@@ -101,9 +102,8 @@ class SWADCallback(AveragingCallback):
         if not self._queue:
             return Mean(), "no evaluation took place"
         if self._start is None:
-            return Mean(
-                self._queue[-1].tensors, 1
-            ), "the validation loss never settled, so only the last segment counts"
+            last = Mean(self._queue[-1].tensors, 1)
+            return last, "the validation loss never settled, so only the last segment counts"
         valley = Mean([tensor.clone() for tensor in self._valley.tensors], self._valley.count)
         waiting = [] if self.stopped else self._queue[-self.n_tolerance :][1:]
         for index, segment in enumerate(waiting):
@@ -111,7 +111,7 @@ class SWADCallback(AveragingCallback):
                 valley.add(segment.tensors)
         return valley if valley.count else Mean(self._start.tensors, 1), ""
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Json:
         return {
             "open": vars(self._open),
             "valley": vars(self._valley),
@@ -121,7 +121,7 @@ class SWADCallback(AveragingCallback):
             "stopped": self.stopped,
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: Json) -> None:
         self._open, self._valley = Mean(**state["open"]), Mean(**state["valley"])
         self._queue = [Segment(*segment) for segment in state["queue"]]
         self._start = state["start"] and Segment(*state["start"])

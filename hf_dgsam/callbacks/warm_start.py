@@ -1,12 +1,25 @@
-from typing import Any
+"""Starting the optimizer afresh in mid-run, as after a warm start of the head."""
 
 from torch import Tensor
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from torch.optim import Optimizer
+from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 from ..engine.part import Plan
 from ..errors import require
 from .base import DGCallback
-from .optimizer_reset import OptimizerResetCallback
+
+
+class OptimizerResetCallback(TrainerCallback):
+    """Clears the optimizer's state just before one update, counted from 0."""
+
+    def __init__(self, update: int) -> None:
+        self.update = update
+
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, *_: object, optimizer: Optimizer, **__: object
+    ) -> None:
+        if state.global_step == self.update:
+            optimizer.state.clear()
 
 
 class WarmStartCallback(DGCallback):
@@ -29,20 +42,15 @@ class WarmStartCallback(DGCallback):
     def callbacks(self) -> list[TrainerCallback]:
         return [OptimizerResetCallback(self.updates)]
 
-    def on_step_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         if state.global_step >= self.updates:
             self._release()
         elif not self._held:
             head = {id(parameter) for parameter in self.engine.runner.head_parameters}
-            self._held = [
-                p.requires_grad_(False)
-                for p in self.engine.runner.model.parameters()
-                if p.requires_grad and id(p) not in head
-            ]
+            trained = [each for each in self.engine.runner.model.parameters() if each.requires_grad]
+            self._held = [each.requires_grad_(False) for each in trained if id(each) not in head]
 
-    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_train_end(self, *_: object, **__: object) -> None:
         self._release()  # the run may have stopped early
 
     def detach(self) -> None:

@@ -14,6 +14,15 @@ class Objective(Part):
     A subclass writes `domain_loss` if its loss is a mean of one term per domain, and otherwise `joint_loss`.
     One that writes both says with `domain_loss` what a rule that visits the domains in turn should see.
 
+    Attributes:
+        compares_domains: Whether each update needs two or more domains.
+        needs_features: Whether `batches.forward` must give `features`, the input of the final linear layer.
+        needs_classes: Whether it needs class logits, and one class per row.
+        applies_head: Whether it applies the final linear layer itself, whose output must then be the logits.
+        recomputes_loss: Whether it calls `batches.loss`.
+        runs_blocks_apart: Whether it runs the model on one domain's block at a time, never on joined blocks.
+        min_rows_per_domain: The lowest `per_domain_batch_size` that it can work with.
+
     Example:
         ```python
         class SmallLogits(Objective):
@@ -26,6 +35,7 @@ class Objective(Part):
     compares_domains: ClassVar[bool] = False
     needs_features: ClassVar[bool] = False
     needs_classes: ClassVar[bool] = False
+    applies_head: ClassVar[bool] = False
     recomputes_loss: ClassVar[bool] = False
     runs_blocks_apart: ClassVar[bool] = False
     min_rows_per_domain: ClassVar[int] = 1
@@ -73,4 +83,8 @@ class Objective(Part):
             not self.recomputes_loss or model.loss_follows_from_logits,
             f"{title} computes the loss again from the logits, but this model's loss is neither cross-entropy nor "
             "squared error on them. Give your loss as compute_loss_func, or choose another objective.",
+        )
+        require(
+            not self.applies_head or model.head_gives_logits,
+            f"{title} needs a model whose logits are its final nn.Linear's own output.",
         )

@@ -1,6 +1,5 @@
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,8 +56,8 @@ class CORAL(Objective):
         # Doubled, because only one side of each pair carries a gradient here.
         return output.loss + 2 * self.gamma * torch.stack([_distance(live, other) for other in others]).mean()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, list[Tensor]]:
         return {str(domain): list(moments) for domain, moments in self._latest.items()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, list[Tensor]]) -> None:
         self._latest = {int(domain): (mean, covariance) for domain, (mean, covariance) in state.items()}

@@ -1,5 +1,4 @@
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,8 +31,8 @@ class GroupDRO(Objective):
             self._log_weights.update(zip(batches.domains, log_weights, strict=True))
         return (log_weights.softmax(dim=0) * losses).sum()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Tensor]:
         return {str(domain): weight for domain, weight in self._log_weights.items()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
         self._log_weights = {int(domain): weight for domain, weight in state.items()}

@@ -3,17 +3,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from torch.optim import Optimizer
+from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 from ..callbacks.base import DGCallback
 from ..callbacks.own_weights import OwnWeights
-from ..common.types import Inputs
+from ..common.types import Inputs, Json
 from ..engine.batches import Batches
 from ..engine.part import Plan
 from ..engine.passes import Passes
@@ -55,10 +55,8 @@ class MIRO(Objective):
         references = keeper.outputs_for(domain, block)
         with keeper.block_outputs() as outputs:
             loss = batches.forward(domain, block, repeatable=True).loss
-        gaps = [
-            _mean_square_by_channel(now - then, block.get("attention_mask"))
-            for now, then in zip(outputs, references, strict=True)
-        ]
+        mask = block.get("attention_mask")
+        gaps = [_mean_square_by_channel(now - then, mask) for now, then in zip(outputs, references, strict=True)]
         if not batches.repeated:
             keeper.note([gap.detach() for gap in gaps])
         return loss + self.penalty_weight * _penalty(gaps, [each.detach() for each in keeper.raw_variances.tensors])
@@ -73,12 +71,8 @@ def _mean_square_by_channel(difference: Tensor, mask: Tensor | None) -> Tensor:
 
 def _penalty(gaps: Sequence[Tensor], raw_variances: Sequence[Tensor]) -> Tensor:
     variances = (functional.softplus(raw.to(gaps[0].device)) + VARIANCE_FLOOR for raw in raw_variances)
-    return (
-        torch.stack(
-            [(gap / variance + variance.log()).mean() for gap, variance in zip(gaps, variances, strict=True)]
-        ).sum()
-        / 2
-    )
+    terms = [(gap / variance + variance.log()).mean() for gap, variance in zip(gaps, variances, strict=True)]
+    return torch.stack(terms).sum() / 2
 
 
 class StartingModel(DGCallback):
@@ -93,9 +87,7 @@ class StartingModel(DGCallback):
         self._gaps: list[list[Tensor]] = []
         self.raw_variances = OwnWeights()
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         runner = self.engine.runner
         self._blocks = runner.stack.blocks[len(runner.stack.frozen_prefix(runner.model)) :]
         if state.global_step == 0:
@@ -115,7 +107,7 @@ class StartingModel(DGCallback):
     def block_outputs(self) -> Iterator[list[Tensor]]:
         outputs: list[Tensor] = []
 
-        def keep(block: nn.Module, inputs: Any, output: Any) -> None:
+        def keep(block: nn.Module, inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
             outputs.append((output[0] if isinstance(output, tuple) else output).clone())  # it may be changed in place
 
         with ExitStack() as hooks:
@@ -137,20 +129,18 @@ class StartingModel(DGCallback):
         if not self.raw_variances.tensors:
             self.raw_variances = OwnWeights([torch.full_like(gap, first) for gap in gaps])
 
-    def on_pre_optimizer_step(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_pre_optimizer_step(self, *_: object, optimizer: Optimizer, **__: object) -> None:
         noted, self._gaps = self._gaps, []
         gaps = [self.engine.mean_over_ranks(torch.stack(each).mean(dim=0)) for each in zip(*noted, strict=True)]
-        rate = self._rate * float(kwargs["optimizer"].param_groups[0]["lr"])
+        rate = self._rate * float(optimizer.param_groups[0]["lr"])
         if self.engine.update_skipped:  # the next update's passes need the new variances, so this cannot wait
             return
         variances = self.raw_variances
         variances.step(torch.autograd.grad(_penalty(gaps, variances.tensors), variances.tensors), rate)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Json:
         own = self.raw_variances.state_dict()
         return {"weights": self._weights, "raw_variances": own["tensors"], "moments": own["moments"]}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: Json) -> None:
         self._weights, self.raw_variances = state["weights"], OwnWeights(state["raw_variances"], state["moments"])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import TrainerCallback
 
-from ..callbacks.optimizer_reset import OptimizerResetCallback
+from ..callbacks.warm_start import OptimizerResetCallback
 from ..engine.batches import Batches
 from .base import Objective
 

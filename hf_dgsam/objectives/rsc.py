@@ -5,8 +5,6 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from ..engine.batches import Batches
-from ..engine.part import Plan
-from ..errors import require
 from .base import Objective
 
 
@@ -18,6 +16,7 @@ class RSC(Objective):
     citation = "Huang et al. Self-Challenging Improves Cross-Domain Generalization. 2020."
     needs_features = True
     needs_classes = True
+    applies_head = True
     recomputes_loss = True
 
     feature_fraction: float = 1 / 3
@@ -26,10 +25,6 @@ class RSC(Objective):
     def __post_init__(self) -> None:
         self.require_range("feature_fraction", 0, 1)
         self.require_range("row_fraction", 0, 1)
-
-    def check(self, plan: Plan) -> None:
-        super().check(plan)
-        require(plan.model.head_gives_logits, "rsc needs a model whose logits are its final nn.Linear's own output.")
 
     def joint_loss(self, batches: Batches) -> Tensor:
         features = torch.cat([batches.forward(domain).features for domain in batches.domains])

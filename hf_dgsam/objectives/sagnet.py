@@ -1,18 +1,17 @@
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, linear
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from torch.optim import Optimizer
+from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 from ..callbacks.base import DGCallback
 from ..callbacks.own_weights import OwnWeights
 from ..common.randomness import forked_random
+from ..common.types import Json
 from ..engine.batches import Batches
-from ..engine.part import Plan
 from ..engine.passes import Passes
-from ..errors import require
 from .base import Objective
 
 EPSILON = 1e-5
@@ -27,6 +26,7 @@ class SagNet(Objective):
     citation = "Nam et al. Reducing Domain Gap by Reducing Style Bias. 2021."
     needs_features = True
     needs_classes = True
+    applies_head = True
     recomputes_loss = True
 
     adversarial_weight: float = 0.1
@@ -34,10 +34,6 @@ class SagNet(Objective):
     def __post_init__(self) -> None:
         self.require_range("adversarial_weight")
         self._style_updates = StyleUpdates(self.adversarial_weight)
-
-    def check(self, plan: Plan) -> None:
-        super().check(plan)
-        require(plan.model.head_gives_logits, "sagnet needs a model whose logits are its final nn.Linear's own output.")
 
     def callbacks(self) -> list[TrainerCallback]:
         return [self._style_updates]
@@ -67,9 +63,8 @@ def _labels(batches: Batches) -> Tensor:
 def _draws(batches: Batches, stage: int, like: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's partner, and the share of its own style."""
     rng = batches.random(stage)
-    return torch.from_numpy(rng.permutation(len(like))).to(like.device), torch.from_numpy(
-        rng.random((len(like), 1))
-    ).to(like)
+    partners = torch.from_numpy(rng.permutation(len(like))).to(like.device)
+    return partners, torch.from_numpy(rng.random((len(like), 1))).to(like)
 
 
 class StyleUpdates(DGCallback):
@@ -82,9 +77,7 @@ class StyleUpdates(DGCallback):
         self._micro_batches: list[Batches] = []
         self.style_head = OwnWeights()
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         if state.global_step == 0:
             head = self.engine.runner.head
             with forked_random(seed=args.seed):
@@ -103,9 +96,7 @@ class StyleUpdates(DGCallback):
             swapped = _styled(content[_draws(batches, stage, content)[0]].detach(), mean, variance)
         return linear(swapped, *(each if stage == STYLE else each.detach() for each in self.style_head.tensors))
 
-    def on_optimizer_step(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_optimizer_step(self, args: TrainingArguments, *_: object, optimizer: Optimizer, **__: object) -> None:
         engine, micro_batches, self._micro_batches = self.engine, self._micro_batches, []
         if engine.update_skipped:
             return
@@ -118,12 +109,12 @@ class StyleUpdates(DGCallback):
 
         self.style_head = head = self.style_head.to(args.device)
         if gradients := engine.extra_gradient(micro_batches, style_loss, head.tensors):
-            head.step(gradients, float(kwargs["optimizer"].param_groups[0]["lr"]), args.weight_decay)
+            head.step(gradients, float(optimizer.param_groups[0]["lr"]), args.weight_decay)
         if self._backbone and (gradients := engine.extra_gradient(micro_batches, adversarial_loss, self._backbone)):
             engine.extra_step(dict(zip(self._backbone, gradients, strict=True)), args.max_grad_norm)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Json:
         return self.style_head.state_dict()
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: Json) -> None:
         self.style_head = OwnWeights(**state)

@@ -1,18 +1,12 @@
 """Step rules: at which weights gradients are taken, and how they combine."""
 
 from .andmask import ANDMask
-from .asam import ASAM
-from .base import StepRule
+from .base import ERM, StepRule
 from .dgsam import DGSAM
-from .disam import DISAM
-from .erm import ERM
-from .gam import GAM
 from .genie import GENIE
 from .gga import GGA, GGAL
-from .gsam import GSAM
 from .lookbehind import Lookbehind
-from .sagm import SAGM
-from .sam import SAM
+from .sam import ASAM, DISAM, GAM, GSAM, SAGM, SAM
 from .sdt import SDT
 
 STEP_RULES: dict[str, type[StepRule]] = {

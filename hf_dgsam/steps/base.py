@@ -1,15 +1,23 @@
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import torch
 from transformers import TrainingArguments
 
+from ..common.types import Fields
 from ..engine.part import Part, Plan
 from ..engine.passes import Passes
 
 
 class StepRule(Part):
     """Decides at which weights gradients are taken, and how they combine. Subclasses write `step`.
+
+    Attributes:
+        asks_for: What it needs of an objective: its whole loss (`joint`), independent losses per domain (`separate`),
+            or one domain after another (`sequential`).
+        one_domain_at_a_time: Whether each update trains on a single domain.
+        repeats_rows: Whether it takes several passes over the same rows.
+        default_averaging: The averaging of a run that names none.
 
     Example:
         ```python
@@ -20,10 +28,8 @@ class StepRule(Part):
     """
 
     asks_for: ClassVar[Literal["joint", "separate", "sequential"]] = "joint"
-    """What it needs of an objective: its whole loss; independent losses per domain; or one domain after another."""
     one_domain_at_a_time: ClassVar[bool] = False
     repeats_rows: ClassVar[bool] = True
-    """Whether it takes several passes over the same rows."""
     default_averaging: ClassVar[str] = "none"
 
     def step(self, passes: Passes) -> None:
@@ -39,13 +45,24 @@ class StepRule(Part):
         """Whether an update trains on `per_domain_batch_size` rows in all."""
         return self.one_domain_at_a_time
 
-    def optimizer(self, args: TrainingArguments) -> tuple[type[torch.optim.Optimizer], dict[str, Any]] | None:
+    def optimizer(self, args: TrainingArguments) -> tuple[type[torch.optim.Optimizer], Fields] | None:
         """An optimizer's class and arguments, to take the place of `optim`."""
         return None
 
-    def sampler_options(self, plan: Plan) -> dict[str, Any]:
+    def sampler_options(self, plan: Plan) -> Fields:
         """Extra arguments for `DomainGroupedBatchSampler`."""
         return {}
+
+
+class ERM(StepRule):
+    """The plain gradient, with every domain weighted alike."""
+
+    name = "erm"
+    repeats_rows = False
+    citation = "Vapnik. Statistical Learning Theory. 1998."
+
+    def step(self, passes: Passes) -> None:
+        passes.finish()
 
 
 @dataclass

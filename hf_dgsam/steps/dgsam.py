@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from ..engine.passes import Passes
-from ..errors import unknown
+from ..errors import require_known
 from .base import SharpnessAwareRule
 
 
@@ -31,8 +31,7 @@ class DGSAM(SharpnessAwareRule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.scale not in ("paper", "mean"):
-            raise unknown("scale", self.scale, ["paper", "mean"])
+        require_known("scale", self.scale, ["paper", "mean"])
 
     def step(self, passes: Passes) -> None:
         if not self.shuffle:

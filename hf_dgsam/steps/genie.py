@@ -1,15 +1,15 @@
 import logging
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 from transformers import TrainingArguments
 
 from ..common.randomness import seeded_generator
+from ..common.types import Fields, Json
 from ..errors import require
-from .erm import ERM
+from .base import ERM
 
 logger = logging.getLogger(__name__)
 
@@ -28,19 +28,17 @@ class GENIE(ERM):
     drop: float = 0.4
 
     def __post_init__(self) -> None:
-        for key in ("beta", "drop"):
-            require(
-                0 <= getattr(self, key) < 1, f"genie: {key} must be at least 0 and below 1, not {getattr(self, key)}."
-            )
+        for key, value in {"beta": self.beta, "drop": self.drop}.items():
+            require(0 <= value < 1, f"genie: {key} must be at least 0 and below 1, not {value}.")
 
-    def optimizer(self, args: TrainingArguments) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
+    def optimizer(self, args: TrainingArguments) -> tuple[type[torch.optim.Optimizer], Fields]:
         return GENIEOptimizer, {"lr": args.learning_rate, "beta": self.beta, "drop": self.drop, "seed": args.seed}
 
 
 class GENIEOptimizer(torch.optim.Optimizer):
     """Its draws follow from the seed and the step, so ranks agree and a checkpoint needs only the moments."""
 
-    def __init__(self, params: Iterable[Any], lr: float, beta: float, drop: float, seed: int) -> None:
+    def __init__(self, params: ParamsT, lr: float, beta: float, drop: float, seed: int) -> None:
         super().__init__(params, {"lr": lr, "beta": beta, "drop": drop, "seed": seed, "weight_decay": 0.0})
         if lr < LOWEST_USUAL_RATE:
             logger.warning("genie steps like SGD, so learning_rate=%g will hardly train. Its authors use 0.015.", lr)
@@ -62,7 +60,7 @@ class GENIEOptimizer(torch.optim.Optimizer):
             parameter.sub_(_direction(state, group["beta"], group["drop"], generator), alpha=group["lr"])
 
 
-def _direction(state: dict[str, Any], beta: float, drop: float, generator: torch.Generator) -> Tensor:
+def _direction(state: Json, beta: float, drop: float, generator: torch.Generator) -> Tensor:
     decayed = beta ** state["step"]
     mean, square = state["mean"] / (1 - decayed), state["square"] / (1 - decayed)
     share = (1 - beta) * (1 + decayed) / ((1 + beta) * (1 - decayed))  # of a gradient's variance, that of their mean

@@ -50,22 +50,25 @@ class GGA(StepRule):
 
     def _search(self, passes: Passes) -> None:
         generator, radii = passes.shared_generator(), [0.0 if flag else self.radius for flag in passes.in_head]
-        agreement, loss = _least_agreement(passes), passes.mean_over_ranks(passes.loss())
+        agreement, loss = _least_agreement(passes), _shared_loss(passes)
         offset = best = zero = passes.weights * 0.0
         for _ in range(self.tries):
             uniform = zero.drawn(generator, uniform=True).tensors
             noise = Vector((2 * each - 1) * radius for each, radius in zip(uniform, radii, strict=True))
             passes.perturb(noise)
             offset = offset + noise  # what was rejected stays, as in the authors' code
-            if (new_agreement := _least_agreement(passes)) > agreement and (
-                new_loss := passes.mean_over_ranks(passes.loss())
-            ) < loss + LOSS_TOLERANCE:
+            new_agreement = _least_agreement(passes)
+            if new_agreement > agreement and (new_loss := _shared_loss(passes)) < loss + LOSS_TOLERANCE:
                 agreement, loss, best, offset = new_agreement, new_loss, offset, zero
                 passes.restore()
         passes.restore()
         passes.perturb(best)
         passes.keep()
         passes.log("gradient_agreement", agreement)
+
+
+def _shared_loss(passes: Passes) -> Tensor:
+    return passes.mean_over_ranks(passes.loss())
 
 
 def _least_agreement(passes: Passes) -> Tensor:

@@ -1,9 +1,8 @@
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import TrainerCallback, TrainingArguments
 
 from ..callbacks.base import DGCallback
 from ..engine.passes import Passes
@@ -55,9 +54,7 @@ class InnerSteps(DGCallback):
         self._start: list[Tensor] = []
         self._after_one: list[Tensor] = []
 
-    def on_pre_optimizer_step(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_pre_optimizer_step(self, args: TrainingArguments, *_: object, **__: object) -> None:
         engine = self.engine
         is_idle = not self.rule_is_active or engine.update_skipped
         self._start = [] if is_idle else [each.detach().clone() for each in engine.parameters]
@@ -69,11 +66,9 @@ class InnerSteps(DGCallback):
                 self._after_one = [each.detach().clone() for each in engine.parameters]
 
     @torch.no_grad()
-    def on_optimizer_step(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_optimizer_step(self, *_: object, **__: object) -> None:
         for start, after_one, parameter in zip(self._start, self._after_one, self.engine.parameters, strict=False):
-            share: Any = self._rule.alpha
+            share: float | str | Tensor = self._rule.alpha
             if not isinstance(share, int | float):
                 first, whole = (after_one - start).flatten(), (parameter - start).flatten()
                 share = (1 + torch.cosine_similarity(first, whole, dim=0, eps=torch.finfo(start.dtype).tiny)) / 2

@@ -1,12 +1,12 @@
 from dataclasses import dataclass
-from typing import Any
 
 from transformers import TrainerCallback
 
-from ..callbacks.masking import OTHER_DOMAINS_GRADIENT, GradientMaskingCallback
+from ..callbacks.head_gradients import OTHER_DOMAINS_GRADIENT, GradientMaskingCallback
+from ..common.types import Fields
 from ..engine.part import Plan
 from ..engine.passes import Passes
-from ..errors import require, unknown
+from ..errors import require, require_known
 from .base import StepRule
 
 PAPER_UPDATES = 8000
@@ -37,8 +37,7 @@ class SDT(StepRule):
     sampling: str = "full"
 
     def __post_init__(self) -> None:
-        if self.sampling not in ("full", "paper"):
-            raise unknown("sampling", self.sampling, ["full", "paper"])
+        require_known("sampling", self.sampling, ["full", "paper"])
 
     @property
     def trains_on_one_block(self) -> bool:
@@ -55,8 +54,8 @@ class SDT(StepRule):
             "update: knowing the domain removes half of the errors or more. Use method erm.",
         )
 
-    def sampler_options(self, plan: Plan) -> dict[str, Any]:
-        intervals: Any = 1 if self.intervals is None and self.sampling == "full" else self.intervals
+    def sampler_options(self, plan: Plan) -> Fields:
+        intervals: object = 1 if self.intervals is None and self.sampling == "full" else self.intervals
         if intervals is None:
             shrink = min(1.0, (plan.updates - plan.rule_start) / PAPER_UPDATES)
             lengths = {round(start * shrink): max(1, round(length * shrink)) for start, length in PAPER_INTERVALS}
