@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,15 +14,12 @@ from ..common.memory import is_out_of_memory
 from ..common.randomness import forked_random
 from ..data.batching.collate import RowReader
 from ..data.batching.loaders import chunks
-from ..data.batching.prepare import reader_for_scoring
 from ..data.tables.columns import read_domains
-from ..data.tables.rows import RowsByDomain
+from ..data.tables.rows import Rows, RowsByDomain
 from ..errors import NonFiniteError, UsageError, require
-from ..modalities.base import Collator
 from ..models.batchnorm import evaluation_mode
 from ..models.forward import ignores_problem_type, takes_labels
 from ..models.labels import label_names, require_same_numbering
-from ..models.processors import Processor
 from ..tasks import class_names, declared_task
 from ..tasks.setup import usual_loss
 
@@ -35,20 +31,15 @@ class Landscape:
         self,
         model: nn.Module,
         dataset: RowsByDomain,
-        *,
+        reader_for: Callable[[Rows], RowReader],
+        max_rows: int,
+        batch_size: int,
+        seed: int,
         domain_column: str = "domain",
-        max_rows: int = 512,
-        batch_size: int = 32,
-        seed: int = 0,
-        processing_class: Processor | None = None,
-        data_collator: Collator | None = None,
         compute_loss_func: Callable[..., Tensor] | None = None,
-        reader_for: Callable[[Any], RowReader] | None = None,
     ) -> None:
-        require(
-            max_rows > 0 and batch_size > 0 and seed >= 0,
-            "max_rows and batch_size must be above 0, and seed 0 or more.",
-        )
+        require(min(max_rows, batch_size) > 0, "max_rows and batch_size must be above 0.")
+        require(seed >= 0, "seed must be 0 or more.")
         self.model, self.seed, self._loss_func = model, seed, compute_loss_func
         first = next(iter(dataset.values()), None) if isinstance(dataset, Mapping) else dataset
         self._task = declared_task(first, getattr(model, "config", None))
@@ -65,20 +56,12 @@ class Landscape:
 
         self._batches: dict[str, tuple[RowReader, list[list[int]]]] = {}
         for name, part in dataset.items() if isinstance(dataset, Mapping) else [(None, dataset)]:
-            require(
-                len(part),
-                f"{'The data set' if name is None else f'The domain {name!r}'} has no rows to measure on. "
-                "Leave it out.",
-            )
+            subject = "The data set" if name is None else f"The domain {name!r}"
+            require(len(part), f"{subject} has no rows to measure on. Leave it out.")
             require_same_numbering(label_names(model), class_names(part))
-            reader = (
-                reader_for(part)
-                if reader_for
-                else reader_for_scoring(model, part, domain_column, processing_class, data_collator)
-            )
-            for domain, rows in (
-                read_domains(part, domain_column).rows() if name is None else {name: np.arange(len(part))}
-            ).items():
+            reader = reader_for(part)
+            by_domain = read_domains(part, domain_column).rows() if name is None else {name: np.arange(len(part))}
+            for domain, rows in by_domain.items():
                 sample = np.sort(np.random.default_rng(seed).permutation(rows)[:max_rows])
                 self._batches[str(domain)] = (reader, chunks(sample, batch_size))
         require(self._batches, "There is no domain to measure.")
@@ -160,14 +143,11 @@ class Landscape:
             yield
 
 
-def _own_loss(outputs: Any) -> Tensor:
-    loss = (
-        outputs.get("loss")
-        if isinstance(outputs, Mapping)
-        else outputs[0]
-        if isinstance(outputs, tuple | list)
-        else outputs
-    )
+def _own_loss(outputs: object) -> Tensor:
+    if isinstance(outputs, Mapping):
+        loss: object = outputs.get("loss")
+    else:
+        loss = outputs[0] if isinstance(outputs, tuple | list) else outputs
     if not isinstance(loss, Tensor) or loss.ndim:
         raise UsageError("The model returned no loss. Give the data its labels, or pass compute_loss_func.")
     return loss

@@ -1,14 +1,14 @@
 """Plots of one or more models, from the same records that go into `sharpness.json`."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from ..common.plotting import new_figure, plot_text, save_figure
+from ..common.types import Json
 
-Records = dict[str, dict[str, Any]]
+Records = dict[str, Json]
 KERNEL_WIDTH = 0.01
 """Of the range of eigenvalues shown."""
 
@@ -19,19 +19,14 @@ def density(eigenvalues: list[float], weights: list[float], grid: np.ndarray, wi
 
 
 def plot_density(records: Records, path: Path) -> None:
-    values = [
-        value for record in records.values() for each in record["domains"].values() for value in each["eigenvalues"]
-    ]
+    values = [value for own in records.values() for each in own["domains"].values() for value in each["eigenvalues"]]
     span = (max(values) - min(values)) or 1.0
     grid = np.linspace(min(values) - 0.05 * span, max(values) + 0.05 * span, 1000)
     figure = new_figure(4.2 * len(records) + 0.5, 3.6)
     axes = figure.subplots(1, len(records), sharex=True, sharey=True, squeeze=False)[0]
     for axis, (model, record) in zip(axes, records.items(), strict=True):
-        curves: list[Any] = [(name, each, {}) for name, each in record["domains"].items()]
-        for name, each, style in [
-            *curves,
-            ("(aggregated)", record["aggregated"], {"color": "black", "linestyle": "--"}),
-        ]:
+        for name, each in [*record["domains"].items(), ("(aggregated)", record["aggregated"])]:
+            style = {"color": "black", "linestyle": "--"} if each is record["aggregated"] else {}
             heights = density(each["eigenvalues"], each["weights"], grid, KERNEL_WIDTH * span)
             axis.semilogy(grid, heights.clip(min=1e-9 / span), label=plot_text(f" {name}"), linewidth=1, **style)
         axis.set(title=plot_text(model), xlabel="eigenvalue of the Hessian")

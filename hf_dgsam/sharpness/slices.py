@@ -1,12 +1,12 @@
 """The loss along chosen directions, for plotting."""
 
 from itertools import product
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ..common.types import Json
 from ..errors import require
 from .estimators import unit
 from .landscape import Landscape
@@ -21,14 +21,12 @@ def _direction(landscape: Landscape, number: int) -> Tensor:
         if piece.ndim < 2:
             piece.zero_()
         else:
-            filters = piece.flatten(1)
-            filters *= landscape.parameters[name].flatten(1).norm(dim=1, keepdim=True) / filters.norm(
-                dim=1, keepdim=True
-            )
+            filters, weights = piece.flatten(1), landscape.parameters[name].flatten(1)
+            filters *= weights.norm(dim=1, keepdim=True) / filters.norm(dim=1, keepdim=True)
     return direction
 
 
-def loss_surfaces(landscape: Landscape, points: int, radius: float) -> dict[str, Any]:
+def loss_surfaces(landscape: Landscape, points: int, radius: float) -> Json:
     """Each domain's rise in loss on a grid along two random directions, which all domains share."""
     require(points >= 2 and radius > 0, "A surface needs 2 or more points along each direction, and a radius above 0.")
     first, second = _direction(landscape, 0), _direction(landscape, 1)

@@ -25,10 +25,8 @@ def write_index(sweep: Sweep) -> None:
                 if "sweep_job" in old and (job := cells.get(_cell(old))) and _differ_only_in_search(old, job.fields):
                     superseded.add(_key(path.parent))
     places = {key: public_recipe(job.fields)["sweep_job"] for key, job in present.items()}
-    write_json(
-        sweep.output_dir / INDEX_NAME,
-        index | {"jobs": index["jobs"] | places, "superseded": sorted(superseded - present.keys())},
-    )
+    index |= {"jobs": index["jobs"] | places, "superseded": sorted(superseded - present.keys())}
+    write_json(sweep.output_dir / INDEX_NAME, index)
 
 
 def _key(folder: Path) -> str:
@@ -46,11 +44,8 @@ def _differ_only_in_search(first: Fields, second: Fields) -> bool:
         flat: Fields = {}
         for key, value in job_fields.items():
             if key not in searched and (key.startswith("dataset_") or not has_trait(key, BOOKKEEPING)):
-                flat |= (
-                    {f"{key}.{inner}": item for inner, item in value.items()}
-                    if isinstance(value, dict)
-                    else {key: value}
-                )
+                is_nested = isinstance(value, dict)
+                flat |= {f"{key}.{inner}": item for inner, item in value.items()} if is_nested else {key: value}
         return {key: value for key, value in flat.items() if key not in searched}
 
     return fixed(first) == fixed(second)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import cache
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from ..data.batching.prepare import base_weights_of
 from ..data.contents import digest_of_contents, fingerprint
 from ..data.sources import load_data
 from ..data.tables.columns import read_domains
-from ..errors import UsageError, require, unknown
+from ..errors import UsageError, require, require_known
 from ..models.loading import settings_digest
 from ..reports.selection import SELECTION_RULES
 from ..reports.store import FILE_NAME, read_result
@@ -84,17 +84,11 @@ class JobInputs:
 
     def data(self, job_fields: Fields) -> tuple[datasets.Dataset, str, str | None]:
         """The data set, its fingerprint, and the digest of its images or texts."""
-        options = DataOptions(
-            **check_fields({e.name: job_fields[e.name] for e in fields(DataOptions) if e.name in job_fields})
-        )
-        column = job_fields.get("domain_column", "domain")
+        given = {each.name: job_fields[each.name] for each in fields(DataOptions) if each.name in job_fields}
+        options, column = DataOptions(**check_fields(given)), job_fields.get("domain_column", "domain")
         if (key := repr((options, column))) not in self._datasets:
-            dataset = load_data(options, column)
-            self._datasets[key] = (
-                dataset,
-                fingerprint(dataset, read_domains(dataset, "domain")),
-                digest_of_contents(dataset),
-            )
+            data = load_data(options, column)
+            self._datasets[key] = data, fingerprint(data, read_domains(data, "domain")), digest_of_contents(data)
         return self._datasets[key]
 
     def change_since(self, job: Job) -> str | None:
@@ -116,19 +110,18 @@ def read_sweep(path: Path, flags: Fields) -> Sweep:
     """`flags` are recipe fields for every job; `output_dir` among them moves the whole sweep."""
     spec, flags = read_mapping(path), check_fields(flags)
     for key in spec:
-        if key not in SPEC_TYPES:
-            raise unknown(f"key in {path}:", key, SPEC_TYPES)
+        require_known(f"key in {path}:", key, SPEC_TYPES)
     spec = convert_fields(spec, SPEC_TYPES)
     output_dir = Path(flags.pop("output_dir", None) or spec.get("output_dir") or f"runs/{path.stem}")
-    if (selection := spec.get("selection", "validation")) not in SELECTION_RULES:
-        raise unknown("selection", selection, SELECTION_RULES)
+    selection = spec.get("selection", "validation")
+    require_known("selection", selection, SELECTION_RULES)
     seeds = spec.get("seeds", [0])
     require(
-        len(set(seeds)) == len(seeds) > 0 <= min(seeds) and max(seeds) < 2**32,
+        seeds and len(set(seeds)) == len(seeds) and all(0 <= seed < 2**32 for seed in seeds),
         f"{path}: seeds must be distinct whole numbers, from 0 up.",
     )
     require(
-        not flags.keys() & set(SET_PER_JOB),
+        flags.keys().isdisjoint(SET_PER_JOB),
         f"A sweep sets test_domain and seed itself. Use test_domains and seeds in {path}.",
     )
 
@@ -138,10 +131,8 @@ def read_sweep(path: Path, flags: Fields) -> Sweep:
     _require_few_enough(sum(row.search.size * len(held_out[row.name]) for row in rows) * len(seeds))
     for row in rows:
         scoring = "all" if selection == "leave_one_out" else row.fields.get("score_checkpoints", "improved")
-        row_fields, tested = (
-            row.fields | {"score_checkpoints": scoring},
-            [each[0] for each in held_out[row.name] if len(each) == 1],
-        )
+        row_fields = row.fields | {"score_checkpoints": scoring}
+        tested = [each[0] for each in held_out[row.name] if len(each) == 1]
         checked = set()
         for seed in seeds:
             trials = row.search.draw(seed, row_fields)
@@ -150,17 +141,11 @@ def read_sweep(path: Path, flags: Fields) -> Sweep:
                 if repr(trial) not in checked:  # so that a bad value stops the sweep before it starts
                     build_recipe_for_another_machine(with_trial(row_fields, trial.values))
                     checked.add(repr(trial))
-            jobs += [
-                _job(output_dir, row_fields, trial, place, seed, each)
-                for each in held_out[row.name]
-                for trial in trials
-            ]
+                jobs += [_job(output_dir, row_fields, trial, place, seed, each) for each in held_out[row.name]]
     # Seed by seed, so that an unfinished sweep already compares the methods.
     order = {seed: place for place, seed in enumerate(seeds)}
-    jobs = sorted(
-        {job.folder: job for job in jobs}.values(),
-        key=lambda job: (order[job.fields["seed"]], job.fields["test_domain"]),
-    )
+    distinct = {job.folder: job for job in jobs}.values()
+    jobs = sorted(distinct, key=lambda job: (order[job.fields["seed"]], job.fields["test_domain"]))
     if changes := [change for job in jobs if job.finished and (change := inputs.change_since(job))]:
         raise UsageError(
             f"{len(changes)} finished jobs in {output_dir} are out of date: {changes[0]} has changed since they ran. "
@@ -174,12 +159,7 @@ def _require_few_enough(jobs: int) -> None:
 
 
 def _held_out_sets(row: SweepRow, spec: Fields, inputs: JobInputs) -> list[list[str]]:
-    first = with_trial(
-        row.fields,
-        replace(row.search, grid={k: v[:1] for k, v in row.search.grid.items()}, trials=1)
-        .draw(0, row.fields)[0]
-        .values,
-    )
+    first = with_trial(row.fields, row.search.draw(0, row.fields)[0].values)
     build_recipe_for_another_machine(first)
     domains, asked = read_domains(inputs.data(first)[0], "domain").names, spec.get("test_domains", ["all"])
     require(asked, "test_domains is empty. Name some, or leave it out.")

@@ -5,12 +5,11 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from ..common.names import find_name
 from ..common.recipe_files import convert_fields, with_parents
 from ..common.types import Fields
-from ..errors import UsageError, require, unknown
+from ..errors import UsageError, require, require_known
 from ..registry import REGISTRIES
 from ..steps import STEP_RULES
 from ..trainer.runs.recipe import check_fields, override
@@ -33,42 +32,28 @@ class SweepRow:
 def read_rows(spec: Fields, path: Path, flags: Fields) -> list[SweepRow]:
     recipe = spec.get("recipe") or {}
     inline = recipe if isinstance(recipe, dict) else {"extends": recipe}
-    if idle := [key for key in SET_PER_JOB[:2] if key in inline]:
+    if idle := [key for key in ("test_domain", "seed") if key in inline]:
         logger.warning("A sweep sets %s itself, from test_domains and seeds, so the recipe's has no effect.", idle[0])
     common, rows, before_flags = check_fields(with_parents(inline, path)), [], {}
     for name, own in _named_fields(spec.get("methods"), path).items():
-        asked = convert_fields(
-            {key: own.pop(key) if key in own else spec[key] for key in SEARCH_TYPES if key in own or key in spec},
-            SEARCH_TYPES,
-        )
-        search = Search(
-            name,
-            asked.get("grid") or {},
-            asked.get("random") or {},
-            asked.get("trials"),
-            asked.get("first_trial_at_defaults", False),
-        )
+        asked = {key: value for key, value in (spec | own).items() if key in SEARCH_TYPES}
+        search = Search(name, **{key: value for key, value in convert_fields(asked, SEARCH_TYPES).items() if value})
+        own = {key: value for key, value in own.items() if key not in SEARCH_TYPES}
         require(
-            not own.keys() & set(SET_PER_JOB),
-            f"{name}: a sweep sets {', '.join(SET_PER_JOB[:3])} itself. Use test_domains and seeds.",
+            own.keys().isdisjoint(SET_PER_JOB),
+            f"{name}: a sweep sets test_domain, seed and output_dir itself. Use test_domains and seeds.",
         )
-        for giver, given in (
-            ("a flag", flags),
-            ("the row", check_fields({k: v for k, v in own.items() if k != "extends"})),
-        ):
+        written = check_fields({key: value for key, value in own.items() if key != "extends"})
+        for giver, given in {"a flag": flags, "the row": written}.items():
             if clashes := search.clashes_with(given):
-                raise UsageError(
-                    f"{name}: {clashes[0]} is searched, so the value that {giver} gives it would be lost. "
-                    "Drop one of the two."
-                )
-        own = check_fields(with_parents(own, path))
-        fields = {key: value for key, value in override(common, own).items() if key not in SET_PER_JOB}
+                lost = f"{name}: {clashes[0]} is searched, so the value that {giver} gives it would be lost."
+                raise UsageError(f"{lost} Drop one of the two.")
+        fields = override(common, check_fields(with_parents(own, path)))
+        fields = {key: value for key, value in fields.items() if key not in SET_PER_JOB}
         fields = {"method": "erm"} | fields if fields.get("trainable") == "none" else fields
         before_flags[name], fields = fields, override(fields, flags)
-        require(
-            "method" in fields, f"{path}: {name} is no step rule, so it needs a `method` field that says which to use."
-        )
-        require_true_name(name, fields)
+        require("method" in fields, f"{path}: {name} is no step rule, so it needs a `method` field that names one.")
+        _require_true_name(name, fields)
         rows.append(SweepRow(name, fields, search))
     _require_still_distinct(rows, before_flags)
     return [each for row in rows for each in _under_each_condition(row)]
@@ -86,23 +71,22 @@ def _under_each_condition(row: SweepRow) -> list[SweepRow]:
     return [SweepRow(row.name, row.fields | check_fields({CONDITION: value}), search) for value in grid[CONDITION]]
 
 
-def _named_fields(methods: Any, path: Path) -> dict[str, Fields]:
-    methods = dict.fromkeys(methods) if isinstance(methods, list) else methods
+def _named_fields(methods: Fields | list[str] | None, path: Path) -> dict[str, Fields]:
+    rows: Fields = dict.fromkeys(methods) if isinstance(methods, list) else methods or {}
     require(
-        methods and all(isinstance(own, dict | None) for own in methods.values()),
+        rows and all(isinstance(own, dict | None) for own in rows.values()),
         f"{path} needs `methods`: a list of step rules, or a mapping from a name to recipe fields.",
     )
     named = {}
-    for name, own in methods.items():
+    for name, own in rows.items():
         rule = find_name(name, list(STEP_RULES))
         named[str(name)] = ({"method": rule or str(name)} if rule or not own else {}) | (own or {})
     return named
 
 
-def require_true_name(name: str, fields: Fields) -> None:
-    rule = STEP_RULES.get(fields["method"])
-    if rule is None:
-        raise unknown("method", fields["method"], STEP_RULES)
+def _require_true_name(name: str, fields: Fields) -> None:
+    require_known("method", fields["method"], STEP_RULES)
+    rule = STEP_RULES[fields["method"]]
     trained = {
         "method": rule.name,
         "objective": fields.get("objective"),

@@ -1,9 +1,9 @@
 """A sweep row's trials: every point of its grid, times its random draws."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
-from typing import Any, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
 import numpy as np
 
@@ -25,56 +25,54 @@ class Trial(NamedTuple):
 @dataclass(frozen=True)
 class Search:
     row: str
-    grid: Fields
-    random: Fields
-    trials: int | None
-    first_trial_at_defaults: bool
+    grid: Fields = field(default_factory=dict)
+    random: Fields = field(default_factory=dict)
+    trials: int = 0
+    first_trial_at_defaults: bool = False
 
     def __post_init__(self) -> None:
-        keys = [*self.grid, *self.random]
+        keys = {*self.grid, *self.random}
         problems = {
             "each grid entry must be a list of values": not all(isinstance(v, list) and v for v in self.grid.values()),
             "grid and random must map fields to values": not all(isinstance(key, str) for key in keys),
-            "a random search needs `trials`, a number above 0": self.random and (self.trials or 0) < 1,
-            "a field is in both grid and random. Search it in one": len(set(keys)) < len(keys),
-            "use seeds and test_domains instead of searching over them": set(keys) & set(SET_PER_JOB),
-            "a method, objective or averaging is a row of the table, not a setting. List each under `methods`": set(
-                keys
-            )
-            & set(REGISTRIES),
+            "a random search needs `trials`, a number above 0": self.draws < 1,
+            "a field is in both grid and random. Search it in one": self.grid.keys() & self.random.keys(),
+            "use seeds and test_domains instead of searching over them": keys & set(SET_PER_JOB),
+            "a method, objective or averaging is a row, not a setting. List each under `methods`": keys & {*REGISTRIES},
         }
         for problem, applies in problems.items():
             require(not applies, f"{self.row}: {problem}.")
 
     @property
+    def draws(self) -> int:
+        """For each point of the grid."""
+        return self.trials if self.random else 1
+
+    @property
     def size(self) -> int:
-        return math.prod(map(len, self.grid.values())) * (self.trials or 1 if self.random else 1)
+        return math.prod(map(len, self.grid.values())) * self.draws
 
     def clashes_with(self, fields: Fields) -> list[str]:
         """The searched keys to which `fields` give a value."""
-        given = {
-            *fields,
-            *(f"{key}.{inner}" for key, value in fields.items() if isinstance(value, dict) for inner in value),
-        }
-        given |= {REPLACED_BY[key] for key in given & REPLACED_BY.keys()}
+        given = {*fields, *(REPLACED_BY[key] for key in fields if key in REPLACED_BY)}
+        given |= {f"{key}.{inner}" for key, value in fields.items() if isinstance(value, dict) for inner in value}
         return [key for key in (*self.grid, *self.random) if key in given]
 
     def draw(self, seed: int, fields: Fields) -> list[Trial]:
         """As in DomainBed, draws differ by seed but not by held-out domain."""
         trials = {}
-        for point, number in product(product(*self.grid.values()), range(self.trials or 1 if self.random else 1)):
+        for point, number in product(product(*self.grid.values()), range(self.draws)):
             values = shown = dict(zip(self.grid, point, strict=True))
             if number == 0 and self.first_trial_at_defaults:
                 shown = values | {key: fields.get(key) for key in self.random}
             else:
-                values = shown = values | {
-                    key: _draw(key, rule, seed, number, fields) for key, rule in self.random.items()
-                }
+                drawn = {key: _draw(key, rule, seed, number, fields) for key, rule in self.random.items()}
+                values = shown = values | drawn
             trials[repr(shown)] = Trial(values, shown)
         return list(trials.values())
 
 
-def _draw(key: str, rule: Any, seed: int, number: int, fields: Fields) -> Any:
+def _draw(key: str, rule: object, seed: int, number: int, fields: Fields) -> object:
     rng = np.random.default_rng([seed, number, *key.encode()])
     if isinstance(rule, list) and rule:
         return rule[rng.integers(len(rule))]
@@ -83,9 +81,7 @@ def _draw(key: str, rule: Any, seed: int, number: int, fields: Fields) -> Any:
         kind in ("uniform", "log_uniform")
         and isinstance(bounds, list)
         and len(bounds) == 2
-        and all(
-            type(bound) in (int, float) and abs(bound) < 1e18 and (kind == "uniform" or bound > 0) for bound in bounds
-        ),
+        and all(type(each) in (int, float) and abs(each) < 1e18 and (kind == "uniform" or each > 0) for each in bounds),
         f"random.{key} must be a list of choices, {{uniform: [low, high]}} or {{log_uniform: [low, high]}}.",
     )
     low, high = sorted(bounds or [])

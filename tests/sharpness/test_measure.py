@@ -10,6 +10,7 @@ from scipy.stats import wasserstein_distance
 from torch import nn
 
 from hf_dgsam import measure_sharpness as measure
+from hf_dgsam.data.batching.prepare import reader_for_scoring
 from hf_dgsam.sharpness.landscape import Landscape
 from hf_dgsam.sharpness.slices import loss_surfaces, perturbation_paths
 from tests import reference
@@ -131,7 +132,8 @@ def test_clear_messages():
 
 def test_slices_equal_direct_computations():
     data, theta = vector_data([5, 6]), flat(Net())
-    batches, landscape = whole_domains(data), Landscape(Net(), data)
+    reader = reader_for_scoring(Net(), data, "domain", None, None)
+    batches, landscape = whole_domains(data), Landscape(Net(), data, lambda _: reader, 512, 32, seed=0)
     moved = theta
     for batch in batches.values():
         moved = moved + 0.2 * reference.u(reference.grad(reference.loss, moved, batch))
