@@ -3,7 +3,6 @@
 import io
 import math
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
 import torch
@@ -42,21 +41,19 @@ def tempered(predicted: Predicted, temperature: float) -> Predicted:
 def calibration_fields(problem: Problem, predicted: Predicted) -> Fields:
     """The user's own temperature and thresholds stay. With too few left-out rows, validation rows take their place."""
     given = {key: value for key, value in problem.given.items() if key in CALIBRATION}
-    if not isinstance(problem.task, RowClasses):
+    if not isinstance(task := problem.task, RowClasses):
         return given
     if sum(len(each.rows) for each in predicted.values()) < FEWEST_CALIBRATING_ROWS:
         validates = any(given.get(key) for key in ("calibrate", "choose_thresholds", "min_sensitivity"))
         fraction = problem.given.get("validation_fraction", VALIDATION_FRACTION)
         return given | ({"validation_fraction": fraction, "stratify": True} if validates else {})
-    task = cast(RowClasses, problem.task)
     pooled = PooledOutputs.of([(each.logits, each.labels) for each in predicted.values()])
     fields = {key: value for key, value in given.items() if key in ("temperature", "thresholds")}
     if given.get("calibrate", True):
         with logging_to(io.StringIO()):
             fields.setdefault("temperature", float(f"{fit_temperature(pooled, task):.3g}"))
-    if "thresholds" not in given and (
-        (sensitivity := given.get("min_sensitivity")) or given.get("choose_thresholds", problem.needs_threshold)
-    ):
+    sensitivity = given.get("min_sensitivity")
+    if "thresholds" not in given and (sensitivity or given.get("choose_thresholds", problem.needs_threshold)):
         outputs = Outputs(task.output_names(problem.dataset), problem.positive_class)
         fields["thresholds"] = choose_thresholds(pooled, task, fields.get("temperature", 1), outputs, sensitivity)
     return fields
@@ -80,11 +77,8 @@ def _nonconformity_by_site(problem: Problem, predicted: Predicted) -> dict[str, 
 
 def with_sets(reference: Reference, problem: Problem, predicted: Predicted, if_adapted: Predicted) -> Reference:
     def cuts(outputs: Predicted) -> list[float | None]:
-        return (
-            stored_cuts(covering_cuts(own, COVERAGES))
-            if (own := list(_nonconformity_by_site(problem, outputs).values()))
-            else []
-        )
+        by_site = list(_nonconformity_by_site(problem, outputs).values())
+        return stored_cuts(covering_cuts(by_site, COVERAGES)) if by_site else []
 
     if not (own_cuts := cuts(predicted)):
         return reference

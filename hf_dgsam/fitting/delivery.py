@@ -6,12 +6,16 @@ from dataclasses import replace
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
+import torch
 from huggingface_hub import ModelCard
 
+from ..common.compat import selected_rows
 from ..common.files import explaining_failed_writes, read_json, write_json, write_text
-from ..common.types import Fields, Json
+from ..common.types import Fields, Json, Row
+from ..data.tables.columns import named_values, undecoded
+from ..data.tables.provenance import read_provenance, with_provenance
+from ..engine.evaluation.suspect_labels import rank_labels
 from ..metrics.details import restored_scores, stored_details
 from ..metrics.summaries import Scores
 from ..reports.description import read_description, write_description
@@ -19,31 +23,27 @@ from ..reports.hub import publish
 from ..reports.hub.card import build_card
 from ..reports.hub.publish import Destination
 from ..reports.hub.redact import redact
-from ..reports.kept_outputs import LEFT_OUT_OUTPUTS, write_outputs
 from ..reports.record import RunRecord
 from ..reports.reference import read_reference, write_reference
-from ..reports.store import FILE_NAME, WORK_FOLDER, read_result
+from ..reports.store import FILE_NAME, LEFT_OUT_OUTPUTS, WORK_FOLDER, read_result, write_outputs
+from ..serving.predictions import known_columns, write_predictions
 from ..sweeps.jobs import JOB_FILE, Job
 from ..sweeps.launching import LOG_NAME
+from ..tasks.outputs import Outputs
 from ..trainer.output_dir import DESCRIPTIONS, FIT_FILES, FOR_NEW_SITES, KEPT_OUTPUTS, SCORES, RunFolder
 from ..trainer.runs.experiment import Experiment, write_recipe
 from .answers import verdict_of
 from .calibration import calibration_fields, with_sets
 from .devices import with_fallbacks
-from .report import fit_as_markdown, render_fit_page
-from .runs import adapted_scores
+from .problem import Predicted, Problem
+from .result import fit_as_markdown, render_fit_page
+from .runs import RUNS_FOLDER
 from .schedule import Contender, final_length
 from .search import Search
-from .summary import Findings, Summary, baseline_scores
-from .suspects import write_suspects
+from .summary import Findings, baseline_scores
 
 RECORD_FILE = "record.json"
-
-
-class Delivery(NamedTuple):
-    output_dir: Path
-    hide_names: bool
-    call: Json
+MOST_SUSPECTS_SHOWN = 8
 
 
 def _save_record(experiment: Experiment) -> None:
@@ -57,9 +57,8 @@ def _save_record(experiment: Experiment) -> None:
 
 def read_record(output_dir: Path, refit: str) -> tuple[RunRecord, list[str]]:
     """And the names of the model's files."""
-    stored = read_json(
-        output_dir / WORK_FOLDER / refit / RECORD_FILE, "Delete it, and run the same command again.", ["record"]
-    )
+    path = output_dir / WORK_FOLDER / refit / RECORD_FILE
+    stored = read_json(path, "Delete it, and run the same command again.", ["record"])
     record = RunRecord.from_stored(stored["record"])
     scores: dict[str, Scores] = {
         prefix: {name: restored_scores(values, stored["details"][prefix].get(name)) for name, values in each.items()}
@@ -68,7 +67,7 @@ def read_record(output_dir: Path, refit: str) -> tuple[RunRecord, list[str]]:
     return replace(record, scores=scores, recipe=record.recipe | {"output_dir": str(output_dir)}), stored["files"]
 
 
-def _with_findings(record: RunRecord, summary: Summary, hide_names: bool) -> RunRecord:
+def _with_findings(record: RunRecord, summary: Json, hide_names: bool) -> RunRecord:
     recipe = record.recipe | ({"hide_domain_names": True} if hide_names else {})
     warnings = list(dict.fromkeys([*record.warnings, *summary["notices"]]))
     return replace(record, recipe=recipe, fit=summary, warnings=warnings)
@@ -103,18 +102,19 @@ def _train_on_all(search: Search, chosen: Contender, calibration: Fields, finish
     return runs.run_here(job, _save_record)
 
 
-def deliver(search: Search, chosen: Contender, to: Delivery, *, finished: bool) -> Summary:
+def deliver(search: Search, chosen: Contender, call: Json, hide_names: bool, *, finished: bool) -> Json:
     """The model before it stays in place until this one is whole."""
-    (output_dir, hide_names, call), problem, folder = to, search.problem, RunFolder(to.output_dir)
+    output_dir, problem, folder = search.runs.output_dir, search.problem, RunFolder(search.runs.output_dir)
     calibration, baseline = calibration_fields(problem, chosen.predicted), baseline_scores(problem, chosen, finished)
     job = with_fallbacks(lambda _: _train_on_all(search, chosen, calibration, finished), chosen.fields)
     refit = job.folder.relative_to(output_dir / WORK_FOLDER).as_posix()
-    (record, model_files), adapted = read_record(output_dir, refit), read_result(job.folder / FILE_NAME)
-    found = Findings(search, chosen, calibration, baseline, record, adapted_scores(adapted, problem.metric))
-    summary = found.summary(finished) | {"call": call, "refit": refit, "request": search.state.request}
+    record, model_files = read_record(output_dir, refit)
+    found = Findings(search, chosen, calibration, record)
+    summary = found.summary(baseline, read_result(job.folder / FILE_NAME), finished)
+    summary |= {"call": call, "refit": refit, "request": search.state.request}
     summary["verdict"], description = verdict_of(summary), read_description(str(job.folder))
     hide_names, title = hide_names or description.hide_names, output_dir.absolute().name
-    record, left_out, if_adapted = _with_findings(record, summary, hide_names), found.left_out(), found.left_out(True)
+    record, left_out, if_adapted = _with_findings(record, summary, hide_names), found.left_out, found.if_adapted
     folder.require_replaceable_run()
     folder.require_not_the_start(chosen.fields["model_name_or_path"])
     stale = folder.earlier_checkpoints()  # and another model's tokenizer files, say, could be loaded with this one
@@ -126,27 +126,42 @@ def deliver(search: Search, chosen: Contender, to: Delivery, *, finished: bool) 
         write_recipe(staging, record.recipe)
         write_text(staging / "README.md", str(_card(redact(record, hide_names), title)))
         write_json(staging / FIT_FILES[0], summary)
-        suspects = write_suspects(staging / FIT_FILES[2], problem, if_adapted or left_out, record.outputs())
+        suspects = _write_suspects(staging / FIT_FILES[2], problem, if_adapted or left_out, record.outputs())
         write_text(staging / FIT_FILES[1], render_fit_page(title, summary, suspects))
         if outputs := {site: (own.logits, own.labels) for site, own in chosen.predicted.items() if left_out}:
             write_outputs(staging / LEFT_OUT_OUTPUTS, outputs)
-    for run in search.runs.folder.glob("*/*"):
+    for run in (output_dir / RUNS_FOLDER).glob("*/*"):
         if finished or run == job.folder:
             RunFolder(run).remove_weights()
     return summary
 
 
-def hide_names_from_now_on(output_dir: Path) -> None:
-    """For a fit that had finished before the user asked."""
-    description = replace(read_description(str(output_dir)), hide_names=True)
-    with RunFolder(output_dir).publishing(guarded=True) as staging:
-        write_description(staging, description)
-
-
-def push(output_dir: Path, summary: Summary, repo_id: str, destination: Destination, hide_names: bool) -> None:
+def push(output_dir: Path, summary: Json, repo_id: str, destination: Destination, hide_names: bool) -> None:
     record, model_files = read_record(output_dir, summary["refit"])
     model_files = [name for name in model_files if name not in FOR_NEW_SITES and not fnmatch(name, KEPT_OUTPUTS)]
     copy_model = partial(_copy, model_files, output_dir)
     record = _with_findings(record, summary, hide_names := hide_names or read_description(str(output_dir)).hide_names)
     folder = publish.stage(output_dir, copy_model, record, partial(_card, repo_id=repo_id), hide_names)
     publish.upload(folder, repo_id, destination, "End of fit")
+
+
+def _write_suspects(path: Path, problem: Problem, predicted: Predicted, outputs: Outputs) -> list[Row]:
+    """Every row that was left out, the likeliest error first. Returns the first few that the model disagrees with."""
+    if not predicted or (found := rank_labels(problem.task, predicted)) is None:
+        return []
+    rows = problem.dataset.select(found.rows, keep_in_memory=True)
+    own = known_columns(with_provenance(rows, names_in_output=read_provenance(rows).get("source_columns", {})))
+    numbers, labels = selected_rows(rows).to_pylist(), named_values(rows, problem.task.labels.column)  # type: ignore[union-attr]
+    plain = Outputs(outputs.classes, outputs.positive_class)
+    guesses = [problem.task.describe(each, plain)["prediction"] for each in torch.from_numpy(found.logits)]
+    added = {"row": numbers, "prediction": guesses, "score_of_doubt": found.doubts.round(3).tolist()}
+    table = own | added
+    write_predictions((dict(zip(table, cells, strict=True)) for cells in zip(*table.values(), strict=True)), path)
+    stored, sites = undecoded(rows), named_values(rows, "domain")
+    return [
+        dict.fromkeys(("images", "words"))
+        | problem.modality.show(stored[place])
+        | {"row": numbers[place], "facts": {"Site": sites[place], "Label": labels[place], "Looks like": guesses[place]}}
+        for place in range(min(MOST_SUSPECTS_SHOWN, len(rows)))
+        if guesses[place] != labels[place]
+    ]

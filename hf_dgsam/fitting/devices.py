@@ -13,9 +13,8 @@ import numpy as np
 import torch
 from transformers import TrainerCallback
 
-from ..common.allocator import keeping_freed_memory
 from ..common.compat import cpu_has_bf16
-from ..common.memory import as_out_of_memory
+from ..common.memory import as_out_of_memory, keeping_freed_memory
 from ..common.printing import logging_to
 from ..common.types import Fields
 from ..errors import NonFiniteError
@@ -28,7 +27,7 @@ WARMING_UPDATES = 2
 """They also set the kernels up, and get memory from the system."""
 FIRST_CUDA_WITH_BF16 = (8, 0)
 
-Result = TypeVar("Result")
+Value = TypeVar("Value")
 
 
 class Pace(NamedTuple):
@@ -62,7 +61,7 @@ def with_batch_for(fields: Fields, sites: int) -> Fields:
     return own
 
 
-def with_fallbacks(work: Callable[[Fields], Result], fields: Fields) -> Result:
+def with_fallbacks(work: Callable[[Fields], Value], fields: Fields) -> Value:
     """Repeat the work in smaller batches while it lacks memory, and in float32 if fp16 overflows. `fields` change."""
     while True:
         try:
@@ -101,27 +100,31 @@ def build_trainer(fields: Fields, problem: Problem, per_site: int = 2) -> DGTrai
         return DGTrainer(model, recipe.config, train_dataset=rows, eval_dataset=rows, peft_config=adapter)
 
 
-class _Stopwatch(TrainerCallback):
-    def __init__(self) -> None:
-        self.ends: list[float] = []
+class AfterEachUpdate(TrainerCallback):
+    def __init__(self, call: Callable[[], None]) -> None:
+        self._call = call
 
     def on_step_end(self, *_: object, **__: object) -> None:
-        self.ends.append(time.monotonic())
-        timed = self.ends[WARMING_UPDATES - 1 :]
-        if timed and (len(timed) > MOST_TIMED_UPDATES or timed[-1] - timed[0] > 3 * TIMING_SECONDS):
-            raise TimeoutError
+        self._call()
 
 
 def time_training(fields: Fields, problem: Problem) -> Pace:
     """From the first updates of a run."""
-    started, watch = time.monotonic(), _Stopwatch()
+    started, ends = time.monotonic(), list[float]()
+
+    def note_the_time() -> None:
+        ends.append(time.monotonic())
+        timed = ends[WARMING_UPDATES - 1 :]
+        if timed and (len(timed) > MOST_TIMED_UPDATES or timed[-1] - timed[0] > 3 * TIMING_SECONDS):
+            raise TimeoutError
+
     quick = {"head_init": "random"} | ({"rho": 0.05} if fields.get("rho") == "auto" else {})
     trainer = build_trainer(fields | quick, problem, per_site=32)
-    trainer.add_callback(watch)
+    trainer.add_callback(AfterEachUpdate(note_the_time))
     with tempfile.TemporaryDirectory() as trainer.args.output_dir, logging_to(io.StringIO()), suppress(TimeoutError):
         trainer.train()
-    update = float(np.median(np.diff(watch.ends[WARMING_UPDATES - 1 :])))
-    return Pace(watch.ends[0] - started, max(update, 1e-4), *time_scoring(trainer, problem))
+    update = float(np.median(np.diff(ends[WARMING_UPDATES - 1 :])))
+    return Pace(ends[0] - started, max(update, 1e-4), *time_scoring(trainer, problem))
 
 
 def time_scoring(trainer: DGTrainer, problem: Problem) -> tuple[float, float]:

@@ -5,19 +5,19 @@ import math
 import os
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import fields
+from dataclasses import fields, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import datasets
 import pandas as pd
 import pyarrow as pa
 import torch
+from datasets import Dataset
 
-from ..common.files import remove, replacing, write_text
+from ..common.files import remove, replacing
 from ..common.options import SETTINGS, DataOptions
-from ..common.recipe_files import dump_yaml, read_mapping
+from ..common.recipe_files import read_mapping
 from ..common.settings import Setting
 from ..common.types import Fields, Json
 from ..data.contents import digest_of_contents, fingerprint
@@ -28,30 +28,28 @@ from ..data.tables.columns import read_domains
 from ..data.tables.provenance import read_provenance
 from ..errors import NonFiniteError, UsageError, require, unknown
 from ..modalities.pixels.decoded import keeping_decoded_images
-from ..reports.description import read_description
+from ..reports.description import read_description, write_description
 from ..reports.hub.publish import Destination, open_repository
 from ..reports.store import WORK_FOLDER
 from ..sweeps.launching import LAUNCHERS, worker_slots
 from ..trainer.output_dir import RunFolder
 from ..trainer.resume import claimed
 from ..trainer.runs.recipe import build_recipe, check_fields
-from .clock import Clock, parse_time_limit
-from .delivery import RECORD_FILE, Delivery, deliver, hide_names_from_now_on, push, read_record
+from .answers import describe_call
+from .delivery import RECORD_FILE, deliver, push, read_record
 from .devices import accelerator
-from .next_steps import describe_call
-from .problem import MOST_FOLDS, Problem, build_problem
+from .problem import MOST_FOLDS, Problem
 from .result import FitResult
-from .rules import CALIBRATION, derive_recipes, describe_recipe, users_fields
-from .runs import Runs, digest, file_stamps
-from .schedule import Contender
-from .search import PROBE_SHARE, Search
-from .state import STATE_FILE, State
-from .summary import Summary, read_summary
+from .rules import CALIBRATION, derive_recipes, users_fields
+from .runs import RUNS_FOLDER, Runs, digest, file_stamps
+from .schedule import STATE_FILE, Clock, State, parse_time_limit
+from .search import PROBE_SHARE, RECIPE_FILE, Search
+from .summary import read_summary
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_LIMIT, DATA_COPY, RECIPE_FILE, RUNS_FOLDER = "30m", "data-", "recipe.yaml", "runs"
-OWN_FILES = (RUNS_FOLDER, RECIPE_FILE, f"{DATA_COPY}*.arrow", "*__*")
+DEFAULT_LIMIT, DATA_COPY = "30m", "data-"
+OWN_FILES = (RUNS_FOLDER.name, RECIPE_FILE.name, f"{DATA_COPY}*.arrow", "*__*")
 """In the work folder. The last are an earlier release's runs."""
 MEANTIME_SHARE = 0.015
 """Of the time left, the most that a model for the meantime may cost."""
@@ -71,7 +69,7 @@ REFUSED = {
 
 
 def fit(
-    dataset: datasets.Dataset | pd.DataFrame | str | os.PathLike[str],
+    dataset: Dataset | pd.DataFrame | str | os.PathLike[str],
     output_dir: str | os.PathLike[str],
     time_limit: str | float | timedelta | None = None,
     *,
@@ -117,11 +115,8 @@ def fit(
     of_file, output_dir = read_mapping(Path(recipe)) if recipe else {}, Path(output_dir)
     tuned = {"model_name_or_path": str(of_file.pop("model_name_or_path"))} if "model_name_or_path" in of_file else {}
     given = _checked({"seed": 0, **of_file, **recipe_fields, "test_domain": test_domain or of_file.get("test_domain")})
-    limit = (
-        None
-        if time_limit is None and "max_steps" in given
-        else parse_time_limit(DEFAULT_LIMIT if time_limit is None else time_limit)
-    )
+    time_limit = DEFAULT_LIMIT if time_limit is None and "max_steps" not in given else time_limit
+    limit = None if time_limit is None else parse_time_limit(time_limit)
     if launcher not in LAUNCHERS:
         raise unknown("launcher", launcher, LAUNCHERS)
     require(workers is None or workers > 0, "workers must be 1 or more.")
@@ -129,12 +124,7 @@ def fit(
     name = own.get("hub_model_id") or output_dir.absolute().name
     destination = Destination(name, own.get("hub_token"), own.get("hub_private_repo"), own.get("hub_revision"))
     typed = {key: value for key, value in (data_fields | given).items() if key in recipe_fields}
-    typed |= {
-        "test_domain": given.get("test_domain"),
-        "metric": metric,
-        "models": names,
-        "recipe": recipe and str(recipe),
-    }
+    typed.update(test_domain=given.get("test_domain"), metric=metric, models=names, recipe=recipe and str(recipe))
     call, overwrite = describe_call(dataset, output_dir, typed), own.get("overwrite_output_dir", False)
     clock, given = Clock(limit or math.inf, started, own.get("disable_tqdm", False)), given | tuned
     with closing(clock), claimed(str(output_dir), rank=0), keeping_decoded_images():
@@ -142,7 +132,7 @@ def fit(
         loaded, data_fields, data_digest = _load(dataset, data_fields, output_dir)
         if names and (group := read_description(names[0]).for_further_training().find("group", loaded.column_names)):
             given.setdefault("group_column", group)
-        problem = build_problem(as_sources_define_it(loaded, given | data_fields), given, metric)
+        problem = Problem(as_sources_define_it(loaded, given | data_fields), given, metric)
         data_fields.setdefault("task", problem.task.name)  # so that no fold decides it anew
         data_and_groups = digest([data_digest, None if problem.group_ids is None else problem.group_ids.tolist()])
         stamps = list(map(file_stamps, [*names, *tuned.values()]))
@@ -151,15 +141,19 @@ def fit(
         if not overwrite and (summary := read_summary(output_dir)) and _has_answered(summary, new, call, output_dir):
             clock.say("This fit has already finished. A longer time_limit, or overwrite_output_dir, fits anew.")
             if hide_names:
-                hide_names_from_now_on(output_dir)
+                description = replace(read_description(str(output_dir)), hide_names=True)
+                with RunFolder(output_dir).publishing(guarded=True) as staging:
+                    write_description(staging, description)
         else:
             state, on_slurm = _state_in(output_dir, new, overwrite), launcher == "slurm"
-            _require_valid_fields(problem)
+            # So that a bad value stops the fit before it starts:
+            settings = users_fields(problem) | {key: value for key, value in given.items() if key in CALIBRATION}
+            build_recipe({"model_name_or_path": "any", "dataset_name": "any", "head_init": "probe"} | settings)
             workers = workers or (MOST_FOLDS + 1 if on_slurm else len(worker_slots(None)) if accelerator(given) else 1)
-            folder, cluster = output_dir / WORK_FOLDER / RUNS_FOLDER, (slurm or {}) if on_slurm else None
-            runs = Runs(folder, problem, data_fields, data_and_groups, clock, workers, cluster)
+            cluster = (slurm or {}) if on_slurm else None
+            runs = Runs(output_dir, problem, data_fields, data_and_groups, clock, workers, cluster)
             copy = None if isinstance(dataset, str | os.PathLike) else loaded
-            summary = _search(runs, state, names, copy, overwrite, Delivery(output_dir, hide_names, call))
+            summary = _search(runs, state, names, copy, overwrite, call, hide_names)
         if repo_id is not None:
             push(output_dir, summary, repo_id, destination, hide_names)
     return FitResult(
@@ -167,16 +161,9 @@ def fit(
     )
 
 
-def _require_valid_fields(problem: Problem) -> None:
-    """So that a bad value stops the fit before it starts."""
-    fields = users_fields(problem) | {key: value for key, value in problem.given.items() if key in CALIBRATION}
-    build_recipe({"model_name_or_path": "any", "dataset_name": "any", "head_init": "probe"} | fields)
-
-
 def _checked(given: Fields) -> Fields:
-    require(
-        int(os.environ.get("WORLD_SIZE", 1)) == 1, "fit uses all local GPUs by itself. Start it without a launcher."
-    )
+    processes = int(os.environ.get("WORLD_SIZE", 1))
+    require(processes == 1, "fit uses all local GPUs by itself. Start it without a launcher.")
     plain = {
         key: os.fspath(value) if isinstance(value, os.PathLike) else list(value) if isinstance(value, tuple) else value
         for key, value in given.items()
@@ -190,25 +177,22 @@ def _checked(given: Fields) -> Fields:
     return checked
 
 
-def _load(source: Source, reading: Fields, output_dir: Path) -> tuple[datasets.Dataset, Fields, str]:
+def _load(source: Source, reading: Fields, output_dir: Path) -> tuple[Dataset, Fields, str]:
     """The data, the fields by which a recipe finds it, and its digest."""
     column = reading.get("domain_column", "domain")
     options = DataOptions(**{key: value for key, value in reading.items() if key != "domain_column"})
-    if isinstance(source, str | os.PathLike):
-        reading = reading | {"dataset_name": os.fspath(source)}
-    dataset: datasets.Dataset = (
-        source if read_provenance(source) and not reading else load_data(options, column, source=source)
-    )
+    is_loaded = not isinstance(source, str | os.PathLike) and read_provenance(source) and not reading
+    dataset: Dataset = source if is_loaded else load_data(options, column, source=source)
     found = digest([fingerprint(dataset, read_domains(dataset, "domain")), digest_of_contents(dataset)])
     if isinstance(source, str | os.PathLike):
-        return dataset, reading, found
+        return dataset, reading | {"dataset_name": os.fspath(source)}, found
     # The object may have been filtered since it was loaded, so only a copy can repeat the run. Files stay paths in it.
     path = (output_dir / WORK_FOLDER / f"{DATA_COPY}{found}.arrow").absolute()
     fields = {"dataset_name": str(path), "merge_names": False, "check_images": False}
     return dataset, fields | ({"independent_rows": True} if splits_row_by_row(dataset, None) else {}), found
 
 
-def _store(dataset: datasets.Dataset, path: Path) -> None:
+def _store(dataset: Dataset, path: Path) -> None:
     # The writer does not close a file that it opens, and Windows replaces no open file.
     with (
         replacing(path) as temporary,
@@ -219,7 +203,7 @@ def _store(dataset: datasets.Dataset, path: Path) -> None:
             writer.write_table(batch)
 
 
-def _has_answered(summary: Summary, asked: State, call: Json, output_dir: Path) -> bool:
+def _has_answered(summary: Json, asked: State, call: Json, output_dir: Path) -> bool:
     """Whether the folder holds a finished fit with the same settings and at least this time limit."""
     is_whole = summary["finished"] and (output_dir / WORK_FOLDER / summary["refit"] / RECORD_FILE).is_file()
     if not is_whole or (summary["time_limit"] or math.inf) < (asked.time_limit or math.inf):
@@ -240,7 +224,7 @@ def _state_in(output_dir: Path, new: State, overwrite: bool) -> State:
     folder = RunFolder(output_dir)
     folder.require_replaceable_run()
     require(
-        (output_dir / WORK_FOLDER / STATE_FILE).is_file() or not any((output_dir / WORK_FOLDER).glob("[!.]*")),
+        (output_dir / STATE_FILE).is_file() or not any((output_dir / WORK_FOLDER).glob("[!.]*")),
         f"The fit would write into your {output_dir / WORK_FOLDER}. Choose another output_dir, or move that away.",
     )
     if overwrite:
@@ -258,29 +242,12 @@ def _state_in(output_dir: Path, new: State, overwrite: bool) -> State:
     return state if state and (state.request, state.time_limit) == (new.request, new.time_limit) else new
 
 
-def _describe_plan(search: Search, recipe: Contender, path: Path) -> None:
-    plan, clock, reasons = search.state.plan, search.clock, search.recipes.reasons
-    assert plan
-    reasons = [*([describe_recipe(recipe.fields)] if "image_size" in recipe.fields else []), *reasons]
-    comments = ["The rules' recipe. To change it, edit a copy, and give that as --recipe.", *reasons]
-    write_text(path, "".join(f"# {line}\n" for line in comments) + dump_yaml(search.recipes.sizes[plan.size]))
-    runs = f"{plan.folds} runs that leave sites out and one on all, each" if plan.folds else "one run on all sites"
-    clock.say(f"{recipe.name}: {runs} of about {max(1, plan.updates):,} updates. The recipe is in {path}.")
-    for reason in reasons:
-        clock.say(reason)
-
-
 def _search(
-    runs: Runs, state: State, models: list[str], copy: datasets.Dataset | None, overwrite: bool, to: Delivery
-) -> Summary:
+    runs: Runs, state: State, models: list[str], copy: Dataset | None, overwrite: bool, call: Json, hide_names: bool
+) -> Json:
     """`copy` is the data, if it is to be stored where the runs' fields say."""
-    problem, clock, work = runs.problem, runs.clock, runs.folder.parent
+    problem, clock, output_dir = runs.problem, runs.clock, runs.output_dir
     clock.charge(state.seconds)
-
-    def save() -> None:
-        state.seconds = clock.spent
-        state.save(to.output_dir)
-
     for notice in problem.notices:
         logger.warning(notice)
     device = accelerator(problem.given) or f"{torch.get_num_threads()} CPU thread(s)"
@@ -290,28 +257,27 @@ def _search(
     require(recipes.sizes or recipes.probes or recipes.failures, "This data has no probes. Leave trainable out.")
     data = Path(runs.data_fields["dataset_name"])
     if overwrite:
-        ours = (path for pattern in OWN_FILES for path in work.glob(pattern))
+        ours = (path for pattern in OWN_FILES for path in (output_dir / WORK_FOLDER).glob(pattern))
         remove(path for path in ours if path.absolute() != data.absolute())
-    save()
+    search = Search(recipes, runs, state, bool(models))
+    search.save()
     if copy is not None:
         _store(copy, data)
-    search = Search(recipes, runs, state, save, bool(models))
     search.try_probes(PROBE_SHARE * clock.limit)
-    probe, has_model = search.best_probe, RunFolder(to.output_dir).holds_a_model()
-    if probe and recipes.sizes and not has_model and search.meantime_seconds() < MEANTIME_SHARE * clock.left:
-        deliver(search, probe, to, finished=False)
-        clock.say(f"A usable model is in {to.output_dir}.")
-    if recipe := search.plan_the_recipe():
-        _describe_plan(search, recipe, work / RECIPE_FILE)
-    chosen = search.choose(recipe)
+    probe, has_model = search.best_probe, RunFolder(output_dir).holds_a_model()
+    delivery = search.probe.final_seconds(state.probed, held_out=0) if search.probe else 0.0
+    if probe and recipes.sizes and not has_model and delivery < MEANTIME_SHARE * clock.left:
+        deliver(search, probe, call, hide_names, finished=False)
+        clock.say(f"A usable model is in {output_dir}.")
+    chosen = search.choose(search.plan_the_recipe())
     clock.say(f"Training {chosen.name} on all source sites.")
     try:
-        summary = deliver(search, chosen, to, finished=True)
+        summary = deliver(search, chosen, call, hide_names, finished=True)
     except (torch.OutOfMemoryError, NonFiniteError) as error:
         if chosen.is_probe or probe is None:
             raise
         search.give_up(chosen.name, chosen.fields["model_name_or_path"], error)
         search.why = "The last run of the better model failed."
-        summary = deliver(search, search.choose(None), to, finished=True)
-    save()
+        summary = deliver(search, search.choose(None), call, hide_names, finished=True)
+    search.save()
     return summary

@@ -6,17 +6,16 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from ..common.allocator import keeping_freed_memory
+from ..common.memory import keeping_freed_memory
 from ..common.types import Fields
 from ..data.batching.collate import RowReader
 from ..data.tables.columns import read_domains
 from ..trainer.features import extract_features, feature_cache
 from ..trainer.head_init import linear_probe, weighted_examples
 from .calibration import scores_of
-from .clock import LONGEST_LOAD, Clock
 from .devices import Pace, build_trainer, time_scoring, with_fallbacks
 from .problem import Problem
-from .schedule import Contender, Costs
+from .schedule import LONGEST_LOAD, Clock, Contender, Costs
 
 PENALTIES = (0.01, 1.0)
 """The range of the penalty, which is the number of features over that of rows."""
@@ -49,8 +48,7 @@ class Probe:
 
     def grow(self, per_site: int, by_the_clock: bool = False) -> None:
         """Extend the sample to so many rows of each site or, `by_the_clock`, while it could still be delivered."""
-        problem, clock, trainer = self._problem, self._clock, self._trainer
-        run = trainer.setup
+        problem, clock, run = self._problem, self._clock, self._trainer.setup
         cache = feature_cache(run)
         while self.per_site < per_site:
             step = min(MOST_PER_STEP, min(STEP_SECONDS, clock.limit / 30) / self.pace.row)
@@ -60,7 +58,7 @@ class Probe:
                 return
             clock.show(f"features for {self._name}, {problem.rows(end):,} rows")
             reader = RowReader(problem.dataset.select(rows, keep_in_memory=True), run.pipeline)
-            with trainer.accelerator.autocast(), keeping_freed_memory():
+            with self._trainer.accelerator.autocast(), keeping_freed_memory():
                 self._features.append(extract_features(run, reader, cache)[0])
             self._rows, self.per_site = self._rows + rows, end
 

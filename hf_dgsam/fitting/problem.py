@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 
 import datasets
@@ -12,18 +11,16 @@ from ..common.options import require_sensitivity
 from ..common.printing import logging_to
 from ..common.types import Fields
 from ..data.audit import SHORTCUT_THRESHOLD, Audit, audit
-from ..data.given_splits import match_domains
+from ..data.given_splits import match_domains, without_given_test_rows
 from ..data.groups import recorded_groups
 from ..data.sampling import rows_in_sample_order
 from ..data.source_labels import as_sources_define_it
-from ..data.splits import leave_one_domain_out, splits_row_by_row, without_given_test_rows
+from ..data.splits import leave_one_domain_out, splits_row_by_row
 from ..data.tables.columns import read_domains
 from ..errors import first_few, require, unknown
 from ..metrics.table import AUROC, AVERAGE_PRECISION, LOSS
 from ..modalities import require_modality
-from ..modalities.base import Modality
 from ..tasks import label_table, task_of_data
-from ..tasks.base import Task
 from ..tasks.classes import RowClasses
 from ..tasks.classification import Classification, rare_class, require_clear_positive
 from ..tasks.outputs import DomainOutputs
@@ -40,35 +37,47 @@ Predicted = dict[str, DomainOutputs]
 """By site. Their `rows` are places in the whole data set."""
 
 
-@dataclass(frozen=True)
 class Problem:
-    dataset: datasets.Dataset
-    sources: datasets.Dataset
-    source_rows: np.ndarray
-    given: Fields
-    """The user's fields."""
-    modality: Modality
-    task: Task
-    metric: str
-    order: dict[str, np.ndarray]
-    """Each source site's rows, in the order in which they join a sample."""
-    held_out: dict[str, int]
-    """The rows that are scored at each site."""
-    skipped: list[str]
-    class_rows: dict[str, int]
-    group_ids: np.ndarray | None
-    positive_class: str | None
-    needs_threshold: bool
-    """Whether one of two classes is rare, and the metric only ranks: at 0.5, the model would then seldom name it."""
-    notices: list[str]
+    def __init__(self, dataset: datasets.Dataset, given: Fields, metric: str | None) -> None:
+        """`given` are the user's fields."""
+        self.dataset, self.given = dataset, given
+        self.task, self.modality = task_of_data(dataset), require_modality(dataset)
+        require(self.task.name, "fit needs labels. Set label_column, and for boxes, masks or tags also task.")
+        order = rows_in_sample_order(dataset, "domain", given["seed"])
+        tested, skipped = (match_domains(given.get(key), list(order)) for key in ("test_domain", "skip_domain"))
+        self.skipped = sorted(skipped)
+        self.held_out = {name: len(order[name][: given.get("max_held_out_rows")]) for name in sorted(tested)}
+        """The rows that are scored at each site."""
+        order = {name: rows for name, rows in sorted(order.items()) if name not in tested | skipped}
+        require(order, "No domain is left to train on. Hold out fewer.")
+        is_independent = splits_row_by_row(dataset, given.get("independent_rows"))
+        order = order if is_independent else without_given_test_rows(dataset, order)
+        self.order = {name: rows[: given.get("max_rows_per_domain")] for name, rows in order.items()}
+        """Each source site's rows, in the order in which they join a sample."""
+        self.largest = max(map(len, self.order.values()))
+        self.source_rows = np.sort(np.concatenate(list(order.values())))
+        self.sources = dataset.select(self.source_rows, keep_in_memory=True)
+
+        found, is_classification = audit(self.sources), isinstance(self.task, Classification)
+        usual, classes = self.task.metric_for(found.labels), found.labels.counts
+        self.class_rows = {name: sum(by_site.values()) for name, by_site in classes.items()}
+        self.metric = metric.lower().removeprefix("eval_") if metric else usual
+        if self.metric not in (valid := [each.name for each in (*self.task.metrics_for(list(classes)), LOSS)]):
+            raise unknown(f"metric for {self.task.name}:", self.metric, valid)
+        self.needs_threshold = usual == AUROC.name and self.metric in (usual, AVERAGE_PRECISION.name)
+        """One of two classes is rare, and the metric only ranks: at 0.5, the model would seldom name that class."""
+        require_sensitivity(given.get("min_sensitivity"))  # now, since only the last run would use it
+        if given.get("min_sensitivity"):
+            require(is_classification and len(classes) == 2, "min_sensitivity needs two classes. Leave it out.")
+            require_clear_positive(self.sources, given.get("positive_class"))
+        has_groups = given.get("group_column") or not is_independent
+        self.group_ids = recorded_groups(dataset, given.get("group_column")) if has_groups else None
+        self.positive_class = given.get("positive_class") or (rare_class(self.sources) if is_classification else None)
+        self.notices = list(_notices(found))
 
     @cached_property
     def labels(self) -> np.ndarray | None:
         return label_table(self.dataset)
-
-    @property
-    def largest(self) -> int:
-        return max(map(len, self.order.values()))
 
     def rows(self, per_site: int | None = None) -> int:
         return sum(len(rows[:per_site]) for rows in self.order.values())
@@ -132,49 +141,6 @@ class Problem:
     def predicted(self, site: str, rows: np.ndarray, logits: np.ndarray) -> DomainOutputs:
         labels, groups = np.asarray(self.labels)[rows], None if self.group_ids is None else self.group_ids[rows]
         return DomainOutputs(site, rows, np.zeros(len(rows)), logits, labels, [], groups)
-
-
-def build_problem(dataset: datasets.Dataset, given: Fields, metric: str | None) -> Problem:
-    task, modality = task_of_data(dataset), require_modality(dataset)
-    require(task.name, "fit needs labels. Set label_column, and for boxes, masks or tags also task.")
-    order = rows_in_sample_order(dataset, "domain", given["seed"])
-    tested, skipped = (match_domains(given.get(key), list(order)) for key in ("test_domain", "skip_domain"))
-    held_out = {name: len(order[name][: given.get("max_held_out_rows")]) for name in sorted(tested)}
-    order = {name: rows for name, rows in sorted(order.items()) if name not in tested | skipped}
-    require(order, "No domain is left to train on. Hold out fewer.")
-    is_independent = splits_row_by_row(dataset, given.get("independent_rows"))
-    order = order if is_independent else without_given_test_rows(dataset, order)
-    source_rows = np.sort(np.concatenate(list(order.values())))
-    sources = dataset.select(source_rows, keep_in_memory=True)
-    found = audit(sources)
-    usual, classes = task.metric_for(found.labels), found.labels.counts
-    metric = metric.lower().removeprefix("eval_") if metric else usual
-    if metric not in (valid := [each.name for each in (*task.metrics_for(list(classes)), LOSS)]):
-        raise unknown(f"metric for {task.name}:", metric, valid)
-    require_sensitivity(given.get("min_sensitivity"))  # now, since only the last run would use it
-    if given.get("min_sensitivity"):
-        require(
-            isinstance(task, Classification) and len(classes) == 2, "min_sensitivity needs two classes. Leave it out."
-        )
-        require_clear_positive(sources, given.get("positive_class"))
-    has_groups = given.get("group_column") or not is_independent
-    return Problem(
-        dataset,
-        sources,
-        source_rows,
-        given,
-        modality,
-        task,
-        metric,
-        {name: rows[: given.get("max_rows_per_domain")] for name, rows in order.items()},
-        held_out,
-        sorted(skipped),
-        {name: sum(by_site.values()) for name, by_site in classes.items()},
-        recorded_groups(dataset, given.get("group_column")) if has_groups else None,
-        given.get("positive_class") or (rare_class(sources) if isinstance(task, Classification) else None),
-        usual == AUROC.name and metric in (usual, AVERAGE_PRECISION.name),
-        list(_notices(found)),
-    )
 
 
 def _notices(found: Audit) -> Iterator[str]:

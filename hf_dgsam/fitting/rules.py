@@ -17,7 +17,7 @@ from ..errors import UsageError, require
 from ..metrics.table import BALANCED_ACCURACY, MACRO_F1
 from ..modalities import ARRAYS, IMAGES
 from ..modalities.image import LONGER_SIDE
-from ..models.last_stage import is_timm_resnet
+from ..models.resizing import is_timm_resnet
 from ..tasks.classes import RowClasses
 from ..tasks.classification import Classification
 from ..trainer.profile import typical_traits
@@ -49,6 +49,17 @@ class Recipes:
     reasons: list[str] = field(default_factory=list)
     failures: dict[str, Exception] = field(default_factory=dict)
     """By model."""
+
+    def describe(self, recipe: Fields) -> list[str]:
+        """What the rules made of the images, and why."""
+        if "image_size" not in recipe:
+            return self.reasons
+        crop = recipe.get("center_crop")
+        part = f"the central {crop:.0%} of each side of an image" if crop else "images"
+        turns = "turns by any angle" if recipe.get("random_rotation") else "quarter turns"
+        moves = [turns] * bool(recipe.get("random_turns")) + ["flips"] * recipe.get("random_flip", True)
+        trains = " and ".join(moves) or "no turns or flips"
+        return [f"It sees {part} at {recipe['image_size']} pixels, and trains with {trains}.", *self.reasons]
 
 
 @cache
@@ -196,11 +207,3 @@ def of_length(recipe: Fields, updates: int) -> Fields:
     if fields.get("freeze_batchnorm") is False:
         fields.setdefault("batchnorm_batches", min(max(10, updates // 30), 100))
     return fields
-
-
-def describe_recipe(recipe: Fields) -> str:
-    part = f"the central {crop:.0%} of each side of an image" if (crop := recipe.get("center_crop")) else "images"
-    turns = "turns by any angle" if recipe.get("random_rotation") else "quarter turns"
-    moves = [turns] * bool(recipe.get("random_turns")) + ["flips"] * recipe.get("random_flip", True)
-    trains = " and ".join(moves) or "no turns or flips"
-    return f"It sees {part} at {recipe['image_size']} pixels, and trains with {trains}."

@@ -11,14 +11,13 @@ from pathlib import Path
 from typing import TextIO
 
 import numpy as np
-from transformers import ProgressCallback, TrainerCallback
+from transformers import ProgressCallback
 
 from ..common.printing import logging_to
 from ..common.types import Fields
 from ..errors import require
 from ..metrics.details import restored_scores
-from ..reports.kept_outputs import ADAPTED_OUTPUTS, HELD_OUT_OUTPUTS, read_outputs
-from ..reports.store import FILE_NAME, Result, read_result
+from ..reports.store import ADAPTED_OUTPUTS, FILE_NAME, HELD_OUT_OUTPUTS, WORK_FOLDER, Result, read_outputs, read_result
 from ..sweeps.jobs import Job, Sweep, file_name
 from ..sweeps.launching import run_job, run_locally, run_on_slurm
 from ..tasks.classification import Classification
@@ -27,14 +26,13 @@ from ..trainer.output_dir import RunFolder
 from ..trainer.runs.experiment import Experiment
 from ..trainer.runs.recipe import build_recipe
 from .calibration import scores_of
-from .clock import Clock
-from .devices import with_batch_for, with_fallbacks
+from .devices import AfterEachUpdate, with_batch_for, with_fallbacks
 from .problem import Predicted, Problem
 from .rules import can_end_at_any_update
-from .schedule import Contender, Costs, Round
+from .schedule import Clock, Contender, Costs, Round
 
+RUNS_FOLDER = Path(WORK_FOLDER, "runs")
 CHECKPOINT_SECONDS = 300
-PROCESS_START_SECONDS = 20
 
 
 def digest(value: object) -> str:
@@ -55,17 +53,9 @@ def adapted_scores(result: Result, metric: str) -> dict[str, tuple[str, float | 
     }
 
 
-class _Progress(TrainerCallback):
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
-
-    def on_step_end(self, *_: object, **__: object) -> None:
-        self._clock.show()
-
-
 @dataclass
 class Runs:
-    folder: Path
+    output_dir: Path
     problem: Problem
     data_fields: Fields
     data_digest: str
@@ -82,11 +72,10 @@ class Runs:
         sites = len(self.problem.order.keys() - set(split.get("test_domain", ())))
         fields = (contender.fields if contender.is_probe else with_batch_for(contender.fields, sites)) | split
         is_timed = self.clock.limit < math.inf and not contender.is_probe and can_end_at_any_update(fields)
-        stamps = file_stamps(fields["model_name_or_path"])
         limit = is_timed and self.clock.limit  # which can cut a run short
-        key = digest([fields, self.data_digest, stamps, limit])[:8]
+        key = digest([fields, self.data_digest, file_stamps(fields["model_name_or_path"]), limit])[:8]
         label = "+".join(split.get("test_domain", ()))[:60] or "all"
-        folder = self.folder / file_name(contender.name) / f"{file_name(label)}-{key}"
+        folder = self.output_dir / RUNS_FOLDER / file_name(contender.name) / f"{file_name(label)}-{key}"
         own: Fields = {"output_dir": str(folder), "save_strategy": "no", "disable_tqdm": True}
         if not contender.is_probe:
             own |= {"score_adapted": True} if "test_domain" in split else {}
@@ -103,7 +92,7 @@ class Runs:
                 recipe = build_recipe({"resume_from_checkpoint": "true"} | job.fields)
                 experiment = Experiment(recipe, self.problem.dataset)
                 experiment.trainer.remove_callback(ProgressCallback)  # the clock's bar takes its place
-                experiment.trainer.add_callback(_Progress(self.clock))
+                experiment.trainer.add_callback(AfterEachUpdate(self.clock.show))
                 experiment.run(keep_model=keep is not None)
                 if keep is not None:
                     keep(experiment)
@@ -145,7 +134,7 @@ class Runs:
             job = self.job(contender, self.problem.split_fields(None), seconds_on_all)
             saving = {"save_steps": job.fields["max_steps"]} | job.fields | {"save_strategy": "steps"}
             jobs, self.trained_on_all[contender.name] = [*jobs, replace(job, fields=saving)], job
-        sweep = Sweep(self.folder, [job for job in jobs if not job.finished], True, self.slurm or {})
+        sweep = Sweep(self.output_dir / RUNS_FOLDER, [job for job in jobs if not job.finished], True, self.slurm or {})
         self.clock.show(f"{contender.name}, {len(jobs)} runs side by side")
         if self.slurm is None:
             run_locally(sweep, sweep.jobs, True, self.workers, lambda *_: None)
@@ -193,7 +182,6 @@ class Runs:
             )
             require(is_alike, f"The run in {path.parent} scored other rows than it was given. Fit into a new folder.")
             is_source = np.isin(rows[site], problem.source_rows)  # a site's given test rows must decide nothing
-            found |= (
-                {site: problem.predicted(site, rows[site][is_source], logits[is_source])} if is_source.any() else {}
-            )
+            if is_source.any():
+                found[site] = problem.predicted(site, rows[site][is_source], logits[is_source])
         return found

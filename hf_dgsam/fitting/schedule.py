@@ -1,19 +1,40 @@
-"""Dividing a fit's time among its runs. It is given a clock and a function that makes runs, and knows no model.
+"""A fit's time: its limit, and its division among the runs. It is given a function that makes runs, and knows no model.
 
 A recipe gets a run for each fold and one on all sites, of equal length. So the folds speak for the delivered model.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+import math
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from datetime import timedelta
+from pathlib import Path
 from statistics import fmean
 from typing import Literal, NamedTuple
 
+from tqdm.auto import tqdm
+
+from ..common.files import read_json, write_json
+from ..common.formatting import duration
 from ..common.types import Fields
+from ..errors import UsageError
 from ..metrics.summaries import Scores
 from ..reports.estimate import COMPARABLE_LENGTH, lead_over, make_estimate
-from .clock import Clock
+from ..reports.store import WORK_FOLDER
 from .problem import Fold, Predicted
 
+RUN_TOGETHER = re.compile(r"[\d.]\s+[\d.]|[\d.],|-.*[a-zA-Z]|_")
+"""pandas would read `1 30m` and `1,30m` as 130 minutes, and `1h-30m` in its own way."""
+LONGEST = timedelta(days=365).total_seconds()
+DOWNLOAD_SHARE, LONGEST_LOAD = 0.05, 10
+"""The most that one model's download counts for: a share of the limit or, if that is more, seconds."""
+GRACE_SHARE = 0.06
+"""Of the limit, by how much it may be passed for the sake of a true estimate or a better model."""
+STATE_VERSION = 2
+STATE_FILE = Path(WORK_FOLDER, "state.json")
 FEWEST_UPDATES, AMPLE_UPDATES = 100, 750
 """Of a run that has learnt something, and of one beyond which time is better spent on more folds or a larger model."""
 FAR_BEHIND = 3
@@ -24,6 +45,109 @@ LONGEST_FINAL = 1.25
 Outcome = Literal["finished", "behind", "slowed"]
 Round = list[Fold | None]
 """Runs that go side by side. None is the one on all sites."""
+
+
+def parse_time_limit(limit: str | float | timedelta) -> float:
+    """In seconds, which is also what a bare number means."""
+    import pandas
+
+    written = str(limit.total_seconds() if isinstance(limit, timedelta) else limit).lower()
+    for read in (float, lambda text: pandas.Timedelta(text).total_seconds()):
+        with suppress(ValueError, OverflowError):
+            if not RUN_TOGETHER.search(written) and 0 < (seconds := read(written)) <= LONGEST:
+                return seconds
+    raise UsageError(f"time_limit cannot be {limit!r}. Give a time above 0 and up to a year: 90s, 30m, 1.5h or 1h30m.")
+
+
+class Clock:
+    def __init__(
+        self, limit: float, started: float | None, quiet: bool, now: Callable[[], float] = time.monotonic
+    ) -> None:
+        """`limit` may be infinite. `started` is a reading of `now`."""
+        self.limit, self.grace, self._quiet = limit, GRACE_SHARE * limit, quiet
+        self._now, self._started = now, started or now()
+        self._bar = tqdm(total=limit, bar_format="{desc} |{bar:20}|", leave=False, disable=quiet or None)
+        self._activity = ""
+
+    @property
+    def spent(self) -> float:
+        return self._now() - self._started
+
+    @property
+    def left(self) -> float:
+        return self.limit - self.spent
+
+    def charge(self, seconds: float) -> None:
+        self._started -= seconds
+
+    @contextmanager
+    def downloading(self) -> Iterator[None]:
+        """A slow network must not cost the model its time."""
+        end = self.spent + max(DOWNLOAD_SHARE * self.limit, LONGEST_LOAD)
+        try:
+            yield
+        finally:
+            self.charge(min(0.0, end - self.spent))
+
+    def _reading(self) -> str:
+        return f"{duration(self.left)} left" if self.limit < math.inf else duration(self.spent)
+
+    def say(self, text: str) -> None:
+        if not self._quiet:
+            tqdm.write(f"[{self._reading()}] {text}")
+            sys.stdout.flush()
+
+    def show(self, activity: str | None = None) -> None:
+        """Move the bar, which only a terminal shows."""
+        self._activity = activity or self._activity
+        self._bar.n = min(self.limit, self.spent)
+        self._bar.set_description_str(f"{self._reading()}: {self._activity}")
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+@dataclass
+class Plan:
+    size: int
+    """The recipe's place among those of growing cost."""
+    folds: int
+    """0 if there is no time for an estimate."""
+    updates: int
+    scored: int
+    """Of each left-out site's rows."""
+    seconds_for_an_estimate: float
+
+
+@dataclass
+class State:
+    """What a fit remembers between calls, beside its finished runs."""
+
+    data: str
+    request: str
+    """A digest of the settings. With others, or another limit, the time starts anew, though equal runs are reused."""
+    time_limit: float | None = None
+    seconds: float = 0.0
+    probed: int = 0
+    """Of each site's rows, in the sample on which probes are compared."""
+    plan: Plan | None = None
+    format_version: int = STATE_VERSION
+
+    def save(self, output_dir: Path) -> None:
+        write_json(output_dir / STATE_FILE, asdict(self))
+
+    @classmethod
+    def read(cls, output_dir: Path) -> "State | None":
+        """Format 1 planned another kind of search, so only its data counts."""
+        if not (path := output_dir / STATE_FILE).is_file():
+            return None
+        stored = read_json(
+            path, "Add --overwrite_output_dir to start the fit again.", ("data", "request"), STATE_VERSION
+        )
+        if stored["format_version"] == 1:
+            return cls(stored["data"], stored["request"], format_version=1)
+        stored["plan"] = stored["plan"] and Plan(**stored["plan"])
+        return cls(**stored)
 
 
 class Costs(NamedTuple):

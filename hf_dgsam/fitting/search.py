@@ -2,42 +2,34 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from ..common.files import without_local_paths
+from ..common.files import without_local_paths, write_text
 from ..common.formatting import duration
+from ..common.recipe_files import dump_yaml
 from ..common.types import Fields
 from ..errors import NonFiniteError, UsageError, require
 from ..metrics.table import metric_named
 from ..modalities import IMAGES
 from ..reports.estimate import COMPARABLE_LENGTH, make_estimate
+from ..reports.store import WORK_FOLDER
 from ..trainer.profile import rows_run_to_score
 from ..trainer.runs.recipe import check_fields, override
-from .clock import LONGEST_LOAD
+from . import schedule
 from .devices import Pace, accelerator, time_training, with_fallbacks
 from .probes import Probe
 from .rules import Recipes, can_end_at_any_update, fixed_parts, full_length, of_length, rows_per_update
-from .runs import PROCESS_START_SECONDS, Runs
-from .schedule import (
-    AMPLE_UPDATES,
-    FEWEST_UPDATES,
-    Contender,
-    Costs,
-    Outcome,
-    Round,
-    choose_fold_count,
-    in_rounds,
-    run_rounds,
-)
-from .state import Plan, State
+from .runs import Runs
+from .schedule import AMPLE_UPDATES, FEWEST_UPDATES, LONGEST_LOAD, Contender, Costs, Outcome, Plan, Round, State
 
 logger = logging.getLogger(__name__)
 
+RECIPE_FILE = Path(WORK_FOLDER, "recipe.yaml")
 FAILURES = (UsageError, NonFiniteError, torch.OutOfMemoryError)
 """They end one contender, and not the fit."""
 PROBE_SHARE, SCORING_SHARE = 0.05, 0.06
@@ -47,7 +39,8 @@ NEXT_MODEL_COST = 2.5
 ENOUGH_PROBED_ROWS = 1500
 STRONG_PROBE = 0.6
 """The share of a constant answer's errors that such a probe removes."""
-SAVING_SECONDS, CHALLENGER_COST = 2, 1.5
+SAVING_SECONDS, PROCESS_START_SECONDS = 2, 20
+CHALLENGER_COST = 1.5
 TOO_LITTLE_TIME = "There was too little time for it."
 STOPPED = {
     "behind": "It was dropped early, since it was far behind at the sites that it had left out by then.",
@@ -57,11 +50,12 @@ TRAINED, READY_MADE = "a network that trained on your data", "a ready-made netwo
 
 
 class Search:
-    def __init__(self, recipes: Recipes, runs: Runs, state: State, save: Callable[[], None], are_given: bool) -> None:
-        """`are_given` says whether the user has named the models. `save` stores the state."""
-        self.recipes, self.runs, self.state, self._save = recipes, runs, state, save
+    def __init__(self, recipes: Recipes, runs: Runs, state: State, are_given: bool) -> None:
+        """`are_given` says whether the user has named the models."""
+        self.recipes, self.runs, self.state = recipes, runs, state
         self.problem, self.clock, self._metric = runs.problem, runs.clock, runs.problem.metric
         self._steps: int | None = self.problem.given.get("max_steps")
+        self._has_accelerator = bool(accelerator(self.problem.given))
         self._waiting = recipes.probes[: 1 if self._steps and not (are_given or self._has_accelerator) else None]
         self.probe: Probe | None = None
         self.best_probe: Contender | None = None
@@ -73,9 +67,9 @@ class Search:
         for model, error in recipes.failures.items():
             self.give_up(self._name({"model_name_or_path": model}, "fine-tuned"), model, error)
 
-    @property
-    def _has_accelerator(self) -> bool:
-        return bool(accelerator(self.problem.given))
+    def save(self) -> None:
+        self.state.seconds = self.clock.spent
+        self.state.save(self.runs.output_dir)
 
     def _name(self, fields: Fields, kind: str) -> str:
         """Folders can share their last part, and their whole paths must not reach a card."""
@@ -96,7 +90,7 @@ class Search:
             yield
         except FAILURES as error:
             self.give_up(name, model, error)
-        self._save()
+        self.save()
 
     def _enter(self, contender: Contender) -> None:
         mean = make_estimate(contender.scores, self._metric, left_out=False)["mean"]
@@ -131,10 +125,6 @@ class Search:
                 if not self.best_probe or found.lead_over(self.best_probe, self._metric)[0] > 0:
                     self.probe, self.best_probe = probe, found
 
-    def meantime_seconds(self) -> float:
-        """To deliver the best probe as it is, without scoring the held-out sites."""
-        return self.probe.final_seconds(self.state.probed, held_out=0) if self.probe else 0.0
-
     def _is_affordable(self, probe: Probe, factor: float, seconds: float, rows: int) -> bool:
         first, last = self.problem.rows(self.state.probed), max(self.state.probed, self.problem.sample_of(rows))
         delivery = self.problem.rows(last) * probe.pace.row + probe.final_seconds(last)
@@ -153,7 +143,7 @@ class Search:
     # Fine-tuning
 
     def _rounds(self, folds: int) -> list[Round]:
-        return in_rounds(self.problem.folds(folds), self.runs.workers)
+        return schedule.in_rounds(self.problem.folds(folds), self.runs.workers)
 
     def _costs(self, fields: Fields, pace: Pace, folds: int, scored: int) -> Costs:
         problem, adapts = self.problem, fields.get("freeze_batchnorm") is False
@@ -161,9 +151,8 @@ class Search:
         fold = pace.row * rows_run_to_score(left_out[:: folds or 1], adapts, keeps_model=False)
         final = pace.row * rows_run_to_score(list(problem.held_out.values()), adapts, keeps_model=True)
         final += pace.read * (sum(left_out) + sum(problem.held_out.values())) + SAVING_SECONDS  # and the baseline
-        return Costs(
-            pace.update, pace.start + fold + PROCESS_START_SECONDS * (self.runs.workers > 1), pace.start + final
-        )
+        launch = PROCESS_START_SECONDS if self.runs.workers > 1 else 0
+        return Costs(pace.update, pace.start + fold + launch, pace.start + final)
 
     def _of_length(self, fields: Fields, updates: float) -> Fields:
         most = full_length(fields, self.problem)
@@ -180,7 +169,7 @@ class Search:
         def length_with(folds: int) -> float:
             return min(most, self._costs(fields, pace, folds, scored).updates_within(clock.left, self._rounds(folds)))
 
-        folds = choose_fold_count(problem.fold_counts, length_with, most)
+        folds = schedule.choose_fold_count(problem.fold_counts, length_with, most)
         needed = self._costs(fields, pace, fewest, scored).of(self._rounds(fewest), min(FEWEST_UPDATES, most))
         return Plan(size, folds, int(length_with(folds)), scored, clock.spent + needed)
 
@@ -217,19 +206,29 @@ class Search:
             return None
         plan, name, self._timed, pace = found
         self.state.plan, self.runs.scored = plan, plan.scored
-        self._save()
+        self.save()
+        self._announce(name, plan)
         costs = self._costs(self._timed, pace, plan.folds, plan.scored)
         return Contender(name, self._of_length(self._timed, plan.updates), costs, 1 / pace.row)
 
+    def _announce(self, name: str, plan: Plan) -> None:
+        path, reasons = self.runs.output_dir / RECIPE_FILE, self.recipes.describe(self._timed)
+        comments = ["The rules' recipe. To change it, edit a copy, and give that as --recipe.", *reasons]
+        write_text(path, "".join(f"# {line}\n" for line in comments) + dump_yaml(self.recipes.sizes[plan.size]))
+        runs = f"{plan.folds} runs that leave sites out and one on all, each" if plan.folds else "one run on all sites"
+        self.clock.say(f"{name}: {runs} of about {max(1, plan.updates):,} updates. The recipe is in {path}.")
+        for reason in reasons:
+            self.clock.say(reason)
+
     def _advance(self, contender: Contender, runs: Round, seconds: float) -> None:
         self.runs.advance(contender, runs, seconds)
-        self._save()
+        self.save()
 
     def _run_folds(self, contender: Contender, plan: Plan, rival: Contender | None) -> Outcome | None:
         """None if it has failed."""
         with self._trying(contender.name, contender.fields["model_name_or_path"]):
-            rounds, has_finished = self._rounds(plan.folds), self.runs.has_finished
-            outcome = run_rounds(contender, rounds, self.clock, self._advance, has_finished, rival, self._metric)
+            rounds, is_done = self._rounds(plan.folds), self.runs.has_finished
+            outcome = schedule.run_rounds(contender, rounds, self.clock, self._advance, is_done, rival, self._metric)
             if outcome == "finished":
                 self._enter(contender)
             else:

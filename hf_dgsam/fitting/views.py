@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..common.allocator import keeping_freed_memory
+from ..common.memory import keeping_freed_memory
 from ..common.types import Fields
 from ..data.batching.loaders import chunks, to_device
 from ..data.sampling import rare_classes_first
@@ -53,9 +53,8 @@ def _predictions(task: Task, outputs: int, labels: Tensor, trained: Tensor, *sco
     for part in range(PARTS):
         weights = (parts != part).double()
         examples = Examples(trained, labels, weights / weights.sum())
-        head = LinearProbe(examples, outputs, task.row_losses, has_classes=task.labels.are_classes, has_bias=True).fit(
-            PENALTY
-        )
+        probe = LinearProbe(examples, outputs, task.row_losses, has_classes=task.labels.are_classes, has_bias=True)
+        head = probe.fit(PENALTY)
         for own, features in zip(logits, scored, strict=True):
             own[parts == part] = functional.linear(features[parts == part].double(), *head).float()
     return logits

@@ -9,9 +9,8 @@ from torch import nn
 
 from ..data.groups import linked_rows
 from ..data.tables.columns import ONE_DOMAIN, arrow_column
-from ..engine.evaluation.differences import paired_difference
 from ..engine.evaluation.head_inputs import linear_head_of
-from ..engine.evaluation.rescoring import from_tables, part_of, rescore
+from ..engine.evaluation.rescoring import from_tables, paired_difference, part_of, rescore
 from ..errors import UsageError, first_few, require
 from ..metrics.coverage import weighted_cuts
 from ..metrics.table import ACCURACY, Metric
@@ -90,9 +89,8 @@ def local_rows(saved: SavedModel, dataset: datasets.Dataset, batch_size: int) ->
     if found is None:
         raise UsageError("adapt needs a model whose logits are the output of a final nn.Linear. Train it further.")
     head, tables = found.layer, (found.logits, found.features, labels.reshape(len(labels), -1))
-    offsets = np.array(logit_offsets(saved.classes, saved.outputs().thresholds)) * isinstance(
-        saved.task, Classification
-    )
+    offsets = np.array(logit_offsets(saved.classes, saved.outputs().thresholds))
+    offsets = offsets if isinstance(saved.task, Classification) else np.zeros_like(offsets)
     return LocalRows(saved.task, *tables, groups, weights, offsets, head.bias is not None), head
 
 

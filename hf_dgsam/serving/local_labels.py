@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
-from typing import Any
 
 import datasets
 import numpy as np
@@ -70,7 +69,7 @@ def labelled_rows(
 
 def _label_cells(
     saved: SavedModel, site: datasets.Dataset, source: Source | None, reading: Fields
-) -> tuple[list[Any] | None, bool]:
+) -> tuple[Sequence[object] | None, bool]:
     """Each row's label, or None where it has none; and whether the labels are in several 0/1 columns."""
     named = reading.get("label_column") or saved.description.flag_columns
     named = named.split(",") if isinstance(named, str) and isinstance(saved.task, MultiLabel) else named

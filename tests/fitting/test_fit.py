@@ -15,8 +15,8 @@ from hf_dgsam import load_domain_dataset
 from hf_dgsam.data.splits import leave_one_domain_out
 from hf_dgsam.errors import UsageError
 from hf_dgsam.fitting import runs
-from hf_dgsam.fitting.next_steps import next_steps
-from hf_dgsam.fitting.problem import build_problem
+from hf_dgsam.fitting.answers import next_steps
+from hf_dgsam.fitting.problem import Problem
 from tests import stand_ins
 from tests.helpers import read_json, trained
 
@@ -167,7 +167,7 @@ def test_the_metric_suits_the_class_balance_of_the_source_domains(shares, metric
     rows = [{"text": "x", "label": label, "domain": domain} for domain in "abc" for label in labels]
     rows += [{"text": "y", "label": label, "domain": "test"} for label in ("c0", "new")] * 99
     data = load_domain_dataset(datasets.Dataset.from_list(rows))
-    assert build_problem(data, {"seed": 0, "test_domain": "test"}, None).metric == metric
+    assert Problem(data, {"seed": 0, "test_domain": "test"}, None).metric == metric
 
 
 def test_a_contender_that_fails_does_not_end_the_fit(fit):

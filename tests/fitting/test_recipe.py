@@ -18,7 +18,7 @@ from hf_dgsam import load_domain_dataset
 from hf_dgsam.data.tables.provenance import with_provenance
 from hf_dgsam.errors import NonFiniteError, UsageError
 from hf_dgsam.fitting import devices, rules, runs, search
-from hf_dgsam.fitting.problem import build_problem
+from hf_dgsam.fitting.problem import Problem
 from hf_dgsam.reports.reference import read_reference
 from hf_dgsam.sweeps.launching import run_job
 from hf_dgsam.trainer.runs.experiment import Experiment
@@ -182,7 +182,7 @@ def test_side_by_side_the_run_on_all_sites_goes_with_the_folds_and_gives_the_sam
 def test_the_precision_and_the_plan_suit_the_accelerator(kind, capability, fields, monkeypatch, text_table):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device(kind))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
-    recipe = rules.derive_recipes(build_problem(load_domain_dataset(text_table), {"seed": 0}, None), []).sizes[0]
+    recipe = rules.derive_recipes(Problem(load_domain_dataset(text_table), {"seed": 0}, None), []).sizes[0]
     assert {key: recipe[key] for key in ("bf16", "fp16") if key in recipe} == fields
     assert recipe["per_device_eval_batch_size"] == 64
 
@@ -310,7 +310,7 @@ def test_a_recipe_for_another_model_brings_no_setting_of_the_default_one_and_out
     fit(text_table, kinds=["text"], max_steps=1)
     mine = shutil.copy("model/_fit/recipe.yaml", "model/_fit/mine.yaml")
     given = yaml.safe_load(Path(mine).read_text())
-    problem = build_problem(load_domain_dataset(text_table), given, None)
+    problem = Problem(load_domain_dataset(text_table), given, None)
     found = rules.derive_recipes(problem, [])
     assert "trainable" not in found.sizes[0] and not any("probe_rows_per_domain" in each for each in found.probes)
     fit(text_table, kinds=["text"], max_steps=1, recipe=mine, overwrite_output_dir=True)
@@ -361,9 +361,7 @@ def test_a_benchmark_that_is_given_as_an_object_is_split_row_by_row_in_other_pro
     assert len(side_by_side) == 4 and result.estimate["rows"] == rows.domain.value_counts().to_dict()
 
 
-def test_a_challenger_that_loses_leaves_the_recipes_run_on_all_sites(
-    fit, without_probes, side_by_side, monkeypatch
-):
+def test_a_challenger_that_loses_leaves_the_recipes_run_on_all_sites(fit, without_probes, side_by_side, monkeypatch):
     monkeypatch.setattr(rules, "FEWEST_UPDATES", 6)
     monkeypatch.setattr("hf_dgsam.fitting.schedule.Contender.lead_over", lambda *_: (0.0, 1.0))
     given = {"time_limit": "10h", "kinds": ["text"], "trainable": "all", "num_train_epochs": 0.1, **QUICK}

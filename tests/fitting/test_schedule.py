@@ -6,7 +6,7 @@ from statistics import fmean
 import pytest
 
 from hf_dgsam.errors import UsageError
-from hf_dgsam.fitting import clock
+from hf_dgsam.fitting import schedule
 from hf_dgsam.fitting.schedule import Contender, Costs, choose_fold_count, final_length, in_rounds, run_rounds
 from hf_dgsam.metrics.details import restored_scores
 
@@ -27,7 +27,7 @@ class Machine:
         )
 
     def clock(self, spent=0):
-        (own := clock.Clock(LIMIT, None, True, lambda: self.now)).charge(spent)
+        (own := schedule.Clock(LIMIT, None, True, lambda: self.now)).charge(spent)
         return own
 
     def train(self, most, seconds, overhead):
@@ -143,10 +143,10 @@ def test_more_folds_come_only_after_ample_length_and_none_if_runs_would_be_under
     ],
 )
 def test_limits_as_people_type_them(given, seconds):
-    assert clock.parse_time_limit(given) == seconds
+    assert schedule.parse_time_limit(given) == seconds
 
 
 @pytest.mark.parametrize("given", ["", "soon", "0", "-5m", "nan", "inf", "1,5h", "1:30", None, True, "9999999h"])
 def test_other_limits_are_refused(given):
     with pytest.raises(UsageError, match="time_limit cannot be"):
-        clock.parse_time_limit(given)
+        schedule.parse_time_limit(given)
