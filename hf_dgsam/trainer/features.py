@@ -150,22 +150,13 @@ def extract_features(run: RunPlan, reader: RowReader, cache: FeatureCache) -> tu
     """The features and the label of each row, as it is evaluated. Every rank computes a share, and gets all."""
     runner, task, args, rows = run.runner, run.task, run.args, len(reader.dataset)
     order = reader.by_length(np.arange(rows)) if args.sort_by_length else np.arange(rows)
-    batches = chunks(order, reader.scored_at_once(args.per_device_eval_batch_size))[
-        args.process_index :: args.world_size
-    ]
-    features, labels = (
-        torch.zeros(rows, runner.head.in_features),
-        torch.zeros(rows, *task.labels.shape(runner.head.out_features)),
-    )
+    size = reader.scored_at_once(args.per_device_eval_batch_size)
+    batches = chunks(order, size)[args.process_index :: args.world_size]
+    features = torch.zeros(rows, runner.head.in_features)
+    labels = torch.zeros(rows, *task.labels.shape(runner.head.out_features))
     hidden = args.disable_tqdm or args.process_index > 0
-    progress = tqdm(
-        unfinished_batches(reader, batches, args),
-        "Extracting features",
-        len(batches),
-        leave=False,
-        disable=hidden,
-        delay=1,
-    )
+    loader = unfinished_batches(reader, batches, args)
+    progress = tqdm(loader, "Extracting features", len(batches), leave=False, disable=hidden, delay=1)
     with evaluation_mode(runner.model), forked_random(args.device, seed=args.seed), closing(cache):
         for indices, inputs in zip(batches, progress, strict=True):
             labels[indices] = inputs[runner.label_key].reshape(-1, *labels.shape[1:]).float()

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import datasets
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..data.batching.collate import RowReader
 from ..data.sampling import rows_in_sample_order
@@ -14,9 +14,9 @@ from ..data.tables.columns import domains_or_one
 from ..data.tables.rows import Rows
 from ..models.labels import require_same_numbering
 from ..models.linear_probe import Examples, Head, LinearProbe
-from ..models.zero_shot import ZeroShotHead
 from ..tasks import class_names
 from .features import FeatureCache, extract_features, feature_cache
+from .held_out import parts_of
 from .plan import RunPlan
 from .profile import evenly_spaced
 from .resume import on_first_rank
@@ -27,8 +27,23 @@ OWN_VALIDATION_EVERY = 5
 ZERO_SHOT_ROWS = 64
 
 
-def fit_probe(run: RunPlan) -> dict[str, float]:
-    """Set the head's weights on every rank. Returns the penalty that was chosen."""
+def initialize_head(run: RunPlan) -> dict[str, float]:
+    """On every rank. Returns what a probe has chosen for itself."""
+    if run.args.head_init == "probe":
+        return _fit_probe(run)
+    if run.args.head_init == "zeros":
+        for parameter in run.runner.head.parameters():
+            nn.init.zeros_(parameter)
+    if run.prepared.zero_shot is not None:  # its scale comes from the features of some source rows, and no label
+        sample = _selected(run.train_dataset, evenly_spaced(len(run.train_dataset), ZERO_SHOT_ROWS))
+        features, _ = extract_features(run, RowReader(sample, run.pipeline), feature_cache(run))
+        with torch.no_grad():
+            run.runner.head.weight.copy_(run.prepared.zero_shot.weight(features))
+            run.runner.head.bias.zero_()
+    return {}
+
+
+def _fit_probe(run: RunPlan) -> dict[str, float]:
     args, runner = run.args, run.runner
     cache = feature_cache(run)
     reader, domains = _probed_rows(run)
@@ -74,11 +89,9 @@ def _probed_rows(run: RunPlan) -> tuple[RowReader, np.ndarray]:
 
 
 def _selected(dataset: Rows, rows: list[int]) -> Rows:
-    return (
-        dataset.select(rows, keep_in_memory=True)
-        if isinstance(dataset, datasets.Dataset)
-        else [dataset[row] for row in rows]
-    )
+    if isinstance(dataset, datasets.Dataset):
+        return dataset.select(rows, keep_in_memory=True)
+    return [dataset[row] for row in rows]
 
 
 def weighted_examples(
@@ -95,24 +108,11 @@ def _validation_examples(run: RunPlan, cache: FeatureCache) -> Examples | None:
     dataset = run.eval_dataset
     if dataset is None or not len(dataset):
         return None
-    parts = list(dataset.values()) if isinstance(dataset, Mapping) else [dataset]
+    parts = parts_of(dataset)
     for part in parts:
         require_same_numbering(class_names(run.train_dataset), class_names(part))
     extracted = [extract_features(run, RowReader(part, run.pipeline), cache) for part in parts]
     features, labels = (torch.cat(each) if each[1:] else each[0] for each in zip(*extracted, strict=True))
-    domains = (
-        np.repeat(range(len(parts)), list(map(len, parts)))
-        if isinstance(dataset, Mapping)
-        else domains_or_one(dataset, run.args.domain_column).ids
-    )
-    return weighted_examples(run, features, labels, domains)
-
-
-def set_zero_shot_head(run: RunPlan, text_head: ZeroShotHead) -> None:
-    """Its scale comes from the features of some source rows. No label is used."""
-    dataset, runner = run.train_dataset, run.runner
-    reader = RowReader(_selected(dataset, evenly_spaced(len(dataset), ZERO_SHOT_ROWS)), run.pipeline)
-    features, _ = extract_features(run, reader, feature_cache(run))
-    with torch.no_grad():
-        runner.head.weight.copy_(text_head.weight(features))
-        runner.head.bias.zero_()
+    if isinstance(dataset, Mapping):
+        return weighted_examples(run, features, labels, np.repeat(range(len(parts)), list(map(len, parts))))
+    return weighted_examples(run, features, labels, domains_or_one(dataset, run.args.domain_column).ids)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import EarlyStoppingCallback, TrainerCallback, TrainerState, TrainingArguments
 
 from ..callbacks.base import DGCallback, Run
-from ..common.allocator import keeping_freed_memory
+from ..common.memory import keeping_freed_memory
 from ..common.state_files import load_state, save_state
 from ..common.types import Inputs
 from ..data.batching.loaders import MicroBatch, PrefetchedRows, TrainingRows, to_device
@@ -33,7 +33,7 @@ from ..tasks.setup import needs_float32
 from . import checkpoints
 from .auto_radius import find_radius
 from .data_wait import DataWait
-from .head_init import fit_probe, set_zero_shot_head
+from .head_init import initialize_head
 from .plan import RunPlan
 from .resume import restore_stock_state, signature
 
@@ -75,20 +75,14 @@ class TrainingHooks(TrainerCallback):
             self._stack.enter_context(keeping_freed_memory())
         positive = args.positive_class or stored_positive_class(runner.model) or rare_class(run.train_dataset)
         mark_as_trained(runner.model, positive)
-        if self._checkpoint is None and args.head_init == "probe":
-            self.chosen |= fit_probe(run)
-        if self._checkpoint is None and args.head_init == "zeros":
-            for parameter in runner.head.parameters():
-                nn.init.zeros_(parameter)
+        if self._checkpoint is None:
+            self.chosen |= initialize_head(run)
         for layer in runner.model.modules() if args.model_dropout is not None else ():
             if isinstance(layer, nn.Dropout):
                 self._stack.callback(setattr, layer, "p", layer.p)
                 layer.p = args.model_dropout
-        if self._checkpoint is None and run.prepared.zero_shot is not None:
-            set_zero_shot_head(run, run.prepared.zero_shot)
-        if run.method.rule.repeats_rows and not (
-            args.torch_compile or args.cuda_graphs or getattr(args, CHECKPOINTING)
-        ):
+        runs_plainly = not (args.torch_compile or args.cuda_graphs or getattr(args, CHECKPOINTING))
+        if run.method.rule.repeats_rows and runs_plainly:
             runner.prefix_cache.install(runner.stack.frozen_prefix(runner.model), self._stack)
         if args.tune_model and run.plan.updates:
             rows = run.plan.per_domain_batch_size * (run.plan.domains_per_step if runner.joins_domains else 1)
@@ -148,7 +142,7 @@ class TrainingHooks(TrainerCallback):
         self.data_wait.end_update()
 
     def save_extra_state(self, folder: Path, step: int) -> None:
-        averaging = self._run.method.averaging
+        method, args = self._run.method, self._run.args
         patience_ran_out = any(
             each.early_stopping_patience_counter >= each.early_stopping_patience
             for each in self._callbacks
@@ -157,11 +151,10 @@ class TrainingHooks(TrainerCallback):
         header = {
             "signature": self._signature,
             "step": step,
-            "stopped": patience_ran_out or bool(averaging and averaging.stopped),
+            "stopped": patience_ran_out or bool(method.averaging and method.averaging.stopped),
             "scaler": self._accelerator.scaler is not None,
             **({"chosen": self.chosen} if self.chosen else {}),
         }
-        method, args = self._run.method, self._run.args
         local = {"rule": method.rule.state_dict(), "objective": method.objective.state_dict()}
         save_state(folder / checkpoints.rank_state(args.process_index), local)
         if args.should_save:  # the callbacks' state is alike on all ranks
@@ -209,9 +202,8 @@ class TrainingHooks(TrainerCallback):
         run = self._run
         rows = TrainingRows(run.reader, run.sampler.seed)
         # A small data set has nothing new to tell after a few epochs.
-        for batch in islice(
-            run.sampler.pooled().batches_from(0), run.args.batchnorm_batches or max(20, 2 * len(run.sampler))
-        ):
+        count = run.args.batchnorm_batches or max(20, 2 * len(run.sampler))
+        for batch in islice(run.sampler.pooled().batches_from(0), count):
             blocks = send_to_device(rows.__getitems__(batch)["blocks"], run.args.device)
             finished = [run.pipeline.finish(block) for block in blocks.values()]
             if can_join(finished):

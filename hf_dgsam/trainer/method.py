@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from transformers import TrainerCallback, TrainingArguments
 
 from ..callbacks import AveragingCallback, GradientMaskingCallback
-from ..callbacks.diagnostics import HeadGradientCallback
+from ..callbacks.head_gradients import HeadGradientCallback
 from ..callbacks.interpolation import InterpolationCallback
 from ..callbacks.warm_start import WarmStartCallback
 from ..common.options import MethodOptions

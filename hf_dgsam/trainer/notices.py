@@ -6,25 +6,22 @@ import torch
 from transformers import TrainerState
 
 from ..config import DGConfig, StockDefault
-from ..data.batching.collate import RowReader
 from ..data.tables.columns import ONE_DOMAIN
-from ..engine.part import Plan
 from ..errors import first_few
 from ..modalities import MODALITIES
 from ..modalities.base import Encoder
-from ..models.forward import ModelRunner
-from ..reports.criterion import Criterion
-from .method import Method
+from ..reports.selection import Criterion
+from .plan import RunPlan
 
 SMALLEST_BF16_RADIUS = 0.01
 MANY_DOMAINS = 16
 
 
-def doubts(args: DGConfig, runner: ModelRunner, method: Method, plan: Plan, validated: list[str]) -> Iterator[str]:
+def doubts(run: RunPlan) -> Iterator[str]:
+    args, runner, method, plan = run.args, run.runner, run.method, run.plan
     if runner.normalizes_by_domain:
-        yield from no_effect(
-            ["join_domains"], [(args.join_domains is True, "join_domains", "blocks are normalised apart")]
-        )
+        if args.join_domains is True:
+            yield "join_domains has no effect, since blocks are normalised apart."
     elif runner.live_batchnorm and not runner.joins_domains:
         cause = "With this loss" if args.join_domains else "With join_domains off"
         yield f"{cause}, live BatchNorm normalises each domain's block by itself. Consider freeze_batchnorm."
@@ -38,11 +35,8 @@ def doubts(args: DGConfig, runner: ModelRunner, method: Method, plan: Plan, vali
             'steps until the optimizer adapts. Set method_kwargs={"scale": "mean"} to keep their size.'
         )
     total, rows = args.per_device_train_batch_size, plan.per_domain_batch_size
-    if (
-        args.per_domain_batch_size is None
-        and not isinstance(total, StockDefault)
-        and rows * plan.domains_per_step != total
-    ):
+    splits_total = args.per_domain_batch_size is None and not isinstance(total, StockDefault)
+    if splits_total and rows * plan.domains_per_step != total:
         yield f"per_device_train_batch_size={total} does not split evenly, so each domain gets {rows} rows."
     if plan.domains_per_step > MANY_DOMAINS and not args.domains_per_step and plan.updates:
         yield (
@@ -52,7 +46,7 @@ def doubts(args: DGConfig, runner: ModelRunner, method: Method, plan: Plan, vali
         )
     if len(plan.domains) == 1:
         yield f"There is one source domain, {plan.domains[0]!r}, so {method.rule.title} has nothing to compare."
-    unseen = [name for name in validated if name not in (*plan.domains, ONE_DOMAIN)]
+    unseen = [name for name in run.validated_domains if name not in (*plan.domains, ONE_DOMAIN)]
     if unseen:
         yield f"eval_dataset holds {first_few(unseen, 5)}, which do not train. Scores on them are not held-out scores."
     if args.device.type == "cuda" and args.world_size == 1 and torch.cuda.device_count() > 1:
@@ -68,12 +62,13 @@ def rounded_ascents(args: DGConfig, radii: Collection[float]) -> Iterator[str]:
         yield f"Under bf16, an ascent of radius {min(radii)} is largely rounding noise. Use fp16 or a larger radius."
 
 
-def idle_settings(args: DGConfig, runner: ModelRunner, plan: Plan, reader: RowReader) -> Iterator[str]:
+def idle_settings(run: RunPlan) -> Iterator[str]:
     """Settings that the user has changed, and that mean nothing in this run."""
-    model, harmless = runner.model, {"method": "erm", "averaging": "none"}
+    args, runner, plan, model = run.args, run.runner, run.plan, run.runner.model
+    harmless = {"method": "erm", "averaging": "none"}
     given = {name for name, value in args.changed_fields().items() if value != harmless.get(name)}
     split_alike = args.per_device_train_batch_size // plan.domains_per_step == plan.per_domain_batch_size
-    encoder = reader.encoder or Encoder()
+    encoder = run.reader.encoder or Encoder()
     has_vision_config = hasattr(getattr(model, "config", None), "image_size") or hasattr(model, "timm_model")
     absent = [each for each in MODALITIES.values() if not set(each.settings) & set(encoder.settings)]
     causes: list[tuple[object, str, str]] = [

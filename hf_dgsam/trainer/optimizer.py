@@ -20,13 +20,10 @@ def chosen_optimizer(
     )
     if chosen is None and args.coupled_weight_decay and args.optim != "sgd":
         options = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-        chooser, chosen = (
-            "coupled_weight_decay",
-            (torch.optim.Adam, options | {"fused": args.optim == "adamw_torch_fused"}),
-        )
-    require(
-        not (chosen and user_gave_one), f"{chooser} chooses the optimizer, but you gave your own. Drop one of the two."
-    )
+        chooser = "coupled_weight_decay"
+        chosen = (torch.optim.Adam, options | {"fused": args.optim == "adamw_torch_fused"})
+    if user_gave_one:
+        require(not chosen, f"{chooser} chooses the optimizer, but you gave your own. Drop one of the two.")
     return chosen
 
 
@@ -48,7 +45,6 @@ def set_layer_rates(optimizer: torch.optim.Optimizer, runner: ModelRunner, args:
             has_own_rate = args.head_learning_rate is not None and name in runner.stack.head
             depth = 0 if decay == 1 else runner.stack.depths[name]
             rate = args.head_learning_rate if has_own_rate else group["lr"] * decay**depth
-            groups.setdefault((has_own_rate, depth, number), {**group, "lr": rate, "params": []})["params"].append(
-                parameter
-            )
+            new_group = groups.setdefault((has_own_rate, depth, number), {**group, "lr": rate, "params": []})
+            new_group["params"].append(parameter)
     optimizer.param_groups = [groups[key] for key in sorted(groups)]

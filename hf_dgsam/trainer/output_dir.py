@@ -28,6 +28,7 @@ WEIGHTS = (
     "adapter_config.json",
     "pytorch_model.bin",
 )
+TOKENIZER_FILES = ("tokenizer.*", "vocab.*", "merges.txt", "special_tokens_map.json", "*.jinja")
 SCORES = ("results.json", "all_results.json")
 DESCRIPTIONS = ("README.md", "recipe.yaml")
 FIT_FILES = ("fit.json", "report.html", "suspect_labels.csv")
@@ -78,20 +79,10 @@ class RunFolder:
         """The first release kept no list. Its results or checkpoints show that the model beside them is ours."""
         results = self.path / SCORES[0]
         has_results = results.is_file() and b'"package_version"' in results.read_bytes()[:200]
-        has_checkpoints = any(any(each.glob("dg_state*")) for each in checkpoints.list_checkpoints(self.path))
+        has_checkpoints = any(any(each.glob("dg_state*")) for each in self.earlier_checkpoints())
         if not (has_results or (has_checkpoints and self._matching(WEIGHTS))):
             return {}
-        saved = (
-            *WEIGHTS,
-            *SCORES[not has_results :],
-            "config.json",
-            "*_config.json",
-            "tokenizer.*",
-            "vocab.*",
-            "merges.txt",
-            "special_tokens_map.json",
-            "*.jinja",
-        )
+        saved = (*WEIGHTS, *(SCORES if has_results else SCORES[1:]), "config.json", "*_config.json", *TOKENIZER_FILES)
         signed = [path for path in self._matching(DESCRIPTIONS) if SIGNATURE.encode() in path.read_bytes()]
         return {path.name: [file_digest(path)] for path in (*self._matching(saved), *signed) if path.is_file()}
 
@@ -122,11 +113,8 @@ class RunFolder:
         names = [name for name in self._manifest() if name not in (*DESCRIPTIONS, *FIT_FILES[1:])]
         files = [self.path / name for name in names if not fnmatch(name, KEPT_OUTPUTS)]
         weights = self._matching(WEIGHTS)
-        return (
-            bool(weights)
-            and not self.foreign(weights)
-            and all(each.is_file() and each.stat().st_size for each in files)
-        )
+        has_our_weights = bool(weights) and not self.foreign(weights)
+        return has_our_weights and all(each.is_file() and each.stat().st_size for each in files)
 
     def require_ours(self, paths: Iterable[Path]) -> None:
         for path in filterfalse(self._is_emptied, self.foreign(paths)):
@@ -144,26 +132,26 @@ class RunFolder:
             return
         with tempfile.TemporaryDirectory() as scratch:
             write_files(Path(scratch))
-            pairs = [(file, self.path / file.name) for file in Path(scratch).iterdir()]
-            self.require_ours(
-                [old for new, old in pairs if not (old.is_file() and filecmp.cmp(new, old, shallow=False))]
-            )
+            self.require_ours(self._differing(Path(scratch), os.listdir(scratch)))
+
+    def _differing(self, source: Path, names: Iterable[str]) -> list[Path]:
+        """The paths here that do not hold what the files of the same names in `source` do."""
+        pairs = [(source / name, self.path / name) for name in names]
+        return [old for new, old in pairs if not (old.is_file() and filecmp.cmp(new, old, shallow=False))]
 
     def require_no_earlier_run(self) -> None:
         require(not self.path.is_file(), f"output_dir {self.path} is a file. Give a folder.")
         if found := self.earlier_run():
-            resume = ", continue with resume_from_checkpoint," if checkpoints.list_checkpoints(self.path) else ","
+            resume = ", continue with resume_from_checkpoint," if self.earlier_checkpoints() else ","
             raise UsageError(
                 f"{self.path} holds an earlier run ({first_few([path.name for path in found], 3)}). Choose another "
                 f"output_dir{resume} or replace it with overwrite_output_dir."
             )
 
     def require_not_the_start(self, base_model: str | None) -> None:
-        doomed, base = self.earlier_run(), Path(base_model or "no base model").resolve()
+        doomed, base = map(Path.resolve, self.earlier_run()), Path(base_model or "no base model").resolve()
         require(
-            not any(
-                base == path or (base == path.parent and path.suffix != ".json") for path in map(Path.resolve, doomed)
-            ),
+            not any(base == path or (base == path.parent and path.suffix != ".json") for path in doomed),
             f"overwrite_output_dir would delete {base}, the model that this run starts from. Use a new output_dir.",
         )
 
@@ -174,7 +162,7 @@ class RunFolder:
 
     def remove_weights(self) -> None:
         set_aside = self.path.glob("_*incomplete-checkpoint-*")
-        self._remove_ours([*checkpoints.list_checkpoints(self.path), *set_aside, *self._matching(WEIGHTS)])
+        self._remove_ours([*self.earlier_checkpoints(), *set_aside, *self._matching(WEIGHTS)])
 
     def _remove_ours(self, paths: Iterable[Path]) -> None:
         paths = [path for path in dict.fromkeys(paths) if path.exists()]
@@ -187,9 +175,8 @@ class RunFolder:
 
     def was_cut_short(self) -> bool:
         """Whether a run was stopped while it was putting its finished files in place."""
-        return (
-            (self.path / MANIFEST).is_file() and SCORES[0] in self._manifest() and not (self.path / SCORES[0]).exists()
-        )
+        lists_results = (self.path / MANIFEST).is_file() and SCORES[0] in self._manifest()
+        return lists_results and not (self.path / SCORES[0]).exists()
 
     def was_written_by_fit(self) -> bool:
         return FIT_FILES[0] in self._manifest() or self.was_cut_short()
@@ -221,17 +208,11 @@ class RunFolder:
 
     def _move_in(self, staging: Path, guarded: bool, current: Collection[str]) -> None:
         new = {path.relative_to(staging).as_posix(): file_digest(path) for path in staging.rglob("*") if path.is_file()}
-        differing = [
-            self.path / name
-            for name, digest in new.items()
-            if not (self.path / name).is_file() or file_digest(self.path / name) != digest
-        ]
+        differing = self._differing(staging, new)
         if guarded:
             self.require_ours(differing)
-        weights = self._matching(WEIGHTS)
-        if any(staging.glob("*.safetensors")) and (
-            stale := [path for path in weights if path in differing or path.name not in new]
-        ):
+        stale = [path for path in self._matching(WEIGHTS) if path in differing or path.name not in new]
+        if stale and any(staging.glob("*.safetensors")):
             scores = [path for path in self._matching(ABOUT_THE_WEIGHTS) if path.name not in current]
             self._remove_ours([*scores, *(path for path in stale if path.name not in new)])
         old = self._manifest()

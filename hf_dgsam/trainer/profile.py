@@ -1,14 +1,13 @@
 """Measuring a finished model's source domains, so that new data can be compared with them."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from statistics import fmean, median
-from typing import NamedTuple
 
 import datasets
 import numpy as np
 from torch import nn
 
+from ..common.types import Json
 from ..data.tables.columns import Domains, read_domains, undecoded
 from ..data.tables.provenance import read_provenance
 from ..engine.evaluation import site_statistics
@@ -27,13 +26,6 @@ MOST_DOMAINS, MOST_ROWS = 16, 256
 ROWS_RUN_FOR_BATCHNORM = 450
 """About, beyond the sample."""
 ROWS_FOR_TRAITS = 15
-
-
-class AdaptedScores(NamedTuple):
-    """Each held-out domain's scores after `adapt` without labels, and what that did."""
-
-    scores: Scores
-    outcomes: dict[str, str]
 
 
 def rows_run_to_score(sites: list[int], adapts: bool, keeps_model: bool) -> int:
@@ -57,7 +49,9 @@ def measure_sources(
     model: nn.Module, evaluator: Evaluator, train: datasets.Dataset, domains: Domains, validation: Scores
 ) -> Reference:
     """With sets that are calibrated on the `validation` scores, if there are any."""
-    task, rows, nonconformity = task_of_data(train), domains.rows(), _nonconformity_by_site(validation)
+    task, rows = task_of_data(train), domains.rows()
+    details = filter(None, map(details_of, validation.values()))
+    nonconformity = [own.nonconformity for own in details if own.nonconformity is not None]
     counts = task.labels.survey(train, domains).counts if isinstance(task, RowClasses) else {}
     shares = {name: round(fmean(own[each] / len(rows[each]) for each in rows), 3) for name, own in counts.items()}
     reference = Reference(domains=domains.names, class_shares=shares)
@@ -83,23 +77,16 @@ def measure_sources(
 
 def score_adapted(
     model: nn.Module, evaluator: Evaluator, test: datasets.Dataset, as_delivered: Scores, reference: Reference
-) -> AdaptedScores:
-    """The model stays as it is."""
+) -> Json:
+    """Each held-out domain's scores after `adapt` without labels, and what that did. The model stays as it is."""
     scores, outcomes = dict(as_delivered), dict[str, str]()
     adaptable = BatchNormModel(model, replace(evaluator, task=task_of_data(test)))
     for name, rows in read_domains(test, "domain").rows().items():
+        site = test.select(rows, keep_in_memory=True)
         with restoring_statistics(model):
-            outcomes[name] = adaptable.adapt(
-                site := test.select(rows, keep_in_memory=True), reference.batchnorm
-            ).outcome
+            outcomes[name] = adaptable.adapt(site, reference.batchnorm).outcome
             scores |= evaluator.score(site).scores if outcomes[name] == "adapted" else {}
-    return AdaptedScores(scores, outcomes)
-
-
-def _nonconformity_by_site(scores: Mapping[str, Mapping[str, float]]) -> list[np.ndarray]:
-    return [
-        own.nonconformity for values in scores.values() if (own := details_of(values)) and own.nonconformity is not None
-    ]
+    return {"test_adapted": scores, "adapt_outcomes": outcomes}
 
 
 def _feature_profile(

@@ -9,9 +9,9 @@ from ..common.types import Fields
 from ..data.tables.provenance import read_provenance
 from ..metrics.summaries import Scores, stated_direction
 from ..models.adapters import is_peft_model, without_adapter
-from ..models.channels import array_channels
 from ..models.families import pipeline_tag_of
 from ..models.labels import label_names, stored_positive_class, stored_thresholds
+from ..models.vision import array_channels
 from ..reports.record import RunRecord
 from .plan import RunPlan
 
@@ -32,14 +32,14 @@ def record_run(
     is_known = architecture and (
         other_tag == architecture.pipeline_tag if other_tag else architecture.suffix in type(unwrapped).__name__
     )
+    unseen = [name for name in scores.get("test", {}) if name not in rows]
+    at_chance = [guessing_warning(prefix) for prefix in scores if prefix in guessing]
     return RunRecord(
         recipe=recipe,
         made_by_recipe=bool(run_fields),
         scores=dict(scores),
         source_rows=rows,
-        held_out=list(
-            dict.fromkeys([*recipe.get("test_domain", []), *(d for d in scores.get("test", {}) if d not in rows)])
-        ),
+        held_out=list(dict.fromkeys([*recipe.get("test_domain", []), *unseen])),
         updates=state.global_step,
         devices=run.args.world_size,
         weights=_describe_weights(run, state),
@@ -54,10 +54,7 @@ def record_run(
         base_weights=run.prepared.base_weights,
         dataset_source=provenance.get("source"),
         dataset_id=provenance.get("hub_id"),
-        warnings=[
-            *provenance.get("warnings", []),
-            *(guessing_warning(prefix) for prefix in scores if prefix in guessing),
-        ],
+        warnings=[*provenance.get("warnings", []), *at_chance],
         chosen=dict(chosen),
         channels=array_channels(model),
         thresholds=stored_thresholds(model),
@@ -83,9 +80,8 @@ def _resolved_recipe(run: RunPlan, run_fields: Fields) -> Fields:
         "normalize_by_domain": run.runner.normalizes_by_domain if run.runner.live_batchnorm else None,
         "image_size": run.image_size,
     }
-    return json.loads(
-        json.dumps({key: value for key, value in recipe.items() if value not in (None, {}, [])}, default=str)
-    )
+    stated = {key: value for key, value in recipe.items() if value not in (None, {}, [])}
+    return json.loads(json.dumps(stated, default=str))
 
 
 def _describe_weights(run: RunPlan, state: TrainerState) -> str:
@@ -93,14 +89,10 @@ def _describe_weights(run: RunPlan, state: TrainerState) -> str:
         fitted = run.args.calibrate or run.args.choose_thresholds or run.args.min_sensitivity
         return f"The saved weights, calibrated {'on the validation rows' if fitted else 'as the recipe says'}."
     if not run.plan.updates:
-        return (
-            "The pretrained weights, "
-            f"with a {'linear probe as the' if run.args.head_init == 'probe' else 'zero-shot'} head."
-        )
-    mix = run.method.interpolation
-    return _describe_trained_weights(run, state) + (
-        f" They count {mix.share} in a mix with the starting weights." if mix else ""
-    )
+        head = "linear probe as the head" if run.args.head_init == "probe" else "zero-shot head"
+        return f"The pretrained weights, with a {head}."
+    trained, mix = _describe_trained_weights(run, state), run.method.interpolation
+    return f"{trained} They count {mix.share} in a mix with the starting weights." if mix else trained
 
 
 def _describe_trained_weights(run: RunPlan, state: TrainerState) -> str:

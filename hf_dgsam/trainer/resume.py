@@ -1,12 +1,11 @@
 """Where a call of `train` starts: afresh, or from a checkpoint of the same run."""
 
 import logging
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from accelerate.utils import broadcast_object_list
 from transformers import TrainerCallback, TrainerState
@@ -65,7 +64,7 @@ def signature(run: RunPlan) -> Json:
     }
 
 
-def settings_kept_on_resume(run: RunPlan, resume: bool | str | os.PathLike[str]) -> Fields:
+def settings_kept_on_resume(run: RunPlan, resume: bool | str) -> Fields:
     """Those that the user has left open, and that the checkpoint's run resolved otherwise than this one."""
     newest = partial(checkpoints.newest_complete, Path(run.args.output_dir), quiet=True)
     checkpoint = newest()[0] if isinstance(resume, bool) else Path(resume)
@@ -80,20 +79,14 @@ def settings_kept_on_resume(run: RunPlan, resume: bool | str | os.PathLike[str])
     return kept
 
 
-def choose_start(
-    run: RunPlan, resume: bool | str | os.PathLike[str] | None, processor: Processor | None
-) -> Path | None:
+def choose_start(run: RunPlan, resume: bool | str | None, processor: Processor | None) -> Path | None:
     """The checkpoint to resume, if any, after a check that the run's files have room in `output_dir`."""
-
-    def choose() -> Path | None:
-        if not (folder := RunFolder(run.args.output_dir)).holds_a_model():  # whose configuration those files would be
-            folder.require_room_for(partial(export_small_files, run.runner.model, processor))
-        if resume:
-            return _find_checkpoint(run, resume)
-        _require_room(run)
-        return None
-
-    return on_first_rank(choose, run.args.process_index)
+    if not (folder := RunFolder(run.args.output_dir)).holds_a_model():  # whose configuration those files would be
+        folder.require_room_for(partial(export_small_files, run.runner.model, processor))
+    if resume:
+        return _find_checkpoint(run, resume)
+    _require_room(run)
+    return None
 
 
 @contextmanager
@@ -110,13 +103,11 @@ def claimed(output_dir: str, rank: int) -> Iterator[None]:
 
 def on_first_rank(decide: Callable[[], Decision], rank: int) -> Decision:
     """Every rank gets the first one's result or refusal, so that none looks at a folder that another is changing."""
-    decision: list[Any] = [None]
-    if rank == 0:
-        try:
-            decision[0] = decide()
-        except UsageError as error:
-            decision[0] = error
-    (result,) = broadcast_object_list(decision)
+    try:
+        decision: object = decide() if rank == 0 else None
+    except UsageError as error:
+        decision = error
+    (result,) = broadcast_object_list([decision])
     if isinstance(result, UsageError):
         raise result
     return result
@@ -131,7 +122,7 @@ def _require_room(run: RunPlan) -> None:
         folder.require_no_earlier_run()
 
 
-def _find_checkpoint(run: RunPlan, resume: bool | str | os.PathLike[str]) -> Path:
+def _find_checkpoint(run: RunPlan, resume: bool | str) -> Path:
     output_dir = Path(run.args.output_dir)
     skipped: list[Path] = []
     if isinstance(resume, bool):

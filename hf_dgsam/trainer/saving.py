@@ -1,21 +1,17 @@
-"""The overrides of `Trainer` that save and publish a model."""
+"""The layer of `DGTrainer` that saves and publishes a model."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import CommitInfo, ModelCard
-from transformers import Trainer
 
 from ..common.files import explaining_failed_writes, remove, write_text
 from ..common.randomness import forked_random
-from ..data.batching.prepare import PreparedModel
-from ..engine.evaluation.loop import Evaluator
 from ..errors import NonFiniteError
-from ..metrics.summaries import Scores
 from ..models.adapters import is_peft_model
 from ..models.batchnorm import batchnorm_layers
 from ..models.export import export_model
@@ -28,33 +24,24 @@ from ..reports.hub.redact import redact
 from ..reports.record import RunRecord
 from ..reports.reference import Reference, write_reference
 from . import checkpoints
-from .hooks import TrainingHooks
 from .output_dir import RunFolder
-from .plan import RunPlan
 from .profile import measure_sources
+from .recording import record_run
 from .resume import claimed, on_first_rank
+from .scoring import ScoringTrainer
 
 
-class SavingTrainer(Trainer):
-    """The half of `DGTrainer` that writes files. The other half keeps these attributes, and makes the record."""
-
-    _hooks: TrainingHooks | None
-    _files_about_model: set[str]
+class SavingTrainer(ScoringTrainer):
     _replaced_checkpoints: Sequence[Path] = ()
     _holds_output_dir = False
-    scores: dict[str, Scores]
-    prepared: PreparedModel
-    is_run_by_command: bool
-
-    @property
-    def setup(self) -> RunPlan:
-        raise NotImplementedError
-
-    def evaluator(self, *, cached: bool = True) -> AbstractContextManager[Evaluator]:
-        raise NotImplementedError
 
     def run_record(self) -> RunRecord:
-        raise NotImplementedError
+        """Describe what has happened so far.
+
+        Returns:
+            The resolved recipe, the scores, and which weights the model holds.
+        """
+        return record_run(self.setup, self.state, self.scores, self._guessing, self._chosen, self.run_fields)
 
     @property
     def processor_to_save(self) -> Processor | None:
@@ -71,10 +58,8 @@ class SavingTrainer(Trainer):
     @property
     def hides_names(self) -> bool:
         """The choice belongs to a model, so it passes to those that start from it."""
-        base = self.prepared.base_model
-        return bool(
-            self.args.hide_domain_names or (self.prepared.is_ours and base and read_description(base).hide_names)
-        )
+        base = self.prepared.base_model if self.prepared.is_ours else None
+        return bool(self.args.hide_domain_names or (base and read_description(base).hide_names))
 
     def measure_sources(self) -> Reference:
         """What the model needs at a new site. Of rows that a script has prepared, only their domains are known."""
@@ -88,10 +73,10 @@ class SavingTrainer(Trainer):
                 reference = measure_sources(self.model, evaluator, train, domains, self.scores.get("eval", {}))
         return replace(reference, domains=list(dict.fromkeys([*domains.names, *domains_trained_on(base or "?")])))
 
-    def export_for_new_sites(self, folder: Path, reference: Reference) -> None:
-        """As `export`, with the files that every command starts from."""
+    def export_for_new_sites(self, folder: Path, reference: Reference | None) -> None:
+        """As `export` and, given a `reference`, with the files that every command starts from."""
         self.export(folder)
-        if self.train_dataset is not None and hasattr(self.model, "config"):
+        if reference and self.train_dataset is not None and hasattr(self.model, "config"):
             write_reference(folder, reference)
             write_description(folder, DataDescription.of(self.train_dataset, self.hides_names))
 
@@ -145,11 +130,9 @@ class SavingTrainer(Trainer):
         elif self.args.should_save:
             current = self._files_about_model if folder.resolve() == Path(self.args.output_dir).resolve() else ()
             reference = self.measure_sources() if self._hooks is None else None  # not in the midst of training
-            with (
-                explaining_failed_writes(folder),
-                RunFolder(folder).publishing(guarded=False, current=current) as staging,
-            ):
-                self.export_for_new_sites(staging, reference) if reference else self.export(staging)
+            publishing = RunFolder(folder).publishing(guarded=False, current=current)
+            with explaining_failed_writes(folder), publishing as staging:
+                self.export_for_new_sites(staging, reference)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save")
 
@@ -160,7 +143,8 @@ class SavingTrainer(Trainer):
 
     def save_metrics(self, split: str, metrics: dict[str, float], combined: bool = True) -> None:
         super().save_metrics(split, metrics, combined)
-        for name in [f"{split}_results.json", *["all_results.json"] * combined] if self.is_world_process_zero() else []:
+        written = [f"{split}_results.json", "all_results.json"] if combined else [f"{split}_results.json"]
+        for name in written if self.is_world_process_zero() else []:
             RunFolder(self.args.output_dir).adopt(name)
             self._files_about_model.add(name)
 
@@ -190,6 +174,9 @@ class SavingTrainer(Trainer):
         """Upload the model, its processor, recipe, results and card. It always blocks, so that a failure shows.
 
         Args:
+            commit_message: Of the one commit that holds all the files.
+            blocking: Has no effect.
+            token: Default: `hub_token`, or the one that you are logged in with.
             revision: A branch, which is created if need be.
             private: Whether the repository must be private. One that exists must agree.
             **card_fields: As for `Trainer.create_model_card`.

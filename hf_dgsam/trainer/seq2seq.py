@@ -15,9 +15,11 @@ from transformers import (
     Seq2SeqTrainer,
     Seq2SeqTrainingArguments,
 )
+from transformers.trainer_utils import PredictionOutput
 
 from ..config import DGConfig
 from ..data.tables.rows import Rows, RowsByDomain
+from ..engine.evaluation.loop import Prediction
 from ..errors import require
 from ..modalities.base import Collator
 from ..models.loading import load_processor, load_whole
@@ -59,7 +61,7 @@ class Seq2SeqDGTrainer(DGTrainer, Seq2SeqTrainer):
         train_dataset: Rows | None = None,
         eval_dataset: RowsByDomain | None = None,
         processing_class: Processor | None = None,
-        *stock_arguments: Any,
+        *stock_arguments: object,
         **keywords: Any,
     ) -> None:
         args = Seq2SeqDGConfig() if args is None else args
@@ -100,7 +102,7 @@ class Seq2SeqDGTrainer(DGTrainer, Seq2SeqTrainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "test",
         **generation_options: object,
-    ) -> Any:
+    ) -> PredictionOutput:
         with self._generating_with(generation_options):
             return super().predict(test_dataset, ignore_keys, metric_key_prefix)
 
@@ -112,7 +114,7 @@ class Seq2SeqDGTrainer(DGTrainer, Seq2SeqTrainer):
         finally:
             self._generation_options = {}
 
-    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+    def prediction_step(self, *args: Any, **kwargs: object) -> Prediction:
         configured = {"max_length": self.args.generation_max_length, "num_beams": self.args.generation_num_beams}
         if "max_new_tokens" in self._generation_options:
             del configured["max_length"]

@@ -43,14 +43,8 @@ def run_trial_batch(
     earlier: TrialBatch | None,
 ) -> TrialBatch:
     """The model does not run again if the `earlier` trial was of the very same objects."""
-    subjects = (
-        runner.model,
-        dataset,
-        reader.pipeline.collator,
-        runner.loss_func,
-        runner.label_smoothing,
-        wants_to_join,
-    )
+    collator = reader.pipeline.collator
+    subjects = (runner.model, dataset, collator, runner.loss_func, runner.label_smoothing, wants_to_join)
     if earlier is not None and all(now is then for now, then in zip(subjects, earlier.subjects, strict=True)):
         return replace(earlier, facts=earlier.facts.as_of_now(runner.model))
     rows = _varied_rows(len(dataset), read_labels(dataset))

@@ -1,6 +1,6 @@
 import pytest
 
-from hf_dgsam.reports.criterion import Criterion
+from hf_dgsam.reports.selection import Criterion
 from tests.helpers import trained, vector_data
 
 

@@ -26,22 +26,19 @@ from ...models.export import export_small_files
 from ...models.labels import label_names
 from ...models.loading import learnt_classes, load_config, settings_digest
 from ...reports import store
-from ...reports.criterion import Criterion
 from ...reports.description import read_description
-from ...reports.kept_outputs import ADAPTED_OUTPUTS, HELD_OUT_OUTPUTS, write_outputs
 from ...reports.record import public_recipe
-from ...reports.reference import Reference
-from ...reports.store import Result
+from ...reports.selection import Criterion
+from ...reports.store import ADAPTED_OUTPUTS, HELD_OUT_OUTPUTS, Result, write_outputs
 from ...tasks import task_of_data
 from .. import checkpoints
 from ..base import DGTrainer
+from ..held_out import SPLIT_FIELDS, require_unseen_by
 from ..output_dir import DESCRIPTIONS, FOR_NEW_SITES, SCORES, RunFolder
-from ..profile import AdaptedScores, score_adapted
+from ..profile import score_adapted
 from ..resume import on_first_rank
-from .earlier_training import require_unseen_by
-from .history import HistoryCallback
-from .recipe import SPLIT_FIELDS, Recipe, idle_options, lora_config
-from .time_limit import TimeLimit
+from .callbacks import HistoryCallback, TimeLimit
+from .recipe import Recipe, idle_options, lora_config
 
 logger = logging.getLogger(__name__)
 
@@ -62,9 +59,9 @@ class Experiment:
 
         trained = read_description(str(self.options.model_name_or_path)).for_further_training()
         with config.main_process_first(desc="loading data"):
-            self.dataset = (
-                load_data(self.options, config.domain_column, trained=trained) if dataset is None else dataset
-            )
+            if dataset is None:
+                dataset = load_data(self.options, config.domain_column, trained=trained)
+        self.dataset: datasets.Dataset = dataset
         self.options.group_column = self.options.group_column or trained.find("group", self.dataset.column_names)
         fields = vars(self.options) | {"head_init": config.head_init}
         self._rows = as_settled(as_sources_define_it(self.dataset, fields, self._known_classes))
@@ -115,9 +112,8 @@ class Experiment:
         """Such as any run's of the first releases."""
         if self.resume is True and (path := self.output_dir / store.FILE_NAME).is_file():
             return bool(store.read_result(path)["recipe"]["independent_rows"])
-        return any(
-            "normalize_by_domain" not in checkpoints.read_header(e)["signature"] for e in self._checkpoints()[:1]
-        )
+        newest = self._checkpoints()[:1]
+        return any("normalize_by_domain" not in checkpoints.read_header(each)["signature"] for each in newest)
 
     def _checkpoints(self) -> list[Path]:
         """Those that the run may resume from, the newest first."""
@@ -127,15 +123,12 @@ class Experiment:
     def _known_classes(self) -> list[str]:
         """Of the base model, and of the checkpoints to resume from."""
         stored = [load_config(str(each)) for each in self._checkpoints() if (each / "config.json").is_file()]
-        return [
-            *learnt_classes(str(self.options.model_name_or_path)),
-            *(n for each in stored for n in label_names(each) or ()),
-        ]
+        resumed = [name for each in stored for name in label_names(each) or ()]
+        return [*learnt_classes(str(self.options.model_name_or_path)), *resumed]
 
     def _split(self, seed: int, held_out_rows: str) -> datasets.DatasetDict:
-        settings: Fields = {name: getattr(self.options, name) for name in SPLIT_FIELDS} | {
-            "held_out_rows": held_out_rows
-        }
+        settings: Fields = {name: getattr(self.options, name) for name in SPLIT_FIELDS}
+        settings["held_out_rows"] = held_out_rows
         return leave_one_domain_out(self._rows, self.options.test_domain, seed=seed, **settings)
 
     def rows(self) -> dict[str, dict[str, int]]:
@@ -160,17 +153,7 @@ class Experiment:
                 trainer.save_model(_internal_call=True)
                 raise UsageError(f"{error} The model is saved in {self.output_dir}, without scores.") from error
             if trainer.is_world_process_zero():
-                adapts = self.options.score_adapted and len(self.splits["test"]) and batchnorm_layers(trainer.model)
-                reference = trainer.measure_sources() if keep_model or adapts else None
-                adapted = self._score_adapted(reference) if reference and adapts else None
-                with (
-                    self._folder.publishing(guarded=True, stale=()) as staging,
-                    explaining_failed_writes(self.output_dir),
-                ):
-                    if reference and keep_model:
-                        trainer.export_for_new_sites(staging, reference)
-                        write_text(staging / "README.md", str(trainer.model_card()))
-                    self._write_files(staging, training.metrics, oracle, adapted)
+                self._publish(keep_model, training.metrics, oracle)
             elif trainer.args.should_save:
                 trainer.save_model(_internal_call=True)
             if trainer.args.push_to_hub:
@@ -190,10 +173,19 @@ class Experiment:
             require_finite(scores)
         return {"oracle": trainer.score(self._oracle_rows)} if len(self._oracle_rows) else {}
 
-    def _score_adapted(self, reference: Reference) -> AdaptedScores:
-        trainer = self.trainer
-        with trainer.evaluator(cached=False) as evaluator:
-            return score_adapted(trainer.model, evaluator, self.splits["test"], trainer.scores["test"], reference)
+    def _publish(self, keep_model: bool, training: Json, oracle: Json) -> None:
+        trainer, test = self.trainer, self.splits["test"]
+        adapts = self.options.score_adapted and len(test) and batchnorm_layers(trainer.model)
+        reference = trainer.measure_sources() if keep_model or adapts else None
+        adapted: Json = {}
+        if reference and adapts:
+            with trainer.evaluator(cached=False) as evaluator:
+                adapted = score_adapted(trainer.model, evaluator, test, trainer.scores["test"], reference)
+        with self._folder.publishing(guarded=True, stale=()) as staging, explaining_failed_writes(self.output_dir):
+            if keep_model:
+                trainer.export_for_new_sites(staging, reference)
+                write_text(staging / "README.md", str(trainer.model_card()))
+            self._write_files(staging, training, oracle | adapted)
 
     def finished_before(self) -> Json | None:
         """The stored result, if this very run is asked to resume and has nothing left to do."""
@@ -247,7 +239,7 @@ class Experiment:
             self._folder.remove_earlier_model()
         return False
 
-    def _write_files(self, folder: Path, training: Json, oracle: Json, adapted: AdaptedScores | None) -> None:
+    def _write_files(self, folder: Path, training: Json, further_scores: Json) -> None:
         record = self.trainer.run_record()
         excluded, rows = read_provenance(self.dataset)["excluded"], self.rows()
         write_recipe(folder, record.recipe)
@@ -267,8 +259,7 @@ class Experiment:
             "validation": summarize(validation) | self._criterion.values_in(validation) if validation else None,
             "test": record.scores.get("test"),
             **_test_groups(record.scores.get("test")),
-            **oracle,
-            **({"test_adapted": adapted.scores, "adapt_outcomes": adapted.outcomes} if adapted else {}),
+            **further_scores,
         }
         result = {
             "format_version": store.FORMAT_VERSION,
@@ -289,7 +280,7 @@ class Experiment:
         }
         write_json(folder / store.FILE_NAME, result)
         _write_kept_outputs(folder / HELD_OUT_OUTPUTS, record.scores.get("test") or validation or {})
-        _write_kept_outputs(folder / ADAPTED_OUTPUTS, adapted.scores if adapted else {})
+        _write_kept_outputs(folder / ADAPTED_OUTPUTS, further_scores.get("test_adapted", {}))
 
 
 def _write_kept_outputs(path: Path, scores: Scores) -> None:

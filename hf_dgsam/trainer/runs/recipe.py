@@ -34,10 +34,6 @@ class Recipe:
 
 FIELD_TYPES = {each.name: each.type for kind in (DGConfig, RunOptions) for each in fields(kind) if each.init}
 PLACE_TYPES = {"name": str, "trials": int, "seeds": list[int], "test_domains": list[str], "searched": dict}
-SPLIT_FIELDS = (
-    *("validation_fraction", "group_column", "held_out_rows", "stratify"),
-    *("max_rows_per_domain", "max_held_out_rows", "skip_domain", "domain_ratio", "split_column", "independent_rows"),
-)
 ALWAYS_SAVED = {"method", "averaging", "seed", "per_domain_batch_size", "freeze_batchnorm"}
 REPLACED_BY = {"per_device_train_batch_size": "per_domain_batch_size", "num_train_epochs": "max_steps"}
 """A later value of the first would be lost behind an earlier value of the second."""

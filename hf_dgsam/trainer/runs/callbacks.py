@@ -1,16 +1,16 @@
-"""Recording, during a run, what a report needs in order to choose a checkpoint afterwards."""
+"""The callbacks of a run from a recipe: the history by which a report chooses a checkpoint, and a time limit."""
 
 import math
 import statistics
 import time
 from collections.abc import Callable
 
-from transformers import TrainerControl, TrainerState, TrainingArguments
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ...callbacks.base import DGCallback
-from ...common.types import Json
+from ...common.types import Fields, Json
 from ...metrics.summaries import summarize
-from ...reports.criterion import Criterion
+from ...reports.selection import Criterion
 
 
 class HistoryCallback(DGCallback):
@@ -61,3 +61,18 @@ class HistoryCallback(DGCallback):
 
     def load_state_dict(self, state: Json) -> None:
         self.entries, self._seconds = state["entries"], state["seconds"]
+
+
+class TimeLimit(TrainerCallback):
+    """Ends a run by the clock, and notes in `recipe` the updates that were made."""
+
+    def __init__(self, seconds: float, recipe: Fields) -> None:
+        self._seconds, self._recipe, self._end = seconds, recipe, 0.0
+
+    def on_train_begin(self, *_: object, **__: object) -> None:
+        self._end = time.monotonic() + self._seconds
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **__: object) -> None:
+        if time.monotonic() >= self._end:
+            control.should_training_stop, control.should_save = True, args.save_strategy != "no"
+            self._recipe["max_steps"] = state.global_step
