@@ -6,6 +6,7 @@ from transformers import PreTrainedConfig
 from ..data.tables.columns import first_row
 from ..data.tables.rows import Rows
 from ..errors import UsageError, require
+from ..models.vision import stored_array_format
 from .array import Arrays
 from .audio import Audio
 from .base import Encoder, Modality
@@ -55,7 +56,7 @@ def modality_of_model(model: object) -> Modality | None:
 def modality_of_config(config: PreTrainedConfig) -> Modality:
     named = [getattr(transformers, name, None) for name in config.architectures or ()]
     kind = next(filter(None, named), None) or transformers.MODEL_MAPPING.get(type(config), None)
-    found = next((each for each in MODALITIES.values() if each.is_stored_in(config)), modality_of_model(kind))
+    found = ARRAYS if stored_array_format(config) else modality_of_model(kind)  # their class is that for images
     if found is None:
         raise UsageError(f"A {config.model_type} model takes no image, text, array or recording. Give another.")
     return found

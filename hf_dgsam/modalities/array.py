@@ -24,10 +24,9 @@ from ..data.tables.provenance import read_provenance
 from ..data.tables.raw import ColumnNames, RawData, ReadingOptions
 from ..data.tables.rows import Rows
 from ..errors import UsageError, require
-from ..models.channels import fit_to_channels, store_array_format, stored_array_format
 from ..models.processors import Processor, processor_of
-from ..models.resizing import fit_to_image_size
-from ..models.vision import ImageFormat, declared_format
+from ..models.resizing import fit_to_channels, fit_to_image_size
+from ..models.vision import ImageFormat, declared_format, store_array_format, stored_array_format
 from .base import Encoder, Prepared, StoredInputs
 from .image import LONGER_SIDE, Images
 from .pixels.arrays import check_array, is_array_name, read_array
@@ -78,9 +77,8 @@ class ArrayPipeline(ImagePipeline):
         return (pixels - mean) / std
 
     def idle_settings(self) -> dict[str, str]:
-        return dict.fromkeys(("random_color", "random_stain", "stain_strength"), "arrays keep their values") | {
-            "center_crop": "arrays are read whole"
-        }
+        colours = dict.fromkeys(("random_color", "random_stain", "stain_strength"), "arrays keep their values")
+        return colours | {"center_crop": "arrays are read whole"}
 
 
 class Arrays(Images):
@@ -143,18 +141,14 @@ class Arrays(Images):
         arrays = replace(arrays, size=args.image_size or arrays.size)
         reshaped = fit_to_image_size(model, arrays.size) | fit_to_channels(model, len(arrays.mean))
         model.dg_processor = store_array_format(model, arrays)
-        return Prepared(
-            replace(ArrayPipeline(arrays, *augmentations(args)), stain_strength=0), model.dg_processor, reshaped
-        )
+        pipeline = replace(ArrayPipeline(arrays, *augmentations(args)), stain_strength=0)
+        return Prepared(pipeline, model.dg_processor, reshaped)
 
     def for_scoring(self, model: PreTrainedModel, dataset: Rows, processor: Processor | None) -> Encoder:
         return ArrayPipeline(_learned_format(model))
 
     def as_served(self, model: PreTrainedModel, name: str, dataset: Rows) -> Prepared:
         return Prepared(ArrayPipeline(_learned_format(model)), None)
-
-    def is_stored_in(self, config: PreTrainedConfig) -> bool:
-        return stored_array_format(config) is not None
 
     def stand_in(self, config: PreTrainedConfig, path: Path, size: int, rng: np.random.Generator) -> dict[str, str]:
         arrays = _learned_format(config)
@@ -219,10 +213,8 @@ def measure_arrays(dataset: datasets.Dataset, domain_column: str, size: int) -> 
             moments.append([each(axis=(1, 2)).filled(0) for each in (array.mean, array.var)])
             weights.append(array.count(axis=(1, 2)) / array[0].size / len(chosen))
     require(len({len(each) for each in weights}) == 1, "The arrays differ in their number of channels. Save all alike.")
-    (means, variances), shares = (
-        np.moveaxis(np.array(moments), 1, 0),
-        weights / np.sum(weights, axis=0).clip(min=1e-300),
-    )
+    means, variances = np.moveaxis(np.array(moments), 1, 0)
+    shares = weights / np.sum(weights, axis=0).clip(min=1e-300)
     mean = (shares * means).sum(axis=0)
     std = np.sqrt((shares * (variances + (means - mean) ** 2)).sum(axis=0))
     return ImageFormat(size, _rounded(mean), _rounded(np.where(std > 1e-9 * np.abs(mean), std, 1)))

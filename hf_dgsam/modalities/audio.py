@@ -1,7 +1,6 @@
 """Recordings, as one channel at the model's own rate."""
 
 import math
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -24,23 +23,16 @@ from ..data.tables.provenance import read_provenance
 from ..data.tables.raw import ColumnNames, RawData, ReadingOptions
 from ..data.tables.rows import Rows
 from ..errors import UsageError, require
-from ..models.listeners import fixed_seconds, shorten_whisper
 from ..models.loading import load_processor
-from ..models.processors import Processor, base_model_name
+from ..models.processors import Processor, base_model_name, fixed_seconds
+from ..models.resizing import shorten_whisper
+from . import recordings
 from .base import Architecture, Collator, Encoder, Modality, Prepared, StoredBatch, StoredInputs
-from .pixels.image_files import accept_verdicts, file_digests, holds_files, image_paths
+from .pixels import image_files
+from .pixels.image_files import accept_verdicts, column_of_files, stored_cells
 from .pixels.images import file_bytes
 from .pixels.verify import check_key, content_digest, verify_images
-from .sound.parts import cut_parts, declared_parts
-from .sound.recordings import (
-    Cell,
-    check_recording,
-    decode,
-    is_audio_name,
-    resampled,
-    seconds_of,
-    write_wav,
-)
+from .recordings import Cell, check_recording, decode, is_audio_name, resampled, seconds_of, write_wav
 
 AS_AUDIO = " as audio"
 HEARD_WHOLE = 0.99
@@ -89,8 +81,7 @@ class AudioEncoder(Encoder):
 
     def encode(self, batch: StoredBatch, collator: Collator | None, arguments: Sequence[str]) -> Inputs:
         waves, rate = [], self.extractor.sampling_rate
-        for place, (index, row) in enumerate(zip(batch.numbers, batch.stored, strict=True)):
-            rng = None if batch.seeds is None else np.random.default_rng(batch.seeds[place])
+        for index, row, rng in zip(batch.numbers, batch.stored, batch.generators(), strict=True):
             try:
                 waves.append(self.waveform(row["audio"], rng))
             except (OSError, TypeError) as error:
@@ -117,14 +108,7 @@ class Audio(Modality):
     settings = AudioEncoder.settings
 
     def find_column(self, raw: RawData, candidates: list[str], options: ReadingOptions) -> str | None:
-        found = [
-            column
-            for column in candidates
-            if isinstance(raw.dataset.features[column], datasets.Audio) or holds_files(raw, column, is_audio_name)
-        ]
-        named = find_name("audio", found)
-        require(named or len(found) <= 1, f"{raw.origin} has several columns of recordings, {found}. Set audio_column.")
-        return named or next(iter(found), None)
+        return column_of_files(raw, candidates, "audio", datasets.Audio, is_audio_name, "columns of recordings")
 
     def read(self, raw: RawData, column: str, options: ReadingOptions) -> StoredInputs:
         facts = {"has_audio": True, "checked": check_key(raw.origin + AS_AUDIO)}
@@ -134,12 +118,13 @@ class Audio(Modality):
                 f"{raw.origin}: {column!r} holds neither recordings nor their paths. Set audio_column.",
             )
             raw.dataset = with_feature(raw.dataset, column, datasets.Audio(decode=False))  # which needs no FFmpeg
-            verdicts = list(map(check_recording, _cells(raw.dataset, column))) if options.check_images else []
+            verdicts = list(map(check_recording, stored_cells(raw.dataset, column))) if options.check_images else []
             readable = accept_verdicts(raw, list(map(raw.locate, range(len(verdicts)))), verdicts, options, self.plural)
             return StoredInputs(self.name, readable=readable, facts=facts)
-        paths: Any = image_paths(raw, column)
-        files = [os.path.join(os.path.abspath(raw.folder or "."), path) for path in paths]
-        files = files if (parts := declared_parts(raw, files)) is None else cut_parts(raw, files, parts)
+        paths = image_files.image_paths(raw, column) or []
+        files = image_files.absolute_paths(raw, paths)
+        if (parts := recordings.declared_parts(raw, files)) is not None:
+            files = recordings.cut_parts(raw, files, parts)
         verdicts = verify_images(files, raw.origin + AS_AUDIO, False, check_recording) if options.check_images else []
         readable = accept_verdicts(raw, paths, verdicts, options, self.plural)
         return StoredInputs(self.name, (pa.array(files), datasets.Value("string")), paths, readable, facts, files=files)
@@ -156,9 +141,9 @@ class Audio(Modality):
 
     def contents(self, dataset: datasets.Dataset, decoded: bool = False) -> pa.Array | None:
         if self.is_in_files(dataset):
-            return file_digests(dataset, arrow_column(dataset, "audio"), decoded)
+            return image_files.file_digests(dataset, arrow_column(dataset, "audio"), decoded)
         if self.holds(dataset.features, dataset):
-            return pa.array([content_digest(file_bytes(cell)) for cell in _cells(dataset, "audio")])
+            return pa.array([content_digest(file_bytes(cell)) for cell in stored_cells(dataset, "audio")])
         return None
 
     def is_in_files(self, dataset: datasets.Dataset) -> bool:
@@ -200,10 +185,8 @@ class Audio(Modality):
         """Bare samples are at the model's own rate."""
         path = scratch.with_suffix(".wav")
         if isinstance(value, np.ndarray):
-            value = {
-                "raw": value,
-                "sampling_rate": load_processor(model, transformers.AutoFeatureExtractor).sampling_rate,
-            }
+            extractor = load_processor(model, transformers.AutoFeatureExtractor)
+            value = {"raw": value, "sampling_rate": extractor.sampling_rate}
         if isinstance(value, Mapping):
             samples = np.asarray(value["raw" if "raw" in value else "array"])
             if samples.ndim != 1 or samples.dtype.kind != "f":
@@ -214,16 +197,9 @@ class Audio(Modality):
         return {self.name: str(path)}
 
 
-def _cells(dataset: Any, column: str) -> Any:
-    return (cell for batch in dataset.select_columns([column]).with_format(None).iter(256) for cell in batch[column])
-
-
-def _durations(dataset: Rows) -> np.ndarray:
-    return np.array(list(map(seconds_of, _cells(dataset, "audio"))))
-
-
 def _usual_seconds(dataset: Rows) -> int:
-    return max(1, math.ceil(np.quantile(_durations(dataset), HEARD_WHOLE)))
+    durations = [seconds_of(cell) for cell in stored_cells(dataset, "audio")]
+    return max(1, math.ceil(np.quantile(durations, HEARD_WHOLE)))
 
 
 def _extractor_of(model: PreTrainedModel, given: Processor | None) -> SequenceFeatureExtractor:

@@ -17,6 +17,7 @@ from ..data.tables.categories import Encoded
 from ..data.tables.raw import ColumnNames, RawData, ReadingOptions
 from ..data.tables.rows import Rows
 from ..models.processors import Processor
+from ..models.vision import ImageFormat
 
 Collator = Callable[[list[Row]], Any]
 
@@ -60,6 +61,9 @@ class StoredBatch(NamedTuple):
     facts: Json
     """The data's provenance."""
 
+    def generators(self) -> Sequence[np.random.Generator | None]:
+        return [None] * len(self.stored) if self.seeds is None else [np.random.default_rng(each) for each in self.seeds]
+
 
 class Encoder:
     """Turns stored rows into one model's inputs."""
@@ -100,18 +104,13 @@ class Encoder:
         return self
 
     @property
-    def image_size(self) -> int | None:
-        return None
-
-    @property
-    def normalization(self) -> list[object] | None:
-        """What a checkpoint must share with the run that resumes it."""
-        return None
-
-    @property
-    def cache_key(self) -> object:
+    def image_format(self) -> ImageFormat | None:
         """All that `finish` depends on."""
         return None
+
+    @property
+    def image_size(self) -> int | None:
+        return (self.image_format.size or None) if self.image_format else None
 
     def idle_settings(self) -> dict[str, str]:
         """The settings of its kind of input that it ignores, each with the cause."""
@@ -129,7 +128,25 @@ class Prepared(NamedTuple):
     """Whether one of the model's tensors has changed its shape."""
 
 
-class Modality:
+class Preparer:
+    """Chooses how rows reach a model. A kind of input does, unless the task's labels move with the inputs."""
+
+    def prepare(
+        self, model: PreTrainedModel, dataset: Rows, args: MethodOptions, processor: Processor | None, trains: bool
+    ) -> Prepared:
+        """Make the model suit the data, and choose its encoder and its processor."""
+        raise NotImplementedError
+
+    def for_scoring(self, model: PreTrainedModel, dataset: Rows, processor: Processor | None) -> Encoder:
+        """Like `prepare`, for a model that must stay as it is."""
+        raise NotImplementedError
+
+    def as_served(self, model: PreTrainedModel, name: str, dataset: Rows) -> Prepared:
+        """For the saved model of this name: an encoder that does what `pipeline` does."""
+        raise NotImplementedError
+
+
+class Modality(Preparer):
     """A kind of input. `name` is also its column in a loaded data set."""
 
     name: ClassVar[str]
@@ -171,10 +188,6 @@ class Modality:
     def passed_over(self, raw: RawData, used: str | None, names: ColumnNames, options: ReadingOptions) -> None:
         """Called if another column is the input, to warn or refuse."""
 
-    def with_decoding(self, dataset: datasets.Dataset) -> datasets.Dataset:
-        """The data set as a user's own code should see it."""
-        return dataset
-
     # Rows
 
     def is_prepared_in(self, names: Collection[object]) -> bool:
@@ -213,29 +226,11 @@ class Modality:
         """What every model of `fit` gets."""
         return {}
 
-    def prepare(
-        self, model: PreTrainedModel, dataset: Rows, args: MethodOptions, processor: Processor | None, trains: bool
-    ) -> Prepared:
-        """Make the model suit the data, and choose its encoder and its processor."""
-        raise NotImplementedError
-
-    def for_scoring(self, model: PreTrainedModel, dataset: Rows, processor: Processor | None) -> Encoder:
-        """Like `prepare`, for a model that must stay as it is."""
-        raise NotImplementedError
-
-    def as_served(self, model: PreTrainedModel, name: str, dataset: Rows) -> Prepared:
-        """For the saved model of this name: an encoder that does what `pipeline` does."""
-        raise NotImplementedError
-
-    def is_stored_in(self, config: PreTrainedConfig) -> bool:
-        """For a kind of input that a model's class does not show."""
-        return False
-
     def stand_in(self, config: PreTrainedConfig, path: Path, size: int, rng: np.random.Generator) -> dict[str, str]:
         """A table's row with a made-up input, which grows with `size` from 1. A file is `path` with a suffix."""
         raise NotImplementedError
 
-    def row_from(self, value: Any, model: str, scratch: Path) -> Row:
+    def row_from(self, value: object, model: str, scratch: Path) -> Row:
         """A table's row for one input as `pipeline` takes it. Any file that it needs is `scratch` with a suffix."""
         raise NotImplementedError
 

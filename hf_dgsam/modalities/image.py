@@ -1,7 +1,7 @@
 """Ordinary images, as 8-bit RGB."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,28 +16,19 @@ from transformers import PreTrainedConfig, PreTrainedModel, default_data_collato
 
 from ..common.compat import with_feature
 from ..common.files import without_local_paths
-from ..common.names import find_name
 from ..common.options import MethodOptions
 from ..common.types import Inputs, Json, Row
-from ..data.tables.columns import arrow_column, undecoded
+from ..data.tables.columns import arrow_column
 from ..data.tables.raw import RawData, ReadingOptions
 from ..data.tables.rows import Rows
 from ..errors import require
-from ..models.channels import stored_array_format
 from ..models.loading import load_processor
 from ..models.processors import Processor, base_model_name, image_format_of
 from ..models.resizing import fit_to_image_size
-from ..models.vision import ImageFormat, matching_processor
+from ..models.vision import ImageFormat, matching_processor, stored_array_format
 from .base import Architecture, Collator, Encoder, Modality, Prepared, StoredBatch, StoredInputs
+from .pixels import image_files
 from .pixels.decoded import read_kept_image
-from .pixels.image_files import (
-    file_digests,
-    holds_files,
-    image_paths,
-    read_files,
-    readable_stored_images,
-    stored_pixel_digests,
-)
 from .pixels.images import OurImage, data_url, is_image_name, open_image, read_image
 from .pixels.transforms import ImagePipeline, augmentations, naming_the_row
 from .pixels.verify import content_digest
@@ -55,7 +46,7 @@ class ProcessorEncoder(Encoder):
 
     columns: ClassVar[tuple[str, ...]] = ("image",)
 
-    processor: Callable[..., Any]
+    processor: Processor
 
     def encode(self, batch: StoredBatch, collator: Collator | None, arguments: Sequence[str]) -> Inputs:
         images = []
@@ -75,24 +66,17 @@ class Images(Modality):
     settings = ImagePipeline.settings
 
     def find_column(self, raw: RawData, candidates: list[str], options: ReadingOptions) -> str | None:
-        images = [
-            column
-            for column in candidates
-            if isinstance(raw.dataset.features[column], datasets.Image) or holds_files(raw, column, is_image_name)
-        ]
-        named = find_name("image", images)
-        require(named or len(images) <= 1, f"{raw.origin} has several image columns, {images}. Set image_column.")
-        return named or next(iter(images), None)
+        return image_files.column_of_files(raw, candidates, "image", datasets.Image, is_image_name, "image columns")
 
     def read(self, raw: RawData, column: str, options: ReadingOptions) -> StoredInputs:
         """Files that have no meaning as RGB turn out to be arrays."""
-        if (paths := image_paths(raw, column)) is not None:
-            return read_files(raw, paths, options)
-        return StoredInputs(
-            self.name, readable=readable_stored_images(raw, column) if options.skip_unreadable else None
-        )
+        if (paths := image_files.image_paths(raw, column)) is not None:
+            return image_files.read_files(raw, paths, options)
+        readable = image_files.readable_stored_images(raw, column) if options.skip_unreadable else None
+        return StoredInputs(self.name, readable=readable)
 
     def with_decoding(self, dataset: datasets.Dataset) -> datasets.Dataset:
+        """The data set as a user's own code should see it."""
         if not isinstance(feature := dataset.features.get("image"), datasets.Image):
             return dataset
         return with_feature(dataset, "image", OurImage(mode="RGB", decode=feature.decode))
@@ -105,10 +89,10 @@ class Images(Modality):
             return None
         stored = dataset.data.column("image")
         if pc.struct_field(stored, "bytes").null_count == len(stored):
-            return file_digests(dataset, arrow_column(dataset, "image", "path"), decoded)
-        cells = (cell for batch in undecoded(dataset.select_columns(["image"])).iter(256) for cell in batch["image"])
+            return image_files.file_digests(dataset, arrow_column(dataset, "image", "path"), decoded)
+        cells = image_files.stored_cells(dataset, "image")
         digests = pa.array([cell and content_digest(cell["bytes"] or str(cell["path"]).encode()) for cell in cells])
-        return stored_pixel_digests(dataset, digests) if decoded else digests
+        return image_files.stored_pixel_digests(dataset, digests) if decoded else digests
 
     def traits(self, row: Row, facts: Json) -> dict[str, float]:
         pixels = np.asarray(read_image(row["image"], allow_truncated=True))

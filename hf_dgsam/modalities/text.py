@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import datasets
 import numpy as np
@@ -127,9 +127,8 @@ class Texts(Modality):
             return None
         texts = arrow_column(dataset, "text")
         if _has_pairs(dataset):
-            texts = pc.binary_join_element_wise(
-                *(e.cast(pa.string()) for e in (texts, arrow_column(dataset, PAIR))), "\0"
-            )
+            seconds = arrow_column(dataset, PAIR)
+            texts = pc.binary_join_element_wise(texts.cast(pa.string()), seconds.cast(pa.string()), "\0")
         if not decoded:
             return texts
         distinct = texts.dictionary_encode()
@@ -181,8 +180,8 @@ class Texts(Modality):
         columns = (PairEncoder if getattr(config, PAIRS_KEY, False) else TextEncoder).columns
         return {column: " ".join(rng.choice(STAND_IN_WORDS, 1 + size)) for column in columns}
 
-    def row_from(self, value: Any, model: str, scratch: Path) -> Row:
-        row = dict(value) if isinstance(value, Mapping) else {"text": value}
+    def row_from(self, value: object, model: str, scratch: Path) -> Row:
+        row: Row = dict(value) if isinstance(value, Mapping) else {"text": value}
         row = {key: own.decode("utf-8-sig") if isinstance(own, bytes) else own for key, own in row.items()}
         if "text" not in row or not all(isinstance(row.get(key), str | None) for key in PairEncoder.columns):
             raise TypeError(f"a text is a string, or a mapping with text and {PAIR}")

@@ -5,7 +5,6 @@ import inspect
 import logging
 import sys
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -82,7 +81,8 @@ def find_task(given: "str | Task") -> Task:
 
 def _task_in_file(path: Path) -> Task:
     require(path.is_file(), f"There is no file {path}. Give a task's name, or the Python file that defines it.")
-    spec: Any = importlib.util.spec_from_file_location(f"task_in_{path.stem}", path)
+    spec = importlib.util.spec_from_file_location(f"task_in_{path.stem}", path)
+    assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     own = [kind for _, kind in inspect.getmembers(module, inspect.isclass) if kind.__module__ == spec.name]
@@ -132,9 +132,8 @@ def task_of_config(config: PreTrainedConfig) -> Task:
         return task
     if made_for := next((each for each in (SEGMENTATION, TAGGING) if each.model.is_class_of(config)), None):
         return made_for
-    return (
-        REGRESSION if config.num_labels == 1 or config.problem_type == REGRESSION.model.problem_type else CLASSIFICATION
-    )
+    is_regression = config.num_labels == 1 or config.problem_type == REGRESSION.model.problem_type
+    return REGRESSION if is_regression else CLASSIFICATION
 
 
 def task_of_outputs(declared: Task, logits: object, labels: object) -> Task | None:

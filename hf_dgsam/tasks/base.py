@@ -124,7 +124,7 @@ class Task:
         """Whether these are logits and labels that `loss` takes."""
         return logits.is_floating_point() and len(logits) == len(labels)
 
-    def row_outputs(self, logits: Logits, labels: Any, rows: Iterable[Row], encoder: Encoder | None) -> list[Any]:
+    def row_outputs(self, logits: Logits, labels: object, rows: Iterable[Row], encoder: Encoder | None) -> list[Any]:
         """What `score` needs of each row of a batch, if the outputs make no table."""
         return []
 

@@ -25,8 +25,6 @@ from .base import Task
 from .labels import Labels, LabelSurvey
 from .outputs import Outputs
 
-NO_OUTPUT = -100
-"""The label of a row whose class the model lacks. It is always a mistake, and cross-entropy leaves it out."""
 MOST_RECALL_KEYS = 20
 
 
@@ -40,11 +38,10 @@ class ClassLabels(Labels):
         labels = np.asarray(read_labels(dataset))
         return with_ready_labels(dataset, numbering_in(outputs, self.classes(dataset) or [], np.unique(labels))[labels])
 
-    def with_only_classes(self, dataset: datasets.Dataset, is_kept: np.ndarray) -> datasets.Dataset:
+    def renumbered(self, dataset: datasets.Dataset, numbering: np.ndarray, classes: list[str]) -> datasets.Dataset:
         labels = np.asarray(read_labels(dataset))
-        numbers = np.where(is_kept, is_kept.cumsum() - 1, NO_OUTPUT)[labels.clip(min=0)]
-        names = np.array(self.classes(dataset))[is_kept].tolist()
-        return with_labels(dataset, pa.array(np.where(labels < 0, labels, numbers)), datasets.ClassLabel(names=names))
+        numbers = np.where(labels < 0, labels, numbering[labels.clip(min=0)])
+        return self.replaced(dataset, pa.array(numbers), datasets.ClassLabel(names=classes))
 
     def survey(self, dataset: datasets.Dataset, domains: Domains) -> LabelSurvey:
         if (matrix := self.matrix(dataset)) is None:
@@ -119,12 +116,6 @@ def with_ready_labels(dataset: datasets.Dataset, labels: np.ndarray) -> datasets
     return dataset.add_column("label", labels.tolist(), new_fingerprint=new_fingerprint())
 
 
-def with_labels(dataset: datasets.Dataset, labels: pa.Array, feature: object) -> datasets.Dataset:
-    return dataset.remove_columns("label").add_column(
-        "label", labels, feature=feature, new_fingerprint=new_fingerprint()
-    )
-
-
 def recall_keys(names: list[str], outputs: Outputs, details: Details) -> dict[str, float]:
     """Of many classes, only one that chooses the best model gets a key."""
     chosen = outputs.chosen_metric or ""
@@ -138,6 +129,10 @@ def log_odds(probability: float) -> float:
 
 def with_scores(prediction: str, score: float, scores: Mapping[str, float]) -> Row:
     return {"prediction": prediction, "score": score, **{f"score_{name}": each for name, each in scores.items()}}
+
+
+def class_lists(classes: list[str]) -> datasets.List:
+    return datasets.List(datasets.ClassLabel(names=classes))
 
 
 def lists_as_matrix(lists: pa.Array, classes: int) -> np.ndarray:

@@ -13,41 +13,11 @@ from torch.nn import functional
 from ..common.types import Row
 from ..data.tables.columns import label_feature, read_labels
 from ..errors import require
+from ..metrics import table
 from ..metrics.details import Details, Mistake
 from ..metrics.grouped import ranking_interval, share_interval
-from ..metrics.table import (
-    ACCURACY,
-    AUROC,
-    AVERAGE_PRECISION,
-    BALANCED_ACCURACY,
-    ECE,
-    MACRO_F1,
-    OPERATING_POINT,
-    PRECISION,
-    SENSITIVITY,
-    SPECIFICITY,
-    Metric,
-)
-from .classes import (
-    ClassLabels,
-    RowClasses,
-    log_odds,
-    recall_keys,
-    with_scores,
-)
-from .curves import (
-    LISTED_ROWS,
-    MISTAKES,
-    MOST_RANKED_PAIRS,
-    best_threshold,
-    calibration_error,
-    constant_ranking,
-    frequent_confusions,
-    largest,
-    ranking_scores,
-    reliability_bins,
-    roc_points,
-)
+from . import curves
+from .classes import ClassLabels, RowClasses, log_odds, recall_keys, with_scores
 from .labels import LabelSurvey
 from .models import ModelKind
 from .outputs import DomainOutputs, Outputs
@@ -70,23 +40,23 @@ class Classification(RowClasses):
 
     name = "classification"
     metrics = (
-        ACCURACY,
-        BALANCED_ACCURACY,
-        MACRO_F1,
-        AUROC,
-        AVERAGE_PRECISION,
-        ECE,
-        SENSITIVITY,
-        SPECIFICITY,
-        PRECISION,
+        table.ACCURACY,
+        table.BALANCED_ACCURACY,
+        table.MACRO_F1,
+        table.AUROC,
+        table.AVERAGE_PRECISION,
+        table.ECE,
+        table.SENSITIVITY,
+        table.SPECIFICITY,
+        table.PRECISION,
     )
     labels = ClassLabels()
     model = ModelKind("single_label_classification")
     page = ClassPage("Most confident mistakes")
     sets = SetsOfClasses()
 
-    def metrics_for(self, classes: list[str]) -> tuple[Metric, ...]:
-        return tuple(each for each in self.metrics if len(classes) <= 2 or each.name not in OPERATING_POINT)
+    def metrics_for(self, classes: list[str]) -> tuple[table.Metric, ...]:
+        return tuple(each for each in self.metrics if len(classes) <= 2 or each.name not in table.OPERATING_POINT)
 
     def metric_for(self, survey: LabelSurvey) -> str:
         sizes = np.array([list(by_domain.values()) for by_domain in survey.counts.values() if any(by_domain.values())])
@@ -95,8 +65,8 @@ class Classification(RowClasses):
         with_a_choice = [own[own > 0] for own in sizes.T if np.count_nonzero(own) > 1]
         ratios = [own.max() / own.min() for own in (sizes.sum(axis=1), *with_a_choice)]
         if not with_a_choice or max(ratios[0], geometric_mean(ratios[1:])) < IMBALANCE:
-            return ACCURACY.name
-        return (AUROC if len(sizes) == 2 else BALANCED_ACCURACY).name
+            return table.ACCURACY.name
+        return (table.AUROC if len(sizes) == 2 else table.BALANCED_ACCURACY).name
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return functional.cross_entropy(logits, labels)
@@ -116,7 +86,7 @@ class Classification(RowClasses):
         # The difference of two logits ranks rows that a probability would round to 1.
         margins = logits[:, outputs.positive] - logits[:, 1 - outputs.positive] if len(names) == 2 else None
         probabilities = _softmax_in_place(logits)
-        details.reliability = reliability_bins(probabilities.max(axis=1), likeliest == truth)
+        details.reliability = curves.reliability_bins(probabilities.max(axis=1), likeliest == truth)
         predictions = _decisions(likeliest, probabilities, outputs)
         right, labelled = predictions == truth, truth >= 0
         details.intervals["accuracy"] = share_interval(right, found.group_ids)
@@ -128,32 +98,34 @@ class Classification(RowClasses):
         details.recall = {names[each]: float(right[truth == each].mean()) for each in present}
         confidence = probabilities[np.arange(len(rows)), predictions]
 
-        def mistakes(among: np.ndarray, most: int = MISTAKES) -> list[Mistake]:
+        def mistakes(among: np.ndarray, most: int = curves.MISTAKES) -> list[Mistake]:
             return [
                 Mistake(int(rows[i]), names[predictions[i]], names[truth[i]], float(confidence[i]))
-                for i in largest(confidence, among, most)
+                for i in curves.largest(confidence, among, most)
             ]
 
         details.mistakes = mistakes(~right & labelled)
-        for true, predicted in frequent_confusions(details):
-            details.confused[true, predicted] = mistakes((truth == true) & (predictions == predicted), LISTED_ROWS)
+        for true, predicted in curves.frequent_confusions(details):
+            is_confused = (truth == true) & (predictions == predicted)
+            details.confused[true, predicted] = mistakes(is_confused, curves.LISTED_ROWS)
 
         if margins is None:
-            ranking = ranking_scores((truth == each, probabilities[:, each]) for each in present)
-            details.constant = constant_ranking(np.bincount(truth[labelled]) / len(truth))
-            sample = slice(None, None, 1 + probabilities.size // MOST_RANKED_PAIRS)
-            details.roc = roc_points(truth[sample, None] == np.arange(len(names)), probabilities[sample])
+            ranking = curves.ranking_scores((truth == each, probabilities[:, each]) for each in present)
+            details.constant = curves.constant_ranking(np.bincount(truth[labelled]) / len(truth))
+            sample = slice(None, None, 1 + probabilities.size // curves.MOST_RANKED_PAIRS)
+            details.roc = curves.roc_points(truth[sample, None] == np.arange(len(names)), probabilities[sample])
         else:
             is_positive = truth == outputs.positive
-            ranking, details.roc = ranking_scores([(is_positive, margins)]), roc_points(is_positive, margins)
-            details.constant = constant_ranking(is_positive.mean(keepdims=True))
+            ranking = curves.ranking_scores([(is_positive, margins)])
+            details.roc = curves.roc_points(is_positive, margins)
+            details.constant = curves.constant_ranking(is_positive.mean(keepdims=True))
             if len(present) == 2:
                 details.intervals["auroc"] = ranking_interval(ranking["auroc"], is_positive, margins, found.group_ids)
         details.constant |= _constant_scores(np.unique(truth, return_counts=True)[1] / len(truth))
-        scores = _counted_scores(predictions, truth) | ranking | {"ece": calibration_error(details)}
+        scores = _counted_scores(predictions, truth) | ranking | {"ece": curves.calibration_error(details)}
         if margins is not None:
             sides = is_positive, labelled & ~is_positive, predictions == outputs.positive
-            for name, among in zip(OPERATING_POINT, sides, strict=True):
+            for name, among in zip(table.OPERATING_POINT, sides, strict=True):
                 scores[name] = float(right[among].mean()) if among.any() else math.nan
                 details.intervals |= {name: share_interval(right, found.group_ids, among)} if among.any() else {}
         return scores | recall_keys(names, outputs, details)
@@ -193,7 +165,7 @@ class Classification(RowClasses):
     ) -> dict[str, float]:
         """By balanced accuracy."""
         scores, truth = logits.softmax(dim=1)[:, outputs.positive].numpy(), labels[:, 0] == outputs.positive
-        return {outputs.names(2)[outputs.positive]: best_threshold(scores, truth, weights, by_f1=False)}
+        return {outputs.names(2)[outputs.positive]: curves.best_threshold(scores, truth, weights, by_f1=False)}
 
 
 def _softmax_in_place(logits: np.ndarray) -> np.ndarray:

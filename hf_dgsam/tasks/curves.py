@@ -64,6 +64,10 @@ def calibration_error(details: Details) -> float:
     return gaps / sum(count for _, _, count in details.reliability)
 
 
+def recall_of_labels(details: Details) -> dict[str, float]:
+    return {name: hit / (hit + missed) for name, (_, _, missed, hit) in details.label_counts.items() if hit + missed}
+
+
 def largest(values: np.ndarray, allowed: np.ndarray, most: int = MISTAKES) -> list[int]:
     places = np.flatnonzero(allowed)
     return places[np.argsort(-values[places], kind="stable")[:most]].tolist()

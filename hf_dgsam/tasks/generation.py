@@ -4,7 +4,6 @@ import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
 
 import regex
 import torch
@@ -31,11 +30,10 @@ class Generation(Task):
 
     tokenizer: PreTrainedTokenizerBase
 
-    def _texts(self, tokens: Any) -> list[str]:
+    def _texts(self, tokens: object) -> list[str]:
         rows = [[token for token in row if token >= 0] for row in torch.as_tensor(tokens).tolist()]
-        return [
-            unicodedata.normalize("NFC", each) for each in self.tokenizer.batch_decode(rows, skip_special_tokens=True)
-        ]
+        texts = self.tokenizer.batch_decode(rows, skip_special_tokens=True)
+        return [unicodedata.normalize("NFC", each) for each in texts]
 
     def compute_metrics(self, prediction: EvalPrediction) -> dict[str, float]:
         """In the form that `Trainer.predict` needs too. Words are compared in lower case, with no stemming."""
@@ -48,7 +46,9 @@ class Generation(Task):
     def suits(self, logits: Tensor, labels: Tensor) -> bool:
         return False
 
-    def row_outputs(self, logits: Any, labels: Any, rows: Iterable[Row], encoder: Encoder | None) -> list[Any]:
+    def row_outputs(
+        self, logits: object, labels: object, rows: Iterable[Row], encoder: Encoder | None
+    ) -> list[tuple[str, str]]:
         return [] if logits is None else list(zip(self._texts(logits), self._texts(labels), strict=True))
 
     def examples(self, found: DomainOutputs, outputs: Outputs) -> Row:

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain
-from typing import Any
 
 import datasets
 import numpy as np
@@ -18,37 +17,53 @@ from ..data.tables.provenance import read_provenance
 from ..data.tables.raw import ColumnNames, RawData, ReadingOptions, new_fingerprint
 from ..data.tables.rows import Rows
 from ..errors import UsageError, first_few, require
-from .classes import ClassLabels, lists_as_matrix, numbering_in, with_labels, with_ready_labels
+from .classes import ClassLabels, class_lists, lists_as_matrix, numbering_in, with_ready_labels
 from .label_cells import SEPARATOR, UnclearCell, flag_of, read_cells
 
 
 class LabelSets(ClassLabels):
     one_per_row = False
+    are_lists = True
 
     def find(self, raw: RawData, names: ColumnNames) -> str | None:
         return join_flag_columns(raw, names.flag_columns) if names.flag_columns else super().find(raw, names)
 
-    def can_encode(self, raw: RawData, column: str) -> bool:
-        return True
-
     def encode(self, raw: RawData, column: str, options: ReadingOptions) -> Encoded:
-        return encode_label_sets(raw, column, options.merge_names)
+        """A blank cell or an empty list is a row with no label."""
+        cells = arrow_column(raw.dataset, column).to_pylist()
+        feature = raw.dataset.features[column]
+        names = getattr(getattr(feature, "feature", feature), "names", None)
+        if names and hasattr(feature, "feature"):
+            sets = [[names[number] for number in cell or () if number >= 0] for cell in cells]
+        else:
+            try:
+                sets, names = _labels_of(read_cells([names[cell] if names and cell >= 0 else cell for cell in cells]))
+            except UnclearCell as error:
+                raise UsageError(f"{raw.where(error.row)}: {error}") from None
+        places = {text: place for place, text in enumerate(dict.fromkeys([*(names or ()), *chain.from_iterable(sets)]))}
+        ids = np.array([places[text] for text in chain.from_iterable(sets)], dtype=int)
+        values = Values(list(places), ids, names is not None)
+        numbers, classes = encode_names(values, "class", options.merge_names, natural_key)
+        require(
+            classes.num_classes > 1,
+            f"{raw.origin} has fewer than two labels in {column!r}. Separate a row's labels with {SEPARATOR}.",
+        )
+        matrix = np.zeros((len(sets), classes.num_classes), dtype=bool)
+        matrix[np.repeat(np.arange(len(sets)), list(map(len, sets))), numbers.to_numpy()] = True
+        return _as_lists(matrix), datasets.List(classes)
 
     def row_classes(self, dataset: Rows) -> list[str] | None:
         return getattr(getattr(label_feature(dataset), "feature", None), "names", None)
 
     def matrix(self, dataset: datasets.Dataset) -> np.ndarray | None:
-        classes = self.row_classes(dataset)
-        return (
-            None
-            if classes is None
-            else lists_as_matrix(arrow_column(dataset, str(label_column_of(dataset))), len(classes))
-        )
+        if (classes := self.row_classes(dataset)) is None:
+            return None
+        return lists_as_matrix(arrow_column(dataset, str(label_column_of(dataset))), len(classes))
 
     def to_bytes(self, dataset: Rows) -> bytes:
         return super().to_bytes(dataset) if (matrix := self.matrix(dataset)) is None else matrix.tobytes()
 
-    def converter(self, dataset: Rows, outputs: int) -> Callable[[Any], Any] | None:
+    def converter(self, dataset: Rows, outputs: int) -> Callable[[Iterable[int]], list[float]] | None:
         return partial(_as_flags, max(outputs, len(classes))) if (classes := self.row_classes(dataset)) else None
 
     def shape(self, outputs: int) -> tuple[int, ...]:
@@ -67,11 +82,9 @@ class LabelSets(ClassLabels):
         flags[:, numbering_in(outputs, classes, present)[present]] = matrix[:, present]
         return with_ready_labels(dataset, flags)
 
-    def with_only_classes(self, dataset: datasets.Dataset, is_kept: np.ndarray) -> datasets.Dataset:
-        matrix = np.asarray(self.matrix(dataset))
-        lists = pa.array([np.flatnonzero(row) for row in matrix[:, is_kept]], pa.list_(pa.int64()))
-        names = np.array(self.classes(dataset))[is_kept].tolist()
-        return with_labels(dataset, lists, datasets.List(datasets.ClassLabel(names=names)))
+    def renumbered(self, dataset: datasets.Dataset, numbering: np.ndarray, classes: list[str]) -> datasets.Dataset:
+        rows = (numbering[row & (numbering >= 0)] for row in np.asarray(self.matrix(dataset)))
+        return self.replaced(dataset, pa.array(list(rows), pa.list_(pa.int64())), class_lists(classes))
 
 
 def _as_flags(count: int, numbers: Iterable[int]) -> list[float]:
@@ -95,40 +108,14 @@ def join_flag_columns(raw: RawData, wanted: Sequence[str]) -> str:
         flags.append(np.array([flag_of(text) for text in values.texts])[values.ids])
     table = raw.dataset.remove_columns(columns)
     name = next(each for each in ("label", "joined labels") if not find_name(each, table.column_names))
-    feature = datasets.List(datasets.ClassLabel(names=columns))
-    raw.dataset = table.add_column(
-        name, _as_lists(np.stack(flags, axis=1)), new_fingerprint=new_fingerprint(), feature=feature
-    )
+    lists = _as_lists(np.stack(flags, axis=1))
+    raw.dataset = table.add_column(name, lists, feature=class_lists(columns), new_fingerprint=new_fingerprint())
     return name
 
 
 def _as_lists(matrix: np.ndarray) -> pa.Array:
     offsets = np.concatenate([[0], np.cumsum(matrix.sum(axis=1))]).astype(np.int32)
     return pa.ListArray.from_arrays(offsets, np.nonzero(matrix)[1])
-
-
-def encode_label_sets(raw: RawData, column: str, merge: bool) -> tuple[pa.Array, datasets.List]:
-    """A blank cell or an empty list is a row with no label."""
-    cells = arrow_column(raw.dataset, column).to_pylist()
-    feature = raw.dataset.features[column]
-    names = getattr(getattr(feature, "feature", feature), "names", None)
-    if names and hasattr(feature, "feature"):
-        sets = [[names[number] for number in cell or () if number >= 0] for cell in cells]
-    else:
-        try:
-            sets, names = _labels_of(read_cells([names[cell] if names and cell >= 0 else cell for cell in cells]))
-        except UnclearCell as error:
-            raise UsageError(f"{raw.where(error.row)}: {error}") from None
-    places = {text: place for place, text in enumerate(dict.fromkeys([*(names or ()), *chain.from_iterable(sets)]))}
-    ids = np.array([places[text] for text in chain.from_iterable(sets)], dtype=int)
-    numbers, classes = encode_names(Values(list(places), ids, names is not None), "class", merge, natural_key)
-    require(
-        classes.num_classes > 1,
-        f"{raw.origin} has fewer than two labels in {column!r}. Separate a row's labels with {SEPARATOR}.",
-    )
-    matrix = np.zeros((len(sets), classes.num_classes), dtype=bool)
-    matrix[np.repeat(np.arange(len(sets)), list(map(len, sets))), numbers.to_numpy()] = True
-    return _as_lists(matrix), datasets.List(classes)
 
 
 def _labels_of(rows: list[list[str]]) -> tuple[list[list[str]], list[str] | None]:

@@ -1,8 +1,7 @@
 """How a task's labels are found in a source, and held in a loaded data set."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import datasets
 import numpy as np
@@ -11,9 +10,12 @@ import pyarrow as pa
 from ..data.tables.categories import Encoded
 from ..data.tables.columns import Domains, label_feature, read_labels
 from ..data.tables.labels import encode_numbers
-from ..data.tables.raw import ColumnNames, RawData, ReadingOptions
+from ..data.tables.raw import ColumnNames, RawData, ReadingOptions, new_fingerprint
 from ..data.tables.rows import Rows
 from ..errors import require
+
+NO_OUTPUT = -100
+"""The label of a row or a word whose class the model lacks. It is always a mistake, and cross-entropy leaves it out."""
 
 
 @dataclass
@@ -39,6 +41,7 @@ class Labels:
     """Those that hold paths, which must not count in the data's fingerprint."""
     are_classes = False
     fewest_classes = 2
+    are_lists = False
 
     # In a source
 
@@ -50,8 +53,8 @@ class Labels:
         return raw.column_for("label", names)
 
     def can_encode(self, raw: RawData, column: str) -> bool:
-        """Lists are left to the user's own code."""
-        return not pa.types.is_nested(raw.dataset.data.schema.field(column).type)
+        """Other lists are left to the user's own code."""
+        return self.are_lists or not pa.types.is_nested(raw.dataset.data.schema.field(column).type)
 
     def encode(self, raw: RawData, column: str, options: ReadingOptions) -> Encoded:
         return encode_numbers(raw, column, options)
@@ -80,15 +83,23 @@ class Labels:
         classes, labels = self.row_classes(dataset), read_labels(dataset)
         return None if classes is None or labels is None else labels[:, None] == np.arange(len(classes))
 
-    def with_only_classes(self, dataset: datasets.Dataset, is_kept: np.ndarray) -> datasets.Dataset:
-        """The data without some of its classes."""
+    def replaced(self, dataset: datasets.Dataset, values: pa.Array, feature: object) -> datasets.Dataset:
+        rest = dataset.remove_columns(self.column)
+        return rest.add_column(self.column, values, feature=feature, new_fingerprint=new_fingerprint())
+
+    def renumbered(self, dataset: datasets.Dataset, numbering: np.ndarray, classes: list[str]) -> datasets.Dataset:
+        """`numbering` gives each old class its place in `classes`, or a negative number."""
         return dataset
+
+    def with_only_classes(self, dataset: datasets.Dataset, is_kept: np.ndarray) -> datasets.Dataset:
+        names = np.array(self.classes(dataset))[is_kept].tolist()
+        return self.renumbered(dataset, np.where(is_kept, is_kept.cumsum() - 1, NO_OUTPUT), names)
 
     def to_bytes(self, dataset: Rows) -> bytes:
         """For the data's fingerprint."""
         return b"" if (labels := read_labels(dataset)) is None else labels.astype("<f8").tobytes()
 
-    def converter(self, dataset: Rows, outputs: int) -> Callable[[Any], Any] | None:
+    def converter(self, dataset: Rows, outputs: int) -> Callable[[Iterable[int]], list[float]] | None:
         """From a row's stored label to the model's, if they differ."""
         return None
 

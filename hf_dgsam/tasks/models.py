@@ -3,13 +3,10 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
-from ..common.options import MethodOptions
-from ..data.tables.rows import Rows
 from ..modalities import MODALITIES
-from ..modalities.base import Architecture, Encoder, Modality, Prepared
-from ..models.processors import Processor
+from ..modalities.base import Architecture, Modality, Preparer
 
 CUSTOM_TASK_KEY = "custom_problem_type"
 """In `config.json`: the name of a task that is not built in."""
@@ -34,21 +31,5 @@ class ModelKind:
     def configure(self, config: PreTrainedConfig) -> None:
         config.problem_type = self.problem_type
 
-    def prepare(
-        self,
-        modality: Modality,
-        model: PreTrainedModel,
-        dataset: Rows,
-        args: MethodOptions,
-        processor: Processor | None,
-        trains: bool,
-    ) -> Prepared:
-        return modality.prepare(model, dataset, args, processor, trains)
-
-    def for_scoring(
-        self, modality: Modality, model: PreTrainedModel, dataset: Rows, processor: Processor | None
-    ) -> Encoder:
-        return modality.for_scoring(model, dataset, processor)
-
-    def as_served(self, modality: Modality, model: PreTrainedModel, name: str, dataset: Rows) -> Prepared:
-        return modality.as_served(model, name, dataset)
+    def preparer(self, modality: Modality) -> Preparer:
+        return modality

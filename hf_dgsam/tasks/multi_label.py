@@ -12,22 +12,8 @@ from ..errors import first_few
 from ..metrics.details import Details, Mistake
 from ..metrics.grouped import share_interval
 from ..metrics.table import ACCURACY, AUROC, AVERAGE_PRECISION, ECE, MACRO_F1, MICRO_F1
-from .classes import (
-    RowClasses,
-    log_odds,
-    recall_keys,
-    with_scores,
-)
-from .curves import (
-    MOST_RANKED_PAIRS,
-    best_threshold,
-    calibration_error,
-    constant_ranking,
-    largest,
-    ranking_scores,
-    reliability_bins,
-    roc_points,
-)
+from . import curves
+from .classes import RowClasses, log_odds, recall_keys, with_scores
 from .label_cells import SEPARATOR
 from .label_sets import LabelSets
 from .models import ModelKind
@@ -82,21 +68,19 @@ class MultiLabel(RowClasses):
         from sklearn.metrics import f1_score, multilabel_confusion_matrix
 
         logits, names, truth = found.logits, outputs.names(found.logits.shape[1]), found.labels > 0.5
-        ranking = ranking_scores(zip(truth.T, logits.T, strict=True))
-        sample = slice(None, None, 1 + logits.size // MOST_RANKED_PAIRS)
-        details.roc = roc_points(truth[sample], logits[sample])
+        ranking = curves.ranking_scores(zip(truth.T, logits.T, strict=True))
+        sample = slice(None, None, 1 + logits.size // curves.MOST_RANKED_PAIRS)
+        details.roc = curves.roc_points(truth[sample], logits[sample])
         probabilities = expit(logits, out=logits)
         predicted = _decisions(probabilities, outputs)
-        details.reliability = reliability_bins(probabilities.ravel(), truth.ravel())
+        details.reliability = curves.reliability_bins(probabilities.ravel(), truth.ravel())
         right = (predicted == truth).all(axis=1)
         details.intervals["accuracy"] = share_interval(right, found.group_ids)
         details.label_counts = {
             name: tuple(cells.ravel().tolist())
             for name, cells in zip(names, multilabel_confusion_matrix(truth, predicted), strict=True)
         }
-        details.recall = {
-            name: hit / (hit + missed) for name, (_, _, missed, hit) in details.label_counts.items() if hit + missed
-        }
+        details.recall = curves.recall_of_labels(details)
         confidence = (np.abs(probabilities - truth) * (predicted != truth)).max(axis=1)
 
         def joined(flags: np.ndarray) -> str:
@@ -104,14 +88,14 @@ class MultiLabel(RowClasses):
 
         details.mistakes = [
             Mistake(int(found.rows[i]), joined(predicted[i]), joined(truth[i]), float(confidence[i]))
-            for i in largest(confidence, ~right)
+            for i in curves.largest(confidence, ~right)
         ]
         f1 = {
             f"{mean}_f1": float(f1_score(truth, predicted, average=mean, zero_division=np.nan))
             for mean in ("micro", "macro")
         }
         details.constant = _constant_scores(truth)
-        scores = {"accuracy": float(right.mean()), **f1, **ranking, "ece": calibration_error(details)}
+        scores = {"accuracy": float(right.mean()), **f1, **ranking, "ece": curves.calibration_error(details)}
         return scores | recall_keys(names, outputs, details)
 
     def examples(self, found: DomainOutputs, outputs: Outputs) -> Row:
@@ -143,12 +127,12 @@ class MultiLabel(RowClasses):
     ) -> dict[str, float]:
         """By each label's F1."""
         columns = zip(outputs.names(logits.shape[1]), logits.sigmoid().numpy().T, labels.T > 0.5, strict=True)
-        return {name: best_threshold(scores, truth, weights, by_f1=True) for name, scores, truth in columns}
+        return {name: curves.best_threshold(scores, truth, weights, by_f1=True) for name, scores, truth in columns}
 
 
 def _constant_scores(truth: np.ndarray) -> dict[str, float]:
     shares, commonest = np.sort(truth.mean(axis=0))[::-1], Counter(row.tobytes() for row in truth).most_common(1)[0][1]
-    scores = {"accuracy": commonest / len(truth)} | constant_ranking(shares)
+    scores = {"accuracy": commonest / len(truth)} | curves.constant_ranking(shares)
     if len(present := shares[shares > 0]):  # the best answer for micro-F1 is some number of the commonest labels
         scores["micro_f1"] = float(max(2 * present.cumsum() / (present.sum() + 1 + np.arange(len(present)))))
         scores["macro_f1"] = float(np.mean(2 * present / (1 + present)))

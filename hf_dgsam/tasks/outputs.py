@@ -35,10 +35,9 @@ class Outputs:
 
     @property
     def positive(self) -> int:
-        names = self.names(2)
-        return (
-            1 if self.positive_class is None else names.index(match_name(self.positive_class, names, "positive_class"))
-        )
+        if self.positive_class is None:
+            return 1
+        return self.names(2).index(match_name(self.positive_class, self.names(2), "positive_class"))
 
 
 class DomainOutputs(NamedTuple):

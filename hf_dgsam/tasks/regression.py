@@ -20,7 +20,6 @@ from ..metrics.details import Details, Mistake
 from ..metrics.grouped import error_interval
 from ..metrics.table import MSE, PEARSON
 from .base import Task
-from .classes import with_labels
 from .curves import SCATTERED_ROWS, largest
 from .outputs import DomainOutputs, Outputs
 from .page import Page
@@ -88,4 +87,5 @@ def as_classes_if_whole(dataset: datasets.Dataset, is_source: np.ndarray) -> dat
     logger.warning("The source domains' labels are whole numbers, so they are read as classes. Else set task.")
     values, numbers = np.unique(targets, return_inverse=True)
     names = [np.format_float_positional(value, trim="-") for value in values]
-    return with_provenance(with_labels(dataset, pa.array(numbers), datasets.ClassLabel(names=names)), task=None)
+    dataset = Regression.labels.replaced(dataset, pa.array(numbers), datasets.ClassLabel(names=names))
+    return with_provenance(dataset, task=None)

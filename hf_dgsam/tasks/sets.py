@@ -45,22 +45,17 @@ class SetsOfClasses:
     def nonconformity_scores(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """No set holds a class that the model lacks, so such rows cannot help to choose a cut."""
         rows = np.flatnonzero(labels[:, 0] >= 0)
-        pieces = np.array_split(rows, 1 + len(rows) // 8192)
-        return np.concatenate(
-            [
-                self.class_nonconformity(logits[each])[np.arange(len(each)), labels[each, 0].astype(int)]
-                for each in pieces
-            ]
-        )
+        scores = [
+            self.class_nonconformity(logits[piece])[np.arange(len(piece)), labels[piece, 0].astype(int)]
+            for piece in np.array_split(rows, 1 + len(rows) // 8192)
+        ]
+        return np.concatenate(scores)
 
     def columns(self, logits: Tensor, cut: float, outputs: Outputs) -> Row:
         """The likeliest class first."""
         nonconformity, names = self.class_nonconformity(logits.numpy()[None])[0], outputs.names(len(logits))
-        return {
-            "prediction_set": [
-                names[each] for each in nonconformity.argsort(kind="stable") if nonconformity[each] <= cut
-            ]
-        }
+        order = nonconformity.argsort(kind="stable")
+        return {"prediction_set": [names[each] for each in order if nonconformity[each] <= cut]}
 
     def sizes(self, logits: np.ndarray, cut: float) -> np.ndarray:
         return (self.class_nonconformity(logits) <= cut).sum(axis=1)

@@ -1,7 +1,5 @@
 """Setting a model up for its task, and the loss that it trains by."""
 
-from typing import Any
-
 import transformers
 from torch import Tensor
 from torch.nn import functional
@@ -65,7 +63,7 @@ def name_outputs_for(model: PreTrainedModel, dataset: Rows) -> None:
         store_task(task, model.config)
 
 
-def usual_loss(declared: Task, outputs: Any, labels: Tensor, label_smoothing: float = 0.0) -> Tensor:
+def usual_loss(declared: Task, outputs: object, labels: Tensor, label_smoothing: float = 0.0) -> Tensor:
     """For a model that computes none itself."""
     if (logits := find_logits(outputs)) is None:
         raise UsageError("The model takes no labels and returned no logits. Let its forward method return them.")

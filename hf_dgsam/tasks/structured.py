@@ -3,24 +3,31 @@
 from typing import ClassVar
 
 import datasets
+import numpy as np
+import pyarrow as pa
 from transformers import PreTrainedModel
 
 from ..common.names import find_name
 from ..common.options import MethodOptions
+from ..common.types import Row
+from ..data.tables.categories import Encoded
 from ..data.tables.columns import Domains, arrow_column
 from ..data.tables.raw import ColumnNames, RawData
 from ..data.tables.rows import Rows
 from ..errors import require
-from ..modalities.base import Architecture, Encoder, Modality, Prepared
+from ..metrics.details import Mistake
+from ..modalities.base import Architecture, Encoder, Modality, Prepared, Preparer
 from ..models.processors import Processor
 from .base import Task
 from .classes import lists_as_matrix, survey_of_classes
+from .curves import largest
 from .labels import Labels, LabelSurvey
 from .models import ModelKind
+from .outputs import DomainOutputs
 
 
 class PartLabels(Labels):
-    are_classes = True
+    are_classes = are_lists = True
     usual_columns: tuple[str, ...]
     """Where they are looked for, if the user has named no column."""
     class_field: tuple[str, ...] = ("category",)
@@ -34,9 +41,6 @@ class PartLabels(Labels):
             f"{raw.origin} has no column {wanted[0]!r}, only {raw.dataset.column_names}. Set label_column.",
         )
         return column
-
-    def can_encode(self, raw: RawData, column: str) -> bool:
-        return True
 
     def row_classes(self, dataset: Rows) -> list[str] | None:
         return None
@@ -53,13 +57,16 @@ class PartLabels(Labels):
         return survey_of_classes(classes, matrix, domains, one_per_row=False)
 
 
-class PartModel(ModelKind):
+class PartModel(ModelKind, Preparer):
     """Its labels move with its inputs, so it has an encoder of its own."""
 
     own_architecture: ClassVar[Architecture]
 
     def architecture(self, modality: Modality) -> Architecture:
         return self.own_architecture
+
+    def preparer(self, modality: Modality) -> Preparer:
+        return self
 
     def is_class_of(self, config: object) -> bool:
         return any(name.endswith(self.own_architecture.suffix) for name in getattr(config, "architectures", None) or ())
@@ -68,24 +75,18 @@ class PartModel(ModelKind):
         raise NotImplementedError
 
     def prepare(
-        self,
-        modality: Modality,
-        model: PreTrainedModel,
-        dataset: Rows,
-        args: MethodOptions,
-        processor: Processor | None,
-        trains: bool,
+        self, model: PreTrainedModel, dataset: Rows, args: MethodOptions, processor: Processor | None, trains: bool
     ) -> Prepared:
-        require(
-            not getattr(args, "label_smoothing_factor", 0),
-            "label_smoothing_factor needs one class per row. Set it to 0.",
-        )
+        smoothing = getattr(args, "label_smoothing_factor", 0)
+        require(not smoothing, "label_smoothing_factor needs one class per row. Set it to 0.")
         return self.encoder(model, args, processor)
 
-    def for_scoring(
-        self, modality: Modality, model: PreTrainedModel, dataset: Rows, processor: Processor | None
-    ) -> Encoder:
+    def for_scoring(self, model: PreTrainedModel, dataset: Rows, processor: Processor | None) -> Encoder:
         return self.encoder(model, MethodOptions(), processor).encoder
+
+    def as_served(self, model: PreTrainedModel, name: str, dataset: Rows) -> Prepared:
+        (modality,) = self.modalities
+        return modality.as_served(model, name, dataset)
 
 
 class StructuredTask(Task):
@@ -96,8 +97,14 @@ class StructuredTask(Task):
 
     def output_names(self, dataset: Rows) -> list[str]:
         classes = self.labels.classes(dataset) or []
-        require(
-            len(classes) >= self.labels.fewest_classes,
-            f"The data has only the class {classes}. A model needs two or more.",
-        )
+        are_enough = len(classes) >= self.labels.fewest_classes
+        require(are_enough, f"The data has only the class {classes}. A model needs two or more.")
         return classes
+
+
+def as_column(cells: list[Row], feature: Row) -> Encoded:
+    return pa.array(cells, datasets.Features(column=feature).arrow_schema.field(0).type), feature
+
+
+def worst_rows(found: DomainOutputs, errors: np.ndarray) -> list[Mistake]:
+    return [Mistake(int(found.rows[i]), "", "", float(errors[i])) for i in largest(errors, errors > 0)]

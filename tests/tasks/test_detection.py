@@ -80,7 +80,7 @@ def test_a_trained_detector_keeps_its_classes_by_name_and_its_head_holds_them():
     make_trainer(stand_ins.save_detector("base"), load(OBJECTS)).save_model("first")
     first = load_file("first/model.safetensors")["class_labels_classifier.weight"]
     swapped = make_trainer(
-        "first", TASKS["detection"].for_model(load(OBJECTS), ["weed", "crop"]), trainable="head"
+        "first", TASKS["detection"].labels.for_model(load(OBJECTS), ["weed", "crop"]), trainable="head"
     ).model
     assert torch.equal(swapped.class_labels_classifier.weight, first[[1, 0, 2]])
     trains = {name.partition(".")[0] for name, each in swapped.named_parameters() if each.requires_grad}
@@ -149,7 +149,7 @@ def test_every_box_of_a_crowded_image_counts():
 @pytest.mark.parametrize("key", ["iscrowd", "difficult"])
 def test_a_crowd_is_neither_a_target_nor_a_miss(key):
     cell = [{"bbox": [1, 1, 4, 4], "category": "weed"}, {"bbox": [10, 0, 20, 20], "category": "weed", key: 1}]
-    data = TASKS["detection"].for_model(load([cell], files=["a.png"]), ["weed"])
+    data = TASKS["detection"].labels.for_model(load([cell], files=["a.png"]), ["weed"])
     detector = make_trainer(stand_ins.save_detector("base"), data).preparation.encoder
     labels = detector.example(data[0], None, {})[1]["labels"]
     assert len(labels["boxes"]) == 1

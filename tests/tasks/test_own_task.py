@@ -10,7 +10,7 @@ import pytest
 from transformers import pipeline
 
 from hf_dgsam import load_domain_dataset
-from hf_dgsam.reports.criterion import Criterion
+from hf_dgsam.reports.selection import Criterion
 from hf_dgsam.tasks import Classification
 from tests.helpers import REPOSITORY, read_json, trained
 

@@ -89,7 +89,7 @@ def guess_channel_axis(shape: tuple[int, ...]) -> str | None:
     return "first" if 2 * first <= min(middle, last) else "last" if 2 * last <= min(first, middle) else None
 
 
-def read_array(cell: Any, channel_axis: str | None) -> np.ndarray:
+def read_array(cell: object, channel_axis: str | None) -> np.ndarray:
     """[channels, height, width] in float32, from a path or from the values themselves."""
     array = np.array(load_array(cell) if isinstance(cell, str) else cell, dtype=np.float32)
     if (axis := channel_axis or guess_channel_axis(array.shape)) is None:

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +16,8 @@ from tqdm.auto import tqdm
 
 from ...common.cache import use_entry
 from ...common.files import write_json
+from ...common.names import find_name
+from ...common.types import Row
 from ...data.tables.columns import arrow_column, holds_strings, undecoded
 from ...data.tables.provenance import read_provenance
 from ...data.tables.raw import RawData, ReadingOptions
@@ -42,13 +44,35 @@ def holds_files(raw: RawData, column: str, is_wanted: Callable[[str], bool]) -> 
     return 2 * sum(map(is_wanted, sample)) > len(sample)
 
 
+def column_of_files(
+    raw: RawData, candidates: list[str], name: str, feature: type, is_wanted: Callable[[str], bool], kind: str
+) -> str | None:
+    """Of those that have this `feature` or such names of files: the one called `name`, or the only one."""
+    features = raw.dataset.features
+    found = [each for each in candidates if isinstance(features[each], feature) or holds_files(raw, each, is_wanted)]
+    named = find_name(name, found)
+    require(named or len(found) <= 1, f"{raw.origin} has several {kind}, {found}. Set {name}_column.")
+    return named or next(iter(found), None)
+
+
+def absolute_paths(raw: RawData, paths: list[str]) -> list[str]:
+    folder = os.path.abspath(raw.folder or ".")
+    return [os.path.join(folder, path) for path in paths]
+
+
+def stored_cells(dataset: datasets.Dataset, column: str) -> Iterator[Row]:
+    """With each file as its `bytes` or its `path`."""
+    return (cell for batch in undecoded(dataset.select_columns([column])).iter(256) for cell in batch[column])
+
+
 def read_files(raw: RawData, paths: list[str], options: ReadingOptions) -> StoredInputs:
-    files = [os.path.join(os.path.abspath(raw.folder or "."), path) for path in paths]
+    files = absolute_paths(raw, paths)
     sample = files[:: 1 + len(files) // FILES_TO_JUDGE_BY]
     as_arrays = (
         2 * sum(map(needs_array_reading, sample)) > len(sample) if options.as_arrays is None else options.as_arrays
     )
-    verdicts = _verdicts(raw, files, options, as_arrays)
+    source, check = (raw.origin + AS_ARRAYS, check_array) if as_arrays else (raw.origin, None)
+    verdicts = verify_images(files, source, raw.allows_truncated, check) if options.check_images else []
     readable = accept_verdicts(raw, paths, verdicts, options, "images")
     if options.as_arrays is None and not (raw.trained and raw.trained.inputs):
         _require_like_ranges(raw, paths, verdicts)
@@ -60,7 +84,7 @@ def read_files(raw: RawData, paths: list[str], options: ReadingOptions) -> Store
     shapes = {row: tuple(each.shape) for row, each in enumerate(checked) if not each.problem}
     require(shapes, f"Cannot read {files[0]}: {checked[0].problem}.")
     axis = common_channel_axis(raw, shapes, options.channel_axis)
-    facts = {"channel_axis": axis, "checked": check_key(raw.origin + AS_ARRAYS)}
+    facts = {"channel_axis": axis, "checked": check_key(source)}
     return StoredInputs("array", (pa.array(files), datasets.Value("string")), paths, readable, facts)
 
 
@@ -101,14 +125,6 @@ def _tidied_path(raw: RawData, path: str) -> str:
     return path if os.path.exists(os.path.join(raw.folder or "", path)) else path.strip().replace("\\", "/")
 
 
-def _verdicts(raw: RawData, files: list[str], options: ReadingOptions, as_arrays: bool) -> list[Verdict]:
-    """Empty if the files are not to be checked."""
-    if not options.check_images:
-        return []
-    source, check = (raw.origin + AS_ARRAYS, check_array) if as_arrays else (raw.origin, None)
-    return verify_images(files, source, raw.allows_truncated, check)
-
-
 def accept_verdicts(
     raw: RawData, paths: list[str], verdicts: list[Verdict], options: ReadingOptions, kind: str
 ) -> np.ndarray:
@@ -129,9 +145,8 @@ def accept_verdicts(
 
 
 def readable_stored_images(raw: RawData, column: str) -> np.ndarray:
-    cells = (cell for batch in undecoded(raw.dataset.select_columns([column])).iter(256) for cell in batch[column])
     readable = np.ones(len(raw.dataset), dtype=bool)
-    for row, cell in enumerate(cells):
+    for row, cell in enumerate(stored_cells(raw.dataset, column)):
         try:
             read_image(cell, raw.allows_truncated)
         except Exception as error:  # decoders raise anything from SyntaxError to struct.error
@@ -167,7 +182,7 @@ def stored_pixel_digests(dataset: datasets.Dataset, byte_digests: pa.Array) -> p
     with suppress(OSError, ValueError, TypeError):
         if len(known := pa.array(json.loads(cache.read_bytes()), pa.string())) == len(keys):
             return known
-    cells = (cell for batch in undecoded(dataset.select_columns(["image"])).iter(256) for cell in batch["image"])
+    cells = stored_cells(dataset, "image")
     for row, cell in enumerate(tqdm(cells, "Comparing images", len(keys), leave=False, delay=1)):
         with suppress(Exception):  # decoders raise anything; the row is named when it is read
             keys[row] = values_digest(np.asarray(read_image(cell, allow_truncated=True)))

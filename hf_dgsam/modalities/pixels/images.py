@@ -17,6 +17,7 @@ from ...errors import require
 from .tiff import read_tiff
 
 MAX_PIXELS = 150_000_000
+TOO_MANY_PIXELS = f"it has more than the limit of {MAX_PIXELS:,} pixels"
 EXTENSIONS = frozenset(
     f".{name}"
     for name in "jpg jpeg jpe jfif png bmp gif tif tiff webp ppm pgm pbm avif jp2".split()  # noqa: SIM905
@@ -72,9 +73,9 @@ def open_image(content: bytes, allow_truncated: bool = False) -> Image.Image:
         advice = "; if its bands are measurements, set as_arrays" * content.startswith(TIFF_STARTS)
         raise OSError(f"it is not an image in a supported format{advice}") from None
     except Image.DecompressionBombError:
-        raise OSError(f"it has more than the limit of {MAX_PIXELS:,} pixels") from None
+        raise OSError(TOO_MANY_PIXELS) from None
     if image.width * image.height > MAX_PIXELS:
-        raise OSError(f"it has more than the limit of {MAX_PIXELS:,} pixels")
+        raise OSError(TOO_MANY_PIXELS)
     has_pages = image.format != "MPO" and getattr(image, "is_animated", False)  # a camera's MPO holds only previews
     is_turned_tiff = image.format == "TIFF" and _orientation(image) != 1  # `load` turns it, and forgets that it did
     has_deep_colour = image.mode in ("RGB", "RGBA") and _has_more_than_eight_bits(image, content)
@@ -114,7 +115,7 @@ def open_mask(content: bytes) -> Image.Image:
     if image.format == "JPEG":
         raise OSError("JPEG changes the values at every edge; save it as PNG")
     if image.width * image.height > MAX_PIXELS:
-        raise OSError(f"it has more than the limit of {MAX_PIXELS:,} pixels")
+        raise OSError(TOO_MANY_PIXELS)
     if getattr(image, "is_animated", False):
         raise OSError("it has several pages; save one")
     return image

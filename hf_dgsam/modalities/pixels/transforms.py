@@ -76,8 +76,7 @@ class ImagePipeline(Encoder):
 
     def encode(self, batch: StoredBatch, collator: Collator | None, arguments: Sequence[str]) -> Inputs:
         pixels, views, stains, rows = [], [], [], batch.passed_on
-        for place, (index, row) in enumerate(zip(batch.numbers, batch.stored, strict=True)):
-            rng = None if batch.seeds is None else np.random.default_rng(batch.seeds[place])
+        for place, (index, row, rng) in enumerate(zip(batch.numbers, batch.stored, batch.generators(), strict=True)):
             with naming_the_row(row[self.columns[0]], index):
                 own, labels = self.example(row, rng, batch.facts)
             if rng is not None and self._warps:
@@ -106,9 +105,8 @@ class ImagePipeline(Encoder):
         inputs = dict(inputs)
         pixels, views, stains = (inputs.pop(key, None) for key in ("_pixels", "_views", "_stains"))
         pixels = self.normalize(pixels if stains is None else apply_stains(pixels, stains))
-        inputs[_pixel_key(arguments)] = (
-            pixels if views is None else apply_views(pixels, views, self.format.size, border=self.border)
-        )
+        name = "pixel_values" if "pixel_values" in arguments or not arguments else arguments[0]
+        inputs[name] = pixels if views is None else apply_views(pixels, views, self.format.size, border=self.border)
         return inputs
 
     def _draw_view(self, rng: np.random.Generator) -> np.ndarray:
@@ -120,15 +118,7 @@ class ImagePipeline(Encoder):
         return labels
 
     @property
-    def image_size(self) -> int | None:
-        return self.format.size or None
-
-    @property
-    def normalization(self) -> list[object]:
-        return [self.format.mean, self.format.std, self.format.bgr]
-
-    @property
-    def cache_key(self) -> object:
+    def image_format(self) -> ImageFormat:
         return self.format
 
     def resize(self, image: Image.Image, shift: Sequence[int] = (0, 0)) -> np.ndarray:
@@ -146,8 +136,6 @@ class ImagePipeline(Encoder):
         return (self.format.uncropped_size - self.format.size) // 2
 
     def augment(self, image: Image.Image, rng: np.random.Generator) -> np.ndarray:
-        from . import pixel_operations  # OpenCV is slow to import
-
         if self._warps:  # the view makes any crop, and can then show the image's own surroundings
             pixels = self._uncropped(image)
         elif self.crop and self._margin:  # a small central object keeps its size, and stays near the centre
@@ -155,11 +143,16 @@ class ImagePipeline(Encoder):
             pixels = self.resize(image, rng.integers(-most, most + 1, 2).tolist())
         else:
             pixels = self.resize(image.crop(random_crop_box(*image.size, rng)) if self.crop else image)
+        return self.recolor(self.flip_and_turn([pixels], rng)[0], rng)
+
+    def flip_and_turn(self, layers: list[np.ndarray], rng: np.random.Generator) -> list[np.ndarray]:
+        """An image's pixels and any mask of it, all alike."""
+        from . import pixel_operations  # OpenCV is slow to import
+
         if self.flip and rng.random() < 0.5:
-            pixels = pixel_operations.flip(pixels)
-        if self.turns:
-            pixels = np.ascontiguousarray(np.rot90(pixels, int(rng.integers(4))))
-        return self.recolor(pixels, rng)
+            layers = [pixel_operations.flip(each) for each in layers]
+        turns = int(rng.integers(4)) if self.turns else 0
+        return [np.ascontiguousarray(np.rot90(each, turns)) for each in layers] if turns else layers
 
     def recolor(self, pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         from . import pixel_operations
@@ -178,10 +171,6 @@ class ImagePipeline(Encoder):
 def augmentations(args: MethodOptions) -> tuple[bool, bool, bool, bool, bool, bool, float, float]:
     mild = args.random_crop, args.random_flip, args.random_color, args.random_turns, args.random_stain
     return *mild, args.random_rotation, args.zoom_strength, args.stain_strength
-
-
-def _pixel_key(arguments: Sequence[str]) -> str:
-    return "pixel_values" if "pixel_values" in arguments or not arguments else arguments[0]
 
 
 @cache

@@ -6,7 +6,6 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -92,6 +91,7 @@ def verify_images(
     """A verdict for each path. Files whose size and modification time are known are not read again."""
     cache, known = _cache_file(check_key(source)), known_verdicts(check_key(source))
     copies = use_entry("converted", check_key(source))
+    check = check or file_check(lambda path: _check(path, copies))
     verdicts = {path: known[path] for path in paths if path in known and _is_current(path, known[path])}
     unchecked = [path for path in dict.fromkeys(paths) if path not in verdicts]
     if unchecked:
@@ -100,9 +100,7 @@ def verify_images(
             with progress, ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
                 for start in range(0, len(unchecked), CHUNK):
                     chunk = unchecked[start : start + CHUNK]
-                    verdicts.update(
-                        zip(chunk, pool.map(check or file_check(partial(_check, copies)), chunk), strict=True)
-                    )
+                    verdicts.update(zip(chunk, pool.map(check, chunk), strict=True))
                     progress.update(len(chunk))
         finally:
             _remember(cache, verdicts)
@@ -128,7 +126,7 @@ def _is_current(path: str, verdict: Verdict) -> bool:
     return (status.st_size, status.st_mtime_ns, copy_size) == (verdict.size, verdict.modified, verdict.converted_size)
 
 
-def _check(copies: Path, path: str) -> Verdict:
+def _check(path: str, copies: Path) -> Verdict:
     image = open_image(content := file_bytes(path), allow_truncated=True)
     remark, stretched = image.info.get(REMARK, ""), image.info.get(STRETCHED)
     needs_copy, plain = not stock_decoding_is_right(image), to_rgb(image)

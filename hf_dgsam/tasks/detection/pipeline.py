@@ -92,16 +92,8 @@ class BoxPipeline(ImagePipeline):
             boxes, crowds = (
                 center_to_corners_format(true[key]) * size.flip(0).repeat(2) for key in ("boxes", "crowd_boxes")
             )
-            parts = (
-                boxes,
-                true["class_labels"],
-                own["boxes"],
-                own["labels"],
-                own["scores"],
-                crowds,
-                true["crowd_classes"],
-            )
-            images.append(ImageBoxes(*(each.numpy() for each in parts)))
+            truth, predicted = (boxes, true["class_labels"]), (own["boxes"], own["labels"], own["scores"])
+            images.append(ImageBoxes(*(each.numpy() for each in (*truth, *predicted, crowds, true["crowd_classes"]))))
         return images
 
 

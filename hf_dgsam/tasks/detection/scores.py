@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 import torch
@@ -66,7 +65,7 @@ def _annotations(image: int, boxes: np.ndarray, classes: np.ndarray) -> list[Jso
     ]
 
 
-def _as_coco(annotations: list[Json], images: int, classes: list[int]) -> Any:
+def _as_coco(annotations: list[Json], images: int, classes: list[int]) -> object:
     from pycocotools.coco import COCO
 
     coco = COCO()

@@ -17,16 +17,16 @@ from ...metrics.details import Details, Mistake
 from ...metrics.table import DETECTION_ACCURACY, MAP, MAP_50, MAP_75
 from ...modalities import IMAGES
 from ...modalities.base import Architecture, Encoder, Modality, Prepared
-from ...modalities.image import rgb_format
+from ...modalities.image import ProcessorEncoder, rgb_format
 from ...modalities.pixels.images import data_url, image_size, read_image
 from ...modalities.pixels.transforms import augmentations
-from ...models.detectors import detector_processor, use_local_box_count
+from ...models.forward import use_local_box_count
 from ...models.processors import Processor, processor_of
-from ..curves import largest
+from ...models.vision import detector_processor
 from ..outputs import DomainOutputs, Logits, Outputs
 from ..page import Page
-from ..structured import PartModel, StructuredTask
-from .column import Boxes
+from ..structured import PartModel, StructuredTask, worst_rows
+from .labels import Boxes
 from .pipeline import BoxPipeline, post_processed
 from .scores import LEAST_SCORE, image_accuracy, score_boxes
 
@@ -50,11 +50,12 @@ class Detector(PartModel):
 
 
 class BoxPage(Page):
-    def show(self, modality: Modality, row: Row, prediction: Any, outputs: Outputs) -> Row:
+    def show(self, modality: Modality, row: Row, prediction: Row | None, outputs: Outputs) -> Row:
         """The image with its true boxes, and with the predicted ones."""
         image, true = read_image(row["image"], allow_truncated=True), row["objects"]
         named = {"bbox": true["bbox"], "category": [(outputs.classes or [])[each] for each in true["category"]]}
-        views = {name: _with_boxes(image, own) for name, own in (("true", named), ("predicted", prediction)) if own}
+        views = {"true": _with_boxes(image, named)}
+        views |= {"predicted": _with_boxes(image, prediction)} if prediction else {}
         return {"images": views, "caption": without_local_paths(row.get("path"))}
 
     def caption(self, mistake: Mistake) -> dict[str, str]:
@@ -77,8 +78,7 @@ class Detection(StructuredTask):
         return encoder.boxes_found(logits, labels) if isinstance(encoder, BoxPipeline) else []
 
     def score(self, found: DomainOutputs, outputs: Outputs, details: Details) -> dict[str, float]:
-        errors = 1 - np.array(list(map(image_accuracy, found.items)))
-        details.mistakes = [Mistake(int(found.rows[i]), "", "", float(errors[i])) for i in largest(errors, errors > 0)]
+        details.mistakes = worst_rows(found, 1 - np.array(list(map(image_accuracy, found.items))))
         return score_boxes(found.items)
 
     def examples(self, found: DomainOutputs, outputs: Outputs) -> Row:
@@ -90,15 +90,14 @@ class Detection(StructuredTask):
             "references": [{"boxes": each.true_boxes, "labels": each.true_classes} for each in found.items],
         }
 
-    def predictions(self, logits: Logits, rows: Iterable[Row], outputs: Outputs, encoder: Any) -> list[Row]:
+    def predictions(self, logits: Logits, rows: Iterable[Row], outputs: Outputs, encoder: Encoder) -> list[Row]:
+        assert isinstance(encoder, ProcessorEncoder | BoxPipeline)
         sizes, described = [image_size(row["image"])[::-1] for row in rows], []
         for found in post_processed(encoder.processor, logits, LEAST_SCORE, sizes):
             corners, names = found["boxes"], [(outputs.classes or [])[each] for each in found["labels"].tolist()]
             boxes = torch.cat([corners[:, :2], corners[:, 2:] - corners[:, :2]], dim=1)
-            described.append(
-                {"prediction": {"bbox": boxes.tolist(), "category": names, "score": found["scores"].tolist()}}
-            )
-        return described
+            described.append({"bbox": boxes.tolist(), "category": names, "score": found["scores"].tolist()})
+        return [{"prediction": each} for each in described]
 
 
 def _with_boxes(image: Image.Image, boxes: Row, side: int = 280) -> str:

@@ -61,6 +61,9 @@ class Code(NamedTuple):
     is_solid: bool
     """Whether it fills 2 × 2 pixels somewhere."""
 
+    def value(self, by_colour: bool) -> int:
+        return self.colour if by_colour or self.number is None else self.number
+
 
 def codes_in(mask: Mask) -> list[Code]:
     codes = mask.colours if mask.numbers is None else mask.numbers

@@ -33,12 +33,8 @@ class MaskPipeline(ImagePipeline):
             window = (0, 0, *image.size)
         pixels, classes = self.resize(image.crop(window)), self._resized(Image.fromarray(whole).crop(window))
         if rng is not None:
-            if self.flip and rng.random() < 0.5:
-                pixels, classes = pixels[:, ::-1], classes[:, ::-1]
-            if self.turns:
-                turns = int(rng.integers(4))
-                pixels, classes = np.rot90(pixels, turns), np.rot90(classes, turns)
-            pixels = self.recolor(np.ascontiguousarray(pixels), rng)
+            pixels, classes = self.flip_and_turn([pixels, classes], rng)
+            pixels = self.recolor(pixels, rng)
         return pixels, {"labels": torch.from_numpy(classes.astype(np.int64))}
 
     def finish(self, inputs: Inputs, arguments: Sequence[str]) -> Inputs:

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...metrics.details import Details, Mistake, resampled_interval
-from ..curves import largest
+from ...metrics.details import Details, resampled_interval
+from ..curves import recall_of_labels
 from ..outputs import DomainOutputs
+from ..structured import worst_rows
 from .masks import IGNORED
 
 
@@ -38,15 +39,12 @@ def score_masks(found: DomainOutputs, names: list[str], details: Details) -> dic
         for name, (both, true, predicted) in zip(names, pooled.tolist(), strict=True)
         if true or predicted
     }
-    details.recall = {
-        name: hit / (hit + missed) for name, (_, _, missed, hit) in details.label_counts.items() if hit + missed
-    }
+    details.recall = recall_of_labels(details)
     share, present = float(pooled[:, 1].max() / pixels), int((pooled[:, 1] > 0).sum())
     details.constant = {"iou": share / present, "dice": 2 * share / (1 + share) / present}
     if len(images) > 1:
         details.intervals["iou"] = resampled_interval(
             lambda weights: _means(totals(weights))[0], len(images), found.group_ids
         )
-    errors = np.array([1 - _means(each[:, 1:])[0] for each in images])
-    details.mistakes = [Mistake(int(found.rows[i]), "", "", float(errors[i])) for i in largest(errors, errors > 0)]
+    details.mistakes = worst_rows(found, np.array([1 - _means(each[:, 1:])[0] for each in images]))
     return dict(zip(("iou", "dice"), _means(pooled), strict=True))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -22,7 +21,7 @@ from ...modalities.image import THUMBNAIL_SIDE, rgb_format
 from ...modalities.pixels.images import data_url, image_size, read_image
 from ...modalities.pixels.transforms import augmentations
 from ...models.processors import Processor
-from ...models.segmenters import segmenter_processor
+from ...models.vision import segmenter_processor
 from ..outputs import DomainOutputs, Logits, Outputs, main_logits
 from ..page import Page
 from ..structured import PartModel, StructuredTask
@@ -47,7 +46,7 @@ class Segmenter(PartModel):
 
 
 class MaskPage(Page):
-    def show(self, modality: Modality, row: Row, prediction: Any, outputs: Outputs) -> Row:
+    def show(self, modality: Modality, row: Row, prediction: Image.Image | None, outputs: Outputs) -> Row:
         """The image under its true mask, and under the predicted one."""
         image = read_image(row["image"], allow_truncated=True).copy()
         image.thumbnail((2 * THUMBNAIL_SIDE,) * 2)
@@ -87,7 +86,9 @@ class Segmentation(StructuredTask):
     def suits(self, logits: Tensor, labels: Tensor) -> bool:
         return (logits.ndim, labels.ndim) == (4, 3)
 
-    def row_outputs(self, logits: Logits, labels: Any, rows: Iterable[Row], encoder: Encoder | None) -> list[Any]:
+    def row_outputs(
+        self, logits: Logits, labels: object, rows: Iterable[Row], encoder: Encoder | None
+    ) -> list[np.ndarray]:
         if not isinstance(encoder, MaskPipeline) or logits is None:
             return []
         masks = (read_classes(row["mask"]) for row in rows)

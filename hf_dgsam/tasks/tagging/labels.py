@@ -5,7 +5,6 @@ import json
 import re
 from dataclasses import replace
 from itertools import chain
-from typing import Any
 
 import datasets
 import numpy as np
@@ -18,9 +17,8 @@ from ...data.tables.columns import arrow_column
 from ...data.tables.raw import ColumnNames, RawData, ReadingOptions, new_fingerprint
 from ...data.tables.rows import Rows
 from ...errors import UsageError, require
-from ..classes import numbering_in, with_labels
+from ..classes import class_lists, numbering_in
 from ..structured import PartLabels
-from .windows import NO_LABEL
 
 WORD_COLUMNS = ("words", "tokens", "text", "sentence")
 FEWEST_LONE_WORDS = 10
@@ -77,12 +75,13 @@ class Tags(PartLabels):
 
     def for_model(self, dataset: datasets.Dataset, outputs: list[str]) -> datasets.Dataset:
         present = np.unique(arrow_column(dataset, "label").flatten().to_numpy())
-        return _renumbered(dataset, numbering_in(outputs, self.classes(dataset) or [], present), outputs)
+        return self.renumbered(dataset, numbering_in(outputs, self.classes(dataset) or [], present), outputs)
 
-    def with_only_classes(self, dataset: datasets.Dataset, is_kept: np.ndarray) -> datasets.Dataset:
-        """A word with another tag is always a mistake."""
-        names = np.array(self.classes(dataset))[is_kept].tolist()
-        return _renumbered(dataset, np.where(is_kept, is_kept.cumsum() - 1, NO_LABEL), names)
+    def renumbered(self, dataset: datasets.Dataset, numbering: np.ndarray, classes: list[str]) -> datasets.Dataset:
+        lists = arrow_column(dataset, "label")
+        starts = np.cumsum([0, *pc.list_value_length(lists).to_pylist()])
+        numbers = pa.ListArray.from_arrays(starts, numbering[lists.flatten().to_numpy()])
+        return self.replaced(dataset, numbers, class_lists(classes))
 
 
 def _lists(raw: RawData, column: str) -> list[list[str]]:
@@ -99,17 +98,10 @@ def _lists(raw: RawData, column: str) -> list[list[str]]:
     return rows
 
 
-def _parsed(text: str) -> list[Any]:
+def _parsed(text: str) -> list[object]:
     try:
         return json.loads(text)
     except ValueError:
         if re.search(r"""['"]\s+['"]""", text):  # NumPy writes no commas, and Python would join its items
             raise
         return ast.literal_eval(text)
-
-
-def _renumbered(dataset: datasets.Dataset, numbering: np.ndarray, classes: list[str]) -> datasets.Dataset:
-    lists = arrow_column(dataset, "label")
-    starts = np.cumsum([0, *pc.list_value_length(lists).to_pylist()])
-    numbers = pa.ListArray.from_arrays(starts, numbering[lists.flatten().to_numpy()])
-    return with_labels(dataset, numbers, datasets.List(datasets.ClassLabel(names=classes)))

@@ -11,6 +11,7 @@ import numpy as np
 from ...metrics.details import Details, Mistake, resampled_interval
 from ..curves import LISTED_ROWS, frequent_confusions, largest
 from ..outputs import DomainOutputs
+from ..structured import worst_rows
 
 PREFIXED = re.compile(r"([BIMESLU])(?:[-_](.+))?")
 UNKNOWN_TAG = "S-?"
@@ -68,8 +69,7 @@ def score_tags(found: DomainOutputs, names: list[str], details: Details) -> dict
         scores[name] = float(counts[:, 0].sum() / counts[:, 1].sum()) if counts[:, 1].any() else np.nan
         if len(texts) > 1 and counts[:, 1].any():
             details.intervals[name] = resampled_interval(partial(_ratio, counts), len(texts), found.group_ids)
-    wrong = ratios["accuracy"] @ [-1, 1]
-    details.mistakes = [Mistake(int(found.rows[i]), "", "", float(wrong[i])) for i in largest(wrong, wrong > 0)]
+    details.mistakes = worst_rows(found, ratios["accuracy"][:, 1] - ratios["accuracy"][:, 0])
     owners = np.repeat(np.arange(len(texts)), [len(each.true) for each in texts])
     for real, own in frequent_confusions(details):
         counts = np.bincount(owners[(true == real) & (predicted == own)], minlength=len(texts))

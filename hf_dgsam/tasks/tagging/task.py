@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import transformers
@@ -47,19 +46,18 @@ class Tagger(PartModel):
         step = math.gcd(LENGTH_STEP, longest or 0) if args.sort_by_length else None
         return Prepared(WordEncoder(tokenizer, longest, (), step), tokenizer)
 
-    def as_served(self, modality: Modality, model: PreTrainedModel, name: str, dataset: Rows) -> Prepared:
+    def as_served(self, model: PreTrainedModel, name: str, dataset: Rows) -> Prepared:
         return self.encoder(model, MethodOptions(), padding_tokenizer(model, None, name))
 
 
 class TagPage(Page):
-    def show(self, modality: Modality, row: Row, prediction: Any, outputs: Outputs) -> Row:
+    def show(self, modality: Modality, row: Row, prediction: list[str] | None, outputs: Outputs) -> Row:
         """From shortly before the first wrong word: each word, with both tags where they differ."""
         true = [(outputs.classes or [])[tag] for tag in row["label"]]
         if prediction is None:
             return {"caption": " ".join(map("/".join, zip(row["words"][:MOST_SHOWN_WORDS], true, strict=False)))}
-        words = [
-            (word, *[own, real] * (own != real)) for word, own, real in zip(row["words"], prediction, true, strict=True)
-        ]
+        tagged = zip(row["words"], prediction, true, strict=True)
+        words: list[tuple[str, ...]] = [(word,) if own == real else (word, own, real) for word, own, real in tagged]
         start = max(0, next((place for place, each in enumerate(words) if each[1:]), 0) - 10)
         after = [("…",)] * (len(words) > start + MOST_SHOWN_WORDS)
         return {"words": [("…",)] * bool(start) + words[start : start + MOST_SHOWN_WORDS] + after}
@@ -89,11 +87,12 @@ class Tagging(StructuredTask):
     def suits(self, logits: Tensor, labels: Tensor) -> bool:
         return logits.ndim == 3 and logits.shape[:2] == labels.shape
 
-    def _word_logits(self, logits: Logits, rows: list[Row], encoder: Any) -> list[Tensor]:
+    def _word_logits(self, logits: Logits, rows: list[Row], encoder: Encoder) -> list[Tensor]:
+        assert isinstance(encoder, WordEncoder)
         on_host = main_logits(logits).cpu()
         return [on_host[places] for places in encoder.first_tokens([row["words"] for row in rows])]
 
-    def row_outputs(self, logits: Logits, labels: Any, rows: Iterable[Row], encoder: Encoder | None) -> list[Any]:
+    def row_outputs(self, logits: Logits, labels: object, rows: Iterable[Row], encoder: Encoder | None) -> list[Tagged]:
         if not isinstance(encoder, WordEncoder) or logits is None:
             return []
         rows = list(rows)
@@ -107,10 +106,11 @@ class Tagging(StructuredTask):
 
     def examples(self, found: DomainOutputs, outputs: Outputs) -> Row:
         """Lists of the tags' names, as `seqeval` takes them."""
-        predictions, references = (
-            [np.array(outputs.classes)[each[n]].tolist() for each in found.items] for n in (0, 1)
-        )
-        return {"predictions": predictions, "references": references}
+        names = np.array(outputs.classes)
+        return {
+            "predictions": [names[each.predicted].tolist() for each in found.items],
+            "references": [names[each.true].tolist() for each in found.items],
+        }
 
     def predictions(self, logits: Logits, rows: Iterable[Row], outputs: Outputs, encoder: Encoder) -> list[Row]:
         described, rows = [], list(rows)

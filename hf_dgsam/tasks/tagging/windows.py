@@ -11,8 +11,8 @@ from ...common.options import MethodOptions
 from ...common.types import Inputs, Row
 from ...modalities.base import Collator, StoredBatch
 from ...modalities.text import TextEncoder
+from ..labels import NO_OUTPUT
 
-NO_LABEL = -100
 CONTEXT_SHARE = 1 / 8
 """Of a window, what each end shares with its neighbour without being tagged there."""
 
@@ -67,17 +67,17 @@ class WordEncoder(TextEncoder):
         """A training row gives one of its windows, at random. Any other row gives them all."""
         windows: list[Window] = []
         rows: list[Row] = []
-        for place, (stored, row) in enumerate(zip(batch.stored, batch.passed_on, strict=True)):
+        for stored, row, rng in zip(batch.stored, batch.passed_on, batch.generators(), strict=True):
             own = self.windows(stored["words"])
-            if batch.seeds is not None:
-                own = [own[np.random.default_rng(batch.seeds[place]).integers(len(own))]]
+            if rng is not None:
+                own = [own[rng.integers(len(own))]]
             windows, rows = [*windows, *own], [*rows, *[row] * len(own)]
         encoded, places = self._encoded(windows)
         examples = []
         for number, (window, row) in enumerate(zip(windows, rows, strict=True)):
             examples.append({key: encoded[key][number] for key in set(encoded) & set(arguments)})
             if "label" in row:
-                labels = np.full(len(encoded["input_ids"][number]), NO_LABEL)
+                labels = np.full(len(encoded["input_ids"][number]), NO_OUTPUT)
                 labels[places[number]] = row["label"][window.tagged.start : window.tagged.stop]
                 examples[-1]["labels"] = labels.tolist()
         return (collator or self.default_collator())(examples)

@@ -12,12 +12,12 @@ import pyarrow as pa
 from ...common.names import natural_key
 from ...data.tables.categories import Encoded, Values, encode_names
 from ...data.tables.columns import arrow_column, domains_or_one, undecoded
-from ...data.tables.raw import RawData, ReadingOptions, new_fingerprint
+from ...data.tables.raw import RawData, ReadingOptions
 from ...errors import UsageError, require
 from ...modalities.pixels.images import image_size
-from ..classes import numbering_in
+from ..classes import class_lists, numbering_in
 from ..label_cells import flag_of
-from ..structured import PartLabels
+from ..structured import PartLabels, as_column
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class Boxes(PartLabels):
     fewest_classes = 1
 
     def encode(self, raw: RawData, column: str, options: ReadingOptions) -> Encoded:
-        boxes, categories, crowds, starts, empty = list[Any](), list[Any](), list[bool](), [0], []
+        boxes, categories, crowds, starts, empty = list[list[float]](), list[str](), list[bool](), [0], []
         for row, cell in enumerate(arrow_column(raw.dataset, column).to_pylist()):
             try:
                 own_boxes, own_categories, own_crowds = _read_cell(cell, options.box_format == "xyxy")
@@ -109,27 +109,19 @@ class Boxes(PartLabels):
 
     def for_model(self, dataset: datasets.Dataset, outputs: list[str]) -> datasets.Dataset:
         classes = self.classes(dataset) or []
-        return _renumbered(dataset, numbering_in(outputs, classes, range(len(classes))), outputs)
+        return self.renumbered(dataset, numbering_in(outputs, classes, range(len(classes))), outputs)
 
-    def with_only_classes(self, dataset: datasets.Dataset, is_kept: np.ndarray) -> datasets.Dataset:
-        names = np.array(self.classes(dataset))[is_kept].tolist()
-        return _renumbered(dataset, np.where(is_kept, is_kept.cumsum() - 1, -1), names)
-
-
-def _renumbered(dataset: datasets.Dataset, numbering: np.ndarray, classes: list[str]) -> datasets.Dataset:
-    """Without the boxes whose new number is -1."""
-    cells = []
-    for cell in arrow_column(dataset, "objects").to_pylist():
-        cell["category"] = numbering[cell["category"]].tolist()
-        cells.append({key: list(compress(own, [n >= 0 for n in cell["category"]])) for key, own in cell.items()})
-    feature = dataset.features["objects"] | {"category": datasets.List(datasets.ClassLabel(names=classes))}
-    column = pa.array(cells, datasets.Features(objects=feature).arrow_schema.field(0).type)
-    return dataset.remove_columns("objects").add_column(
-        "objects", column, feature=feature, new_fingerprint=new_fingerprint()
-    )
+    def renumbered(self, dataset: datasets.Dataset, numbering: np.ndarray, classes: list[str]) -> datasets.Dataset:
+        """The boxes of the other classes are dropped."""
+        cells = []
+        for cell in arrow_column(dataset, "objects").to_pylist():
+            cell["category"] = numbering[cell["category"]].tolist()
+            cells.append({key: list(compress(own, [n >= 0 for n in cell["category"]])) for key, own in cell.items()})
+        feature = dataset.features["objects"] | {"category": class_lists(classes)}
+        return self.replaced(dataset, *as_column(cells, feature))
 
 
-def _stored_names(feature: Any) -> list[str] | None:
+def _stored_names(feature: object) -> list[str] | None:
     fields = getattr(feature, "feature", feature)
     own = next((fields[key] for key in CLASS_KEYS if key in fields), None) if isinstance(fields, dict) else None
     return getattr(getattr(own, "feature", own), "names", None)
