@@ -10,7 +10,7 @@ from torch.nn import functional
 from tqdm.auto import trange
 
 from hf_dgsam import DGConfig, DGTrainer
-from hf_dgsam.common.allocator import keeping_freed_memory
+from hf_dgsam.common.memory import keeping_freed_memory
 
 ROWS_PER_PASS = 8
 

@@ -18,7 +18,7 @@ from docs import hooks
 from hf_dgsam.cli.arguments import parse
 from hf_dgsam.common.field_groups import FIELD_GROUPS
 from hf_dgsam.common.options import MethodOptions, RunOptions
-from hf_dgsam.fitting.report import render_fit_page
+from hf_dgsam.fitting.result import render_fit_page
 from hf_dgsam.fitting.summary import open_summary
 from hf_dgsam.sweeps.jobs import read_sweep
 from hf_dgsam.trainer.runs.recipe import check_fields

@@ -18,7 +18,7 @@ from hf_dgsam import load_domain_dataset
 from hf_dgsam.common.formatting import markdown_table
 from hf_dgsam.common.recipe_files import read_mapping
 from hf_dgsam.fitting.devices import with_batch_for
-from hf_dgsam.fitting.problem import build_problem
+from hf_dgsam.fitting.problem import Problem
 from hf_dgsam.fitting.rules import of_length
 from hf_dgsam.modalities.pixels.decoded import keeping_decoded_images
 from hf_dgsam.trainer.runs.experiment import Experiment
@@ -40,9 +40,7 @@ def average_weights(runs: list[Path], target: Path) -> None:
 def measure(name: str, data_dir: Path, recipe: dict[str, Any], updates: int, rows: int, folder: Path) -> dict[str, Any]:
     """`rows` of each site are scored."""
     known, dataset = PROBLEMS[name], load_domain_dataset(data_dir / PROBLEMS[name].source)
-    problem = build_problem(
-        dataset, {"seed": 0, "test_domain": known.held_out, "max_held_out_rows": rows}, known.metric
-    )
+    problem = Problem(dataset, {"seed": 0, "test_domain": known.held_out, "max_held_out_rows": rows}, known.metric)
 
     def run(label: str, fold: tuple[str, ...] | None, **more: Any) -> dict[str, float]:
         fields = with_batch_for(of_length(recipe, updates), len(problem.order) - len(fold or ()))

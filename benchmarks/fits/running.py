@@ -10,8 +10,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from hf_dgsam.reports.kept_outputs import HELD_OUT_OUTPUTS, read_outputs
 from hf_dgsam.reports.reference import read_reference
+from hf_dgsam.reports.store import HELD_OUT_OUTPUTS, read_outputs
 from hf_dgsam.tasks import CLASSIFICATION
 
 from .problems import PROBLEMS

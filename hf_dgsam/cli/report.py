@@ -9,7 +9,7 @@ from pathlib import Path
 from ..common.files import write_text
 from ..common.formatting import csv_cell
 from ..errors import require
-from ..fitting.report import fit_csv_rows, fit_tables
+from ..fitting.result import fit_csv_rows, fit_tables
 from ..fitting.summary import open_summary
 from ..reports import render
 from ..reports.grid import Grid

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from ..common.names import find_name
 from ..common.types import Json
 from ..errors import UsageError, first_few, require
-from ..modalities import MODALITIES, SEARCH_ORDER
+from ..modalities import IMAGES, MODALITIES, SEARCH_ORDER
 from ..modalities.base import StoredInputs
 from ..modalities.pixels.verify import check_key
 from ..tasks import LOSS_ONLY, find_task, task_of_labels
@@ -93,8 +93,7 @@ def standardize(raw: RawData, names: ColumnNames, options: ReadingOptions) -> da
     if raw.excluded:
         examples = first_few([f"{entry['path']} ({entry['reason']})" for entry in raw.excluded], 5)
         logger.warning("Skipped %d files in %s: %s.", len(raw.excluded), raw.origin, examples)
-    for modality in MODALITIES.values():
-        dataset = modality.with_decoding(dataset)
+    dataset = IMAGES.with_decoding(dataset)
     if has_labels and not names.optional:
         task.labels.check_loaded(raw, dataset, kept)
 

@@ -106,7 +106,7 @@ def find_view(recipe: Fields, problem: Problem, size: int, crops: bool) -> Field
         with hook, torch.no_grad(), evaluation_mode(runner.model), keeping_freed_memory():
             for batch in batches:
                 inputs = trainer.preparation.finish(to_device(batch, args))
-                runner.forward(runner.model, inputs | {"pixel_values": view(inputs["pixel_values"])})
+                runner.forward(runner.model, {**inputs, "pixel_values": view(inputs["pixel_values"])})
         return torch.cat(seen)
 
     labels = torch.cat([batch[runner.label_key] for batch in batches]).float()

@@ -61,7 +61,7 @@ class SavedModel:
         is_raw = modality.name in dataset.column_names
         require(is_raw, f"The data has no raw {modality.plural}. Set {modality.family}_column.")
         model = load_trained(name, auto_class(task, modality))
-        encoder, processor, _ = task.model.as_served(modality, model, name, dataset)
+        encoder, processor, _ = task.model.preparer(modality).as_served(model, name, dataset)
         model = model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
         return cls(model, task, modality, encoder, processor, name)
 
@@ -69,7 +69,7 @@ class SavedModel:
         """Itself, checked and prepared for other data, without loading the weights again."""
         modality = require_modality(dataset)
         require(modality is self.modality, f"The model takes {self.modality.name} data, not {modality.name} data.")
-        self.encoder = self.task.model.as_served(modality, self.model, self.name, dataset).encoder
+        self.encoder = self.task.model.preparer(modality).as_served(self.model, self.name, dataset).encoder
         return self
 
     @cached_property
@@ -100,7 +100,7 @@ class SavedModel:
         if self.task.labels.column in dataset.column_names:
             columns.append(self.task.labels.column)
             if isinstance(self.task, StructuredTask):
-                encoder = self.task.model.for_scoring(self.modality, self.model, dataset, self.processor)
+                encoder = self.task.model.preparer(self.modality).for_scoring(self.model, dataset, self.processor)
         return RowReader(dataset.select_columns(columns), InputPipeline(forward_arguments(self.model), encoder))
 
     def with_own_labels(self, dataset: datasets.Dataset) -> datasets.Dataset:

@@ -40,11 +40,11 @@ from ..reports.store import FILE_NAME, Result, read_result
 from ..tasks.setup import auto_class
 from ..trainer.base import DGTrainer
 from ..trainer.calibration import calibrate
+from ..trainer.held_out import SPLIT_FIELDS, split_of
 from ..trainer.output_dir import RunFolder
 from ..trainer.profile import measure_sources
 from ..trainer.resume import claimed
-from ..trainer.runs.earlier_training import split_of
-from ..trainer.runs.recipe import SPLIT_FIELDS, check_fields
+from ..trainer.runs.recipe import check_fields
 from .model import SavedModel
 
 CITATION = "Wortsman et al. Model Soups: Averaging Weights of Multiple Fine-Tuned Models Improves Accuracy. 2022."

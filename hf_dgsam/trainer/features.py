@@ -122,7 +122,7 @@ def feature_cache(run: RunPlan) -> FeatureCache:
     config = getattr(runner.model, "config", None)
     described = config.to_dict() if hasattr(config, "to_dict") else {"layers": repr(runner.model)}  # type: ignore[union-attr]
     settings = {key: value for key, value in described.items() if not re.search(OF_THE_HEAD, key)}
-    images = run.pipeline.encoder and run.pipeline.encoder.cache_key
+    images = run.pipeline.encoder and run.pipeline.encoder.image_format
     scales = [getattr(each, "scaling", None) for each in runner.model.modules()]  # such as an adapter's
     digest = hashlib.sha256(repr((type(runner.model), sorted(settings.items()), scales, images, precision)).encode())
     in_head = {tensor.data_ptr() for tensor in runner.head.parameters()}

@@ -38,7 +38,7 @@ def signature(run: RunPlan) -> Json:
         **run.method.describe(),
         **values_with_trait(args, FIXED),
         "mixed precision": args.mixed_precision,
-        "pixels": encoder and encoder.normalization,
+        "pixels": [images.mean, images.std, images.bgr] if encoder and (images := encoder.image_format) else None,
         "validation sets": {name: len(rows) for name, rows in validation.items()}
         if isinstance(validation, Mapping)
         else None,

@@ -11,7 +11,7 @@ import pytest
 
 from hf_dgsam import load_domain_dataset
 from hf_dgsam.errors import UsageError
-from hf_dgsam.fitting.clock import parse_time_limit
+from hf_dgsam.fitting.schedule import parse_time_limit
 from tests import stand_ins
 from tests.helpers import read_json
 

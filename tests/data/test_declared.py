@@ -15,7 +15,7 @@ from hf_dgsam.common.options import DataOptions
 from hf_dgsam.data.sources import load_data
 from hf_dgsam.data.tables.columns import named_values
 from hf_dgsam.errors import UsageError
-from hf_dgsam.modalities.sound.recordings import decode, seconds_of
+from hf_dgsam.modalities.recordings import decode, seconds_of
 from hf_dgsam.tasks import task_of_data
 from hf_dgsam.tasks.tagging.scores import entities, marks_entities
 from tests.stand_ins import tone

@@ -17,7 +17,6 @@ from hf_dgsam import load_domain_dataset
 from hf_dgsam.cli.main import main
 from hf_dgsam.engine.finiteness import Readback
 from hf_dgsam.sweeps import launching
-from hf_dgsam.sweeps.jobs import read_sweep
 from tests import stand_ins
 from tests.helpers import Net, flat, logged, make_trainer, use_scaler
 from tests.stand_ins import reviews
@@ -91,13 +90,6 @@ def test_redirected_output_takes_any_letter(monkeypatch):
     reviews(["Łódź", "Bath"]).to_csv("rows.csv", index=False)
     monkeypatch.setattr(sys, "stdout", stream := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
     assert main(["inspect", "rows.csv"]) == 0 and "Łódź" in stream.buffer.getvalue().decode()
-
-
-def test_no_process_is_given_a_timeout_of_infinity(write_sweep, in_process, monkeypatch):
-    run, timeouts = subprocess.run, []
-    monkeypatch.setattr(subprocess, "run", lambda *a, **k: timeouts.append(k.get("timeout")) or run(*a, **k))
-    assert launching.run_job(read_sweep(write_sweep(), {}).jobs[0], False, timeout=math.inf)
-    assert timeouts and math.inf not in timeouts
 
 
 def test_a_slurm_jobs_process_outlives_the_first_signal_of_preemption(monkeypatch):

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from hf_dgsam import Predictor
-from hf_dgsam.reports.kept_outputs import read_outputs
+from hf_dgsam.reports.store import read_outputs
 from tests.helpers import read_json
 from tests.released.test_bd72951 import lines
 from tests.released.test_format_1 import assert_holds

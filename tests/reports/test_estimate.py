@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from hf_dgsam.fitting.report import render_fit_page
+from hf_dgsam.fitting.result import render_fit_page
 from hf_dgsam.fitting.summary import open_summary
 from hf_dgsam.metrics.details import restored_scores
 from hf_dgsam.reports.estimate import (

@@ -13,7 +13,7 @@ import pytest
 from scipy import stats
 
 from hf_dgsam.engine.evaluation.rescoring import from_tables, rescore
-from hf_dgsam.fitting.report import render_fit_page
+from hf_dgsam.fitting.result import render_fit_page
 from hf_dgsam.fitting.summary import open_summary
 from hf_dgsam.metrics.table import ACCURACY
 from hf_dgsam.reports.page import EvaluationPage

@@ -110,8 +110,8 @@ def prepare(
     modality = None if dataset is None else raw_modality(dataset, collator, forward_arguments(model))
     encoder: Encoder | None
     if dataset is not None and modality is not None:
-        kind = declared_task(dataset).model
-        encoder, processor, resized = kind.prepare(modality, model, dataset, args, processor, trains)
+        preparer = declared_task(dataset).model.preparer(modality)
+        encoder, processor, resized = preparer.prepare(model, dataset, args, processor, trains)
     else:
         encoder, resized = _encoder_beside(model, processor, args), False
     if args.image_size is not None and not (encoder and encoder.image_size):
@@ -191,7 +191,7 @@ def reader_for_scoring(
     """Like `prepare`, for a model that must stay as it is."""
     arguments = forward_arguments(model)
     if modality := raw_modality(dataset, collator, arguments):
-        encoder: Encoder | None = declared_task(dataset).model.for_scoring(modality, model, dataset, processor)
+        encoder: Encoder | None = declared_task(dataset).model.preparer(modality).for_scoring(model, dataset, processor)
     else:
         encoder = _encoder_beside(model, processor, MethodOptions())
     return RowReader(dataset, InputPipeline(arguments, encoder, collator, domain_column))

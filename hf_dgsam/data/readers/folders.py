@@ -15,7 +15,7 @@ from ...common.names import match_name
 from ...errors import UsageError, first_few, require
 from ...modalities.pixels.arrays import ARRAY_SUFFIXES, is_array_name
 from ...modalities.pixels.images import EXTENSIONS, is_image_name, require_no_scans
-from ...modalities.sound.recordings import AUDIO_SUFFIXES, is_audio_name
+from ...modalities.recordings import AUDIO_SUFFIXES, is_audio_name
 from ..tables.columns import ONE_DOMAIN
 from ..tables.raw import FOLDER_GROUP, GIVEN_SPLIT, RawData, dataset_from
 from . import layout
