@@ -6,7 +6,6 @@ from pathlib import Path
 import datasets
 import numpy as np
 from PIL import Image
-from transformers import ViTConfig, ViTForImageClassification, ViTImageProcessor, set_seed
 
 from ..common.cache import use_entry
 from .sources import load_domain_dataset
@@ -35,6 +34,8 @@ def rotated_digits() -> datasets.Dataset:
 
 def untrained_vit() -> Path:
     """A small ViT with random weights, which stands in for a pretrained one."""
+    from transformers import ViTConfig, ViTForImageClassification, ViTImageProcessor, set_seed
+
     set_seed(0)
     sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 128}
     config = ViTConfig(image_size=SIZE, patch_size=8, initializer_range=0.1, **sizes)

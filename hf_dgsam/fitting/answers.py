@@ -44,7 +44,8 @@ def _leading_estimate(fit: Json) -> Json:
 
 
 def _class_recalls(fit: Json) -> list[Json]:
-    return estimate.get("classes", fit["classes"]) if (estimate := _leading_estimate(fit)) else []
+    estimate = _leading_estimate(fit)
+    return (estimate["classes"] if "classes" in estimate else fit["classes"]) if estimate else []
 
 
 def _weak_class(fit: Json) -> Json | None:

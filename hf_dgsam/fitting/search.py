@@ -115,11 +115,12 @@ class Search:
                 probe = Probe(name, fields, problem, clock)
                 wanted = self._steps * 32 if self._steps else PROBE_SHARE * clock.limit / probe.pace.row
                 self.state.probed = self.state.probed or problem.sample_of(wanted)
-                is_needed = self._steps or not (self.probe or self.recipes.sizes)
+                # Only images have a network that is cheaper to train than the first probe.
+                is_needed = self._steps or not (self.probe or (self.recipes.sizes and problem.modality is IMAGES))
                 allowed = seconds if self.probe else clock.limit / 4
                 if not is_needed and not self._is_affordable(probe, 1, allowed, rows):
-                    self.not_tried[name] = TOO_LITTLE_TIME
-                    continue
+                    self.not_tried[name], self._waiting = TOO_LITTLE_TIME, []  # the others cost more
+                    return
                 probe.grow(self.state.probed)
                 self._enter(found := probe.contender())
                 if not self.best_probe or found.lead_over(self.best_probe, self._metric)[0] > 0:

@@ -1,7 +1,7 @@
 """`fit.json`. Its texts go on the card, so they name no site."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from statistics import fmean
 
@@ -155,7 +155,7 @@ class Findings:
     def _leaderboard(self, estimate: Estimate) -> list[Json]:
         metric, entries = metric_named(estimate["metric"]), []
 
-        def entry(name: str, by_site: Json) -> Json:
+        def entry(name: str, by_site: Mapping[str, float | None]) -> Json:
             known = sorted((score for score in by_site.values() if score is not None), key=lambda s: metric.sign * s)
             mean, worst = (fmean(known), known[0]) if known else (None, None)
             return {"name": name, "mean": mean, "worst": worst, "domains": by_site}

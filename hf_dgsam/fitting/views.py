@@ -49,6 +49,7 @@ def _turned(pixels: Tensor) -> Tensor:
 
 def _predictions(task: Task, outputs: int, labels: Tensor, trained: Tensor, *scored: Tensor) -> list[Tensor]:
     """The logits of each table of features, each row's from a probe that did not train on it."""
+    assert task.row_losses
     parts, logits = torch.arange(len(labels)) // 2 % PARTS, [torch.zeros(len(labels), outputs) for _ in scored]
     for part in range(PARTS):
         weights = (parts != part).double()
@@ -69,6 +70,7 @@ def choose_view(features_of: FeaturesOf, labels: Tensor, task: Task, outputs: in
     """A closer crop if it predicts the labels better, and the turns and flips that do not change them."""
 
     def losses(trained: Tensor, *scored: Tensor) -> list[Tensor]:
+        assert task.row_losses
         return [task.row_losses(each, labels)[0] for each in _predictions(task, outputs, labels, trained, *scored)]
 
     features = {share: features_of(central(share, size)) for share in (1.0, *CLOSER_CROPS * crops)}

@@ -8,7 +8,7 @@ import numpy as np
 
 from .distance import common_classes, rounded, steady_scale
 
-FAR = 0.5
+FAR = 0.6
 """The distance from which a site gains by its own statistics."""
 MOST_DEEP_CHANNELS, MOST_DIRECTIONS = 512, 4
 

@@ -77,6 +77,7 @@ class LocalRows:
             labels, weights = labels[:, known], weights * len(known)  # a row's loss is a mean over its labels
         else:
             labels = labels[:, 0]
+        assert self.task.row_losses
         losses, gradients = map(Tensor.numpy, self.task.row_losses(torch.from_numpy(logits), torch.from_numpy(labels)))
         return weights * losses, weights[:, None] * gradients
 

@@ -56,7 +56,7 @@ def labelled_rows(
         reading = {"label_column": "label", **reading}
     if len(given) == len(site) and ("label" in site.column_names or is_flags):
         return load_for_model(saved.name, source, reading)
-    kept = {key: reading[key] for key in ("merge_names", "decimal_mark", "group_column", "task") if key in reading}
+    kept = {key: own for key, own in reading.items() if key in ("merge_names", "decimal_mark", "group_column", "task")}
     # The columns have their standard names by now, so those that the model knows must not be looked for again.
     kept |= {f"{role}_column": role for role in ("domain", saved.modality.family) if role in site.column_names}
     kept |= {"label_column": reading.get("label_column") if is_flags else "label"}

@@ -23,7 +23,7 @@ from ..tasks import task_of_data
 from ..tasks.classes import RowClasses
 
 MOST_DOMAINS, MOST_ROWS = 16, 256
-ROWS_RUN_FOR_BATCHNORM = 450
+ROWS_RUN_FOR_BATCHNORM = 380
 """About, beyond the sample."""
 ROWS_FOR_TRAITS = 15
 

@@ -17,6 +17,7 @@ from transformers import (
 )
 from transformers.trainer_utils import PredictionOutput
 
+from ..common.types import Fields
 from ..config import DGConfig
 from ..data.tables.rows import Rows, RowsByDomain
 from ..engine.evaluation.loop import Prediction
@@ -74,7 +75,7 @@ class Seq2SeqDGTrainer(DGTrainer, Seq2SeqTrainer):
             # A model that is not given the labels cannot make its decoder's inputs from them.
             withholds_labels = args.label_smoothing_factor or keywords.get("compute_loss_func")
             data_collator = DataCollatorForSeq2Seq(processing_class, model if withholds_labels else None)
-        self._generation_options: dict[str, object] = {}
+        self._generation_options: Fields = {}
         self._generation = Generation(processing_class) if args.predict_with_generate and has_tokenizer else None
         if self._generation and not stock_arguments and not keywords.get("compute_metrics"):
             keywords["compute_metrics"] = self._generation.compute_metrics
@@ -114,7 +115,7 @@ class Seq2SeqDGTrainer(DGTrainer, Seq2SeqTrainer):
         finally:
             self._generation_options = {}
 
-    def prediction_step(self, *args: Any, **kwargs: object) -> Prediction:
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Prediction:
         configured = {"max_length": self.args.generation_max_length, "num_beams": self.args.generation_num_beams}
         if "max_new_tokens" in self._generation_options:
             del configured["max_length"]

@@ -408,7 +408,7 @@ def test_a_small_object_is_no_smoothed_edge(values, classes):
     for place, value in enumerate(values):
         pixels[4 * place : 4 * place + 3, :3] = value
     Image.fromarray(pixels).save("data/a/masks/0.png")
-    assert task_of_data(data := load_domain_dataset("data")).classes(data) == classes
+    assert task_of_data(data := load_domain_dataset("data")).labels.classes(data) == classes
 
 
 @pytest.mark.parametrize("folder", ["export/{}", "{}/obj_train_data"])

@@ -369,3 +369,17 @@ def test_a_challenger_that_loses_leaves_the_recipes_run_on_all_sites(fit, withou
     assert {job.fields["method"] for job in side_by_side} == {"erm", "dgsam", "sdt"}
     (own,) = (job for job in side_by_side if job.fields["method"] == "erm" and "test_domain" not in job.fields)
     assert f"Resuming from {own.folder}" in Path("model/_fit", result.summary["refit"], "log.txt").read_text()
+
+
+@pytest.mark.parametrize("kind", ["text", "vit"])
+def test_after_a_probe_that_is_too_slow_no_larger_model_is_loaded(kind, fit, request, monkeypatch):
+    def slow(*_):
+        timed.append(True)
+        return 100.0, 0.0
+
+    timed = []
+    monkeypatch.setattr("hf_dgsam.fitting.probes.time_scoring", slow)
+    monkeypatch.setattr("hf_dgsam.fitting.search.time_training", lambda *_, **__: devices.Pace(0.1, 20, 1e-4, 0))
+    data = request.getfixturevalue("text_table" if kind == "text" else "image_folder")
+    result = fit(data, time_limit=60, kinds=[kind] * 3, trainable="all")
+    assert len(timed) == 1 and result.chosen.endswith("probe" if kind == "text" else "fine-tuned")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import datasets
 import numpy as np
@@ -28,10 +28,10 @@ from .head_inputs import LinearHead, linear_head_of
 from .loop import Evaluator
 
 FEWEST_ROWS, MOST_ROWS = 32, 256
-PASSES = 3
-"""Over a site's rows: to measure them, to take their statistics, and to check the result."""
+PASSES = 4
+"""Over a site's rows: for its distance, its diversity, its statistics and its classes."""
 ONE_CLASS_SITES, ONE_CLASS_ROWS = 6, 24
-NEARER_TO_ONE_CLASS = 0.5
+NEARER_TO_ONE_CLASS = 0.35
 """The share of the way from one class's diversity to a whole site's, within which a site counts as skewed."""
 EARLY_SHARE = 1 / 3
 """Of the layers. Their statistics hardly depend on the classes."""
@@ -67,7 +67,10 @@ class BatchNormModel:
         profile = BatchNormProfile.of(seen, sites, classes, isinstance(self.evaluator.task, Classification))
         if not profile.directions:
             return profile
-        narrow = [self._diversity_if_adapted(rows, each, profile) for each in _one_class_sites(sites, classes)]
+        narrow = [
+            self._diversity(rows.select(each, keep_in_memory=True), profile)
+            for each in _one_class_sites(sites, classes)
+        ]
         one_class = min(float(np.mean(narrow)), 1.0) if narrow else 0.5
         return replace(profile, least_diversity=round(one_class + NEARER_TO_ONE_CLASS * (1 - one_class), 3))
 
@@ -85,17 +88,16 @@ class BatchNormModel:
         found = SiteStatistics("near", len(rows), profile.distance(self._watch(rows).moments()[0], len(rows)))
         if (found.distance or 0) < FAR:
             return found
-        with restoring_statistics(self.model) as keep:
-            self._match(rows, profile)
-            if profile.directions:
-                head = linear_head_of(self.evaluator, self.model, rows)
-                diversity = profile.diversity(head.logits if head else self._logits(rows))
-                found = found._replace(diversity=diversity, least_diversity=profile.least_diversity)
-                if diversity < profile.least_diversity and not has_all_classes:
-                    return found._replace(outcome="skewed")
-                found = found._replace(moved_classes=head is not None and self._move_classes(head))
-            keep()
-        return found._replace(outcome="adapted")
+        if not profile.directions:  # nothing shows the site's class mix, so only the early layers change
+            self._match(rows, profile, EARLY_SHARE)
+            return found._replace(outcome="adapted")
+        diversity = self._diversity(rows, profile)
+        found = found._replace(diversity=diversity, least_diversity=profile.least_diversity)
+        if diversity < profile.least_diversity and not has_all_classes:
+            return found._replace(outcome="skewed")
+        self._match(rows, profile)
+        head = linear_head_of(self.evaluator, self.model, rows)
+        return found._replace(outcome="adapted", moved_classes=head is not None and self._move_classes(head))
 
     @torch.no_grad()
     def _move_classes(self, head: LinearHead) -> bool:
@@ -121,24 +123,24 @@ class BatchNormModel:
             logits = self._logits(rows)
             return Activations(*take(), logits if logits.size else None)
 
-    def _diversity_if_adapted(self, rows: datasets.Dataset, places: np.ndarray, profile: BatchNormProfile) -> float:
+    def _diversity(self, rows: datasets.Dataset, profile: BatchNormProfile) -> float:
+        """Once the early layers have undone the shift. Deep statistics would spread even one class over all."""
         with restoring_statistics(self.model):
-            self._match(own := rows.select(places, keep_in_memory=True), profile)
-            return profile.diversity(self._logits(own))
+            return profile.diversity(self._match(rows, profile, EARLY_SHARE))
 
-    def _match(self, rows: datasets.Dataset, profile: BatchNormProfile) -> None:
-        """In one pass: each layer takes the statistics of all that it has seen, before it normalises a batch.
+    def _match(self, rows: datasets.Dataset, profile: BatchNormProfile, share: float = 1.0) -> np.ndarray:
+        """Change the first `share` of the layers, in one pass, and return its logits.
 
-        Without a row's logits nothing shows a site's class mix, so only the early layers change.
+        Each layer takes the statistics of all that it has seen, before it normalises a batch.
         """
         layers = batchnorm_layers(self.model)
-        changing = layers if profile.directions else layers[: max(1, round(EARLY_SHARE * len(layers)))]
+        changing = layers[: max(1, round(share * len(layers)))]
         wanted, ends = torch.tensor([profile.mean, profile.variance]), accumulate(each.num_features for each in layers)
         with ExitStack() as hooks:
             for layer, end in zip(changing, ends, strict=False):
                 target = wanted[:, end - layer.num_features : end].to(layer.running_mean)
                 hooks.enter_context(layer.register_forward_pre_hook(_MomentMatcher(layer, target)))
-            self._logits(rows)
+            return self._logits(rows)
 
 
 def describes(profile: BatchNormProfile | None, model: nn.Module) -> bool:
@@ -148,11 +150,11 @@ def describes(profile: BatchNormProfile | None, model: nn.Module) -> bool:
 class _MomentMatcher:
     """A hook that gives one layer's normalised input a `target` mean and variance."""
 
-    def __init__(self, layer: BatchNorm, target: Tensor) -> None:
+    def __init__(self, layer: Any, target: Tensor) -> None:
         self._target, self._floor = target, LEAST_VARIANCE * (layer.running_var + layer.eps)
         self._batches: list[Tensor] = []
 
-    def __call__(self, layer: BatchNorm, inputs: tuple[Tensor, ...]) -> None:
+    def __call__(self, layer: Any, inputs: tuple[Tensor, ...]) -> None:
         values = by_channel(inputs[0])
         variance, mean = torch.var_mean(values, dim=(0, 2), correction=0)
         self._batches.append(torch.stack([torch.full_like(mean, values[:, 0].numel()), mean, variance]))
@@ -166,13 +168,13 @@ class _MomentMatcher:
 
 
 @contextmanager
-def restoring_statistics(model: nn.Module) -> Iterator[Callable[[], None]]:
-    """After the block, BatchNorm and the head are as they were, unless the yielded function was called."""
+def restoring_statistics(model: nn.Module) -> Iterator[None]:
+    """After the block, BatchNorm and the head are as they were."""
     linear = [each.data for layer in model.modules() if isinstance(layer, nn.Linear) for each in layer.parameters()]
     buffers = [each for layer in batchnorm_layers(model) for each in layer.buffers(recurse=False)]
     saved = [(each, each.clone()) for each in ([*buffers, *linear] if buffers else [])]
     try:
-        yield saved.clear
+        yield
     finally:
         for buffer, value in saved:
             buffer.copy_(value)
@@ -183,7 +185,7 @@ def watching_batchnorm(model: nn.Module) -> Iterator[Callable[[], tuple[np.ndarr
     """The yielded function gives the `means` and `squares` of `Activations`, for the rows since its last call."""
     seen: dict[BatchNorm, list[Tensor]] = {layer: [] for layer in batchnorm_layers(model)}
 
-    def note(layer: BatchNorm, inputs: tuple[Tensor, ...]) -> None:
+    def note(layer: Any, inputs: tuple[Tensor, ...]) -> None:
         variance, mean = torch.var_mean(by_channel(inputs[0]), dim=2, correction=0)
         scale = layer.running_var + layer.eps
         mean = (mean - layer.running_mean) / scale.sqrt()
