@@ -1,6 +1,8 @@
 """The entry point. Nothing here imports torch, so `--help` answers at once."""
 
+import atexit
 import errno
+import gc
 import io
 import logging
 import os
@@ -26,6 +28,7 @@ def main(argv: list[str] | None = None) -> int:
     try:
         arguments = parse(words)
         arguments.started = time.monotonic()  # importing torch counts towards a time limit
+        atexit.register(gc.freeze)  # or Python would spend two seconds collecting torch's objects as it exits
         _show_notices()
         module = import_module(f".{MODULES.get(arguments.command, arguments.command)}", __package__)
         if "transformers" in sys.modules:  # a command that needs no model does not wait for it

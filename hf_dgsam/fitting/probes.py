@@ -20,8 +20,10 @@ from .schedule import LONGEST_LOAD, Clock, Contender, Costs
 PENALTIES = (0.01, 1.0)
 """The range of the penalty, which is the number of features over that of rows."""
 STEP_SECONDS, MOST_PER_STEP = 5, 8192
-"""Features are saved, and the clock is read, after each step."""
+"""Features are saved, and the clock is read, after each step. A long one has more texts of like length to batch."""
 FINISHING_SECONDS = 1.5
+SHORT_LIMIT = 60
+"""Below it, even the folds of a probe and of the baseline take a good part of the time."""
 
 
 class Probe:
@@ -51,7 +53,8 @@ class Probe:
         problem, clock, run = self._problem, self._clock, self._trainer.setup
         cache = feature_cache(run)
         while self.per_site < per_site:
-            step = min(MOST_PER_STEP, min(STEP_SECONDS, clock.limit / 30) / self.pace.row)
+            seconds = min(STEP_SECONDS, clock.limit / 30) if by_the_clock else STEP_SECONDS
+            step = min(MOST_PER_STEP, seconds / self.pace.row)
             end = min(per_site, max(self.per_site + 1, problem.sample_of(len(self._rows) + step)))
             rows = problem.sample(self.per_site, end)
             if by_the_clock and len(rows) * self.pace.row + self.final_seconds(end) > clock.left:
@@ -69,7 +72,7 @@ class Probe:
         places[self._rows], sites = np.arange(len(self._rows)), read_domains(problem.dataset, "domain").ids
         penalty = float(f"{np.clip(features.shape[1] / len(features), *PENALTIES):.2g}")
         found = Contender(self._name, {"probe_penalty": penalty} | self._fields, Costs(0, 0, 0), 1 / self.pace.row)
-        for fold in problem.folds(problem.fold_counts[-1]):
+        for fold in problem.folds(problem.fold_counts[0 if self._clock.limit < SHORT_LIMIT else -1]):
             found.splits.append(problem.split_fields(fold, self.per_site, self.per_site))
             trained, scored = problem.split(found.splits[-1])
             labels = torch.from_numpy(np.asarray(problem.labels)[trained]).float().squeeze(1)

@@ -19,8 +19,8 @@ logger = logging.getLogger(__name__)
 PENALTIES = (10.0, 1.0, 0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3, 1e-4, 1e-5)
 CHUNK_ROWS = 8192
 MAX_ITERATIONS = 2000
-FLOAT64_UP_TO = 10**9
-"""Of rows × features × outputs. Larger problems are computed in float32, at twice the speed."""
+FLOAT64_UP_TO = 5 * 10**6
+"""Of rows × features × outputs. Larger problems are solved in float32, in fewer and faster iterations."""
 COPY_UP_TO = 2**25
 """Of rows × features. So few are converted once, and not in each iteration."""
 LEAST_RELATIVE_SCALE = 1e-4

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from huggingface_hub import ModelCard
@@ -93,12 +94,18 @@ def _fit_without_names(fit: Json, alias: Mapping[str, str]) -> Json:
     return dict(json.loads(text))
 
 
+@cache
+def _hub_card(repo_id: str) -> ModelCard:
+    """One with a benchmark's scores takes a second to parse."""
+    return ModelCard.load(repo_id, ignore_metadata_errors=True)
+
+
 def _license_of(base_model: str | None) -> dict[str, str]:
     if not base_model:
         return {}
-    is_folder = os.path.isdir(base_model)
+    is_folder, own = os.path.isdir(base_model), Path(base_model, "README.md")
     try:
-        card = ModelCard.load(Path(base_model, "README.md") if is_folder else base_model, ignore_metadata_errors=True)
+        card = ModelCard.load(own, ignore_metadata_errors=True) if is_folder else _hub_card(base_model)
     except Exception:  # no card, a broken one, or no network: the licence is then unknown
         return {}
     terms = {key: value for key in ("license", "license_name", "license_link") if (value := card.data.get(key))}
