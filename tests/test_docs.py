@@ -154,6 +154,7 @@ def test_a_released_fit_still_gives_a_report(release):
 def test_the_far_site_tables_follow_from_the_committed_results():
     found = adapting.read_results(adapting.RESULTS)
     assert ingredients.table(ingredients.read_results(ingredients.RESULTS)) in manual_page("results")
+    assert adapting.gain_table(found) in manual_page("results")
     page = (REPOSITORY / "benchmarks/far_site/README.md").read_text(encoding="utf-8")
     assert adapting.skew_table(found) in page and adapting.label_table(found) in page
 

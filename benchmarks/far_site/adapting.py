@@ -1,11 +1,10 @@
-"""Whether `adapt` is safe: at skewed sites, and from 30 labels. It uses the models that `benchmarks.fits` left."""
+"""What `adapt` gains, and whether it is safe at skewed sites and from 30 labels. It repeats stored fits' last runs."""
 
 import argparse
 import json
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import datasets
@@ -16,19 +15,23 @@ from hf_dgsam import load_domain_dataset
 from hf_dgsam.common.formatting import markdown_table
 from hf_dgsam.data.tables.columns import read_domains
 from hf_dgsam.engine.evaluation.site_statistics import restoring_statistics
+from hf_dgsam.fitting.devices import with_batch_for
 from hf_dgsam.metrics.table import BALANCED_ACCURACY
+from hf_dgsam.modalities.pixels.decoded import keeping_decoded_images
 from hf_dgsam.serving.adapt import take_site_statistics
 from hf_dgsam.serving.correction import LocalRows
 from hf_dgsam.serving.label_step import find_correction, local_rows
 from hf_dgsam.serving.local_labels import WEIGHT_COLUMN, with_rows_to_label
 from hf_dgsam.serving.model import SavedModel
+from hf_dgsam.trainer.runs.experiment import Experiment
+from hf_dgsam.trainer.runs.recipe import build_recipe
 
 from ..fits.problems import PROBLEMS
 
 Record = dict[str, Any]
 RESULTS = Path(__file__).parents[2] / "results" / "far_site"
 FITS = [name for name in PROBLEMS if name.startswith(("blood", "ami_br-c"))]
-SKEWED_DRAWS, LABEL_DRAWS, LABELS, MOST_ROWS, BATCH, COVERAGE = 3, 20, 30, 400, 64, 0.9
+SKEWED_DRAWS, LABEL_DRAWS, LABELS, MOST_ROWS, BATCH = 3, 20, 30, 400, 64
 
 
 def class_mixes(labels: np.ndarray, rng: np.random.Generator) -> Iterator[tuple[str, np.ndarray]]:
@@ -47,9 +50,9 @@ def without_labels(saved: SavedModel, site: datasets.Dataset) -> Iterator[Record
     before = is_right(np.arange(len(site)))
     for mix, rows in class_mixes(np.array(site["label"]), np.random.default_rng(0)):
         with restoring_statistics(saved.model):
-            outcome = take_site_statistics(saved, site.select(rows), BATCH).outcome
-            after = is_right(rows) if outcome == "adapted" else before[rows]
-        yield {"mix": mix, "outcome": outcome, "before": before[rows].mean(), "after": after.mean()}
+            found = take_site_statistics(saved, site.select(rows), BATCH)
+            after = is_right(rows) if found.outcome == "adapted" else before[rows]
+        yield {"mix": mix, **found._asdict(), "before": before[rows].mean(), "after": after.mean()}
 
 
 def _recalls(local: LocalRows, logits: np.ndarray, rows: np.ndarray, strata: np.ndarray) -> pd.Series:
@@ -95,19 +98,28 @@ def with_labels(saved: SavedModel, site: datasets.Dataset) -> Iterator[Record]:
     head.load_state_dict(dict(zip(("weight", "bias"), own_head, strict=True)))
 
 
-def coverage(saved: SavedModel, site: datasets.Dataset) -> float:
-    names, sets = site.features["label"].names, saved.predict(site, BATCH, COVERAGE)
-    return fmean(names[label] in each["prediction_set"] for label, each in zip(site["label"], sets, strict=True))
+def repeat_the_fit(name: str, dataset: datasets.Dataset, folder: Path) -> Record:
+    """With its recipe and its number of updates, so that the model does not depend on this machine's speed."""
+    problem = PROBLEMS[name]
+    fit = json.loads((RESULTS.with_name("fits") / f"{name}-fit-{problem.minutes:g}m.json").read_bytes())["fit"]
+    (recipe,) = (each["recipe"] for each in fit["leaderboard"] if each["name"] == fit["chosen"])
+    fields = with_batch_for(recipe, len(fit["estimate"]["domains"])) | {"max_steps": fit["estimate"]["updates"][1]}
+    fields |= {"dataset_name": name, "test_domain": list(problem.held_out), "validation_fraction": 0}
+    fields |= {"output_dir": str(folder), "score_adapted": True, "save_strategy": "no", "disable_tqdm": True}
+    if not (folder / "results.json").is_file():
+        Experiment(build_recipe(fields), dataset).run()
+    return json.loads((folder / "results.json").read_bytes())["final"]
 
 
 def measure(name: str, data_dir: Path, runs: Path) -> Iterator[Record]:
     problem = PROBLEMS[name]
     dataset = load_domain_dataset(data_dir / problem.source)
-    saved = SavedModel.load(str(runs / f"{name}-fit-{problem.minutes:g}m"), dataset)
+    final, saved = repeat_the_fit(name, dataset, runs / name), SavedModel.load(str(runs / name), dataset)
     for site in problem.held_out:
         rows = np.random.default_rng(0).permutation(read_domains(dataset, "domain").rows()[site])[:MOST_ROWS]
         own = dataset.select(rows)
-        found = {"data": name.partition("-")[0], "site": site, "coverage": coverage(saved, own)}
+        found = {"data": name.partition("-")[0], "site": site, "outcome": final["adapt_outcomes"][site]}
+        found |= {key: final[key][site][problem.metric] for key in ("test", "test_adapted")}
         found["without_labels"] = list(without_labels(saved, own))
         if found["data"] == "blood":
             found["with_labels"] = pd.DataFrame(with_labels(saved, own)).groupby("rows").mean().to_dict("index")
@@ -116,6 +128,14 @@ def measure(name: str, data_dir: Path, runs: Path) -> Iterator[Record]:
 
 def read_results(folder: Path) -> list[Record]:
     return [site for name in FITS for site in json.loads((folder / f"adapting-{name}.json").read_bytes())]
+
+
+def gain_table(results: list[Record]) -> str:
+    sites = pd.DataFrame(results).query("data == 'blood'").set_index("site")
+    scores = 100 * sites[["test", "test_adapted"]]
+    scores.loc["Mean"] = scores.mean()
+    rows = [[site, *(f"{each:.1f}" for each in own), sites["outcome"].get(site, "")] for site, own in scores.iterrows()]
+    return markdown_table(["Laboratory", "As delivered", "After adapt", "Outcome"], rows)
 
 
 def skew_table(results: list[Record]) -> str:
@@ -144,14 +164,15 @@ def main() -> None:
     parser.add_argument("data_dir", type=Path, help="the folder that the converters of benchmarks/shifts wrote")
     parser.add_argument("--fits", nargs="*", choices=FITS, default=FITS)
     parser.add_argument("--results", type=Path, default=RESULTS)
-    parser.add_argument("--runs", type=Path, default=Path("runs/fits"), help="the folder that holds the models")
+    parser.add_argument("--runs", type=Path, default=Path("runs/adapting"), help="the folder for the models")
     given = parser.parse_args()
     given.results.mkdir(parents=True, exist_ok=True)
     for name in given.fits:
         if not (path := given.results / f"adapting-{name}.json").exists():
-            path.write_text(json.dumps(list(measure(name, given.data_dir, given.runs)), indent=1) + "\n")
+            with keeping_decoded_images():
+                path.write_text(json.dumps(list(measure(name, given.data_dir, given.runs)), indent=1) + "\n")
     if given.fits == FITS:
-        print(skew_table(results := read_results(given.results)), label_table(results), sep="\n\n")
+        print(gain_table(results := read_results(given.results)), skew_table(results), label_table(results), sep="\n\n")
 
 
 if __name__ == "__main__":

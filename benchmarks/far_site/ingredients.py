@@ -69,19 +69,15 @@ def planned_runs(arms: list[str]) -> Iterator[tuple[str, str, int]]:
 
 def read_results(path: Path) -> pd.DataFrame:
     rows = map(json.loads, path.read_text().splitlines()) if path.is_file() else []
-    return pd.DataFrame(rows, columns=["arm", "site", "seed", "delivered", "adapted", "outcome", "all_classes"])
+    return pd.DataFrame(rows, columns=["arm", "site", "seed", "delivered", "all_classes"])
 
 
 def measure(arm: str, site: str, seed: int, data_dir: Path, folder: Path) -> Fields:
     own = {"dataset_name": str(data_dir / "blood"), "test_domain": site, "seed": seed, "output_dir": str(folder)}
     quiet = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True, "overwrite_output_dir": True}
-    Experiment(
-        build_recipe(ARMS[arm][2] | own | quiet | {"score_adapted": True, "per_device_eval_batch_size": 32})
-    ).run()
-    final = json.loads((folder / "results.json").read_bytes())["final"]
-    delivered, adapted = (round(final[key][site]["balanced_accuracy"], 4) for key in ("test", "test_adapted"))
-    found = {"delivered": delivered, "adapted": adapted, "outcome": final["adapt_outcomes"][site]}
-    return found | {"all_classes": score_with_all_classes(folder, site, data_dir)}
+    Experiment(build_recipe(ARMS[arm][2] | own | quiet | {"per_device_eval_batch_size": 32})).run()
+    delivered = json.loads((folder / "results.json").read_bytes())["final"]["test"][site]["balanced_accuracy"]
+    return {"delivered": round(delivered, 4), "all_classes": score_with_all_classes(folder, site, data_dir)}
 
 
 def score_with_all_classes(folder: Path, site: str, data_dir: Path) -> float:
@@ -92,7 +88,7 @@ def score_with_all_classes(folder: Path, site: str, data_dir: Path) -> float:
 
 def table(results: pd.DataFrame) -> str:
     """Differences are paired by site and seed, and the site is the unit of their interval."""
-    scores = 100 * results.set_index(["arm", "site", "seed"])[["delivered", "adapted", "all_classes"]]
+    scores = 100 * results.set_index(["arm", "site", "seed"])
 
     def gain(differences: pd.Series) -> str:
         return str(over_units(np.asarray(differences.dropna().groupby("site").mean())))
@@ -101,11 +97,9 @@ def table(results: pd.DataFrame) -> str:
     for arm, (title, baseline, _) in ARMS.items():
         own = scores.loc[arm]
         change = gain(own["delivered"] - scores.loc[baseline]["delivered"]) if baseline else ""
-        rows.append([title, f"{own['delivered'].mean():.1f}", change, f"{own['adapted'].mean():.1f}"])
-        rows[-1] += [f"{own['all_classes'].mean():.1f}", gain(own["all_classes"] - own["delivered"])]
-    return markdown_table(
-        ["Training", "As delivered", "Its gain", "After adapt", "With all classes", "Their gain"], rows
-    )
+        adapted = f"{own['all_classes'].mean():.1f}", gain(own["all_classes"] - own["delivered"])
+        rows.append([title, f"{own['delivered'].mean():.1f}", change, *adapted])
+    return markdown_table(["Training", "As delivered", "Its gain", "With the site's statistics", "Their gain"], rows)
 
 
 def main(arguments: list[str] | None = None) -> None:

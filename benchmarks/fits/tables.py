@@ -27,21 +27,16 @@ def read_results(folder: Path) -> list[Result]:
 def _about_the_fit(summary: Result) -> list[str]:
     updates = summary["estimate"].get("updates")
     length = f"{updates[1]:,} updates" if updates else f"{summary['rows']['refit']:,} rows"
-    adapted = (summary.get("adapted") or {}).get("held_out")
-    return [
-        f"{100 * fmean(adapted.values()):.1f}" if adapted else "",
-        percent(summary["estimate"]["mean"]),
-        f"{summary['chosen'].partition('/')[2]}, {length}",
-    ]
+    return [percent(summary["estimate"]["mean"]), f"{summary['chosen'].partition('/')[2]}, {length}"]
 
 
 def table(results: list[Result]) -> str:
-    header = ["Data", "Contender", "Limit", "Minutes", "Peak GiB", "Held out", "Adapted", "Estimate", "Choice"]
+    header = ["Data", "Contender", "Limit", "Minutes", "Peak GiB", "Held out", "Estimate", "Choice"]
     rows = [
         [
             *(each["data"], TITLES[each["contender"]], f"{each['limit_minutes']:g}", f"{each['minutes']:.1f}"),
             *(f"{each['peak_gib']:.1f}", f"{100 * each['score']:.1f}"),
-            *(_about_the_fit(each["fit"]) if "fit" in each else ["", "", ""]),
+            *(_about_the_fit(each["fit"]) if "fit" in each else ["", ""]),
         ]
         for each in results
     ]

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import itertools
 import math
 import tempfile
 import time
@@ -129,15 +130,15 @@ def time_training(fields: Fields, problem: Problem) -> Pace:
 
 def time_scoring(trainer: DGTrainer, problem: Problem) -> tuple[float, float]:
     """Seconds to score a row, past the cache, and to read one. Batches are added until they take a while."""
-    count, rows = trainer.args.per_device_eval_batch_size // 4 or 1, problem.shuffled(MOST_TIMED_ROWS)
+    count, rows = trainer.args.per_device_eval_batch_size, problem.shuffled(MOST_TIMED_ROWS)
     with trainer.evaluator(cached=False) as evaluator, keeping_freed_memory(), logging_to(io.StringIO()):
-        while True:
-            started, part = time.monotonic(), problem.dataset.select(rows[:count], keep_in_memory=True)
+        for turn in itertools.count():  # the first batch also gets its memory from the system, which is slow
+            started = time.monotonic()
+            part = problem.dataset.select(rows[: count * 4 ** max(0, turn - 1)], keep_in_memory=True)
             list(evaluator.run({"timed": part}))
             seconds = time.monotonic() - started
-            if count >= len(rows) or (seconds > TIMING_SECONDS and count >= trainer.args.per_device_eval_batch_size):
+            if turn and (len(part) == len(rows) or seconds > TIMING_SECONDS / 2):
                 break
-            count *= 4
     started = time.monotonic()
     trainer.reader_for(part).read(range(min(len(part), 32)))
     return max(seconds / len(part), 1e-6), (time.monotonic() - started) / min(len(part), 32)

@@ -37,8 +37,6 @@ class BatchNormProfile:
     rows: int
     directions: list[list[float]]
     """The combinations of the logits that vary most in a source site, each scaled to a variance of 1."""
-    least_diversity: float = 0.0
-    """Below this, a site is more like one class of a source site than like a whole one."""
 
     @classmethod
     def of(cls, seen: Activations, sites: np.ndarray, classes: np.ndarray, softmax: bool) -> "BatchNormProfile":

@@ -9,7 +9,7 @@ from ..common.formatting import markdown_text, percent
 from ..common.recipe_files import dump_yaml
 from ..common.types import Json
 from ..common.version import SIGNATURE, VERSION
-from ..engine.evaluation.site_statistics import FEWEST_ROWS
+from ..engine.evaluation.site_statistics import FEWEST_ROWS, LEAST_DIVERSITY
 from ..errors import first_few
 from ..metrics.activations import FAR
 from ..metrics.table import metric_named
@@ -46,7 +46,7 @@ def _describe_statistics(found: Json) -> Iterator[str]:
         yield (
             f"BatchNorm was left as it is. The site is far ({distance}), but its rows seem to be mostly of one class, "
             f"which its statistics would erase: they vary {found['diversity']:.2f} times as much as a source site's, "
-            f"and would need {found['least_diversity']:.2f}. Label some rows or, if you know that the classes are "
+            f"and would need {LEAST_DIVERSITY}. Label some rows or, if you know that the classes are "
             "mixed much as at the source sites, set has_all_classes."
         )
     else:

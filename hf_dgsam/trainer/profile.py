@@ -23,15 +23,13 @@ from ..tasks import task_of_data
 from ..tasks.classes import RowClasses
 
 MOST_DOMAINS, MOST_ROWS = 16, 256
-ROWS_RUN_FOR_BATCHNORM = 380
-"""About, beyond the sample."""
 ROWS_FOR_TRAITS = 15
 
 
 def rows_run_to_score(sites: list[int], adapts: bool, keeps_model: bool) -> int:
     """About how many rows go through a trained model, if it is scored at sites of these sizes."""
     adapted = sum(size + site_statistics.PASSES * min(size, site_statistics.MOST_ROWS) for size in sites)
-    return sum(sites) + (MOST_ROWS + ROWS_RUN_FOR_BATCHNORM + adapted if adapts else MOST_ROWS * keeps_model)
+    return sum(sites) + (2 * MOST_ROWS + adapted if adapts else MOST_ROWS * keeps_model)
 
 
 def evenly_spaced(count: int, most: int) -> list[int]:

@@ -92,6 +92,7 @@ def test_a_far_site_gets_a_better_ordinary_model_as_the_fit_foretold(model, cli)
         (lambda: site(".", "near", (100, 3, 3)), "near", "mix of classes"),
         (lambda: dim((8, 8, 8)), "few_rows", "24 rows are too few"),
         (lambda: dim((90, 0, 0)), "skewed", "mostly of one class"),
+        (lambda: dim((90, 4, 4)), "skewed", "mostly of one class"),
     ],
 )
 def test_the_guard_leaves_the_model_as_it_is_and_says_why(rows, outcome, reason, model, cli):

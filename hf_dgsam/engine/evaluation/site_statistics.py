@@ -6,7 +6,7 @@ in an average source site, which also suits a model that trained with augmentati
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
@@ -17,7 +17,6 @@ from torch import Tensor, nn
 
 from ...common.compat import BatchNorm
 from ...metrics.activations import FAR, Activations, BatchNormProfile
-from ...metrics.distance import FEWEST_IN_A_MEAN
 from ...metrics.site_classes import site_discriminant
 from ...models.batchnorm import batchnorm_layers, by_channel
 from ...models.forward import find_logits
@@ -30,9 +29,8 @@ from .loop import Evaluator
 FEWEST_ROWS, MOST_ROWS = 32, 256
 PASSES = 4
 """Over a site's rows: for its distance, its diversity, its statistics and its classes."""
-ONE_CLASS_SITES, ONE_CLASS_ROWS = 6, 24
-NEARER_TO_ONE_CLASS = 0.35
-"""The share of the way from one class's diversity to a whole site's, within which a site counts as skewed."""
+LEAST_DIVERSITY, DIVERSITY_SHARE = 0.5, 2 / 3
+"""Of a site that mixes its classes, where a source site has 1; and the layers that are matched to measure it."""
 EARLY_SHARE = 1 / 3
 """Of the layers. Their statistics hardly depend on the classes."""
 LEAST_VARIANCE = 1e-3
@@ -48,7 +46,6 @@ class SiteStatistics(NamedTuple):
     rows: int
     distance: float | None = None
     diversity: float | None = None
-    least_diversity: float | None = None
     moved_classes: bool = False
 
 
@@ -64,20 +61,12 @@ class BatchNormModel:
         if len((seen := self._watch(rows)).means) != len(rows):  # the layers see parts of rows
             return None
         classes = _predicted_classes(seen.logits, len(rows))
-        profile = BatchNormProfile.of(seen, sites, classes, isinstance(self.evaluator.task, Classification))
-        if not profile.directions:
-            return profile
-        narrow = [
-            self._diversity(rows.select(each, keep_in_memory=True), profile)
-            for each in _one_class_sites(sites, classes)
-        ]
-        one_class = min(float(np.mean(narrow)), 1.0) if narrow else 0.5
-        return replace(profile, least_diversity=round(one_class + NEARER_TO_ONE_CLASS * (1 - one_class), 3))
+        return BatchNormProfile.of(seen, sites, classes, isinstance(self.evaluator.task, Classification))
 
     def adapt(
         self, site: datasets.Dataset, profile: BatchNormProfile | None, has_all_classes: bool = False
     ) -> SiteStatistics:
-        """Change the model's statistics, if the site is far, and its rows are enough and as diverse as a source's."""
+        """Change the model's statistics, if the site is far, and its rows are enough and of mixed classes."""
         if not batchnorm_layers(self.model):
             return SiteStatistics("no_batchnorm", len(site))
         if not describes(profile, self.model) or profile is None:
@@ -91,9 +80,10 @@ class BatchNormModel:
         if not profile.directions:  # nothing shows the site's class mix, so only the early layers change
             self._match(rows, profile, EARLY_SHARE)
             return found._replace(outcome="adapted")
-        diversity = self._diversity(rows, profile)
-        found = found._replace(diversity=diversity, least_diversity=profile.least_diversity)
-        if diversity < profile.least_diversity and not has_all_classes:
+        with restoring_statistics(self.model):  # the last layers' statistics would spread even one class over all
+            diversity = profile.diversity(self._match(rows, profile, DIVERSITY_SHARE))
+        found = found._replace(diversity=diversity)
+        if diversity < LEAST_DIVERSITY and not has_all_classes:
             return found._replace(outcome="skewed")
         self._match(rows, profile)
         head = linear_head_of(self.evaluator, self.model, rows)
@@ -122,11 +112,6 @@ class BatchNormModel:
         with watching_batchnorm(self.model) as take:
             logits = self._logits(rows)
             return Activations(*take(), logits if logits.size else None)
-
-    def _diversity(self, rows: datasets.Dataset, profile: BatchNormProfile) -> float:
-        """Once the early layers have undone the shift. Deep statistics would spread even one class over all."""
-        with restoring_statistics(self.model):
-            return profile.diversity(self._match(rows, profile, EARLY_SHARE))
 
     def _match(self, rows: datasets.Dataset, profile: BatchNormProfile, share: float = 1.0) -> np.ndarray:
         """Change the first `share` of the layers, in one pass, and return its logits.
@@ -212,12 +197,3 @@ def _predicted_classes(logits: np.ndarray | None, rows: int) -> np.ndarray:
     if logits is None:
         return np.zeros(rows, int)
     return logits.argmax(axis=1) if logits.shape[1] > 1 else 3 * logits[:, 0].argsort().argsort() // rows
-
-
-def _one_class_sites(sites: np.ndarray, classes: np.ndarray) -> list[np.ndarray]:
-    """The rows of a class in the site that has most of them, filled up from others."""
-    sizes, found = np.bincount(classes), []
-    for each in np.argsort(-sizes, kind="stable")[:ONE_CLASS_SITES]:
-        if len(rows := np.flatnonzero(classes == each)) >= FEWEST_IN_A_MEAN:
-            found.append(rows[np.lexsort((sites[rows], -np.bincount(sites[rows])[sites[rows]]))][:ONE_CLASS_ROWS])
-    return found
