@@ -85,7 +85,8 @@ def derive_recipes(problem: Problem, models: list[str]) -> Recipes:
         (given.get("trainable"), given.get("head_init")) != ("none", "zero_shot"),
         "fit has nothing to learn for a frozen zero_shot head. Make it with train, or leave head_init out for probes.",
     )
-    for model in [] if given.get("trainable") == "none" else [named] if named else models or [""]:
+    tuned = ["" if each == parts["recipe"]["model_name_or_path"] else each for each in models]  # it keeps its recipe
+    for model in [] if given.get("trainable") == "none" else [named] if named else tuned or [""]:
         try:
             view = _add_sizes(found, problem, parts, shared, model)
             break

@@ -49,6 +49,12 @@ STOPPED = {
 TRAINED, READY_MADE = "a network that trained on your data", "a ready-made network that learnt only its last layer"
 
 
+def _where(*compared: Contender) -> str:
+    """The leaderboard shows scores as delivered, so a lead that counts `adapt` must say so."""
+    counts_adapt = any(outcome == "adapted" for each in compared for outcome, _ in each.adapted.values())
+    return "At left-out sites" + ", taking the mean of before and after adapting" * counts_adapt
+
+
 class Search:
     def __init__(self, recipes: Recipes, runs: Runs, state: State, are_given: bool) -> None:
         """`are_given` says whether the user has named the models."""
@@ -252,7 +258,8 @@ class Search:
             elif self._run_folds(rival, plan, best) == "finished":
                 lead, noise = rival.lead_over(best, self._metric)
                 if lead > noise:
-                    best, self.why = rival, f"At left-out sites, training with {title} scored {self._in_words(lead)}."
+                    self.why = f"{_where(rival, best)}, training with {title} scored {self._in_words(lead)}."
+                    best = rival
         return best
 
     # The choice
@@ -265,7 +272,7 @@ class Search:
             if probe is None:
                 return self._best_with_challengers(recipe, plan)
             lead, noise = probe.lead_over(recipe, self._metric)
-            self.why = f"At left-out sites, {TRAINED} scored {self._in_words(-lead)} than {READY_MADE}."
+            self.why = f"{_where(recipe, probe)}, {TRAINED} scored {self._in_words(-lead)} than {READY_MADE}."
             if lead <= noise or probe.costs.final > clock.left + clock.grace:
                 excuse = " Chance can explain that." if lead <= noise else " No time was left to finish the latter."
                 self.why += excuse * (lead > 0)

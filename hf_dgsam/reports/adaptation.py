@@ -72,7 +72,7 @@ def describe_adaptation(found: Adaptation) -> Iterator[str]:
     if found["penalty"] is not None:
         yield f"After: by cross-validation it is {score('after')}, a change of {change}. The model was corrected."
     elif found["changed"]:
-        yield f"After: it is {score('after')}. The labels show no clear gain from correcting the head too."
+        yield f"After: it is {score('after')}. The labels changed nothing more, since they show no clear further gain."
     else:
         yield "After: the same, since the model was left unchanged. These labels show no clear gain. More may."
     if found["missing_classes"]:
@@ -84,7 +84,8 @@ def recall_table(found: Adaptation) -> Grid:
     rows = [
         [name, str(own["rows"]), percent(own["before"]), percent(own["after"])] for name, own in found["recall"].items()
     ]
-    return Grid("", ["Class", "Labelled rows", "Recall before", "After"], rows)
+    notes = ["Rows count by their sampling_weight."] * found["is_weighted"]
+    return Grid("", ["Class", "Labelled rows", "Recall before", "After"], rows, notes)
 
 
 def adaptation_card(name: str, output_dir: Path, found: Adaptation, hide_names: bool) -> str:

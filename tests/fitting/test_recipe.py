@@ -383,3 +383,27 @@ def test_after_a_probe_that_is_too_slow_no_larger_model_is_loaded(kind, fit, req
     data = request.getfixturevalue("text_table" if kind == "text" else "image_folder")
     result = fit(data, time_limit=60, kinds=[kind] * 3, trainable="all")
     assert len(timed) == 1 and result.chosen.endswith("probe" if kind == "text" else "fine-tuned")
+
+
+def test_the_default_model_keeps_its_recipe_when_it_is_named(models, image_folder, monkeypatch):
+    monkeypatch.setitem(rules.fixed_parts()["image"]["recipe"], "model_name_or_path", name := str(models["resnet"]))
+    problem = Problem(load_domain_dataset(image_folder), {"seed": 0, "use_cpu": True}, None)
+    named, default = (rules.derive_recipes(problem, each) for each in ([name], []))
+    assert named.sizes == default.sizes and named.sizes[0]["learning_rate"] == 1e-3
+    assert [each["model_name_or_path"] for each in named.probes] == [name]
+
+
+def test_a_slow_first_batch_does_not_count_in_the_time_to_score_a_row(models, image_folder):
+    problem = Problem(load_domain_dataset(image_folder), {"seed": 0}, None)
+    trainer = devices.build_trainer({"model_name_or_path": str(models["vit"]), "use_cpu": True}, problem)
+    delays = [2.0]
+    trainer.model.register_forward_pre_hook(lambda *_: time.sleep(delays.pop() if delays else 0))
+    assert devices.time_scoring(trainer, problem)[0] < 2 / 8 / 2 and not delays
+
+
+def test_a_lead_that_counts_adapting_says_so():
+    near, far = (
+        search.Contender("", {}, search.Costs(0, 0, 0), adapted={"a": (outcome, 0.5)})
+        for outcome in ("near", "adapted")
+    )
+    assert "adapting" in search._where(near, far) and "adapting" not in search._where(near, near)

@@ -133,10 +133,8 @@ def accept_verdicts(
     if bad and (not options.skip_unreadable or len(bad) == len(paths)):
         places = {row: "" if raw.locate(row) == paths[row] else f"{raw.locate(row)}: " for row in bad}
         listed = first_few([f"{places[row]}{paths[row]} ({verdicts[row].problem})" for row in bad])
-        raise UsageError(
-            f"{len(bad)} of the {kind} in {raw.origin} cannot be read: {listed}. "
-            "Repair them, or set skip_unreadable to leave them out."
-        )
+        cure = "set skip_unreadable to leave them out" if len(bad) < len(paths) else "set data_dir to where paths start"
+        raise UsageError(f"{len(bad)} of the {kind} in {raw.origin} cannot be read: {listed}. Repair them, or {cure}.")
     raw.excluded += [{"path": paths[row], "reason": f"unreadable: {verdicts[row].problem}"} for row in bad]
     for remark in dict.fromkeys(verdict.remark for verdict in verdicts if verdict.remark):
         concerned = [path for path, verdict in zip(paths, verdicts, strict=True) if verdict.remark == remark]

@@ -183,3 +183,10 @@ def test_an_unlabelled_class_label_is_refused():
     )
     with pytest.raises(ValueError, match="row 1: 'label' is blank"):
         load_domain_dataset(data)
+
+
+def test_if_no_image_is_found_the_advice_is_their_folder_and_not_to_skip_them(image_folder):
+    Path("t.csv").write_text("image,label,domain\nphoto/dog/0.png,dog,a\nphoto/dog/1.png,cat,b\n")
+    with pytest.raises(ValueError, match=r"Repair them, or set data_dir"):
+        load_domain_dataset("t.csv")
+    assert len(load_domain_dataset("t.csv", data_dir=image_folder)) == 2
