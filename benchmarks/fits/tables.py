@@ -43,6 +43,15 @@ def table(results: list[Result]) -> str:
     return markdown_table(header, rows, 2)
 
 
+def speed_table(results: list[Result], slower: list[Result]) -> str:
+    usual, rows = {each["data"]: each for each in results if each["contender"] == "fit"}, []
+    for each in slower:
+        pair = usual[each["data"]], each
+        updates = (f"{own['fit']['estimate'].get('updates', [0, 0])[1] or 'a probe'}" for own in pair)
+        rows.append([each["data"], *updates, *(percent(own["score"]) for own in pair), f"{each['minutes']:.1f}"])
+    return markdown_table(["Data", "Updates", "When slower", "Held out", "When slower", "Its minutes"], rows)
+
+
 def _fits_by_data(results: list[Result]) -> dict[str, list[Result]]:
     """Those with an estimate, at the data's own limit, on two cores."""
     found: dict[str, list[Result]] = {}
@@ -69,7 +78,7 @@ def estimate_table(results: list[Result]) -> str:
 
 def draw_estimates(results: list[Result], path: Path) -> None:
     by_data = _fits_by_data(results)
-    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    figure = Figure(figsize=(10, 3.2), layout="constrained")
     for axes, (data, fits) in zip(figure.subplots(1, len(by_data), squeeze=False)[0], by_data.items(), strict=True):
         for place, each in enumerate(fits):
             estimate, scores = each["fit"]["estimate"], [100 * score for score in each["held_out"].values()]
@@ -77,7 +86,7 @@ def draw_estimates(results: list[Result], path: Path) -> None:
             axes.plot(place, 100 * estimate["mean"], "k_", markersize=16, label="Estimate")
             axes.plot([place] * len(scores), scores, "C0o", markersize=4, label="Held-out site")
         axes.set(title=data, ylabel=PROBLEMS[fits[0]["data"]].metric.replace("_", " "), xlim=(-0.6, len(fits) - 0.4))
-        axes.set_xticks(range(len(fits)), [each["data"].partition("-")[2] for each in fits], fontsize="small")
+        axes.set_xticks(range(len(fits)), [each["data"].partition("-")[2] for each in fits], fontsize="x-small")
     handles, labels = axes.get_legend_handles_labels()
     figure.legend(handles[:3], labels[:3], loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path, dpi=100)
