@@ -86,7 +86,9 @@ def draw_estimates(results: list[Result], path: Path) -> None:
             axes.plot(place, 100 * estimate["mean"], "k_", markersize=16, label="Estimate")
             axes.plot([place] * len(scores), scores, "C0o", markersize=4, label="Held-out site")
         axes.set(title=data, ylabel=PROBLEMS[fits[0]["data"]].metric.replace("_", " "), xlim=(-0.6, len(fits) - 0.4))
-        axes.set_xticks(range(len(fits)), [each["data"].partition("-")[2] for each in fits], fontsize="x-small")
+        axes.set_xticks(
+            range(len(fits)), [each["data"].split("-")[1].partition("_")[0] for each in fits], fontsize="small"
+        )
     handles, labels = axes.get_legend_handles_labels()
     figure.legend(handles[:3], labels[:3], loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path, dpi=100)

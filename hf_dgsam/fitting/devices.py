@@ -131,6 +131,9 @@ def time_training(fields: Fields, problem: Problem) -> Pace:
 def time_scoring(trainer: DGTrainer, problem: Problem) -> tuple[float, float]:
     """Seconds to score a row, past the cache, and to read one. Batches are added until they take a while."""
     count, rows = trainer.args.per_device_eval_batch_size, problem.shuffled(MOST_TIMED_ROWS)
+    if trainer.args.sort_by_length:  # a few rows at random would be padded far more than a whole site's
+        lengths = trainer.reader_for(problem.dataset).lengths(np.array(rows))
+        rows = [rows[place] for place in abs(lengths - lengths.mean()).argsort(kind="stable")]
     with trainer.evaluator(cached=False) as evaluator, keeping_freed_memory(), logging_to(io.StringIO()):
         for turn in itertools.count():  # the first batch also gets its memory from the system, which is slow
             started = time.monotonic()

@@ -407,3 +407,16 @@ def test_a_lead_that_counts_adapting_says_so():
         for outcome in ("near", "adapted")
     )
     assert "adapting" in search._where(near, far) and "adapting" not in search._where(near, near)
+
+
+def test_scoring_is_timed_on_texts_of_the_mean_length(models):
+    rows = reviews("ab", 256)
+    rows["text"] = ["good " * (1 + row % 19) for row in range(len(rows))]
+    problem, widths = Problem(load_domain_dataset(rows), {"seed": 0}, None), []
+    fields = {"model_name_or_path": str(models["text"]), "use_cpu": True, "sort_by_length": True}
+    trainer = devices.build_trainer(fields, problem)
+    trainer.model.register_forward_pre_hook(
+        lambda _, __, inputs: widths.append(inputs["input_ids"].shape[1]), with_kwargs=True
+    )
+    devices.time_scoring(trainer, problem)
+    assert widths[:2] == [12, 12]  # ten words and two marks, where the longest text has nineteen

@@ -87,12 +87,15 @@ class RowReader:
         is_stock = self.collator is default_data_collator or type(self.collator) in PADDING_COLLATORS
         return is_stored and is_stock and self.pipeline.encoder is not None
 
-    def by_length(self, rows: np.ndarray) -> np.ndarray:
-        """The rows from the shortest, if a batch is padded to its longest."""
+    def lengths(self, rows: np.ndarray) -> np.ndarray:
+        """All alike, unless a batch is padded to its longest."""
         if self.encoder is None or self.encoder.fixes_shape:
-            return rows
+            return np.ones(len(rows))
         pieces = (self._stored(each.tolist()) for each in np.array_split(rows, 1 + len(rows) // MEASURED_AT_ONCE))
-        return rows[np.argsort([each for piece in pieces for each in self.encoder.lengths(piece)], kind="stable")]
+        return np.array([each for piece in pieces for each in self.encoder.lengths(piece)])
+
+    def by_length(self, rows: np.ndarray) -> np.ndarray:
+        return rows[self.lengths(rows).argsort(kind="stable")]
 
     def scored_at_once(self, batch_size: int) -> int:
         return 1 if self.encoder and self.encoder.scores_rows_alone else batch_size
