@@ -396,8 +396,8 @@ def test_the_default_model_keeps_its_recipe_when_it_is_named(models, image_folde
 def test_a_slow_first_batch_does_not_count_in_the_time_to_score_a_row(models, image_folder):
     problem = Problem(load_domain_dataset(image_folder), {"seed": 0}, None)
     trainer = devices.build_trainer({"model_name_or_path": str(models["vit"]), "use_cpu": True}, problem)
-    delays = [2.0]
-    trainer.model.register_forward_pre_hook(lambda *_: time.sleep(delays.pop() if delays else 0))
+    delays = {8: 2.0}  # by the batch's rows
+    trainer.model.register_forward_hook(lambda _, __, output: time.sleep(delays.pop(len(output.logits), 0)))
     assert devices.time_scoring(trainer, problem)[0] < 2 / 8 / 2 and not delays
 
 
