@@ -47,7 +47,7 @@ def speed_table(results: list[Result], slower: list[Result]) -> str:
     usual, rows = {each["data"]: each for each in results if each["contender"] == "fit"}, []
     for each in slower:
         pair = usual[each["data"]], each
-        updates = (f"{own['fit']['estimate'].get('updates', [0, 0])[1] or 'a probe'}" for own in pair)
+        updates = (str(own["fit"]["estimate"]["updates"][1]) for own in pair)
         rows.append([each["data"], *updates, *(percent(own["score"]) for own in pair), f"{each['minutes']:.1f}"])
     return markdown_table(["Data", "Updates", "When slower", "Held out", "When slower", "Its minutes"], rows)
 

@@ -2,7 +2,6 @@
 
 import gc
 import io
-import itertools
 import math
 import tempfile
 import time
@@ -135,13 +134,15 @@ def time_scoring(trainer: DGTrainer, problem: Problem) -> tuple[float, float]:
         lengths = trainer.reader_for(problem.dataset).lengths(np.array(rows))
         rows = [rows[place] for place in abs(lengths - lengths.mean()).argsort(kind="stable")]
     with trainer.evaluator(cached=False) as evaluator, keeping_freed_memory(), logging_to(io.StringIO()):
-        for turn in itertools.count():  # the first batch also gets its memory from the system, which is slow
-            started = time.monotonic()
-            part = problem.dataset.select(rows[: count * 4 ** max(0, turn - 1)], keep_in_memory=True)
+        # The first batch also gets its memory from the system, which is slow.
+        list(evaluator.run({"warming": problem.dataset.select(rows[:count], keep_in_memory=True)}))
+        while True:
+            started, part = time.monotonic(), problem.dataset.select(rows[:count], keep_in_memory=True)
             list(evaluator.run({"timed": part}))
             seconds = time.monotonic() - started
-            if turn and (len(part) == len(rows) or seconds > TIMING_SECONDS / 2):
+            if count >= len(rows) or seconds > TIMING_SECONDS / 2:
                 break
+            count *= 4
     started = time.monotonic()
     trainer.reader_for(part).read(range(min(len(part), 32)))
     return max(seconds / len(part), 1e-6), (time.monotonic() - started) / min(len(part), 32)
