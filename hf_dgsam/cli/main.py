@@ -31,8 +31,8 @@ def main(argv: list[str] | None = None) -> int:
         atexit.register(gc.freeze)  # or Python would spend two seconds collecting torch's objects as it exits
         _show_notices()
         module = import_module(f".{MODULES.get(arguments.command, arguments.command)}", __package__)
-        if "transformers" in sys.modules:  # a command that needs no model does not wait for it
-            sys.modules["transformers"].logging.disable_progress_bar()
+        for library in sys.modules.keys() & {"transformers", "datasets"}:  # a command waits only for those it needs
+            sys.modules[library].logging.disable_progress_bar()
         return getattr(module, f"run_{arguments.command}")(arguments) or 0
     except (UsageError, NonFiniteError, PushError) as error:
         return _fail(str(error))

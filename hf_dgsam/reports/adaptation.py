@@ -28,7 +28,7 @@ NEEDS_LABELS = {
 
 
 def without_labels(statistics: Mapping[str, object]) -> Adaptation:
-    unknown = dict.fromkeys(("metric", "before", "after", "intervals", "gain", "gain_interval", "penalty"))
+    unknown = dict.fromkeys(("metric", "before", "after", "intervals", "gain", "gain_interval", "penalty", "set_size"))
     empty = {"rows": 0, "is_weighted": False, "recall": {}, "missing_classes": [], "operating_points": {}}
     return {"statistics": dict(statistics), "changed": statistics["outcome"] == "adapted", **unknown, **empty}
 
@@ -77,7 +77,8 @@ def describe_adaptation(found: Adaptation) -> Iterator[str]:
         yield "After: the same, since the model was left unchanged. These labels show no clear gain. More may."
     if found["missing_classes"]:
         yield f"No row has {first_few(found['missing_classes'])}. The model still predicts such classes, untested here."
-    yield "Its prediction sets are now calibrated on these rows."
+    if (size := found["set_size"]) is not None:
+        yield f"Its prediction sets are now calibrated on these rows. For 90%, their mean size is {size:.3g}."
 
 
 def recall_table(found: Adaptation) -> Grid:

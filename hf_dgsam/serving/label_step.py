@@ -16,7 +16,7 @@ from ..metrics.coverage import weighted_cuts
 from ..metrics.table import ACCURACY, Metric
 from ..models.thresholds import logit_offsets
 from ..reports.adaptation import Adaptation
-from ..reports.estimate import score_interval
+from ..reports.estimate import REPORTED_COVERAGE, score_interval
 from ..reports.reference import COVERAGES, Reference, stored_cuts
 from ..reports.score_table import operating_points
 from ..tasks.classes import RowClasses
@@ -68,7 +68,10 @@ class LabelStep:
         cuts = local_cuts(local, logits, reference)
         sites = [name for name in sites_of(self._rows).names if name and name != ONE_DOMAIN]
         calibrated = replace(reference, cuts=cuts, calibrated_on="local", cuts_if_adapted=[], local_sites=sites)
-        return found, calibrated if cuts else reference
+        if (sets := local.task.sets) is None:
+            return found, reference
+        sizes = sets.sizes(logits, calibrated.cut_for(REPORTED_COVERAGE, at_source_sites=False))
+        return found | {"set_size": float(np.average(sizes, weights=local.weights))}, calibrated
 
 
 def local_rows(saved: SavedModel, dataset: datasets.Dataset, batch_size: int) -> tuple[LocalRows, nn.Linear]:

@@ -89,13 +89,15 @@ def test_copies_within_a_group_show_no_gain():
 
 def test_a_shifted_site_gets_a_better_ordinary_model(fitted, adapt, cli):
     rows, others = shifted(100, 1), shifted(200, 2)
-    assert "The model was corrected" in adapt(fitted, rows).out
+    printed = adapt(fitted, rows)
+    assert "The model was corrected" in printed.out and "mean size is" in printed.out and "%|" not in printed.err
     found, old, new = read_json("adapted/adapt.json"), *map(Predictor.from_pretrained, (fitted, "adapted"))
     assert found["before"] == pytest.approx((old.predict(rows).prediction == rows.label).mean())
     before, after = (each.predict(others, coverage=0.9) for each in (old, new))
     scores = [(each.prediction == others.label).mean() for each in (before, after)]
     assert scores[1] > scores[0] + 0.3 and scores[1] == pytest.approx(found["after"], abs=0.1)
     assert np.mean(list(map(list.__contains__, after.prediction_set, others.label))) == pytest.approx(0.9, abs=0.07)
+    assert found["set_size"] == pytest.approx(after.prediction_set.map(len).mean(), abs=0.1)
     served = pipeline("text-classification", "adapted")(others.text.head(5).tolist())
     assert [each["score"] for each in served] == pytest.approx(after.score.head(5).tolist(), abs=1e-5)
 
