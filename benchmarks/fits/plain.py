@@ -1,11 +1,15 @@
-"""What an expert might write in plain PyTorch for each data set. The clock sets the schedule, and scoring is extra."""
+"""What an expert might write in plain PyTorch for each data set. The clock sets the schedule.
+
+As for `fit`, the limit covers loading, and scoring the held-out rows.
+"""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 import timm
 import torch
 from PIL import Image
@@ -17,11 +21,17 @@ from transformers import AutoModel, AutoTokenizer
 from .problems import run_from_command_line
 
 SIDE, SHIFT = 64, 4
+TIMED_ROWS = 128
 
 
-def progress(seconds: float) -> Iterator[float]:
-    started = time.monotonic()
-    while (share := (time.monotonic() - started) / seconds) < 1:
+def progress(limit: float, score: Callable[[pd.DataFrame], Tensor], held_out: pd.DataFrame) -> Iterator[float]:
+    """The share of the time for training that has passed."""
+    score(held_out[:TIMED_ROWS])  # the first batches are slow
+    began = time.time()
+    score(held_out.sample(TIMED_ROWS, replace=True, random_state=0))
+    scoring, started = (time.time() - began) * len(held_out) / TIMED_ROWS, time.time()
+    end = psutil.Process().create_time() + limit - scoring
+    while (share := (time.time() - started) / (end - started)) < 1:
         yield share
 
 
@@ -51,7 +61,12 @@ def tune_resnet(sources: pd.DataFrame, labels: Tensor, held_out: pd.DataFrame, s
     model = model.to(memory_format=torch.channels_last)
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05, fused=True)
     average, weights = AveragedModel(model, use_buffers=True), counts.max() / counts
-    for update, share in enumerate(progress(seconds), start=1):
+
+    @torch.no_grad()
+    def score(table: pd.DataFrame) -> Tensor:
+        return torch.cat([average.eval()(normalized(batch)) for batch in centre(decoded(table)).split(64)])
+
+    for update, share in enumerate(progress(seconds, score, held_out), start=1):
         optimizer.param_groups[0]["lr"] = 1e-3 * min(1, update / 30)
         rows = np.concatenate([rng.choice(each, 8, replace=False) for each in domains])
         batch = normalized(torch.stack([augmented(images[row]) for row in rows]))
@@ -60,8 +75,7 @@ def tune_resnet(sources: pd.DataFrame, labels: Tensor, held_out: pd.DataFrame, s
         optimizer.zero_grad()
         if share > 2 / 3:
             average.update_parameters(model)
-    with torch.no_grad():
-        return torch.cat([average.eval()(normalized(batch)) for batch in centre(decoded(held_out)).split(64)])
+    return score(held_out)
 
 
 def tune_e5(sources: pd.DataFrame, labels: Tensor, held_out: pd.DataFrame, seconds: float) -> Tensor:
@@ -74,18 +88,24 @@ def tune_e5(sources: pd.DataFrame, labels: Tensor, held_out: pd.DataFrame, secon
         mask = inputs["attention_mask"][..., None]
         return head((encoder(**inputs).last_hidden_state * mask).sum(dim=1) / mask.sum(dim=1))
 
-    optimizer = torch.optim.AdamW([{"params": each.parameters()} for each in (encoder.train(), head)], fused=True)
+    @torch.no_grad()
+    def score(table: pd.DataFrame) -> Tensor:
+        encoder.eval()
+        texts = table["text"].reset_index(drop=True).sort_values(key=lambda each: each.str.len())
+        found = torch.cat([logits(texts[start : start + 16]) for start in range(0, len(texts), 16)])
+        return found[texts.index.argsort()]
+
+    optimizer = torch.optim.AdamW([{"params": each.parameters()} for each in (encoder, head)], fused=True)
     order = np.random.default_rng(0).permutation(len(sources))
-    for update, share in enumerate(progress(seconds)):
+    for update, share in enumerate(progress(seconds, score, held_out)):
+        encoder.train()
         for group, rate in zip(optimizer.param_groups, (1e-4, 3e-3), strict=True):
             group["lr"] = rate * (1 - share)
         rows = order.take(range(16 * update, 16 * update + 16), mode="wrap")
         functional.cross_entropy(logits(sources["text"][rows]), labels[rows]).backward()
         optimizer.step()
         optimizer.zero_grad()
-    encoder.eval()
-    with torch.no_grad():
-        return torch.cat([logits(held_out["text"][start : start + 16]) for start in range(0, len(held_out), 16)])
+    return score(held_out)
 
 
 def predict(sources: pd.DataFrame, held_out: pd.DataFrame, seconds: float, folder: Path) -> pd.DataFrame:
