@@ -90,8 +90,8 @@ def _train_on_all(search: Search, chosen: Contender, calibration: Fields, finish
         split["skip_domain"] = [*split.pop("test_domain"), *problem.skipped]
     if chosen.is_probe:
         job = runs.job(chosen, split | calibration)
-    elif "validation_fraction" not in calibration and (done := runs.checkpoint_on_all(chosen)):
-        job = runs.job(chosen, split | calibration | {"max_steps": done[1], "resume_from_checkpoint": str(done[0])})
+    elif "validation_fraction" not in calibration and (resuming := runs.resuming_fields(chosen)):
+        job = runs.job(chosen, split | calibration | resuming)
     else:
         updates, seconds = final_length(chosen, search.clock, chosen.fields["max_steps"])
         # The folds' threshold holds only for a run of their length.

@@ -5,6 +5,7 @@ import io
 import math
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
@@ -133,16 +134,14 @@ def time_scoring(trainer: DGTrainer, problem: Problem) -> tuple[float, float]:
     if trainer.args.sort_by_length:  # a few rows at random would be padded far more than a whole site's
         lengths = trainer.reader_for(problem.dataset).lengths(np.array(rows))
         rows = [rows[place] for place in abs(lengths - lengths.mean()).argsort(kind="stable")]
+
+    def seconds_for(count: int) -> float:
+        """The first try also gets its memory from the system. `timeit` keeps the garbage collector out."""
+        part = {"timed": problem.dataset.select(rows[:count], keep_in_memory=True)}
+        return min(timeit.repeat(lambda: list(evaluator.run(part)), repeat=2, number=1))
+
     with trainer.evaluator(cached=False) as evaluator, keeping_freed_memory(), logging_to(io.StringIO()):
-        # The first batch also gets its memory from the system, which is slow.
-        list(evaluator.run({"warming": problem.dataset.select(rows[:count], keep_in_memory=True)}))
-        while True:
-            started, part = time.monotonic(), problem.dataset.select(rows[:count], keep_in_memory=True)
-            list(evaluator.run({"timed": part}))
-            seconds = time.monotonic() - started
-            if count >= len(rows) or seconds > TIMING_SECONDS / 2:
-                break
+        while (seconds := seconds_for(count)) < TIMING_SECONDS / 4 and count < len(rows):
             count *= 4
-    started = time.monotonic()
-    trainer.reader_for(part).read(range(min(len(part), 32)))
-    return max(seconds / len(part), 1e-6), (time.monotonic() - started) / min(len(part), 32)
+    reader, read = trainer.reader_for(problem.dataset), rows[:32]
+    return seconds / len(rows[:count]), timeit.timeit(lambda: reader.read(read), number=1) / len(read)

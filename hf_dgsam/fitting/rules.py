@@ -206,5 +206,6 @@ def of_length(recipe: Fields, updates: int) -> Fields:
     if "averaging" not in fields:
         fields |= {"averaging": "ema", "averaging_kwargs": {"decay": round(max(0, 1 - 5 / updates), 6)}}
     if fields.get("freeze_batchnorm") is False:
-        fields.setdefault("batchnorm_batches", min(max(10, updates // 30), 100))
+        # With ten batches, another draw of them moved a far site's score by up to five points.
+        fields.setdefault("batchnorm_batches", min(updates, max(30, updates // 30), 100))
     return fields

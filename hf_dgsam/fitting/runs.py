@@ -22,7 +22,6 @@ from ..sweeps.jobs import Job, Sweep, file_name
 from ..sweeps.launching import run_job, run_locally, run_on_slurm
 from ..tasks.classification import Classification
 from ..trainer.checkpoints import newest_complete
-from ..trainer.output_dir import RunFolder
 from ..trainer.runs.experiment import Experiment
 from ..trainer.runs.recipe import build_recipe
 from .calibration import scores_of
@@ -133,7 +132,8 @@ class Runs:
         if seconds_on_all is not None:
             job = self.job(contender, self.problem.split_fields(None), seconds_on_all)
             saving = {"save_steps": job.fields["max_steps"]} | job.fields | {"save_strategy": "steps"}
-            jobs, self.trained_on_all[contender.name] = [*jobs, replace(job, fields=saving)], job
+            jobs.append(replace(job, fields=saving))
+            self.trained_on_all[contender.name] = jobs[-1]
         sweep = Sweep(self.output_dir / RUNS_FOLDER, [job for job in jobs if not job.finished], True, self.slurm or {})
         self.clock.show(f"{contender.name}, {len(jobs)} runs side by side")
         if self.slurm is None:
@@ -141,11 +141,13 @@ class Runs:
         else:
             run_on_slurm(sweep, sweep.jobs, None, lambda *_: None)
 
-    def checkpoint_on_all(self, contender: Contender) -> tuple[Path, int] | None:
-        """The end of its run on all sites, and the updates until then."""
+    def resuming_fields(self, contender: Contender) -> Fields:
+        """They take up the end of its run on all sites, and make no further update. Empty if there is none."""
         job = self.trained_on_all.get(contender.name)
-        checkpoint = newest_complete(job.folder, quiet=True)[0] if job and job.finished else None
-        return (checkpoint, read_result(checkpoint.with_name(FILE_NAME))["updates"]) if checkpoint else None
+        if not (job and job.finished and (checkpoint := newest_complete(job.folder, quiet=True)[0])):
+            return {}
+        updates = read_result(job.folder / FILE_NAME)["updates"]
+        return {"max_steps": updates, "save_steps": job.fields["save_steps"], "resume_from_checkpoint": str(checkpoint)}
 
     def _add_outcome(self, contender: Contender, job: Job, split: Fields) -> Result:
         result, metric = read_result(job.folder / FILE_NAME), self.problem.metric
@@ -164,7 +166,6 @@ class Runs:
             contender.predicted_if_adapted |= self._predicted(job.folder / ADAPTED_OUTPUTS, rows, result["classes"])
         contender.splits.append(split)
         contender.updates.append(result["updates"])
-        RunFolder(job.folder).remove_weights()
         return result
 
     def _predicted(self, path: Path, rows: dict[str, np.ndarray], known: list[str] | None) -> Predicted:

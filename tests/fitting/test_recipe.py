@@ -1,5 +1,6 @@
 """Fine-tuning in a fit: its rules, its budget, and whether its estimate is of the model that it delivers."""
 
+import gc
 import shutil
 import time
 from pathlib import Path
@@ -163,7 +164,7 @@ def test_the_written_recipe_can_be_changed_and_given_back(fit, without_probes):
 
 
 def test_side_by_side_the_run_on_all_sites_goes_with_the_folds_and_gives_the_same_model(
-    fit, without_probes, side_by_side
+    fit, without_probes, side_by_side, caplog
 ):
     reviews("abc", 60, noise=0.2).to_csv("rows.csv", index=False)
     here = fit("rows.csv", "here", kinds=["text"], max_steps=4, **QUICK)
@@ -173,6 +174,7 @@ def test_side_by_side_the_run_on_all_sites_goes_with_the_folds_and_gives_the_sam
         Path("model/_fit").rglob("*.safetensors")
     )
     assert "Resuming from" in Path("model/_fit", apart.summary["refit"], "log.txt").read_text()
+    assert "do not match" not in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -399,6 +401,13 @@ def test_a_slow_first_batch_does_not_count_in_the_time_to_score_a_row(models, im
     delays = {8: 2.0}  # by the batch's rows
     trainer.model.register_forward_hook(lambda _, __, output: time.sleep(delays.pop(len(output.logits), 0)))
     assert devices.time_scoring(trainer, problem)[0] < 2 / 8 / 2 and not delays
+
+
+def test_nor_does_collecting_garbage(models, image_folder):
+    problem = Problem(load_domain_dataset(image_folder), {"seed": 0}, None)
+    trainer = devices.build_trainer({"model_name_or_path": str(models["vit"]), "use_cpu": True}, problem)
+    trainer.model.register_forward_hook(lambda *_: time.sleep(2 * gc.isenabled()))
+    assert devices.time_scoring(trainer, problem)[0] < 2 / 8 / 2 and gc.isenabled()
 
 
 def test_a_lead_that_counts_adapting_says_so():
