@@ -8,6 +8,8 @@ import logging
 import os
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 
 from ..errors import OUT_OF_MEMORY, NonFiniteError, PushError, SaveError, UsageError
@@ -19,6 +21,16 @@ MODULES |= dict.fromkeys(("evaluate", "compare", "predict", "adapt", "export", "
 BAD_PATHS = (PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError, FileNotFoundError)
 
 
+@contextmanager
+def _without_collecting_libraries() -> Iterator[None]:
+    """Python would spend seconds searching torch's objects for garbage: as it imports, as it runs, and as it exits."""
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
+    atexit.register(gc.freeze)
+
+
 def main(argv: list[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     again = "Then add --resume_from_checkpoint true." if words[:1] == ["train"] else "Then run the same command again."
@@ -28,9 +40,9 @@ def main(argv: list[str] | None = None) -> int:
     try:
         arguments = parse(words)
         arguments.started = time.monotonic()  # importing torch counts towards a time limit
-        atexit.register(gc.freeze)  # or Python would spend two seconds collecting torch's objects as it exits
         _show_notices()
-        module = import_module(f".{MODULES.get(arguments.command, arguments.command)}", __package__)
+        with _without_collecting_libraries() if argv is None else nullcontext():
+            module = import_module(f".{MODULES.get(arguments.command, arguments.command)}", __package__)
         for library in sys.modules.keys() & {"transformers", "datasets"}:  # a command waits only for those it needs
             sys.modules[library].logging.disable_progress_bar()
         return getattr(module, f"run_{arguments.command}")(arguments) or 0

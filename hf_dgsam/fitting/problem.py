@@ -26,7 +26,7 @@ from ..tasks.classification import Classification, rare_class, require_clear_pos
 from ..tasks.outputs import DomainOutputs
 
 FEW_ROWS, MOST_FOLDS, SITES_FOR_HALVES = 10, 5, 10
-USEFUL_ROWS, USEFUL_ROWS_PER_CLASS = 200, 2
+USEFUL_ROWS = 200
 VALIDATION_FRACTION = 0.2
 SPLIT_SETTINGS = ("seed", "group_column", "independent_rows", "validation_fraction", "stratify")
 ROW_NUMBER = "_row_number"
@@ -91,7 +91,7 @@ class Problem:
 
     def sample_of(self, rows: float) -> int:
         """The rows of each site in a sample of about this size, but at least of a size that can tell something."""
-        wanted = max(rows, USEFUL_ROWS, USEFUL_ROWS_PER_CLASS * len(self.class_rows))
+        wanted = max(rows, USEFUL_ROWS, len(self.class_rows))
         totals = sum(np.arange(1, self.largest + 1).clip(max=len(own)) for own in self.order.values())
         return min(self.largest, 1 + int(np.searchsorted(totals, wanted)))
 
