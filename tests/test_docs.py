@@ -137,7 +137,9 @@ def test_the_vit_table_follows_from_the_committed_results(cli):
 def test_the_fits_tables_follow_from_the_committed_results():
     results = read_results(REPOSITORY / "results/fits")
     assert table(results) in manual_page("results") and estimate_table(results) in manual_page("results")
-    assert speed_table(results, read_results(REPOSITORY / "results/fits_slower")) in manual_page("results")
+    slower = read_results(REPOSITORY / "results/fits_slower")
+    assert speed_table(results, slower) in manual_page("results")
+    assert table([each for each in slower if each["data"].startswith("crisislex")]) in manual_page("results")
     assert designs.table(designs.RESULTS) in manual_page("results")
 
 

@@ -1,6 +1,7 @@
 """The stored results as Markdown tables, and as a plot of each estimate beside the held-out scores."""
 
 import json
+import re
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -24,9 +25,13 @@ def read_results(folder: Path) -> list[Result]:
     )
 
 
+def _updates(summary: Result) -> str | None:
+    found = re.search(r"for ([\d,]+) updates", summary["findings"][0])
+    return found[1] if found else None
+
+
 def _about_the_fit(summary: Result) -> list[str]:
-    updates = summary["estimate"].get("updates")
-    length = f"{updates[1]:,} updates" if updates else f"{summary['rows']['refit']:,} rows"
+    length = f"{updates} updates" if (updates := _updates(summary)) else f"{summary['rows']['refit']:,} rows"
     return [percent(summary["estimate"]["mean"]), f"{summary['chosen'].partition('/')[2]}, {length}"]
 
 
@@ -44,10 +49,10 @@ def table(results: list[Result]) -> str:
 
 
 def speed_table(results: list[Result], slower: list[Result]) -> str:
-    usual, rows = {each["data"]: each for each in results if each["contender"] == "fit"}, []
-    for each in slower:
+    usual, rows = {each["data"]: each for each in results if "fit" in each}, []
+    for each in (own for own in slower if "fit" in own and not own["data"].startswith("crisislex")):
         pair = usual[each["data"]], each
-        updates = (str(own["fit"]["estimate"]["updates"][1]) for own in pair)
+        updates = (str(_updates(own["fit"])) for own in pair)
         rows.append([each["data"], *updates, *(percent(own["score"]) for own in pair), f"{each['minutes']:.1f}"])
     return markdown_table(["Data", "Updates", "When slower", "Held out", "When slower", "Its minutes"], rows)
 
