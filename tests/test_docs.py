@@ -3,12 +3,14 @@
 import re
 import shlex
 import shutil
+import textwrap
 from dataclasses import fields
 from pathlib import Path
 from statistics import fmean
 
 import pytest
 import torch
+from pyarrow import feather
 
 import hf_dgsam
 from benchmarks.far_site import adapting, ingredients
@@ -18,11 +20,13 @@ from docs import hooks
 from hf_dgsam.cli.arguments import parse
 from hf_dgsam.common.field_groups import FIELD_GROUPS
 from hf_dgsam.common.options import MethodOptions, RunOptions
+from hf_dgsam.data.readers import tables
 from hf_dgsam.fitting.result import render_fit_page
 from hf_dgsam.fitting.summary import open_summary
 from hf_dgsam.sweeps.jobs import read_sweep
 from hf_dgsam.trainer.runs.recipe import check_fields
 from tests.helpers import REPOSITORY, flat, read_json
+from tests.stand_ins import reviews
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md")), REPOSITORY / "model_cards/README.md"]
 PAGES += [
@@ -113,8 +117,15 @@ def test_every_public_name_is_in_the_reference_with_an_example():
         assert f"::: hf_dgsam.{name}\n" in page and re.search("Example:|Attributes:", getattr(hf_dgsam, name).__doc__)
 
 
-def test_the_page_on_a_task_of_your_own_includes_the_example():
-    assert blocks(REPOSITORY / "docs/extending.md", "py") == ['--8<-- "examples/counts.py:6"\n']
+def test_the_page_on_extending_includes_the_example_of_a_task_and_a_reader_that_works(monkeypatch):
+    task, reader = blocks(REPOSITORY / "docs/extending.md", "py")
+    assert task == '--8<-- "examples/counts.py:6"\n'
+    names = {"feather": feather, "Sheet": tables.Sheet}
+    exec(f"def read_sheet(path, *_):\n    suffix = path.suffix\n{textwrap.indent(reader, '    ')}", names)
+    monkeypatch.setattr(tables, "read_sheet", names["read_sheet"])
+    (rows := reviews("ab", 4)).to_feather("rows.feather")
+    found = hf_dgsam.load_domain_dataset("rows.feather")
+    assert found["text"] == rows.text.tolist() and found.features["domain"].names == ["a", "b"]
 
 
 def test_every_field_is_documented():

@@ -403,7 +403,7 @@ def test_a_slow_first_batch_does_not_count_in_the_time_to_score_a_row(models, im
     assert devices.time_scoring(trainer, problem)[0] < 2 / 8 / 2 and not delays
 
 
-def test_nor_does_collecting_garbage(models, image_folder):
+def test_collecting_garbage_does_not_count_in_the_time_to_score_a_row(models, image_folder):
     problem = Problem(load_domain_dataset(image_folder), {"seed": 0}, None)
     trainer = devices.build_trainer({"model_name_or_path": str(models["vit"]), "use_cpu": True}, problem)
     trainer.model.register_forward_hook(lambda *_: time.sleep(2 * gc.isenabled()))

@@ -90,7 +90,7 @@ def test_copies_within_a_group_show_no_gain():
 def test_a_shifted_site_gets_a_better_ordinary_model(fitted, adapt, cli):
     rows, others = shifted(100, 1), shifted(200, 2)
     printed = adapt(fitted, rows)
-    assert "The model was corrected" in printed.out and "mean size is" in printed.out and "%|" not in printed.err
+    assert "The model was corrected" in printed.out and "mean size is" in printed.out
     found, old, new = read_json("adapted/adapt.json"), *map(Predictor.from_pretrained, (fitted, "adapted"))
     assert found["before"] == pytest.approx((old.predict(rows).prediction == rows.label).mean())
     before, after = (each.predict(others, coverage=0.9) for each in (old, new))

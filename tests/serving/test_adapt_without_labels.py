@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import datasets
 import numpy as np
 import onnxruntime
 import pandas as pd
@@ -124,7 +125,9 @@ def test_chosen_rows_are_labelled_in_place_and_give_both_steps(model, cli):
     assert table.label.count() == 30 and table.sampling_weight.sum() == pytest.approx(120, abs=0.1)
     table.to_csv("p.csv", index=False)
     flags = ["--dataset_name", "p.csv", "--output_dir", "adapted", "--metric", "accuracy"]
-    assert "Recall" in cli("adapt", "--model_name_or_path", model, *flags).out
+    datasets.enable_progress_bars()
+    printed = cli("adapt", "--model_name_or_path", model, *flags)
+    assert "Recall" in printed.out and "Flattening" not in printed.err
     found, chosen = read_json("adapted/adapt.json"), table.head(30)
     assert (found["statistics"]["outcome"], found["rows"]) == ("adapted", 30)
     assert found["before"] == pytest.approx(
