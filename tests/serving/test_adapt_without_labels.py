@@ -1,6 +1,7 @@
 """A small ResNet learns three textures at alike sites, and meets a site whose pictures are dim."""
 
 import json
+import sys
 from pathlib import Path
 
 import datasets
@@ -116,7 +117,7 @@ def test_predict_shows_the_class_mix_and_names_adapt_only_at_a_far_site(model, c
         ]
 
 
-def test_chosen_rows_are_labelled_in_place_and_give_both_steps(model, cli):
+def test_chosen_rows_are_labelled_in_place_and_give_both_steps(model, cli, monkeypatch):
     rows = dim((50, 40, 30))
     rows[["image"]].to_csv("rows.csv", index=False)
     cli("predict", "--model_name_or_path", model, "--dataset_name", "rows.csv", "--output", "p.csv", "--to_label", 30)
@@ -125,6 +126,7 @@ def test_chosen_rows_are_labelled_in_place_and_give_both_steps(model, cli):
     assert table.label.count() == 30 and table.sampling_weight.sum() == pytest.approx(120, abs=0.1)
     table.to_csv("p.csv", index=False)
     flags = ["--dataset_name", "p.csv", "--output_dir", "adapted", "--metric", "accuracy"]
+    monkeypatch.setattr(sys.modules["datasets.utils.tqdm"], "HF_DATASETS_DISABLE_PROGRESS_BARS", None)
     datasets.enable_progress_bars()
     printed = cli("adapt", "--model_name_or_path", model, *flags)
     assert "Recall" in printed.out and "Flattening" not in printed.err
