@@ -35,7 +35,7 @@ def _keep_as_text(node: yaml.Node) -> None:
 class _Loader(yaml.SafeLoader):
     """YAML without its surprises: `3e-5` is a number, while `no`, `01` and `2024-01-01` are text."""
 
-    yaml_implicit_resolvers: dict[str | None, list[object]] = {}  # noqa: RUF012
+    yaml_implicit_resolvers = {}  # noqa: RUF012
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, object]:
         seen: set[str] = set()
