@@ -92,10 +92,6 @@ def prepare(
     text_head, prompt = None, args.class_prompt if args.head_init == "zero_shot" and trains else None
     if isinstance(model, str | os.PathLike):
         model, new_modules, text_head = load_for(os.fspath(model), dataset, trains, prompt, args.head_init == "random")
-        require(
-            not (trains and new_modules and (args.trainable, args.head_init) == ("none", "random")),
-            "With trainable=none, the new head would stay random. Set head_init to probe, or give a trained model.",
-        )
         base_weights = loading.weights_digest(model, new_modules)
     elif prompt:
         raise zero_shot.refusal("a model object")
@@ -104,6 +100,10 @@ def prepare(
     if args.drop_last_stage and trains:
         require(peft_config is None or args.merge_adapter, "drop_last_stage needs merge_adapter. Set it to true.")
         new_modules = sorted({*new_modules, *drop_last_stage(model)})
+    require(
+        not (trains and new_modules and (args.trainable, args.head_init) == ("none", "random")),
+        "With trainable=none, the new head would stay random. Set head_init to probe, or give a trained model.",
+    )
     unfold_thresholds(model)
     base_model = base_model_name(model)
 
