@@ -119,6 +119,7 @@ class Findings:
             "task": problem.task.name,
             "chosen": chosen.name,
             "why": self.search.why,
+            "updates": record.updates,
             "estimate": estimate,
             "classes": self._classes(scores, False),
             "held_out": held_out["domains"] if held_out else {},
