@@ -21,7 +21,8 @@ PENALTIES = (0.01, 1.0)
 """The range of the penalty, which is the number of features over that of rows."""
 STEP_SECONDS, MOST_PER_STEP = 5, 8192
 """Features are saved, and the clock is read, after each step. A long one has more texts of like length to batch."""
-FINISHING_SECONDS = 1.5
+FINISHING_SECONDS = 3
+"""For the baseline, the files and the exit."""
 SHORT_LIMIT = 60
 """Below it, even the folds of a probe and of the baseline take a good part of the time."""
 

@@ -2,9 +2,9 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 from huggingface_hub import ModelCard
@@ -13,10 +13,13 @@ from ...common.files import without_local_paths, write_text
 from ...common.options import has_trait
 from ...common.settings import LOCAL, NAMES_DATA, NAMES_FILE
 from ...common.types import Json
+from ..description import model_file
 from ..record import RunRecord, public_recipe
 
 PATH_KEYS = ("_name_or_path", "name_or_path", "base_model_name_or_path")
 LOCAL_MODEL = "local_model"
+BENCHMARK_SCORES = re.compile(r"^model-index:.*?^(?=\w|---)", re.MULTILINE | re.DOTALL)
+"""In a card's header, where they can take a second to parse."""
 
 
 def cut_paths(config: Path, hide_names: bool) -> None:
@@ -94,24 +97,19 @@ def _fit_without_names(fit: Json, alias: Mapping[str, str]) -> Json:
     return dict(json.loads(text))
 
 
-@cache
-def _hub_card(repo_id: str) -> ModelCard:
-    """One with a benchmark's scores takes a second to parse."""
-    return ModelCard.load(repo_id, ignore_metadata_errors=True)
-
-
 def _license_of(base_model: str | None) -> dict[str, str]:
     if not base_model:
         return {}
-    is_folder, own = os.path.isdir(base_model), Path(base_model, "README.md")
     try:
-        card = ModelCard.load(own, ignore_metadata_errors=True) if is_folder else _hub_card(base_model)
-    except Exception:  # no card, a broken one, or no network: the licence is then unknown
+        if not (path := model_file(base_model, "README.md")):
+            return {}
+        card = ModelCard(BENCHMARK_SCORES.sub("", path.read_text(encoding="utf-8"), 1), ignore_metadata_errors=True)
+    except Exception:  # a broken card, or no network: the licence is then unknown
         return {}
     terms = {key: value for key in ("license", "license_name", "license_link") if (value := card.data.get(key))}
     link = str(terms.pop("license_link", ""))
     # A link to a file beside the base model's card would lead nowhere from ours.
-    if link and "://" not in link and not is_folder:
+    if link and "://" not in link and not os.path.isdir(base_model):
         terms["license_link"] = f"https://huggingface.co/{base_model}/blob/main/{link}"
     elif link.startswith("http"):
         terms["license_link"] = link

@@ -275,7 +275,9 @@ def test_the_hubs_reason_is_shown(hub):
 def test_card_metadata_is_valid_and_a_users_upload_folder_stays(hub, models):
     shutil.copytree(models["vit"], "base")
     terms = {"license": "other", "license_name": "my-terms", "license_link": "https://example.org/terms"}
-    Path("base/README.md").write_text(f"---\n{json.dumps(terms)}\n---\n")
+    lines = [f"{key}: {value}" for key, value in terms.items()]
+    scores = ["model-index:", "- name: base", "  results: [never parsed"]
+    Path("base/README.md").write_text("\n".join(["---", lines[0], *scores, *lines[1:], "---", ""]))
     Path("run/_upload").mkdir(parents=True)
     Path("run/_upload/mine.txt").write_text("mine")
     data = load_domain_dataset(stand_ins.write_images(Path("Röntgen (2024), final")))
