@@ -26,7 +26,6 @@ image:  # arrays too
   probes: [facebook/dinov2-small, facebook/dinov2-base, facebook/dinov2-large]
 
 text:
-  fewest_updates: 50  # its head starts from a probe, which so few already beat
   recipe:
     model_name_or_path: intfloat/e5-small-v2
     num_train_epochs: 4

@@ -24,10 +24,9 @@ from ..trainer.profile import typical_traits
 from ..trainer.runs.recipe import check_fields, override
 from .devices import accelerator, build_trainer, precision, with_batch_for, with_fallbacks
 from .problem import SPLIT_SETTINGS, Problem
+from .schedule import FEWEST_UPDATES
 from .views import find_view
 
-FEWEST_UPDATES = 100
-"""Of a run that has learnt something, unless its recipe names fewer."""
 MOST_ENLARGEMENT = 2
 SMALL_PROBE_SIZE = 112
 """Patches of 14 and of 16 pixels both divide it."""
@@ -50,7 +49,6 @@ class Recipes:
     reasons: list[str] = field(default_factory=list)
     failures: dict[str, Exception] = field(default_factory=dict)
     """By model."""
-    fewest_updates: int = FEWEST_UPDATES
 
     def describe(self, recipe: Fields) -> list[str]:
         """What the rules made of the images, and why."""
@@ -79,8 +77,7 @@ def users_fields(problem: Problem) -> Fields:
 
 def derive_recipes(problem: Problem, models: list[str]) -> Recipes:
     """`models` take the place of the default ones. The user's fields win over every rule."""
-    parts, given = parts_for(problem.task.name, problem.modality.family), users_fields(problem)
-    found = Recipes(fewest_updates=parts.get("fewest_updates", FEWEST_UPDATES))
+    parts, given, found = parts_for(problem.task.name, problem.modality.family), users_fields(problem), Recipes()
     shared, view = _for_every_model(problem), Fields()
     defaults = {each.get("model_name_or_path") for each in (parts["recipe"], *parts.get("larger", []))}
     named = "" if given.get("model_name_or_path") in defaults else given.get("model_name_or_path", "")

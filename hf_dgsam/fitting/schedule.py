@@ -35,8 +35,8 @@ GRACE_SHARE = 0.06
 """Of the limit, by how much it may be passed for the sake of a true estimate or a better model."""
 STATE_VERSION = 2
 STATE_FILE = Path(WORK_FOLDER, "state.json")
-AMPLE_UPDATES = 750
-"""Of a run. Beyond them, time is better spent on more folds or a larger model."""
+FEWEST_UPDATES, AMPLE_UPDATES = 100, 750
+"""Of a run that has learnt something, and of one beyond which time is better spent on more folds or a larger model."""
 FAR_BEHIND = 3
 """Times the noise."""
 LONGEST_FINAL = 1.25
@@ -205,12 +205,12 @@ def in_rounds(folds: Sequence[Fold], workers: int) -> list[Round]:
     return [runs[start : start + workers] for start in range(0, len(runs), workers)]
 
 
-def choose_fold_count(counts: range, length_with: Callable[[int], float], fewest: int, full_length: int) -> int:
+def choose_fold_count(counts: range, length_with: Callable[[int], float], full_length: int) -> int:
     """The most folds that leave runs ample length, or else the fewest. 0 if even those would be too short."""
     if ample := [count for count in counts if length_with(count) >= min(AMPLE_UPDATES, full_length)]:
         return ample[-1]
     best = max(counts, key=lambda count: (round(length_with(count)), count))  # on many devices, more may cost nothing
-    return best if length_with(best) >= min(fewest, full_length) else 0
+    return best if length_with(best) >= min(FEWEST_UPDATES, full_length) else 0
 
 
 def run_rounds(

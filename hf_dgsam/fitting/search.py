@@ -25,7 +25,7 @@ from .devices import Pace, accelerator, time_training, with_fallbacks
 from .probes import Probe
 from .rules import Recipes, can_end_at_any_update, fixed_parts, full_length, of_length, rows_per_update
 from .runs import Runs
-from .schedule import AMPLE_UPDATES, LONGEST_LOAD, Contender, Costs, Outcome, Plan, Round, State
+from .schedule import AMPLE_UPDATES, FEWEST_UPDATES, LONGEST_LOAD, Contender, Costs, Outcome, Plan, Round, State
 
 logger = logging.getLogger(__name__)
 
@@ -171,13 +171,13 @@ class Search:
     def _plan(self, size: int, fields: Fields, pace: Pace) -> Plan:
         problem, clock, most = self.problem, self.clock, full_length(fields, self.problem)
         rows = most * rows_per_update(fields, problem) if self._steps else SCORING_SHARE * clock.limit / pace.row
-        scored, fewest, shortest = problem.sample_of(rows), problem.fold_counts[0], self.recipes.fewest_updates
+        scored, fewest = problem.sample_of(rows), problem.fold_counts[0]
 
         def length_with(folds: int) -> float:
             return min(most, self._costs(fields, pace, folds, scored).updates_within(clock.left, self._rounds(folds)))
 
-        folds = schedule.choose_fold_count(problem.fold_counts, length_with, shortest, most)
-        needed = self._costs(fields, pace, fewest, scored).of(self._rounds(fewest), min(shortest, most))
+        folds = schedule.choose_fold_count(problem.fold_counts, length_with, most)
+        needed = self._costs(fields, pace, fewest, scored).of(self._rounds(fewest), min(FEWEST_UPDATES, most))
         return Plan(size, folds, int(length_with(folds)), scored, clock.spent + needed)
 
     def _sizes_to_time(self) -> list[int]:
@@ -187,7 +187,7 @@ class Search:
         if self._steps:
             return sizes[::-1] if self._has_accelerator else sizes[:1]
         if sizes and self.probe and self.problem.modality is not IMAGES:  # the probe is of the same model, then
-            rows = self.recipes.fewest_updates * rows_per_update(self.recipes.sizes[0], self.problem)
+            rows = FEWEST_UPDATES * rows_per_update(self.recipes.sizes[0], self.problem)
             if 2 * rows * self.probe.pace.row > self.clock.left:
                 self.not_tried[self._name(self.recipes.sizes[0], "fine-tuned")] = TOO_LITTLE_TIME
                 return []
@@ -301,5 +301,5 @@ class Search:
         found = make_estimate(self.best_probe.scores, self._metric, left_out=False)
         perfect = 0 if metric_named(self._metric).lower_is_better else 1
         errors = [abs(perfect - score) for score in (found["mean"], found["constant"] or perfect)]
-        is_undertrained = recipe.costs.updates_within(self.clock.left, [[None]]) < self.recipes.fewest_updates
+        is_undertrained = recipe.costs.updates_within(self.clock.left, [[None]]) < FEWEST_UPDATES
         return is_undertrained or errors[0] < (1 - STRONG_PROBE) * errors[1]

@@ -97,29 +97,15 @@ def test_with_no_time_for_an_estimate_there_is_no_figure_and_no_set(
     pace(2)
     result = fit(text_table, time_limit=300, kinds=["text"], trainable="all")
     assert result.estimate["mean"] is result.estimate["interval"] is None and len(started) == 1
-    assert result.estimate["seconds_needed"] > 5 * 50 * 2 and "A time_limit of about 10 min" in result.verdict
+    assert result.estimate["seconds_needed"] > 5 * 100 * 2 and "A time_limit of about 20 min" in result.verdict
     assert result.summary["updates"] == read_json("model/results.json")["updates"] > 0
     assert result.chosen == result.leaderboard[0]["name"] and not Path("model/suspect_labels.csv").exists()
     predict = ["predict", "--model_name_or_path", "model", "--dataset_name", text_table, "--coverage", 0.9]
     assert "no calibration" in cli(*predict, status=2).err and result.verdict in cli("report", "model").out
 
 
-@pytest.mark.parametrize(("kind", "folds"), [("text", 4), ("resnet", 0)])
-def test_runs_of_sixty_updates_give_an_estimate_for_text_but_not_for_images(
-    kind, folds, fit, without_probes, pace, request, monkeypatch
-):
-    def stop(self, recipe):
-        raise InterruptedError(self.state.plan.folds)
-
-    pace(10)
-    monkeypatch.setattr(search.Search, "choose", stop)
-    data = request.getfixturevalue("text_table" if kind == "text" else "image_folder")
-    with pytest.raises(InterruptedError, match=f"^{folds}$"):
-        fit(data, time_limit=5 * 60 * 10, kinds=[kind], trainable="all")
-
-
 def test_the_clock_ends_each_run_and_the_recipe_repeats_the_last(fit, without_probes, cli, monkeypatch):
-    monkeypatch.setitem(rules.fixed_parts()["text"], "fewest_updates", 3)
+    monkeypatch.setattr("hf_dgsam.fitting.schedule.FEWEST_UPDATES", 3)
     monkeypatch.setattr(search, "SAVING_SECONDS", 0.2)
     reviews("abc", 60).to_csv("rows.csv", index=False)
     began = time.monotonic()

@@ -127,7 +127,7 @@ def test_more_folds_come_only_after_ample_length_and_none_if_runs_would_be_under
     def length_with(count):
         return total / len(in_rounds([("x",)] * count, workers))
 
-    assert choose_fold_count(range(2, 6), length_with, fewest=100, full_length=10**6) == folds
+    assert choose_fold_count(range(2, 6), length_with, full_length=10**6) == folds
 
 
 @pytest.mark.parametrize(
