@@ -15,7 +15,7 @@ from pyarrow import feather
 import hf_dgsam
 from benchmarks.far_site import adapting, ingredients
 from benchmarks.fits import designs
-from benchmarks.fits.tables import estimate_table, read_results, speed_table, table
+from benchmarks.fits.tables import estimate_table, read_results, table
 from docs import hooks
 from hf_dgsam.cli.arguments import parse
 from hf_dgsam.common.field_groups import FIELD_GROUPS
@@ -148,9 +148,7 @@ def test_the_vit_table_follows_from_the_committed_results(cli):
 def test_the_fits_tables_follow_from_the_committed_results():
     results = read_results(REPOSITORY / "results/fits")
     assert table(results) in manual_page("results") and estimate_table(results) in manual_page("results")
-    slower = read_results(REPOSITORY / "results/fits_slower")
-    assert speed_table(results, slower) in manual_page("results")
-    assert table([each for each in slower if each["data"].startswith("crisislex")]) in manual_page("results")
+    assert table(read_results(REPOSITORY / "results/fits_slower")) in manual_page("results")
     assert designs.table(designs.RESULTS) in manual_page("results")
 
 

@@ -1,7 +1,6 @@
 """The stored results as Markdown tables, and as a plot of each estimate beside the held-out scores."""
 
 import json
-import re
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -25,13 +24,8 @@ def read_results(folder: Path) -> list[Result]:
     )
 
 
-def _updates(summary: Result) -> str | None:
-    found = re.search(r"for ([\d,]+) updates", summary["findings"][0])
-    return found[1] if found else None
-
-
 def _about_the_fit(summary: Result) -> list[str]:
-    length = f"{updates} updates" if (updates := _updates(summary)) else f"{summary['rows']['refit']:,} rows"
+    length = f"{summary['updates']:,} updates" if summary["updates"] else f"{summary['rows']['refit']:,} rows"
     return [percent(summary["estimate"]["mean"]), f"{summary['chosen'].partition('/')[2]}, {length}"]
 
 
@@ -46,15 +40,6 @@ def table(results: list[Result]) -> str:
         for each in results
     ]
     return markdown_table(header, rows, 2)
-
-
-def speed_table(results: list[Result], slower: list[Result]) -> str:
-    usual, rows = {each["data"]: each for each in results if "fit" in each}, []
-    for each in (own for own in slower if "fit" in own and not own["data"].startswith("crisislex")):
-        pair = usual[each["data"]], each
-        updates = (str(_updates(own["fit"])) for own in pair)
-        rows.append([each["data"], *updates, *(percent(own["score"]) for own in pair), f"{each['minutes']:.1f}"])
-    return markdown_table(["Data", "Updates", "When slower", "Held out", "When slower", "Its minutes"], rows)
 
 
 def _fits_by_data(results: list[Result]) -> dict[str, list[Result]]:

@@ -106,14 +106,14 @@ def fit_as_markdown(fit: Json) -> str:
 
 
 def fit_tables(fit: Json) -> list[Grid]:
-    """An answer's words come with the first table that follows them."""
+    """An answer's words come with the first table that follows them, or else with the last."""
     tables, said = [], list[str]()
     for answer in fit_answers(fit):
         said += filter(None, [answer.lead, *(f"Warning: {each}" for each in answer.warnings)])
         for grid in answer.tables:
             tables.append(replace(grid, notes=[*said, *grid.notes]))
             said = []
-    return tables
+    return [*tables[:-1], replace(tables[-1], notes=[*tables[-1].notes, *said])]
 
 
 def fit_csv_rows(fit: Json) -> Iterator[Sequence[object]]:

@@ -101,7 +101,8 @@ def test_with_no_time_for_an_estimate_there_is_no_figure_and_no_set(
     assert result.summary["updates"] == read_json("model/results.json")["updates"] > 0
     assert result.chosen == result.leaderboard[0]["name"] and not Path("model/suspect_labels.csv").exists()
     predict = ["predict", "--model_name_or_path", "model", "--dataset_name", text_table, "--coverage", 0.9]
-    assert "no calibration" in cli(*predict, status=2).err and result.verdict in cli("report", "model").out
+    assert "no calibration" in cli(*predict, status=2).err
+    assert result.verdict in (report := cli("report", "model").out) and "Evaluate the model on labelled" in report
 
 
 def test_the_clock_ends_each_run_and_the_recipe_repeats_the_last(fit, without_probes, cli, monkeypatch):

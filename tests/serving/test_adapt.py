@@ -109,6 +109,14 @@ def test_a_shifted_site_gets_a_better_ordinary_model(fitted, adapt, cli):
     assert [mean["a"], mean["b"]] == pytest.approx(scores) and "adapted is better on these rows" in printed
 
 
+def test_intervals_without_bounds_are_given_no_size(probe, sources, adapt):
+    model = probe(sources.assign(label=sources.text.str.len() / 7))
+    rows = reviews(["new"], 10, seed=1).assign(label=np.arange(10) / 7, sampling_weight=[1, 9] * 5)
+    printed = adapt(model, rows)
+    assert read_json("adapted/adapt.json")["set_size"] is None and "nothing is ruled out" in printed.err
+    assert "mean size" not in printed.out + Path("adapted/README.md").read_text()
+
+
 def test_without_a_gain_the_weights_stay(fitted, adapt):
     assert "left unchanged" in adapt(fitted, reviews(["new"], 30, noise=0.1, seed=1)).out
     old, new = (load_file(Path(each, "model.safetensors")) for each in (fitted, "adapted"))
