@@ -103,7 +103,7 @@ def _license_of(base_model: str | None) -> dict[str, str]:
     try:
         if not (path := model_file(base_model, "README.md")):
             return {}
-        card = ModelCard(BENCHMARK_SCORES.sub("", path.read_text(encoding="utf-8"), 1), ignore_metadata_errors=True)
+        card = ModelCard(BENCHMARK_SCORES.sub("", path.read_text("utf-8-sig"), 1), ignore_metadata_errors=True)
     except Exception:  # a broken card, or no network: the licence is then unknown
         return {}
     terms = {key: value for key in ("license", "license_name", "license_link") if (value := card.data.get(key))}
