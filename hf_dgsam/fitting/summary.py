@@ -46,7 +46,7 @@ def open_summary(path: Path) -> Json:
         fit["held_out_estimate"] = make_estimate({}, estimate["metric"], left_out=False)
         fit["held_out_estimate"] |= {"domains": held_out, "mean": fmean(held_out.values())}
     (fit.get("call") or {}).get("flags", {}).pop("ladder", None)
-    absent: Json = dict.fromkeys(("call", "adapted", "held_out_estimate", "task", "max_steps"))
+    absent: Json = dict.fromkeys(("call", "adapted", "held_out_estimate", "task", "max_steps", "updates"))
     return absent | {"why": "", "classes": [], "relabelled": []} | fit
 
 

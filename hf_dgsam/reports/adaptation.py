@@ -1,6 +1,5 @@
 """`adapt.json` in words: for the terminal, and for the adapted model's card."""
 
-import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -78,7 +77,7 @@ def describe_adaptation(found: Adaptation) -> Iterator[str]:
         yield "After: the same, since the model was left unchanged. These labels show no clear gain. More may."
     if found["missing_classes"]:
         yield f"No row has {first_few(found['missing_classes'])}. The model still predicts such classes, untested here."
-    if (size := found["set_size"]) is not None and math.isfinite(size):
+    if (size := found["set_size"]) is not None:
         yield f"Its prediction sets are now calibrated on these rows. For 90%, their mean size is {size:.3g}."
 
 

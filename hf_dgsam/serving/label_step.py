@@ -71,7 +71,8 @@ class LabelStep:
         if (sets := local.task.sets) is None:
             return found, reference
         sizes = sets.sizes(logits, calibrated.cut_for(REPORTED_COVERAGE, at_source_sites=False))
-        return found | {"set_size": float(np.average(sizes, weights=local.weights))}, calibrated
+        size = float(np.average(sizes, weights=local.weights))
+        return found | {"set_size": size if math.isfinite(size) else None}, calibrated
 
 
 def local_rows(saved: SavedModel, dataset: datasets.Dataset, batch_size: int) -> tuple[LocalRows, nn.Linear]:

@@ -8,6 +8,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from torch import nn
 from transformers import pipeline
 
+import hf_dgsam
 from hf_dgsam import Predictor
 from hf_dgsam.metrics.table import ACCURACY
 from hf_dgsam.serving.correction import LocalRows
@@ -115,6 +116,7 @@ def test_intervals_without_bounds_are_given_no_size(probe, sources, adapt):
     printed = adapt(model, rows)
     assert read_json("adapted/adapt.json")["set_size"] is None and "nothing is ruled out" in printed.err
     assert "mean size" not in printed.out + Path("adapted/README.md").read_text()
+    assert hf_dgsam.adapt(model, rows, output_dir="in_python")["set_size"] is None
 
 
 def test_without_a_gain_the_weights_stay(fitted, adapt):

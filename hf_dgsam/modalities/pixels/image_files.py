@@ -181,7 +181,7 @@ def stored_pixel_digests(dataset: datasets.Dataset, byte_digests: pa.Array) -> p
         if len(known := pa.array(json.loads(cache.read_bytes()), pa.string())) == len(keys):
             return known
     cells = stored_cells(dataset, "image")
-    for row, cell in enumerate(tqdm(cells, "Comparing images", len(keys), leave=False, delay=1)):
+    for row, cell in enumerate(tqdm(cells, "Comparing images", len(keys), leave=False, disable=None, delay=1)):
         with suppress(Exception):  # decoders raise anything; the row is named when it is read
             keys[row] = values_digest(np.asarray(read_image(cell, allow_truncated=True)))
     with suppress(OSError):

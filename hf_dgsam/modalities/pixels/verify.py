@@ -95,7 +95,7 @@ def verify_images(
     verdicts = {path: known[path] for path in paths if path in known and _is_current(path, known[path])}
     unchecked = [path for path in dict.fromkeys(paths) if path not in verdicts]
     if unchecked:
-        progress = tqdm(total=len(unchecked), desc="Checking files", unit="file", leave=False, delay=1)
+        progress = tqdm(total=len(unchecked), desc="Checking files", unit="file", leave=False, disable=None, delay=1)
         try:
             with progress, ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
                 for start in range(0, len(unchecked), CHUNK):

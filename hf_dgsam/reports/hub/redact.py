@@ -12,6 +12,7 @@ from huggingface_hub import ModelCard
 from ...common.files import without_local_paths, write_text
 from ...common.options import has_trait
 from ...common.settings import LOCAL, NAMES_DATA, NAMES_FILE
+from ...common.text_files import read_text
 from ...common.types import Json
 from ..description import model_file
 from ..record import RunRecord, public_recipe
@@ -103,7 +104,7 @@ def _license_of(base_model: str | None) -> dict[str, str]:
     try:
         if not (path := model_file(base_model, "README.md")):
             return {}
-        card = ModelCard(BENCHMARK_SCORES.sub("", path.read_text("utf-8-sig"), 1), ignore_metadata_errors=True)
+        card = ModelCard(BENCHMARK_SCORES.sub("", read_text(path), 1), ignore_metadata_errors=True)
     except Exception:  # a broken card, or no network: the licence is then unknown
         return {}
     terms = {key: value for key in ("license", "license_name", "license_link") if (value := card.data.get(key))}

@@ -272,12 +272,14 @@ def test_the_hubs_reason_is_shown(hub):
         trainer.train()
 
 
-def test_card_metadata_is_valid_and_a_users_upload_folder_stays(hub, models):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_card_metadata_is_valid_and_a_users_upload_folder_stays(encoding, hub, models):
     shutil.copytree(models["vit"], "base")
     terms = {"license": "other", "license_name": "my-terms", "license_link": "https://example.org/terms"}
     lines = [f"{key}: {value}" for key, value in terms.items()]
     scores = ["model-index:", "- name: base", "  results: [never parsed"]
-    Path("base/README.md").write_text("\n".join(["---", lines[0], *scores, *lines[1:], "---", ""]))
+    header = "\n".join(["---", lines[0], *scores, *lines[1:], "---", ""])
+    Path("base/README.md").write_text(header, encoding, newline="\r\n")
     Path("run/_upload").mkdir(parents=True)
     Path("run/_upload/mine.txt").write_text("mine")
     data = load_domain_dataset(stand_ins.write_images(Path("Röntgen (2024), final")))
