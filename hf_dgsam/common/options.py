@@ -167,7 +167,9 @@ class MethodOptions:
         0.0, "Augment images with other stains. 1 suits sites that lie far apart.", FIXED | PREPARES, low=0, below=3
     )
     drop_last_stage: bool = option(
-        False, "Leave out a timm ResNet's last stage, which is slow and adds little for small images.", FIXED | PREPARES
+        False,
+        "For faster updates, leave out a timm ResNet's last stage or BERT's top quarter of layers.",
+        FIXED | PREPARES,
     )
     normalize_by_domain: bool | None = option(
         None, "Give each domain's block its own statistics in live BatchNorm. Default: if the blocks allow it."

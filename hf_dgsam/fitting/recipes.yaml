@@ -32,12 +32,14 @@ text:
     per_device_train_batch_size: 16
     head_init: probe
     probe_penalty: 0.3
-    trainable: last:6
+    drop_last_stage: true
+    trainable: last:3
     learning_rate: 2e-4
     head_learning_rate: 1e-3
     warmup_steps: 10
     model_dropout: 0
   larger:
+    - {drop_last_stage: false, trainable: "last:6"}
     - {trainable: "last:12", learning_rate: 1e-4, model_dropout: 0.1}
     - {model_name_or_path: intfloat/e5-base-v2, learning_rate: 4e-5}
   probes:

@@ -17,7 +17,7 @@ from ..errors import UsageError, require
 from ..metrics.table import BALANCED_ACCURACY, MACRO_F1
 from ..modalities import ARRAYS, IMAGES
 from ..modalities.image import LONGER_SIDE
-from ..models.resizing import is_timm_resnet
+from ..models.last_stage import is_timm_resnet
 from ..tasks.classes import RowClasses
 from ..tasks.classification import Classification
 from ..trainer.profile import typical_traits

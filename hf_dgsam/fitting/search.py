@@ -198,7 +198,7 @@ class Search:
         found = None
         for size in self._sizes_to_time():
             name = self._name(fields := dict(self.recipes.sizes[size]), "fine-tuned")
-            if self._name(fields, "probe") in self.board and "probe_penalty" in fields:  # its features are at hand
+            if self._name(fields, "probe") in self.board and "probe_penalty" in fields:  # it has shown their cost
                 fields["probe_rows_per_domain"] = self.problem.given.get("probe_rows_per_domain", self.state.probed)
             self.clock.show(f"timing {name}")
             with self._trying(name, fields["model_name_or_path"]), self.clock.downloading():

@@ -111,28 +111,6 @@ def fit_to_channels(model: PreTrainedModel, channels: int) -> bool:
     return True
 
 
-def is_timm_resnet(model: PreTrainedModel) -> bool:
-    from timm.models import ResNet  # slow to import
-
-    return isinstance(getattr(model, "timm_model", None), ResNet)
-
-
-def drop_last_stage(model: PreTrainedModel) -> list[str]:
-    """It holds most of the weights, and sees 2 × 2 places of a 64-pixel image. Returns the names of the new modules."""
-    require(is_timm_resnet(model), "drop_last_stage needs a timm ResNet, such as timm/resnet18.a1_in1k.")
-    network = model.timm_model
-    if not len(network.layer4):
-        return []
-    stages = [network.layer1, network.layer2, network.layer3]
-    widths = [each["num_chs"] for each in network.feature_info]
-    channels = [width // network.layer1[0].expansion for width in widths[1:4]]
-    network.layer4, network.fc = nn.Sequential(), nn.Linear(widths[3], network.fc.out_features)
-    network.num_features = network.head_hidden_size = widths[3]
-    shape = {"layers": [*map(len, stages), 0], "channels": [*channels, channels[-1]]}
-    model.config.model_args = (model.config.model_args or {}) | shape  # so that stock loading builds the same model
-    return ["timm_model.fc"]
-
-
 def shorten_whisper(model: PreTrainedModel, extractor: SequenceFeatureExtractor, seconds: int) -> Processor:
     """It pads every recording to 30 s, which for one of 1 s costs fifty times the work. Returns its new extractor."""
     positions, encoder = WHISPER_POSITIONS_PER_SECOND * seconds, model.encoder

@@ -21,21 +21,22 @@ def data():
     return load_domain_dataset(datasets.Dataset.from_list(rows))
 
 
-def save_encoder(kind="bert", folder="e5-small-v2", mode="pooling_mode_mean_tokens"):
+def save_encoder(kind="bert", folder="e5-small-v2", mode="pooling_mode_mean_tokens", layers=2, **more):
     torch.manual_seed(0)
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "query", ":", *stand_ins.WORDS]
     transformers.BertTokenizer(vocab={word: number for number, word in enumerate(words)}).save_pretrained(folder)
     ids = dict.fromkeys(("bos_token_id", "cls_token_id"), 2) | dict.fromkeys(("eos_token_id", "sep_token_id"), 3)
-    sizes = stand_ins.SMALL | {"num_hidden_layers": 2, "vocab_size": len(words), "pad_token_id": 0}
+    sizes = stand_ins.SMALL | {"num_hidden_layers": layers, "vocab_size": len(words), "pad_token_id": 0} | more
     transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **sizes, **ids)).save_pretrained(folder)
     Path(folder, "1_Pooling").mkdir()
     Path(folder, "1_Pooling/config.json").write_text(json.dumps({mode: True}))
     return folder
 
 
-def token_states(folder, text):
-    inputs = transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt")
-    return transformers.AutoModel.from_pretrained(folder)(inputs["input_ids"]).last_hidden_state[0].detach()
+def token_states(folder, text, layer=-1):
+    ids = transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt")["input_ids"]
+    outputs = transformers.AutoModel.from_pretrained(folder)(ids, output_hidden_states=True)
+    return outputs.hidden_states[layer][0].detach()
 
 
 def head_inputs(trainer):
@@ -52,6 +53,33 @@ def test_the_head_reads_the_mean_of_the_tokens_without_the_padding(kind, pooling
     means = torch.stack([token_states(folder, prefix + text).mean(dim=0) for text in TEXTS])
     expected = torch.tanh(0.1 * functional.layer_norm(means, [16]))
     torch.testing.assert_close(head_inputs(make_trainer(folder, data, pooling=pooling)), expected, atol=5e-3, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta"])
+@pytest.mark.parametrize("has_mean_layer", [False, True])
+def test_a_shorter_encoder_reads_layer_six_of_eight_in_stock_code_too(kind, has_mean_layer, data):
+    folder = start = save_encoder(kind, layers=8, initializer_range=0.3)
+    means = torch.stack([token_states(folder, text, layer=6).mean(dim=0) for text in TEXTS])
+    if has_mean_layer:
+        make_trainer(folder, data, pooling="mean").model.save_pretrained(start := "whole")
+        transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(start)
+    trainer = make_trainer(start, data, pooling="mean", drop_last_stage=True, max_steps=1)
+    expected = torch.tanh(0.1 * functional.layer_norm(means, [16]))
+    torch.testing.assert_close(head_inputs(trainer), expected, atol=5e-3, rtol=0)
+
+    trainer.train()
+    trainer.save_model("short")
+    inputs = trainer.processing_class(TEXTS, padding=True, return_tensors="pt")
+    stock = transformers.AutoModelForSequenceClassification.from_pretrained("short")
+    again = make_trainer("short", data, pooling="mean", drop_last_stage=True, output_dir="again").model
+    for model in (stock, again):
+        torch.testing.assert_close(model.eval()(**inputs).logits, trainer.model.eval()(**inputs).logits)
+
+
+def test_the_head_of_a_whole_encoder_is_not_kept_for_a_shorter_one(data):
+    trained(save_encoder(layers=4), data, max_steps=1).save_model("whole")
+    with pytest.raises(UsageError, match="the new head would stay random"):
+        make_trainer("whole", data, drop_last_stage=True, trainable="none", temperature=2.0, output_dir="again")
 
 
 def test_a_model_that_was_trained_by_its_first_token_is_read_by_that(data):

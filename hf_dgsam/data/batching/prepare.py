@@ -23,8 +23,9 @@ from ...models.adapters import add_adapter, has_injected_adapter, is_peft_model,
 from ...models.batchnorm import batchnorm_layers, has_pretrained_statistics
 from ...models.forward import forward_arguments
 from ...models.labels import label_names
+from ...models.last_stage import drop_last_stage
 from ...models.processors import Processor, base_model_name, longest_input
-from ...models.resizing import drop_last_stage, fit_to_image_size
+from ...models.resizing import fit_to_image_size
 from ...models.thresholds import unfold_thresholds
 from ...models.zero_shot import ZeroShotHead
 from ...tasks import declared_task, task_of_data
