@@ -159,6 +159,9 @@ class Search:
         final = pace.row * rows_run_to_score(list(problem.held_out.values()), adapts, keeps_model=True)
         final += pace.read * (sum(left_out) + sum(problem.held_out.values())) + SAVING_SECONDS  # and the baseline
         launch = PROCESS_START_SECONDS if self.runs.workers > 1 else 0
+        # A shortened model has other features than the probe. The first run to need a row's computes them.
+        head = pace.row * problem.rows(fields.get("probe_rows_per_domain", 0)) * fields.get("drop_last_stage", False)
+        fold, final = (fold + head / folds, final) if folds else (fold, final + head)
         return Costs(pace.update, pace.start + fold + launch, pace.start + final)
 
     def _of_length(self, fields: Fields, updates: float) -> Fields:

@@ -25,6 +25,7 @@ from hf_dgsam.sweeps.launching import run_job
 from hf_dgsam.trainer.runs.experiment import Experiment
 from tests.fitting.test_fit import noisy_sites, same_weights
 from tests.helpers import read_json
+from tests.models.test_pooling import save_encoder
 from tests.stand_ins import reviews
 
 QUICK = {"learning_rate": 1e-2, "head_learning_rate": 1e-2, "warmup_steps": 0}
@@ -431,3 +432,19 @@ def test_scoring_is_timed_on_texts_of_the_mean_length(models):
     )
     devices.time_scoring(trainer, problem)
     assert widths[:2] == [12, 12]  # ten words and two marks, where the longest text has nineteen
+
+
+def test_the_plan_pays_for_the_first_head_of_a_shortened_model(fit, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    def seconds_needed(**more):
+        own = {"models": [encoder], "trainable": "all", "probe_rows_per_domain": 20} | more
+        with pytest.raises(KeyboardInterrupt):
+            fit(reviews("abcd", 100).drop_duplicates("text"), folder := f"model{len(more)}", "1h", **own)
+        return read_json(f"{folder}/_fit/state.json")["plan"]["seconds_for_an_estimate"]
+
+    monkeypatch.setattr(search.Search, "choose", stop)
+    monkeypatch.setattr(search, "time_training", lambda *_, **__: devices.Pace(0.1, 10, 10, 0))
+    encoder = save_encoder()
+    assert seconds_needed(drop_last_stage=True) - seconds_needed() == pytest.approx(4 * 20 * 10, abs=60)
