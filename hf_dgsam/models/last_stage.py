@@ -19,13 +19,13 @@ def is_timm_resnet(model: PreTrainedModel) -> bool:
 
 def drop_last_stage(model: PreTrainedModel) -> list[str]:
     """Returns the names of the new modules."""
-    if is_timm_resnet(model):
-        return _shorten_resnet(model)
+    if can_pool(model) and model.config.model_type in WITH_BERT_LAYERS:  # first, so that text does not import timm
+        return _shorten_bert(model)
     require(
-        can_pool(model) and model.config.model_type in WITH_BERT_LAYERS,
+        is_timm_resnet(model),
         "drop_last_stage needs a timm ResNet, or a text classifier with the layers of BERT or RoBERTa. Leave it out.",
     )
-    return _shorten_bert(model)
+    return _shorten_resnet(model)
 
 
 def _shorten_resnet(model: PreTrainedModel) -> list[str]:
